@@ -1,0 +1,1 @@
+"""Benchmarks of lstmfast; docs/benchmarks.md has the commands and the method."""

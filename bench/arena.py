@@ -1,0 +1,168 @@
+"""Runs contestants in processes of their own, one at a time, checks them and times them."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from bench.cases import Arrays, Case
+from bench.contestants import CONTESTANTS
+
+# Relative to the largest value of each array. These catch different work, not lost digits.
+_TOLERANCE = {"float32": 2e-4, "float64": 1e-9}
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_SLOW_CALL_SECONDS = 0.02  # Beside a call this long, waking up costs nothing.
+
+
+class Entry(NamedTuple):
+    contestant: str
+    case: Case
+
+
+@dataclass
+class Timing:
+    variant: str
+    error: float | None  # Against the first entry with the same case.
+    samples: list[float]
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.samples))
+
+    @property
+    def spread(self) -> float:
+        """Half the interquartile range, as a share of the median."""
+        low, high = np.percentile(self.samples, [25, 75])
+        return float(high - low) / 2 / self.median
+
+
+class Worker:
+    """A contestant's process. It is suspended between requests, so its pools cannot spin."""
+
+    def __init__(self, contestant: str, threads: int) -> None:
+        self.contestant = contestant
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "bench.worker",
+                    contestant,
+                    str(threads),
+                    str(theirs.fileno()),
+                ],
+                pass_fds=[theirs.fileno()],
+                cwd=Path(__file__).parent.parent,
+                env=os.environ | dict.fromkeys(_THREAD_LIMITS, str(threads)),
+                stdin=subprocess.DEVNULL,
+                # If we are killed, the system hangs up on a suspended group that we orphan.
+                process_group=0,
+            )
+
+    def request(self, method: str, *arguments: Any) -> Any:
+        self.process.send_signal(signal.SIGCONT)
+        try:
+            self.connection.send((method, arguments))
+            answer, failure = self.connection.recv()
+        except (EOFError, ConnectionError):
+            failure = f"its process ended with status {self.process.wait()}"
+        if failure:
+            raise RuntimeError(f"{self.contestant} failed: {failure}")
+        self.process.send_signal(signal.SIGSTOP)
+        return answer
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.connection.close()
+
+
+class Arena:
+    """Long-lived workers that all have the same cores."""
+
+    def __init__(
+        self, contestants: Iterable[str], threads: int, seconds: float = 0.1, repeats: int = 7
+    ) -> None:
+        self.seconds, self.repeats = seconds, repeats
+        self.workers = {name: Worker(name, threads) for name in contestants}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for worker in self.workers.values():
+            worker.close()
+
+    def race(self, entries: dict[str, Entry]) -> dict[str, Timing]:
+        """Time labelled entries in turns. Those that cannot do their case are left out."""
+        for worker in self.workers.values():
+            worker.request("clear")  # This also waits until all are imported and suspended.
+        entries = {k: e for k, e in entries.items() if CONTESTANTS[e.contestant].enters(e.case)}
+        timings, estimates = self._prepare(entries)
+        labels = list(timings)
+        for repeat in range(self.repeats):
+            first = repeat % len(labels)
+            for label in labels[first:] + labels[:first]:
+                calls = max(1, round(self.seconds / self.repeats / estimates[label]))
+                warm_up_calls = 0 if estimates[label] > _SLOW_CALL_SECONDS else 1 + calls // 5
+                worker = self.workers[entries[label].contestant]
+                timings[label].samples.append(worker.request("sample", label, calls, warm_up_calls))
+        return timings
+
+    def _prepare(self, entries: dict[str, Entry]) -> tuple[dict[str, Timing], dict[str, float]]:
+        cases = [entry.case for entry in entries.values()]
+        expected: dict[Case, Arrays] = {}
+        timings, estimates = {}, {}
+        for label, (contestant, case) in entries.items():
+            # Each contestant draws its own dropout masks, so those results cannot be compared.
+            compare = cases.count(case) > 1 and not case.is_random
+            worker = self.workers[contestant]
+            variant, estimates[label], results = worker.request("prepare", label, case, compare)
+            error = None
+            if case in expected:
+                error = checked_error(f"{contestant} ({variant})", case, results, expected[case])
+            elif compare:
+                expected[case] = results
+            timings[label] = Timing(variant, error, [])
+        return timings, estimates
+
+
+def checked_error(who: str, case: Case, results: Arrays, expected: Arrays) -> float:
+    """The worst relative difference; raises unless the two did the same work."""
+    shapes = [{name: a.shape for name, a in arrays.items()} for arrays in (results, expected)]
+    if shapes[0] != shapes[1]:
+        raise RuntimeError(f"{case}: {who} gave {shapes[0]}, expected {shapes[1]}")
+    errors = []
+    for name, values in expected.items():
+        errors.append(float(np.abs(results[name] - values).max() / (np.abs(values).max() or 1)))
+        if not errors[-1] <= _TOLERANCE[case.dtype]:
+            raise RuntimeError(f"{case}: {name} of {who} differs by {errors[-1]:.1e}")
+    return max(errors)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+    cores = range(1, usable_cores() + 1)
+    add = parser.add_argument
+    add("--threads", type=int, nargs="+", choices=cores, default=list(cores[:2]), metavar="N")
+    add("--seconds", type=float, default=0.1, help="timed for each measurement (%(default)s)")
+    add("--repeats", type=positive, default=7, help="turns that share those seconds (%(default)s)")
+    add("--json", type=Path, metavar="FILE", help="write every sample here")

@@ -1,0 +1,174 @@
+"""What is timed: shapes, cases, and the seeded arrays that every contestant gets."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+GATES = {"lstm": 4, "gru": 3}
+STATES = {"lstm": ("h", "c"), "gru": ("h",)}
+FIT_BATCHES = 8
+LEARNING_RATE = 2e-3
+
+
+class Shape(NamedTuple):
+    batch: int
+    time: int
+    input: int
+    hidden: int
+    layers: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Shape":
+        sizes = text.split(",")
+        if len(sizes) not in (4, 5) or not all(size.isdigit() and int(size) for size in sizes):
+            raise argparse.ArgumentTypeError(
+                f"expected positive batch,time,input,hidden[,layers], got {text!r}"
+            )
+        return cls(*map(int, sizes))
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self if self.layers > 1 else self[:4]))
+
+
+@dataclass(frozen=True)
+class Case:
+    """One piece of work. "train" is forward plus backward to the input and every weight."""
+
+    shape: Shape
+    cell: str = "lstm"
+    mode: Literal["inference", "train", "fit"] = "inference"
+    dtype: str = "float32"
+    backend: str = "auto"
+    bidirectional: bool = False
+    shortest: int | None = None  # A ragged batch has lengths from this to shape.time.
+    peephole: bool = False
+    layer_norm: bool = False
+    dropout: float = 0.0
+    recurrent_dropout: float = 0.0
+    checkpoint: bool = False
+    signal: Literal["ordinary", "decaying", "denormal"] = "ordinary"
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def ragged(self) -> bool:
+        return self.shortest is not None
+
+    @property
+    def is_step(self) -> bool:
+        """A streaming step takes a state and gives the next; longer calls start from zeros."""
+        return self.shape.time == 1 and self.mode == "inference"
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.dropout or self.recurrent_dropout)
+
+    @property
+    def has_custom_cell(self) -> bool:
+        return bool(self.peephole or self.layer_norm or self.recurrent_dropout)
+
+    def suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: self.directions]
+
+    def input_size(self, layer: int) -> int:
+        return self.directions * self.shape.hidden if layer else self.shape.input
+
+    def lengths(self) -> np.ndarray | None:
+        """Evenly spread and shuffled, so that the share of padding is the same for any batch."""
+        if self.shortest is None:
+            return None
+        spread = np.linspace(self.shape.time, self.shortest, self.shape.batch)
+        return np.random.default_rng(0).permutation(spread.round().astype(np.int64))
+
+    def flops(self) -> float:
+        """Of the gate products alone; the backward pass has two for each forward one."""
+        batch, time, _, hidden, layers = self.shape
+        lengths = self.lengths()
+        steps = batch * time if lengths is None else int(lengths.sum())
+        columns = sum(self.input_size(layer) + hidden for layer in range(layers))
+        passes = {"inference": 1, "train": 3, "fit": 3 * FIT_BATCHES}[self.mode]
+        return 2.0 * passes * steps * self.directions * GATES[self.cell] * hidden * columns
+
+    def __str__(self) -> str:
+        words = ["ragged" if self.ragged else self.mode, "bi" * self.bidirectional + self.cell]
+        words += [self.dtype] * (self.dtype != "float32")
+        words += [self.backend] * (self.backend != "auto")
+        return " ".join([*words, str(self.shape)])
+
+
+def make_weights(case: Case) -> Arrays:
+    """The recurrent weights, with lstmfast's names."""
+    rng = np.random.default_rng(1)
+    hidden = case.shape.hidden
+    rows = GATES[case.cell] * hidden
+    weights = {}
+    for layer in range(case.shape.layers):
+        sizes = {
+            "weight_ih": (rows, case.input_size(layer)),
+            "weight_hh": (rows, hidden),
+            "bias": (rows,),
+        }
+        if case.cell == "gru":
+            sizes["bias_hn"] = (hidden,)
+        if case.peephole:
+            sizes |= {f"peephole_{gate}": (hidden,) for gate in "ifo"}
+        if case.layer_norm:
+            sizes |= {"gain_ih": (rows,), "gain_c": (hidden,), "bias_c": (hidden,)}
+            sizes |= {"gain_hh": (rows,)}
+        for suffix in case.suffixes(layer):
+            for name, size in sizes.items():
+                values = rng.uniform(-1, 1, size) / np.sqrt(hidden)
+                if name.startswith("gain"):
+                    # With gains near 1 the recurrence is chaotic, and no two results agree.
+                    values = (1 + values) / 4
+                if name.startswith("bias") and case.signal != "ordinary":
+                    values[:] = 0  # A bias would hold the state away from zero.
+                weights[name + suffix] = values.astype(case.dtype)
+    return weights
+
+
+def make_data(case: Case) -> Arrays:
+    """Batch-first "x", with what the mode needs: a state, "dy", or targets and a dense head."""
+    rng = np.random.default_rng(2)
+    batch, time, features, hidden, layers = case.shape
+    width = case.directions * hidden
+    sizes: dict[str, tuple[int, ...]] = {"x": (batch, time, features)}
+    if case.is_step:
+        sizes |= dict.fromkeys(STATES[case.cell], (layers * case.directions, batch, hidden))
+    if case.mode == "train":
+        sizes["dy"] = (batch, time, width)
+    if case.mode == "fit":
+        samples = FIT_BATCHES * batch
+        sizes = {"x": (samples, time, features), "targets": (samples, 1), "head": (1, width)}
+    data = {name: 2 * rng.random(size, dtype=case.dtype) - 1 for name, size in sizes.items()}
+    if case.signal == "decaying":
+        data["x"][:, 1:] = 0
+        if "dy" in data:
+            data["dy"][:, :-1] = 0
+    if case.signal == "denormal":
+        data = {name: values * np.finfo(case.dtype).tiny for name, values in data.items()}
+    return data
+
+
+def time_major(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array.swapaxes(0, 1))
+
+
+def weights_of(weights: dict, suffix: str) -> dict:
+    """One layer and direction's weights, without their suffix."""
+    return {name.removesuffix(suffix): w for name, w in weights.items() if name.endswith(suffix)}
+
+
+def two_biases(weights: Arrays) -> Arrays:
+    """One direction's weights with the input and recurrent biases that the peers keep."""
+    recurrent = np.zeros_like(weights["bias"])
+    if "bias_hn" in weights:
+        recurrent[-len(weights["bias_hn"]) :] = weights["bias_hn"]
+    matrices = {name: weights[name] for name in ("weight_ih", "weight_hh")}
+    return matrices | {"bias_ih": weights["bias"], "bias_hh": recurrent}

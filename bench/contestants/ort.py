@@ -1,0 +1,35 @@
+"""ONNX Runtime, through `run` and through buffers bound ahead of the call."""
+
+from functools import partial
+
+import numpy as np
+import onnxruntime
+
+from bench.cases import Case
+from bench.contestants import Variant, onnx_graph
+
+
+def version() -> str:
+    return onnxruntime.__version__
+
+
+def variants(case: Case, threads: int) -> dict[str, Variant]:
+    model, inputs, shapes = onnx_graph.build(case)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    binding = session.io_binding()
+    buffers = [np.empty(shape, np.float32) for shape in shapes.values()]
+    for name, values in inputs.items():
+        binding.bind_cpu_input(name, values)
+    for name, buffer in zip(shapes, buffers, strict=True):
+        binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(buffer))
+
+    results = partial(onnx_graph.results, case)
+    # The binding does not own its inputs, so the variant holds on to them.
+    bound = Variant(
+        partial(session.run_with_iobinding, binding), lambda _, held=inputs: results(buffers)
+    )
+    return {"run": Variant(partial(session.run, list(shapes), inputs), results), "bound": bound}

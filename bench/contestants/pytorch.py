@@ -1,0 +1,209 @@
+"""PyTorch, time-major: its modules with oneDNN and without, or a loop for cells that it lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from bench.cases import (
+    LEARNING_RATE,
+    STATES,
+    Arrays,
+    Case,
+    make_data,
+    make_weights,
+    time_major,
+    two_biases,
+    weights_of,
+)
+from bench.contestants import Variant, equations
+
+
+def version() -> str:
+    return torch.__version__
+
+
+@contextmanager
+def _settings(case: Case, onednn: bool) -> Iterator[None]:
+    torch.backends.mkldnn.enabled = onednn
+    with torch.inference_mode(case.mode == "inference"):
+        yield
+
+
+def recurrent_module(case: Case) -> torch.nn.RNNBase:
+    _, _, features, hidden, layers = case.shape
+    module = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}[case.cell](
+        features,
+        hidden,
+        layers,
+        bidirectional=case.bidirectional,
+        dropout=case.dropout,
+        dtype=getattr(torch, case.dtype),
+    )
+    weights = make_weights(case)
+    for suffix in (suffix for layer in range(layers) for suffix in case.suffixes(layer)):
+        for name, values in two_biases(weights_of(weights, suffix)).items():
+            parameter = getattr(module, name + suffix)
+            parameter.data = torch.tensor(values)
+            # An LSTM's second bias repeats its first, so it stays frozen at zero.
+            parameter.requires_grad = name != "bias_hh" or case.cell == "gru"
+    return module.train(case.mode != "inference")
+
+
+def trainable(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+
+def _sequence(case: Case, values: np.ndarray) -> Any:
+    """Ragged batches are packed here, ahead of the timed call."""
+    tensor = torch.tensor(time_major(values))
+    if not case.ragged:
+        return tensor
+    return pack_padded_sequence(tensor, torch.tensor(case.lengths()), enforce_sorted=False)
+
+
+def _batch_first(like: Any, values: torch.Tensor) -> np.ndarray:
+    if isinstance(like, PackedSequence):
+        values, _ = pad_packed_sequence(like._replace(data=values))
+    return values.detach().numpy().swapaxes(0, 1)
+
+
+def _values(sequence: Any) -> torch.Tensor:
+    return sequence.data if isinstance(sequence, PackedSequence) else sequence
+
+
+def _step(case: Case, data: Arrays) -> dict[str, Variant]:
+    module, x = recurrent_module(case), _sequence(case, data["x"])
+    parts = [torch.tensor(data[name]) for name in STATES[case.cell]]
+
+    def as_state(parts: list) -> Any:
+        return tuple(parts) if case.cell == "lstm" else parts[0]
+
+    def results(state: Any) -> Arrays:
+        new = zip(STATES[case.cell], state if case.cell == "lstm" else [state], strict=True)
+        return {name: part.numpy().reshape(data[name].shape) for name, part in new}
+
+    found = {"module": Variant(partial(module, x, as_state(parts)), lambda out: results(out[1]))}
+    if case.shape.layers * case.directions == 1:
+        kind = {"lstm": torch.nn.LSTMCell, "gru": torch.nn.GRUCell}[case.cell]
+        cell = kind(case.shape.input, case.shape.hidden, dtype=x.dtype)
+        cell.load_state_dict(weights_of(module.state_dict(), "_l0"))
+        found["cell"] = Variant(partial(cell, x[0], as_state([p[0] for p in parts])), results)
+    return found
+
+
+def _inference(case: Case, data: Arrays) -> dict[str, Variant]:
+    if case.is_step:
+        return _step(case, data)
+    module, x = recurrent_module(case), _sequence(case, data["x"])
+    return {
+        "module": Variant(partial(module, x), lambda out: {"y": _batch_first(x, _values(out[0]))})
+    }
+
+
+def _train(case: Case, data: Arrays) -> dict[str, Variant]:
+    module, x = recurrent_module(case), _sequence(case, data["x"])
+    dy, parameters = _values(_sequence(case, data["dy"])), trainable(module)
+    leaves = [_values(x).requires_grad_(), *parameters.values()]
+
+    def call() -> Any:
+        y = _values(module(x)[0])
+        return y, *torch.autograd.grad(y, leaves, dy)
+
+    def results(output: Any) -> Arrays:
+        y, dx, *grads = output
+        found = {"y": _batch_first(x, y), "dx": _batch_first(x, dx)}
+        for name, grad in zip(parameters, grads, strict=True):
+            values = grad[-case.shape.hidden :] if name.startswith("bias_hh") else grad
+            found[name.replace("bias_ih", "bias").replace("bias_hh", "bias_hn")] = values.numpy()
+        return found
+
+    return {"module": Variant(call, results)}
+
+
+def _fit(case: Case, data: Arrays) -> dict[str, Variant]:
+    module, head = recurrent_module(case), torch.tensor(data["head"], requires_grad=True)
+    x, targets = torch.tensor(data["x"]), torch.tensor(data["targets"])
+    parameters = trainable(module)
+    optimizer = torch.optim.Adam([*parameters.values(), head], lr=LEARNING_RATE, fused=True)
+    # Of a GRU's second bias, only the candidate's part does not repeat the first.
+    repeated = [p for name, p in parameters.items() if name.startswith("bias_hh")]
+
+    def predict(x: torch.Tensor) -> torch.Tensor:
+        _, state = module(x.transpose(0, 1))
+        h = state[0] if case.cell == "lstm" else state
+        return functional.linear(
+            torch.hstack((h[-2], h[-1])) if case.bidirectional else h[-1], head
+        )
+
+    def epoch() -> None:
+        for batch in zip(x.split(case.shape.batch), targets.split(case.shape.batch), strict=True):
+            optimizer.zero_grad()
+            functional.mse_loss(predict(batch[0]), batch[1]).backward()
+            for bias in repeated:
+                bias.grad[: -case.shape.hidden] = 0
+            optimizer.step()
+
+    return {"module": Variant(epoch, lambda _: {"predictions": predict(x).detach().numpy()})}
+
+
+def _scan(step: Any, state: tuple, sequence: torch.Tensor, reverse: bool) -> tuple:
+    order, outputs = -1 if reverse else 1, []
+    for inputs in sequence.unbind()[::order]:
+        state, h = step(state, inputs)
+        outputs.append(h)
+    return state, torch.stack(outputs[::order])
+
+
+def _loop(case: Case, data: Arrays) -> dict[str, Variant]:
+    dtype = getattr(torch, case.dtype)
+    operations = equations.Operations(
+        sigmoid=torch.sigmoid,
+        tanh=torch.tanh,
+        split=partial(torch.chunk, dim=-1),
+        join=partial(torch.cat, dim=-1),
+        normalize=lambda sums, gain: functional.layer_norm(sums, gain.shape, gain),
+        zeros=partial(torch.zeros, dtype=dtype),
+        mask=lambda shape, rate: functional.dropout(torch.ones(shape, dtype=dtype), rate),
+        scan=_scan,
+    )
+    weights = {k: torch.tensor(v) for k, v in equations.transposed(make_weights(case)).items()}
+    x = _sequence(case, data["x"])
+    forward = partial(equations.run, operations, case, weights, x)
+    if case.is_step:
+        state = equations.state_rows(case, {k: torch.tensor(v) for k, v in data.items()})
+        return {
+            "loop": Variant(
+                partial(forward, state), lambda out: equations.state_results(case, out[1])
+            )
+        }
+    if case.mode == "inference":
+        return {"loop": Variant(forward, lambda out: equations.sequence_results(out[0]))}
+    dy = _sequence(case, data["dy"])
+    leaves = [leaf.requires_grad_() for leaf in (x, *weights.values())]
+
+    def call() -> Any:
+        y, _ = forward()
+        dx, *grads = torch.autograd.grad(y, leaves, dy)
+        return y.detach(), dx, dict(zip(weights, grads, strict=True))
+
+    return {"loop": Variant(call, lambda out: equations.sequence_results(*out))}
+
+
+def variants(case: Case, threads: int) -> dict[str, Variant]:
+    torch.set_num_threads(threads)
+    builders = {"inference": _inference, "train": _train, "fit": _fit}
+    build = partial(_loop if case.has_custom_cell else builders[case.mode], case, make_data(case))
+    found = {
+        name: v._replace(context=partial(_settings, case, True)) for name, v in build().items()
+    }
+    if "module" in found and (case.cell, case.dtype, case.ragged) == ("lstm", "float32", False):
+        # oneDNN reorders the weights on every call, which short or wide calls do not repay.
+        plain = build()["module"]
+        found["module without oneDNN"] = plain._replace(context=partial(_settings, case, False))
+    return found

@@ -1,0 +1,32 @@
+"""OpenVINO, compiled for latency on fixed shapes, with no copies in or out."""
+
+from functools import cache, partial
+
+import openvino
+
+from bench.cases import Case
+from bench.contestants import Variant, onnx_graph
+
+_core = cache(openvino.Core)
+
+
+def version() -> str:
+    return openvino.__version__.partition("-")[0]
+
+
+def variants(case: Case, threads: int) -> dict[str, Variant]:
+    model, inputs, shapes = onnx_graph.build(case)
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # It would choose bfloat16 where the CPU has it.
+    }
+    request = (
+        _core().compile_model(_core().read_model(model), "CPU", settings).create_infer_request()
+    )
+    for name, values in inputs.items():
+        request.get_tensor(name).data[:] = values
+    call = partial(request.infer, share_outputs=True)
+    return {
+        "latency": Variant(call, lambda out: onnx_graph.results(case, [out[k] for k in shapes]))
+    }

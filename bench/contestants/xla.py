@@ -1,0 +1,79 @@
+"""JAX: `jit` over `lax.scan`, with the input product before the scan or inside it."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bench.cases import Case, make_data, make_weights, time_major
+from bench.contestants import Variant, equations
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_cpu_enable_async_dispatch", False)  # Saves a thread hand-over a call.
+
+
+def version() -> str:
+    return jax.__version__
+
+
+def _operations(case: Case, key: Any) -> equations.Operations:
+    def mask(shape: tuple, rate: float) -> Any:
+        nonlocal key
+        key, fresh = jax.random.split(key)
+        return jax.random.bernoulli(fresh, 1 - rate, shape).astype(case.dtype) / (1 - rate)
+
+    return equations.Operations(
+        sigmoid=jax.nn.sigmoid,
+        tanh=jnp.tanh,
+        split=partial(jnp.split, axis=-1),
+        join=partial(jnp.concatenate, axis=-1),
+        normalize=lambda sums, gain: jax.nn.standardize(sums, epsilon=1e-5) * gain,
+        zeros=partial(jnp.zeros, dtype=case.dtype),
+        mask=mask,
+        scan=lambda step, state, x, reverse: jax.lax.scan(step, state, x, reverse=reverse),
+    )
+
+
+def variants(case: Case, threads: int) -> dict[str, Variant]:
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    jax.clear_caches()
+    data = make_data(case)
+    weights = jax.device_put(equations.transposed(make_weights(case)))
+    x = jax.device_put(time_major(data["x"]))
+
+    def step(hoist: bool, weights: dict, x: Any, state: Any) -> Any:
+        return equations.run(_operations(case, None), case, weights, x, state, hoist)[1]
+
+    def infer(hoist: bool, weights: dict, x: Any, key: Any = None) -> Any:
+        return equations.run(_operations(case, key), case, weights, x, hoist=hoist)[0]
+
+    def train(hoist: bool, weights: dict, x: Any, dy: Any, key: Any) -> Any:
+        y, backward = jax.vjp(partial(infer, hoist, key=key), weights, x)
+        grads, dx = backward(dy)
+        return y, dx, grads
+
+    def compiled(function: Any, hoist: bool, *extra: Any) -> Any:
+        return partial(jax.jit(partial(function, hoist)), weights, x, *jax.device_put(extra))
+
+    if case.is_step:
+        call = compiled(step, True, equations.state_rows(case, data))
+
+        def finished_step() -> Any:
+            state = call()
+            state[0][0].block_until_ready()  # One program makes all the parts.
+            return state
+
+        return {"step": Variant(finished_step, partial(equations.state_results, case))}
+
+    def variant(hoist: bool) -> Variant:
+        if case.mode == "inference":
+            call = compiled(infer, hoist)
+            return Variant(lambda: call().block_until_ready(), equations.sequence_results)
+        key = jax.random.key(0) if case.is_random else None
+        call = compiled(train, hoist, time_major(data["dy"]), key)
+        return Variant(
+            lambda: jax.block_until_ready(call()), lambda out: equations.sequence_results(*out)
+        )
+
+    return {"hoisted": variant(True), "folded": variant(False)}
