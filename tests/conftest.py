@@ -1,0 +1,13 @@
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(params=["packed", "blas"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    return request.param
