@@ -19,7 +19,7 @@ from bench.contestants import CONTESTANTS
 # Relative to the largest value of each array. These catch different work, not lost digits.
 _TOLERANCE = {"float32": 2e-4, "float64": 1e-9}
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_SLOW_CALL_SECONDS = 0.02  # Beside a call this long, waking up costs nothing.
+_WAKING_SECONDS = 0.02  # The first few calls after a pause are slow, unless each is this long.
 
 
 class Entry(NamedTuple):
@@ -92,7 +92,7 @@ class Arena:
     def __init__(
         self, contestants: Iterable[str], threads: int, seconds: float = 0.1, repeats: int = 7
     ) -> None:
-        self.seconds, self.repeats = seconds, repeats
+        self.threads, self.seconds, self.repeats = threads, seconds, repeats
         self.workers = {name: Worker(name, threads) for name in contestants}
 
     def __enter__(self) -> Self:
@@ -113,7 +113,7 @@ class Arena:
             first = repeat % len(labels)
             for label in labels[first:] + labels[:first]:
                 calls = max(1, round(self.seconds / self.repeats / estimates[label]))
-                warm_up_calls = 0 if estimates[label] > _SLOW_CALL_SECONDS else 1 + calls // 5
+                warm_up_calls = min(4, int(_WAKING_SECONDS / estimates[label])) + calls // 5
                 worker = self.workers[entries[label].contestant]
                 timings[label].samples.append(worker.request("sample", label, calls, warm_up_calls))
         return timings
@@ -159,10 +159,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     cores = range(1, usable_cores() + 1)
     add = parser.add_argument
     add("--threads", type=int, nargs="+", choices=cores, default=list(cores[:2]), metavar="N")
+    add("--json", type=Path, metavar="FILE", help="write every sample here")
+
+
+def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    add = parser.add_argument
     add("--seconds", type=float, default=0.1, help="timed for each measurement (%(default)s)")
     add("--repeats", type=positive, default=7, help="turns that share those seconds (%(default)s)")
-    add("--json", type=Path, metavar="FILE", help="write every sample here")

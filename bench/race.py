@@ -11,7 +11,7 @@ from bench.arena import Arena, Entry, Timing, add_timing_arguments, positive
 from bench.cases import GATES, Case, Shape
 from bench.contestants import OURS, PEERS, entrants
 from bench.regimes import DEFAULT_SHAPES, REGIMES, random_shapes, suits
-from bench.report import describe_machine, microseconds, print_row, write_json
+from bench.report import describe_machine, microseconds, print_row, times, write_json
 
 
 @dataclass
@@ -59,10 +59,6 @@ def list_cases(arguments: argparse.Namespace) -> list[Case]:
         for dtype, cell, shape, backend in choices:
             cases.append(Case(shape, cell, dtype=dtype, backend=backend, **work))
     return cases
-
-
-def times(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio:.2f}×"
 
 
 def race_cases(arena: Arena, cases: list[Case], threads: int, limits: dict) -> list[Result]:

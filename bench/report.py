@@ -32,8 +32,12 @@ def microseconds(timing: Timing | None) -> str:
     return f"{value:,.{2 if value < 100 else 0}f} ±{timing.spread:.0%}"
 
 
+def times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}×"
+
+
 def print_row(title: str, *cells: object, width: int = 14) -> None:
-    print(f"{title:<42}" + "".join(f"{cell!s:>{width}}" for cell in cells), flush=True)
+    print(f"{title:<46}" + "".join(f"{cell!s:>{width}}" for cell in cells), flush=True)
 
 
 def write_json(path: Path | None, **content: Any) -> None:

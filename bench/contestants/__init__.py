@@ -2,6 +2,8 @@
 
 - `variants(case, threads)`: the ways it can do a case, by name;
 - `version()`.
+
+lstmfast and PyTorch also have `character_model(text, threads)`, whose call is a training step.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,6 +1,7 @@
 """lstmfast through its public interface, in its default layout."""
 
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from threadpoolctl import threadpool_info
 import lstmfast as lf
 from bench.cases import LEARNING_RATE, STATES, Arrays, Case, make_data, make_weights
 from bench.contestants import Variant
+from bench.text import TEXT_CASE, Text
 from lstmfast import _runtime
 
 
@@ -96,3 +98,26 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
     lf.set_num_threads(threads)
     build = {"inference": _inference, "train": _train, "fit": _fit}[case.mode]
     return {case.backend: build(case, recurrent_layer(case), make_data(case))}
+
+
+def character_model(text: Text, threads: int) -> Variant:
+    lf.set_num_threads(threads)
+    embedding, head = lf.Embedding(*text.embedding.shape), lf.Dense(*text.head.shape[::-1])
+    embedding.load_parameters({"weight": text.embedding})
+    head.load_parameters({"weight": text.head, "bias": text.head_bias})
+    model = lf.Sequential(embedding, recurrent_layer(TEXT_CASE), head)
+    optimizer = lf.Adam(model, lr=LEARNING_RATE)
+    batches, state = cycle(enumerate(text.training)), None
+
+    def step() -> None:
+        nonlocal state
+        position, (x, y) = next(batches)
+        logits, state, backward = model.forward(x, state if position else None)
+        _, dlogits = lf.losses.cross_entropy(logits, y)
+        optimizer.step(backward(dlogits, input_grad=False)[2])
+
+    def validate(_: None) -> Arrays:
+        x, y = text.validation
+        return {"loss": np.asarray(lf.losses.cross_entropy(model(x)[0], y)[0])}
+
+    return Variant(step, validate)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from bench.cases import (
     weights_of,
 )
 from bench.contestants import Variant, equations
+from bench.text import TEXT_CASE, Text
 
 
 def version() -> str:
@@ -207,3 +209,41 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
         plain = build()["module"]
         found["module without oneDNN"] = plain._replace(context=partial(_settings, case, False))
     return found
+
+
+def character_model(text: Text, threads: int) -> Variant:
+    torch.set_num_threads(threads)
+    module = recurrent_module(TEXT_CASE)
+    others = [
+        torch.tensor(w, requires_grad=True) for w in (text.embedding, text.head, text.head_bias)
+    ]
+    embedding, *head = others
+    optimizer = torch.optim.Adam(
+        [*trainable(module).values(), *others], lr=LEARNING_RATE, fused=True
+    )
+    validation, *training = (
+        [torch.tensor(time_major(tokens)) for tokens in batch]
+        for batch in (text.validation, *text.training)
+    )
+    batches, state = cycle(enumerate(training)), None
+
+    def loss_and_state(x: torch.Tensor, y: torch.Tensor, state: Any) -> tuple:
+        outputs, state = module(functional.embedding(x, embedding), state)
+        loss = functional.cross_entropy(
+            functional.linear(outputs, *head).flatten(0, 1), y.flatten()
+        )
+        return loss, tuple(part.detach() for part in state)
+
+    def step() -> None:
+        nonlocal state
+        position, (x, y) = next(batches)
+        optimizer.zero_grad()
+        loss, state = loss_and_state(x, y, state if position else None)
+        loss.backward()
+        optimizer.step()
+
+    @torch.inference_mode()
+    def validate(_: None) -> Arrays:
+        return {"loss": loss_and_state(*validation, None)[0].numpy()}
+
+    return Variant(step, validate)
