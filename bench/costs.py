@@ -68,7 +68,7 @@ def ragged(arena: Arena, arguments: argparse.Namespace) -> Rows:
 
 
 def denormals(arena: Arena, arguments: argparse.Namespace) -> Rows:
-    """States and gradients that decay to nothing, or are denormal throughout, against ordinary ones."""
+    """States and gradients that decay, or are denormal throughout, against ordinary ones."""
     cases = _plain_cases(arguments, [Shape(1, 400, 16, 64), Shape(16, 400, 16, 64)])
     pairs = product(cases, ["decaying", "denormal"])
     return _changes(arena, [(name, c, replace(c, signal=name)) for c, name in pairs], [])

@@ -1,0 +1,63 @@
+# Each target sets up what it needs in .venv. PYTHON=... picks the interpreter that creates it.
+PYTHON ?= python3
+VENV := .venv
+RUN := $(VENV)/bin/python
+INSTALL := $(RUN) -m pip install --quiet
+NATIVE_SOURCES := setup.py $(shell find include pyx -type f)
+QUICK := --seconds 0.002 --repeats 1
+
+.PHONY: help build test test-peers demo bench bench-suite bench-smoke lint peers clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+build: $(VENV)/built ## Compile the extensions in place
+
+test: build $(VENV)/extra-test ## Run the tests that need no other framework
+	$(RUN) -m pytest -m "not peer" $(ARGS)
+
+test-peers: build $(VENV)/extra-test peers ## Compare results with the other frameworks
+	$(RUN) -m pytest -m peer $(ARGS)
+
+demo: build ## Train a character model; TEXT=file trains it on your own text
+	$(RUN) examples/demo.py $(if $(TEXT),"$(TEXT)")
+
+bench: build $(VENV)/extra-plot peers ## Race the other frameworks; ARGS=--help lists the options
+	$(RUN) -m bench.race --chart build/race.png --json build/race.json $(ARGS)
+
+bench-suite: build $(VENV)/extra-test ## Time each layer, loss and optimiser
+	$(RUN) -m pytest bench --benchmark-only --benchmark-max-time=0.2 $(ARGS)
+
+bench-smoke: build $(VENV)/extra-test peers ## Run every benchmark too briefly to measure anything
+	$(RUN) -m pytest bench --benchmark-disable -q
+	$(RUN) -m bench.race 1,1,5,9 3,7,5,9 --mode inference train ragged fit --threads 1 $(QUICK) \
+		--chart build/smoke.png --json build/smoke.json
+	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --dtype float32 float64 --backend blas $(QUICK)
+	$(RUN) -m bench.costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
+	$(RUN) -m bench.characters docs/benchmarks.md --steps 4 --every 2 --threads 1
+
+lint: build $(VENV)/extra-lint $(VENV)/extra-plot ## Run ruff, cython-lint and mypy
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(VENV)/bin/cython-lint pyx
+	$(RUN) -m mypy
+
+peers: $(VENV)/extra-peers ## Install the other frameworks, without OpenVINO's telemetry
+	@$(RUN) -m pip uninstall --quiet --quiet --yes openvino-telemetry
+
+clean: ## Remove the environment and all that was built
+	rm -rf $(VENV) build *.egg-info lstmfast/*.so
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml $(NATIVE_SOURCES) | $(RUN)
+	$(INSTALL) --editable .
+	@touch $@
+
+# Asking pip for ".[extra]" would compile the extensions again, so name the extra's packages.
+$(VENV)/extra-%: pyproject.toml | $(RUN)
+	$(RUN) -c "import tomllib; project = tomllib.load(open('$<', 'rb'))['project']; \
+		print(*project['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(INSTALL) --requirement $@.txt
+	@touch $@
