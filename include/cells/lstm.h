@@ -1,0 +1,97 @@
+/* The LSTM, in two halves. Peepholes and layer norm fit between them, and two short loops overlap
+ * better in the processor than one long chain through c. Gates are i, f, g, o or i, g, o. */
+#ifndef LF_LSTM_H
+#define LF_LSTM_H
+
+#include "equation.h"
+
+/* The variants of a three-gate cell. */
+enum { FORGET_NOTHING, FORGET_COUPLED };
+
+/* c = f ⊙ c₋ + i ⊙ g.  Operands: gates, c₋, c. */
+EQUATION(lstm_cell_forward) {
+    const lf_rows gates = VALUE(0), c_before = VALUE(1), c_after = VALUE(2);
+    const ptrdiff_t count = op->gates;
+    EACH_VECTOR(r, v) {
+        vec *gate = &AT(gates, r, v * count);
+        vec i = GATE(gate[0]), g = ACTIVATION(gate[count - 2]), f;
+        if (count == 4) gate[1] = f = GATE(gate[1]);
+        else f = op->variant == FORGET_COUPLED ? 1 - i : v_splat(1);
+        gate[0] = i;
+        gate[count - 2] = g;
+        vec c = v_fma(f, AT(c_before, r, v), i * g);
+        AT(c_after, r, v) = standard ? c : v_clamp(c, -op->limit, op->limit);
+    }
+}
+
+EQUATION(lstm_cell_backward) {
+    const lf_rows gates = VALUE(0), c_before = VALUE(1), c_after = VALUE(2);
+    const lf_rows d_gates = GRADIENT(0), dc_before = GRADIENT(1), dc_after = GRADIENT(2);
+    const ptrdiff_t count = op->gates;
+    EACH_VECTOR(r, v) {
+        const vec *gate = &AT(gates, r, v * count);
+        vec *d_gate = &AT(d_gates, r, v * count);
+        vec i = gate[0], g = gate[count - 2], f = v_splat(1), dc = AT(dc_after, r, v);
+        if (!standard) dc = v_keep(~(v_abs(AT(c_after, r, v)) >= (real)op->limit), dc);
+        vec di = dc * g, df = dc * AT(c_before, r, v);
+        if (count == 4) {
+            f = gate[1];
+            d_gate[1] = df * GATE_DERIVATIVE(f);
+        } else if (op->variant == FORGET_COUPLED) {
+            f = 1 - i;
+            di -= df;
+        }
+        d_gate[0] = di * GATE_DERIVATIVE(i);
+        d_gate[count - 2] = dc * i * ACTIVATION_DERIVATIVE(g);
+        AT(dc_before, r, v) += dc * f;
+    }
+}
+
+/* h = o ⊙ tanh(c).  Operands: gates, c, h. */
+EQUATION(lstm_output_forward) {
+    const lf_rows gates = VALUE(0), c = VALUE(1), h = VALUE(2);
+    const ptrdiff_t count = op->gates;
+    EACH_VECTOR(r, v) {
+        vec *gate = &AT(gates, r, v * count + count - 1);
+        vec o = *gate = GATE(*gate);
+        AT(h, r, v) = o * ACTIVATION(AT(c, r, v));
+    }
+}
+
+EQUATION(lstm_output_backward) {
+    const lf_rows gates = VALUE(0), c = VALUE(1);
+    const lf_rows d_gates = GRADIENT(0), dc = GRADIENT(1), dh = GRADIENT(2);
+    const ptrdiff_t count = op->gates;
+    EACH_VECTOR(r, v) {
+        vec o = AT(gates, r, v * count + count - 1), squashed = ACTIVATION(AT(c, r, v));
+        vec d = AT(dh, r, v);
+        AT(d_gates, r, v * count + count - 1) = d * GATE_DERIVATIVE(o) * squashed;
+        AT(dc, r, v) += d * o * ACTIVATION_DERIVATIVE(squashed);
+    }
+}
+
+/* Gate number `variant` gets p ⊙ c, or c alone where a product has already applied a full
+ * peephole.  Operands: gates, c, p. */
+static void peephole_forward(const lf_op *restrict op, const lf_block *block) {
+    const lf_rows gates = VALUE(0), c = VALUE(1), p = VALUE(2);
+    EACH_VECTOR(r, v) {
+        vec *gate = &AT(gates, r, v * op->gates + op->variant);
+        *gate = p.data ? v_fma(AT(p, 0, v), AT(c, r, v), *gate) : *gate + AT(c, r, v);
+    }
+}
+
+static void peephole_backward(const lf_op *restrict op, const lf_block *block) {
+    const lf_rows c = VALUE(1), p = VALUE(2);
+    const lf_rows d_gates = GRADIENT(0), dc = GRADIENT(1), dp = GRADIENT(2);
+    for (ptrdiff_t v = block->first, rows = block->rows; v < block->last; v++) {
+        vec weight = p.data ? AT(p, 0, v) : v_splat(1), sum = v_zero();
+        for (ptrdiff_t r = 0; r < rows; r++) {
+            vec d = AT(d_gates, r, v * op->gates + op->variant);
+            AT(dc, r, v) = v_fma(d, weight, AT(dc, r, v));
+            if (p.data) sum = v_fma(d, AT(c, r, v), sum);
+        }
+        if (p.data) AT(dp, 0, v) += sum;
+    }
+}
+
+#endif

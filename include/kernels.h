@@ -1,0 +1,114 @@
+/* What the drivers know of the kernels: one table per instruction set and dtype.
+ *
+ * Strides are in bytes, so that one driver serves both dtypes. Inside the engine a row is padded
+ * to whole vectors, and a row of several gates holds, for each vector of units in turn, that
+ * vector of every gate. A range of units is then one range of columns.
+ */
+#ifndef LF_KERNELS_H
+#define LF_KERNELS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define LF_MAX_OPERANDS 6
+
+/* A stride of 0 repeats one row. */
+typedef struct {
+    char *data;
+    ptrdiff_t stride;
+} lf_rows;
+
+/* A caller's array of (sequence, time, features), whose features are adjacent. */
+typedef struct {
+    char *data;
+    ptrdiff_t sequence_stride, time_stride;
+} lf_sequences;
+
+typedef struct {
+    ptrdiff_t sequence, time;
+} lf_place;
+
+/* The right side of a product, as strips of one vector's width that run down its depth. */
+typedef struct {
+    char *data;
+    ptrdiff_t depth_stride, strip_stride;
+} lf_strips;
+
+/* out = start + left · right, where a `start` without data is zero. */
+typedef struct {
+    ptrdiff_t rows, depth, strips;
+    lf_rows left;
+    ptrdiff_t left_depth_stride;
+    lf_strips right;
+    lf_rows start, out;
+    /* Walk the strips from last to first, to begin with those still in cache. */
+    int descending;
+} lf_product;
+
+/* A parameter as users see it: gates × units rows of `depth` elements. */
+typedef struct {
+    char *data;
+    ptrdiff_t gates, units, depth;
+} lf_matrix;
+
+enum { LF_TANH, LF_LINEAR, LF_SOFTSIGN };
+
+/* clamp(scale · curve(slope · x) + offset, low, high); LF_LINEAR uses `slope` below zero only. */
+typedef struct {
+    int curve;
+    double slope, scale, offset, low, high;
+} lf_activation;
+
+/* One use of a pointwise kernel in a cell. */
+typedef struct {
+    /* Indices into a block's fields. Field 0 has no data and marks an operand as absent. */
+    int operands[LF_MAX_OPERANDS];
+    ptrdiff_t units, gates;
+    int variant;
+    double limit;
+    lf_activation gate, activation;
+    /* The gate is the sigmoid, the activation is tanh, and nothing is clipped. */
+    int standard;
+} lf_op;
+
+/* The rows of one time step, and the vectors of units [first, last) to work on. */
+typedef struct {
+    const lf_rows *values, *gradients;
+    ptrdiff_t rows, first, last;
+} lf_block;
+
+typedef void (*lf_pointwise)(const lf_op *op, const lf_block *block);
+
+typedef struct {
+    const char *name;
+    lf_pointwise forward, backward;
+} lf_equation;
+
+typedef struct {
+    const char *isa;
+    ptrdiff_t itemsize, lanes;
+    const void *one;
+
+    void (*multiply)(const lf_product *product);
+    /* Runs multiply-adds in registers alone, and returns how many. */
+    double (*saturate)(ptrdiff_t rounds);
+
+    void (*pack)(lf_strips to, lf_matrix from, ptrdiff_t first, ptrdiff_t last);
+    void (*pack_transposed)(lf_strips to, lf_matrix from, ptrdiff_t first, ptrdiff_t last);
+    void (*unpack)(lf_matrix to, lf_strips from, ptrdiff_t first, ptrdiff_t last, int add);
+
+    void (*copy)(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int add);
+    void (*gather)(lf_rows to, lf_sequences from, const lf_place *places, ptrdiff_t rows,
+                   ptrdiff_t width, int add);
+    void (*scatter)(lf_sequences to, lf_rows from, const lf_place *places, ptrdiff_t rows,
+                    ptrdiff_t width, ptrdiff_t gates);
+
+    /* Ends with an entry without a name. */
+    const lf_equation *equations;
+
+    void (*dropout)(char *to, const char *from, ptrdiff_t width, uint64_t seed, double rate);
+    void (*mean)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
+    void (*maximum)(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
+} lf_kernels;
+
+#endif

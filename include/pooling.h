@@ -1,0 +1,44 @@
+/* Reductions of one sequence's rows (at least one) over time. */
+#ifndef LF_POOLING_H
+#define LF_POOLING_H
+
+#include "rows.h"
+
+/* Rows are taken in runs that stay in cache while each column passes over them. Summing each run
+ * apart also keeps the rounding error of a long sequence small. */
+#define POOL_RUN 128
+
+static void mean(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
+    for (ptrdiff_t first = 0; first < rows; first += POOL_RUN) {
+        ptrdiff_t last = smaller(first + POOL_RUN, rows);
+        for (ptrdiff_t k = 0; k < width; k += LANES) {
+            vec sum = v_zero();
+            for (ptrdiff_t r = first; r < last; r++)
+                sum += v_load_first(row_of(from, r) + k, width - k);
+            if (first) sum += v_load_first((real *)to + k, width - k);
+            v_store_first((real *)to + k, last == rows ? sum / (real)rows : sum, width - k);
+        }
+    }
+}
+
+/* `winners` starts as zeros and gets the first row that holds each maximum. NaN wins. */
+static void maximum(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
+    for (ptrdiff_t first = 0; first < rows; first += POOL_RUN) {
+        ptrdiff_t count = smaller(POOL_RUN, rows - first);
+        for (ptrdiff_t k = 0; k < width; k += LANES) {
+            vec best = v_load_first((first ? (real *)to : row_of(from, 0)) + k, width - k);
+            vec winner = v_splat(-1);
+            for (ptrdiff_t r = 0; r < count; r++) {
+                vec value = v_load_first(row_of(from, first + r) + k, width - k);
+                ivec wins = (value > best) | (value != value);
+                best = v_select(wins, value, best);
+                winner = v_select(wins, v_splat(r), winner);
+            }
+            v_store_first((real *)to + k, best, width - k);
+            for (int lane = 0; winners && lane < smaller(LANES, width - k); lane++)
+                if (winner[lane] >= 0) winners[k + lane] = first + (int64_t)winner[lane];
+        }
+    }
+}
+
+#endif

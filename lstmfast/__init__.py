@@ -1,0 +1,38 @@
+"""Fast recurrent networks for CPUs."""
+
+from .config import __version__, get_config, show_config
+from .layers import (
+    GRU,
+    LSTM,
+    RNN,
+    Activation,
+    Dense,
+    Dropout,
+    Embedding,
+    LastPool,
+    Layer,
+    MaxPool,
+    MeanPool,
+    Sequential,
+)
+from .threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Activation",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "LastPool",
+    "Layer",
+    "MaxPool",
+    "MeanPool",
+    "Sequential",
+    "__version__",
+    "get_config",
+    "get_num_threads",
+    "set_num_threads",
+    "show_config",
+]

@@ -1,0 +1,152 @@
+"""The one place where arguments become clean values, or errors that name the cause."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Choice = TypeVar("Choice")
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def as_numbers(name: str, value: object) -> Array:
+    """Any array-like of booleans, integers or floats, in the dtype that it came in."""
+    if type(value) is not np.ndarray:
+        items = value if isinstance(value, list | tuple) else [value]
+        if any(hasattr(item, "_mask") and np.ma.is_masked(item) for item in items):
+            raise ValueError(f"{name} must not have masked values: fill them, or pass lengths")
+        if hasattr(value, "detach"):
+            value = value.detach()
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from error
+    if array.dtype.kind not in "fiub":
+        came = f"dtype {array.dtype}" if array.ndim else f"{type(value).__name__} {value!r:.60}"
+        raise TypeError(f"{name} must hold real numbers, got {came}")
+    return array
+
+
+def as_floats(name: str, value: object, dtype: np.dtype[Any] | None) -> Array:
+    """An aligned array with a contiguous last axis, copied only if need be.
+
+    Without `dtype`, float32 and narrower floats give float32, and everything else float64.
+    """
+    array = as_numbers(name, value)
+    if dtype is None:
+        dtype = FLOAT32 if array.dtype.kind == "f" and array.itemsize <= 4 else FLOAT64
+    if array.dtype == dtype and array.flags.aligned and array.strides[-1:] == (dtype.itemsize,):
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def as_integers(name: str, value: object) -> Array:
+    """An array of indices. Floats pass if they are whole numbers."""
+    array = as_numbers(name, value)
+    if array.dtype.kind == "f" or array.dtype == np.uint64:
+        whole = (array == np.rint(array)) & (np.abs(array) < np.float64(2**62))
+        if not whole.all():
+            raise ValueError(f"{name} must hold whole numbers, got {array[~whole].flat[0]}")
+    return np.asarray(array, np.intp, order="C")
+
+
+def as_lengths(value: object, batch: int, steps: int, name: str = "lengths") -> Array:
+    """A private copy of one length for each sequence."""
+    lengths = np.array(as_integers(name, value), ndmin=1)
+    if lengths.shape != (batch,):
+        raise ValueError(
+            f"{name} must have shape ({batch},), one per sequence, got {lengths.shape}"
+        )
+    if batch and lengths.view(np.uintp).max() > steps:
+        index = int(np.argmax(lengths.view(np.uintp) > steps))
+        raise ValueError(f"{name} must be from 0 to {steps}, got {lengths[index]} at index {index}")
+    return lengths
+
+
+def is_ragged(value: object) -> bool:
+    """Whether this is a list of sequences of different lengths."""
+    if not isinstance(value, list | tuple):
+        return False
+    try:
+        return len(set(map(len, value))) > 1
+    except TypeError:
+        return False
+
+
+def pad(name: str, sequences: Sequence[object]) -> tuple[Array, Array]:
+    """A list of (time, ...) arrays as one (batch, time, ...) array of them and zeros, and lengths."""
+    arrays = [as_numbers(f"{name}[{index}]", item) for index, item in enumerate(sequences)]
+    filled = [array for array in arrays if array.shape != (0,)] or arrays
+    for index, array in enumerate(arrays):
+        if array.ndim == 0 or (array.shape != (0,) and array.shape[1:] != filled[0].shape[1:]):
+            raise ValueError(
+                f"{name}[{index}] must be a sequence with steps of shape {filled[0].shape[1:]}, "
+                f"like the others, got shape {array.shape}"
+            )
+    lengths = np.array([len(array) for array in arrays], np.intp)
+    dtype = np.result_type(*{array.dtype for array in filled})
+    padded = np.zeros((len(arrays), lengths.max(), *filled[0].shape[1:]), dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        if len(array):
+            row[: len(array)] = array
+    return padded, lengths
+
+
+def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> Array:
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    return array
+
+
+def check_count(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not minimum <= int(value) <= maximum:
+        bound = f"at least {minimum}" if int(value) < minimum else f"at most {maximum}"
+        raise ValueError(f"{name} must be {bound}, got {value}")
+    return int(value)
+
+
+def check_number(
+    name: str,
+    value: object,
+    *,
+    minimum: float = -math.inf,
+    above: float = -math.inf,
+    below: float = math.inf,
+) -> float:
+    """A finite number that is at least `minimum`, and strictly between `above` and `below`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    number = float(value)
+    if not (above < number < below and number >= minimum):
+        limits = (("at least", minimum), ("above", above), ("below", below))
+        bounds = [f"{word} {limit:g}" for word, limit in limits if math.isfinite(limit)]
+        raise ValueError(f"{name} must be {' and '.join(['finite', *bounds])}, got {value}")
+    return number
+
+
+def check_choice(name: str, value: object, choices: Sequence[Choice]) -> Choice:
+    if value is None or isinstance(value, str | int | np.bool_ | np.integer):
+        for choice in choices:
+            if value == choice:
+                return choice
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_flag(name: str, value: object) -> bool:
+    return check_choice(name, value, (False, True))
+
+
+def check_dtype(value: DTypeLike) -> np.dtype[Any]:
+    for dtype in (FLOAT32, FLOAT64):
+        if value is not None and dtype == value:
+            return dtype
+    raise ValueError(f"dtype must be float32 or float64, got {value!r}")

@@ -1,0 +1,24 @@
+"""Layers: they check arguments and hold weights, and run as chains of compiled stages."""
+
+from .base import Layer
+from .dropout import Dropout
+from .embedding import Embedding
+from .pointwise import Activation, Dense
+from .pooling import LastPool, MaxPool, MeanPool
+from .recurrent import GRU, LSTM, RNN
+from .sequential import Sequential
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Activation",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "LastPool",
+    "Layer",
+    "MaxPool",
+    "MeanPool",
+    "Sequential",
+]

@@ -1,0 +1,68 @@
+"""Activations by name, in the form that include/activations.h computes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ..checks import check_choice, check_number
+
+# A name, or a name followed by its numbers.
+ActivationSpec: TypeAlias = str | Sequence[Any]
+
+
+class Curve(NamedTuple):
+    """clamp(scale · curve(slope · x) + offset, low, high); "linear" has its slope below 0 only."""
+
+    curve: str
+    slope: float = 1.0
+    scale: float = 1.0
+    offset: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+
+    def at(self, x: float) -> float:
+        sloped = self.slope * x
+        y = {
+            "tanh": math.tanh(sloped),
+            "linear": sloped if x < 0 else x,
+            "softsign": sloped / (1 + abs(sloped)),
+        }[self.curve]
+        return min(max(self.scale * y + self.offset, self.low), self.high)
+
+    def clipped(self, limit: float | None) -> Curve:
+        """Every curve is monotonic, so clamping its input is clamping its output."""
+        if limit is None:
+            return self
+        low, high = sorted((self.at(-limit), self.at(limit)))
+        return self._replace(low=low, high=high)
+
+
+# Each curve, and the fields that the numbers after its name set.
+ACTIVATIONS = {
+    "sigmoid": (Curve("tanh", 0.5, 0.5, 0.5), ()),
+    "tanh": (Curve("tanh"), ()),
+    "relu": (Curve("linear", low=0.0), ()),
+    "linear": (Curve("linear"), ("scale", "offset")),
+    "softsign": (Curve("softsign"), ()),
+    "hard_sigmoid": (Curve("linear", 1.0, 0.2, 0.5, 0.0, 1.0), ("scale", "offset")),
+    "leaky_relu": (Curve("linear", 0.01), ("slope",)),
+    "scaled_tanh": (Curve("tanh"), ("scale", "slope")),
+}
+
+
+def check_activation(argument: str, spec: Any) -> tuple[ActivationSpec, Curve]:
+    """The spec in plain Python values, and its curve."""
+    name, *numbers = spec if isinstance(spec, list | tuple) and spec else [spec]
+    curve, fields = ACTIVATIONS[check_choice(argument, name, list(ACTIVATIONS))]
+    if len(numbers) > len(fields):
+        raise ValueError(f"{argument} {name!r} takes {len(fields)} numbers at most, got {spec!r}")
+    values: dict[str, Any] = {
+        field: check_number(f"the {field} of {argument}", number)
+        for field, number in zip(fields, numbers, strict=False)
+    }
+    curve = curve._replace(**values)
+    if curve.scale == 0 or (curve.curve == "linear" and curve.slope < 0):
+        raise ValueError(f"{argument} must be monotonic and not constant, got {spec!r}")
+    return ((name, *values.values()) if numbers else name), curve

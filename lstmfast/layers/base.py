@@ -1,0 +1,237 @@
+"""The protocol that every layer follows."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from .. import _runtime
+from ..checks import Array, as_floats, check_count, check_shape
+from . import chain
+from .inputs import read_batch
+from .stage import Arrays, Stage, StageState
+
+# None; h; (h, c); or a list of those, one for each layer of a Sequential.
+State: TypeAlias = Any
+Seed: TypeAlias = "int | np.random.Generator | None"
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+# Held while the layers of a model swap their weights or have them read, so that a call gets all
+# the old ones or all the new.
+_swap_lock = threading.RLock()
+os.register_at_fork(
+    before=_swap_lock.acquire, after_in_parent=_swap_lock.release, after_in_child=_swap_lock.release
+)
+
+
+class Backward(Protocol):
+    def __call__(
+        self,
+        dy: Any,
+        dstate: State = None,
+        input_grad: bool = True,
+        *,
+        frozen: Collection[str] = (),
+    ) -> tuple[Array | None, State, Arrays]:
+        """From the gradients of `y` and the final state to those of `x`, the initial state and
+        the parameters. Parameters named in `frozen` are left out, and their work is skipped.
+        """
+
+
+class Weights:
+    """A layer's parameters at one moment, and the stages that are built from them on first use."""
+
+    __slots__ = ("arrays", "stages")
+
+    def __init__(self, arrays: Arrays) -> None:
+        for array in arrays.values():
+            array.setflags(write=False)
+        self.arrays = arrays
+        self.stages: list[Stage] | None = None
+
+
+class Layer:
+    """Holds weights and nothing else, so any number of threads can share one."""
+
+    dtype: np.dtype[Any] | None = None
+    # None where any width will do, and where the output is as wide as the input.
+    input_size: int | None = None
+    output_size: int | None = None
+    batch_first = True
+    takes_tokens = False
+    # Whether the layer looks along time, and so has a layout.
+    uses_time = False
+    # Whether the output has no time axis.
+    pools = False
+
+    def __init__(self, **config: Any) -> None:
+        self._config = config
+        self._isa = _runtime.current_isa()
+        self._weights = Weights({})
+
+    def __call__(
+        self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
+    ) -> tuple[Array, State]:
+        """Inference: returns the output and the final state, and keeps nothing for backward.
+
+        `x` is (batch, time, features), one (time, features) sequence, or a list of sequences. With
+        `lengths`, padding is never read and the output is zero there. `resets` has a flag for each
+        step, and a new episode starts from a zero state where it is set.
+        """
+        x, batch, layout = read_batch(self, x, lengths, resets)
+        state, states = self._own_state("state", state, len(x), layout.is_single)
+        y = chain.infer(self._links(), x, states, batch)
+        return layout.to_caller(y.copy() if y is x else y, self.pools), state
+
+    def forward(
+        self,
+        x: Any,
+        state: State = None,
+        lengths: Any = None,
+        rng: Seed = None,
+        *,
+        resets: Any = None,
+        truncate: int | None = None,
+        checkpoint: bool | int = False,
+    ) -> tuple[Array, State, Backward]:
+        """Training: applies dropout, seeded by `rng`, and also returns the backward function.
+
+        With `truncate=k`, no gradient flows through the state across multiples of k steps. With
+        `checkpoint`, backward recomputes windows of that many steps (about √time for True) in place
+        of keeping every step.
+        """
+        if truncate is not None:
+            truncate = check_count("truncate", truncate)
+        if not isinstance(checkpoint, bool):
+            checkpoint = check_count("checkpoint", checkpoint)
+        x, batch, layout = read_batch(self, x, lengths, resets, truncate)
+        size = len(x)
+        state, states = self._own_state("state", state, size, layout.is_single)
+        prefixes: list[str] = []
+        links = self._links(prefixes)
+        if any(stage.is_random for _, stage in links):
+            batch.key = int(np.random.default_rng(rng).integers(2**63))
+        y, chain_backward = chain.train(links, x, states, batch, checkpoint)
+        y = layout.to_caller(y.copy() if y is x else y, self.pools)
+        shape, dtype = y.shape, y.dtype
+
+        def backward(
+            dy: Any, dstate: State = None, input_grad: bool = True, *, frozen: Collection[str] = ()
+        ) -> tuple[Array | None, State, Arrays]:
+            dy = np.zeros(shape, dtype) if dy is None else as_floats("dy", dy, dtype)
+            dy = layout.to_stages(check_shape("dy", dy, shape), self.pools)
+            dstate, dstates = self._own_state("dstate", dstate, size, layout.is_single)
+            skipped = {
+                position
+                for position, stage in (links if frozen else [])
+                if all(prefixes[position] + name in frozen for name in stage.parameter_names)
+            }
+            found: list[Arrays] = [{} for _ in links]
+            dx = chain_backward(dy, dstates, bool(input_grad), skipped, found)
+            grads = {
+                prefixes[position] + name: found[position][name]
+                for position, stage in links
+                for name in stage.parameter_names
+                if prefixes[position] + name not in frozen
+            }
+            if dx is None or not input_grad:
+                return None, dstate, grads
+            return layout.to_caller(dx.copy() if dx is dy else dx), dstate, grads
+
+        return y, state, backward
+
+    def parameters(self) -> Arrays:
+        """The weights by name. They are read-only, and stay as they are when the layer is updated."""
+        with _swap_lock:
+            return {
+                prefix + name: array.view()
+                for prefix, layer in self._leaves()
+                for name, array in layer._weights.arrays.items()
+            }
+
+    def load_parameters(self, parameters: Mapping[str, Any]) -> None:
+        """Replace all the weights with copies of these. On an error, none is replaced."""
+        shapes = {name: array.shape for name, array in self.parameters().items()}
+        self._adopt(self._copies(parameters, shapes))
+
+    def config(self) -> dict[str, Any]:
+        """The arguments that build a layer like this one."""
+        return dict(self._config)
+
+    def __repr__(self) -> str:
+        defaults = type(self).__init__.__kwdefaults__ or {}
+        shown = {k: v for k, v in self._config.items() if k not in defaults or v != defaults[k]}
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_weights": self._weights.arrays, "_isa": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _isa=_runtime.current_isa())
+        self._weights = Weights({name: array.copy() for name, array in state["_weights"].items()})
+
+    def _start(
+        self, shapes: Shapes, parameters: Mapping[str, Any] | None, initial: Callable[[], Arrays]
+    ) -> None:
+        """Take the first weights: those given, or else fresh ones."""
+        self._weights = Weights(
+            self._copies(initial() if parameters is None else parameters, shapes)
+        )
+
+    def _copies(self, parameters: Mapping[str, Any], shapes: Shapes) -> Arrays:
+        if not isinstance(parameters, Mapping):
+            raise TypeError(f"parameters must map names to arrays, got {type(parameters).__name__}")
+        if parameters.keys() != shapes.keys():
+            raise ValueError(
+                "parameters must have this layer's names: "
+                f"missing {[name for name in shapes if name not in parameters]}, "
+                f"unexpected {[name for name in parameters if name not in shapes]}"
+            )
+        return {
+            name: check_shape(name, as_floats(name, parameters[name], self.dtype), shape).copy()
+            for name, shape in shapes.items()
+        }
+
+    def _adopt(self, arrays: Arrays) -> None:
+        """Swap in any of the weights, without a copy or a check: nobody else may hold them."""
+        with _swap_lock:
+            changed = []
+            for prefix, layer in self._leaves():
+                own = layer._weights.arrays
+                if new := {name: arrays[prefix + name] for name in own if prefix + name in arrays}:
+                    changed.append((layer, Weights(own | new)))
+            for layer, weights in changed:
+                layer._weights = weights
+
+    def _leaves(self) -> Sequence[tuple[str, Layer]]:
+        """The layers that do the work, each with the prefix of its parameters' names."""
+        return (("", self),)
+
+    def _links(self, prefixes: list[str] | None = None) -> list[chain.Link]:
+        """The stages for the current weights. Appends each one's prefix to `prefixes`."""
+        leaves = self._leaves()
+        with _swap_lock:
+            snapshot = [layer._weights for _, layer in leaves]
+        stages: list[Stage] = []
+        for (prefix, layer), weights in zip(leaves, snapshot, strict=True):
+            if weights.stages is None:
+                weights.stages = layer._build_stages(weights.arrays)
+            stages += weights.stages
+            if prefixes is not None:
+                prefixes += [prefix] * len(weights.stages)
+        return list(enumerate(stages))
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        raise NotImplementedError
+
+    def _own_state(
+        self, name: str, state: State, size: int, single: bool
+    ) -> tuple[State, list[StageState]]:
+        """A checked copy of a state, or zeros: as callers see it, and as each stage does."""
+        if state is not None:
+            raise ValueError(f"{name} must be None, as {type(self).__name__} has no state")
+        return None, [()]

@@ -1,0 +1,120 @@
+"""One level of a recurrent layer, in one or both directions, on the engine."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _rowwise
+from .._engine import Pass
+from .._program import Program
+from .._weights import Backend, PackedWeights
+from ..checks import Array
+from .cells import Cell, Traced, compile_cell
+from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
+
+FLOWS = {(False,): Flow.FORWARD, (True,): Flow.REVERSE, (False, True): Flow.BOTH}
+
+
+class Direction(NamedTuple):
+    # What follows the cell's own names in the layer's.
+    suffix: str
+    reverse: bool
+
+
+class CellStage(Stage):
+    def __init__(
+        self,
+        cell: Cell,
+        input_size: int,
+        directions: list[Direction],
+        arrays: Arrays,
+        *,
+        dtype: np.dtype[Any],
+        isa: str,
+        backend: Backend,
+        recurrent_dropout: float,
+        pools: bool,
+    ) -> None:
+        self.dtype, self.input_size, self.units = dtype, input_size, cell.state_sizes[0]
+        self.pools, self.recurrent_dropout = pools, recurrent_dropout
+        self.is_random = recurrent_dropout > 0
+        self.compile = functools.partial(compile_cell, cell, input_size, dtype, isa)
+        self.plain: tuple[Program, Traced] = self.compile(False, False)
+        names = cell.shapes(input_size)
+        self.parameter_names = tuple(name + way.suffix for way in directions for name in names)
+        self._take(
+            directions,
+            [
+                PackedWeights(self.plain[0], {n: arrays[n + way.suffix] for n in names}, backend)
+                for way in directions
+            ],
+        )
+
+    def _take(self, directions: list[Direction], weights: list[PackedWeights]) -> None:
+        self.ways, self.weights = directions, tuple(weights)
+        self.reverse = tuple(way.reverse for way in directions)
+        self.flow, self.width = FLOWS[self.reverse], len(directions) * self.units
+
+    def directions(self) -> list[Stage]:
+        stages: list[Stage] = []
+        for way, weights in zip(self.ways, self.weights, strict=True):
+            stages.append(stage := copy.copy(self))
+            stage._take([way], [weights])
+        return stages
+
+    def run(
+        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
+    ) -> tuple[Array, StageBackward | None]:
+        flags = mask = None
+        program, traced = self.plain
+        # A direction's flags and mask are the same whether it runs alone or beside the other.
+        own = slice(self.reverse[0], self.reverse[-1] + 1)
+        if batch.boundaries is not None:
+            flags = batch.boundaries[own]
+        if self.is_random and batch.key is not None:
+            mask = np.ones((2, len(x), self.units), self.dtype)
+            _rowwise.drop(
+                mask, None, mask, self.recurrent_dropout, batch.key_for(position), False, 0
+            )
+            mask = mask[own]
+        if flags is not None or mask is not None:
+            program, traced = self.compile(flags is not None, mask is not None)
+
+        y = None if self.pools else batch.empty(x, self.width, self.dtype)
+        done = Pass(
+            program, self.weights, self.reverse, x, y, state, batch.lengths, flags, mask, keep
+        )
+        if y is None:
+            y = np.concatenate(state[0], axis=1)[:, None]
+        if not keep:
+            return y, None
+        if batch.traces is not None:
+            batch.traces.append(self._read(done, traced, x))
+        outline = np.empty((*x.shape[:2], 0))
+
+        def backward(
+            dy: Array, dstate: StageState, input_grad: bool, weight_grad: bool
+        ) -> tuple[Array | None, Arrays]:
+            if self.pools:
+                dstate[0][...] += dy.reshape(len(dy), len(self.ways), self.units).swapaxes(0, 1)
+            dx = batch.empty(outline, self.input_size, self.dtype) if input_grad else None
+            found = done.backward(None if self.pools else dy, dstate, dx, weight_grad)
+            return dx, {
+                name + way.suffix: gradient
+                for way, gradients in zip(self.ways, found, strict=True)
+                for name, gradient in gradients.items()
+            }
+
+        return y, backward
+
+    def _read(self, done: Pass, traced: Traced, x: Array) -> Arrays:
+        arrays = {}
+        for name, (field, gate, width) in traced.items():
+            arrays[name] = np.zeros((len(self.ways), *x.shape[:2], width), self.dtype)
+            for direction, target in enumerate(arrays[name]):
+                done.read(direction, field, gate, target)
+        return arrays

@@ -1,0 +1,91 @@
+"""Token ids to vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import _rowwise
+from ..checks import Array, check_count, check_dtype, check_number
+from .base import Layer, Seed
+from .stage import Arrays, Batch, Stage, StageBackward, StageState
+
+
+class EmbeddingStage(Stage):
+    parameter_names = ("weight",)
+
+    def __init__(self, table: Array) -> None:
+        self.table, self.width = table, table.shape[1]
+
+    def run(
+        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
+    ) -> tuple[Array, StageBackward | None]:
+        tokens = np.array(x, order="C")
+        self._check_range(tokens, batch)
+        y = batch.empty(x, self.width, self.table.dtype)
+        _rowwise.look_up(self.table, tokens, batch.lengths, y)
+
+        def backward(
+            dy: Array, dstate: StageState, _: bool, weight_grad: bool
+        ) -> tuple[None, Arrays]:
+            if not weight_grad:
+                return None, {}
+            gradient = np.zeros(self.table.shape, self.table.dtype)
+            _rowwise.add_to_table(gradient, tokens, batch.lengths, dy)
+            return None, {"weight": gradient}
+
+        return y, backward
+
+    def _check_range(self, tokens: Array, batch: Batch) -> None:
+        # Seen as unsigned, negative ids are too large as well.
+        wrong = tokens.view(np.uintp) >= len(self.table)
+        if batch.lengths is not None:
+            wrong &= np.arange(tokens.shape[1]) < batch.lengths[:, None]
+        if wrong.any():
+            sequence, step = np.argwhere(wrong)[0]
+            raise ValueError(
+                f"x must hold token ids from 0 to {len(self.table) - 1}, got "
+                f"{tokens[sequence, step]} in sequence {sequence} at step {batch.first_step + step}"
+            )
+
+
+class Embedding(Layer):
+    """Looks up a row of `weight` for each token id. The rows start as normal with deviation `std`.
+
+    >>> Embedding(100, 8)([[4, 7, 99]])[0].shape
+    (1, 3, 8)
+    """
+
+    takes_tokens = True
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        std: float = 1.0,
+        dtype: DTypeLike = "float32",
+        seed: Seed = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.dtype = check_dtype(dtype)
+        self.num_embeddings = check_count("num_embeddings", num_embeddings)
+        self.output_size = check_count("embedding_dim", embedding_dim)
+        super().__init__(
+            num_embeddings=self.num_embeddings,
+            embedding_dim=self.output_size,
+            std=check_number("std", std, minimum=0),
+            dtype=self.dtype.name,
+        )
+        shape = (self.num_embeddings, self.output_size)
+        self._start(
+            {"weight": shape},
+            parameters,
+            lambda: {"weight": np.random.default_rng(seed).normal(0, std, shape)},
+        )
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        return [EmbeddingStage(arrays["weight"])]

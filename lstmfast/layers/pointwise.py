@@ -1,0 +1,171 @@
+"""Layers that treat each step alone. To the engine they are cells without a state."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._engine import Pass
+from .._program import MAX_WIDTH, Program
+from .._weights import PACKED, PackedWeights
+from ..checks import Array, check_choice, check_count, check_dtype, check_flag
+from ..config import BACKENDS, load_backend
+from .activations import ActivationSpec, Curve, check_activation
+from .base import Layer, Seed, Shapes
+from .stage import Arrays, Batch, Stage, StageBackward, StageState
+
+
+@functools.lru_cache(maxsize=256)
+def _compile_dense(
+    inputs: int, outputs: int, bias: bool, dtype: np.dtype[Any], isa: str
+) -> Program:
+    p = Program(dtype, isa, inputs)
+    y = p.sums(outputs)
+    p.product(p.input, "weight", y, p.vector("bias", outputs) if bias else 0)
+    return p.finish(y)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile_activation(curve: Curve, width: int, dtype: np.dtype[Any], isa: str) -> PackedWeights:
+    p = Program(dtype, isa, width)
+    y = p.value(width, kept=True)
+    p.phase(width)
+    p.equation("activation", p.input, y, activation=curve)
+    return PackedWeights(p.finish(y), {}, PACKED)
+
+
+class StatelessStage(Stage):
+    def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
+        raise NotImplementedError
+
+    def run(
+        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
+    ) -> tuple[Array, StageBackward | None]:
+        input_size, dtype = x.shape[2], x.dtype
+        weights = self.weights_for(input_size, dtype)
+        # With each step as a sequence of its own, threads can share even one long sequence.
+        flat = (
+            batch.lengths is None
+            and (x.swapaxes(0, 1) if batch.time_major else x).flags.c_contiguous
+        )
+
+        def rows(array: Array) -> Array:
+            if not flat:
+                return array
+            return (array.swapaxes(0, 1) if batch.time_major else array).reshape(
+                -1, 1, array.shape[2]
+            )
+
+        y = batch.empty(x, self.width or input_size, dtype)
+        done = Pass(
+            weights.program,
+            (weights,),
+            (False,),
+            rows(x),
+            rows(y),
+            (),
+            batch.lengths,
+            None,
+            None,
+            keep,
+        )
+        if not keep:
+            return y, None
+
+        def backward(
+            dy: Array, dstate: StageState, input_grad: bool, weight_grad: bool
+        ) -> tuple[Array | None, Arrays]:
+            dx = batch.empty(dy, input_size, dtype) if input_grad else None
+            return dx, done.backward(rows(dy), (), None if dx is None else rows(dx), weight_grad)[0]
+
+        return y, backward
+
+
+class DenseStage(StatelessStage):
+    def __init__(self, weights: PackedWeights) -> None:
+        self.weights, self.parameter_names = weights, tuple(weights.arrays)
+        self.width = len(weights.arrays["weight"])
+
+    def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
+        return self.weights
+
+
+class ActivationStage(StatelessStage):
+    def __init__(self, curve: Curve, isa: str) -> None:
+        self.curve, self.isa = curve, isa
+
+    def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
+        return _compile_activation(self.curve, width, dtype, self.isa)
+
+
+class Dense(Layer):
+    """y = x · weightᵀ + bias over the last axis. Both start as uniform in ±1/√input_size.
+
+    >>> Dense(8, 2)(np.zeros((4, 10, 8)))[0].shape
+    (4, 10, 2)
+    """
+
+    dtype: np.dtype[Any]
+    input_size: int
+    output_size: int
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        backend: str = "auto",
+        seed: Seed = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.dtype = check_dtype(dtype)
+        self.input_size = check_count("input_size", input_size, maximum=MAX_WIDTH)
+        self.output_size = check_count("output_size", output_size, maximum=MAX_WIDTH)
+        self.backend = check_choice("backend", backend, BACKENDS)
+        super().__init__(
+            input_size=self.input_size,
+            output_size=self.output_size,
+            bias=check_flag("bias", bias),
+            dtype=self.dtype.name,
+            backend=self.backend,
+        )
+        shapes: Shapes = {"weight": (self.output_size, self.input_size)}
+        if bias:
+            shapes["bias"] = (self.output_size,)
+
+        def initial() -> Arrays:
+            rng, bound = np.random.default_rng(seed), 1 / math.sqrt(input_size)
+            return {name: rng.uniform(-bound, bound, shape) for name, shape in shapes.items()}
+
+        self._start(shapes, parameters, initial)
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        program = _compile_dense(
+            self.input_size, self.output_size, "bias" in arrays, self.dtype, self._isa
+        )
+        return [DenseStage(PackedWeights(program, arrays, load_backend(self.backend, self._isa)))]
+
+
+class Activation(Layer):
+    """Applies "sigmoid", "tanh", "relu", "softsign" or "linear" to each feature.
+
+    A tuple gives a curve its numbers: ("hard_sigmoid", slope=0.2, offset=0.5), ("leaky_relu",
+    slope=0.01), ("linear", scale, offset), or ("scaled_tanh", a, b) for a · tanh(b · x).
+
+    >>> Activation("relu")([-1.0, 2.0])[0]
+    array([0., 2.])
+    """
+
+    def __init__(self, activation: ActivationSpec) -> None:
+        spec, self._curve = check_activation("activation", activation)
+        super().__init__(activation=spec)
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        return [ActivationStage(self._curve, self._isa)]

@@ -1,0 +1,136 @@
+"""From a sequence to one row: (batch, time, features) to (batch, features)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .. import _rowwise
+from ..checks import Array, check_choice
+from .base import Layer
+from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
+
+
+class PoolStage(Stage):
+    flow = Flow.ALL_STEPS
+    pools = True
+
+
+def _live_lengths(x: Array, batch: Batch) -> Array:
+    return np.full(len(x), x.shape[1]) if batch.lengths is None else batch.lengths
+
+
+class MeanStage(PoolStage):
+    def run(
+        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
+    ) -> tuple[Array, StageBackward | None]:
+        y = np.empty((len(x), x.shape[2]), x.dtype)
+        _rowwise.pool(x, batch.lengths, y, False)
+        outline, lengths = np.empty((*x.shape[:2], 0)), _live_lengths(x, batch)
+
+        def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
+            dx = batch.empty(outline, dy.shape[2], dy.dtype)
+            _rowwise.repeat(
+                dy[:, 0] / np.maximum(lengths, 1)[:, None].astype(dy.dtype), lengths, dx
+            )
+            return dx, {}
+
+        return y[:, None], backward
+
+
+class PickingStage(PoolStage):
+    """Each feature of the output is that of one step."""
+
+    def pick(self, x: Array, lengths: Array) -> tuple[Array, Array]:
+        """The output and the steps that it came from, both (batch, features)."""
+        raise NotImplementedError
+
+    def run(
+        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
+    ) -> tuple[Array, StageBackward | None]:
+        outline, lengths = np.empty((*x.shape[:2], 0)), _live_lengths(x, batch)
+        y, steps = self.pick(x, lengths)
+
+        def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
+            dx = batch.empty(outline, dy.shape[2], dy.dtype)
+            dx.fill(0)
+            if dx.size:
+                np.put_along_axis(
+                    dx, steps[:, None], np.where(lengths[:, None, None], dy, 0), axis=1
+                )
+            return dx, {}
+
+        return y[:, None], backward
+
+
+class MaxStage(PickingStage):
+    def pick(self, x: Array, lengths: Array) -> tuple[Array, Array]:
+        y = np.empty((len(x), x.shape[2]), x.dtype)
+        return y, _rowwise.pool(x, lengths, y, True)
+
+
+class LastStage(PickingStage):
+    def __init__(self, direction: str) -> None:
+        self.direction = direction
+
+    def pick(self, x: Array, lengths: Array) -> tuple[Array, Array]:
+        width = x.shape[2]
+        if self.direction == "both" and width % 2:
+            raise ValueError(f"x must have an even width to hold both directions, got {width}")
+        forward = {"forward": width, "reverse": 0, "both": width // 2}[self.direction]
+        y, steps = np.zeros((len(x), width), x.dtype), np.zeros((len(x), width), np.intp)
+        if len(live := np.flatnonzero(lengths)):
+            y[live, :forward] = x[live, lengths[live] - 1, :forward]
+            y[live, forward:] = x[live, 0, forward:]
+            steps[live, :forward] = lengths[live, None] - 1
+        return y, steps
+
+
+class Pool(Layer):
+    """An empty sequence gives zeros. In a Sequential, `batch_first` follows the other layers."""
+
+    uses_time = pools = True
+
+    def __init__(self, *, batch_first: bool | None = None) -> None:
+        super().__init__(batch_first=check_choice("batch_first", batch_first, (None, True, False)))
+        self.batch_first = self._config["batch_first"] is not False
+
+
+class MeanPool(Pool):
+    """The mean over each sequence's own steps.
+
+    >>> MeanPool()([[[1.0], [3.0], [9.0]]], lengths=[2])[0]
+    array([[2.]])
+    """
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        return [MeanStage()]
+
+
+class MaxPool(Pool):
+    """Each feature's maximum over each sequence's own steps.
+
+    >>> MaxPool()([[[1.0], [3.0], [9.0]]], lengths=[2])[0]
+    array([[3.]])
+    """
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        return [MaxStage()]
+
+
+class LastPool(Pool):
+    """The step at which the features' `direction` ends: "forward", "reverse", or "both" for the
+    two halves of a bidirectional output. In a Sequential it follows the recurrent layer before it.
+
+    >>> LastPool("both")([[[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]], lengths=[2])[0]
+    array([[3., 2.]])
+    """
+
+    def __init__(self, direction: str | None = None, *, batch_first: bool | None = None) -> None:
+        super().__init__(batch_first=batch_first)
+        self.direction = check_choice("direction", direction, (None, "forward", "reverse", "both"))
+        self._config["direction"] = self.direction
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        return [LastStage(self.direction or "forward")]

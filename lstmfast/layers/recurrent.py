@@ -1,0 +1,378 @@
+"""LSTM, GRU and RNN."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._program import MAX_WIDTH
+from ..checks import (
+    as_floats,
+    check_choice,
+    check_count,
+    check_dtype,
+    check_flag,
+    check_number,
+    check_shape,
+)
+from ..config import BACKENDS, load_backend
+from . import chain
+from .activations import ActivationSpec, Curve, check_activation
+from .base import Layer, Seed, State
+from .cell_stage import CellStage, Direction
+from .cells import Cell, GruCell, LstmCell, RnnCell
+from .dropout import DropoutStage
+from .initializers import INITS, initial_weights
+from .inputs import read_batch
+from .stage import Arrays, Stage, StageState
+
+MAX_LAYERS = 1000
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Recurrent`, which every cell takes."""
+
+    bias: bool
+    batch_first: bool
+    bidirectional: bool
+    reverse: bool
+    return_sequences: bool
+    dropout: float
+    variational: bool
+    recurrent_dropout: float
+    gate_clip: float | None
+    init: str
+    chrono_steps: int | None
+    dtype: DTypeLike
+    backend: str
+
+
+class Recurrent(Layer):
+    """Stacked recurrent layers of any cell.
+
+    A state is (layers × directions, batch, hidden), without the batch axis for one sequence.
+
+    bias: whether the gates have biases.
+    batch_first: False takes and gives (time, batch, features).
+    bidirectional, reverse: run both ways and join the outputs, or only from the end.
+    return_sequences: False gives (batch, features), each direction's final h, and stores no steps.
+    dropout: the rate between stacked layers; `variational` uses one mask for all steps.
+    recurrent_dropout: the rate on h₋ as the gates see it, with one mask for each sequence.
+    gate_clip: clamps each gate's sum to ± this before its activation.
+    init: "uniform" (±1/√hidden), "glorot", "orthogonal", or "chrono" with `chrono_steps`, the
+        longest dependency that is expected.
+    dtype: float32 or float64. Inputs are converted to it.
+    backend: "packed", "blas" or "auto".
+    seed: of the first weights, unless `parameters` gives them.
+    """
+
+    uses_time = True
+    dtype: np.dtype[Any]
+    input_size: int
+    output_size: int
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        bias: bool = True,
+        batch_first: bool = True,
+        bidirectional: bool = False,
+        reverse: bool = False,
+        return_sequences: bool = True,
+        dropout: float = 0.0,
+        variational: bool = False,
+        recurrent_dropout: float = 0.0,
+        gate_clip: float | None = None,
+        init: str = "uniform",
+        chrono_steps: int | None = None,
+        dtype: DTypeLike = "float32",
+        backend: str = "auto",
+    ) -> None:
+        self.dtype = check_dtype(dtype)
+        super().__init__(
+            input_size=check_count("input_size", input_size, maximum=MAX_WIDTH),
+            hidden_size=check_count("hidden_size", hidden_size, maximum=MAX_WIDTH),
+            num_layers=check_count("num_layers", num_layers, maximum=MAX_LAYERS),
+            bias=check_flag("bias", bias),
+            batch_first=check_flag("batch_first", batch_first),
+            bidirectional=check_flag("bidirectional", bidirectional),
+            reverse=check_flag("reverse", reverse),
+            return_sequences=check_flag("return_sequences", return_sequences),
+            dropout=check_number("dropout", dropout, minimum=0, below=1),
+            variational=check_flag("variational", variational),
+            recurrent_dropout=check_number(
+                "recurrent_dropout", recurrent_dropout, minimum=0, below=1
+            ),
+            gate_clip=None if gate_clip is None else check_number("gate_clip", gate_clip, above=0),
+            init=check_choice("init", init, INITS),
+            chrono_steps=None
+            if chrono_steps is None
+            else check_count("chrono_steps", chrono_steps, 2),
+            dtype=self.dtype.name,
+            backend=check_choice("backend", backend, BACKENDS),
+        )
+        if bidirectional and reverse:
+            raise ValueError("reverse must be False in a bidirectional layer, which runs both ways")
+        if (init == "chrono") != (chrono_steps is not None) or (init == "chrono" and not bias):
+            raise ValueError('init="chrono" goes with chrono_steps, and sets the biases')
+        self.input_size, self.hidden_size = int(input_size), int(hidden_size)
+        self.num_layers, self.bidirectional = int(num_layers), bool(bidirectional)
+        self.reverse, self.batch_first = bool(reverse), bool(batch_first)
+        self.pools, self.backend = not return_sequences, backend
+
+    def trace(
+        self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
+    ) -> Arrays:
+        """Every gate and state at every step, by the letters of the equations.
+
+        Each array is (layers × directions, batch, time, units), with batch and time as in `x`.
+        """
+        x, batch, layout = read_batch(self, x, lengths, resets)
+        batch.traces = []
+        chain.train(
+            self._links(), x, self._own_state("state", state, len(x), layout.is_single)[1], batch
+        )
+        for level in batch.traces:
+            self._complete_trace(level, batch.lengths)
+        return {
+            name: np.stack([layout.to_caller(way) for level in batch.traces for way in level[name]])
+            for name in batch.traces[0]
+        }
+
+    def _complete_trace(self, level: Arrays, lengths: Any) -> None:
+        """Add what the cell does not compute."""
+
+    def _curve(self, argument: str, spec: ActivationSpec, clipped: bool = True) -> Curve:
+        self._config[argument], curve = check_activation(argument, spec)
+        return curve.clipped(self._config["gate_clip"] if clipped else None)
+
+    def _start_cell(
+        self, cell: Cell, seed: Seed, parameters: Mapping[str, Any] | None, forget_bias: float = 0.0
+    ) -> None:
+        self._cell, self._state_sizes = cell, cell.state_sizes
+        self.output_size = (1 + self.bidirectional) * cell.state_sizes[0]
+        ways = [(size, way.suffix) for size, directions in self._levels() for way in directions]
+        init, steps = self._config["init"], self._config["chrono_steps"]
+
+        def initial() -> Arrays:
+            rng = np.random.default_rng(seed)
+            return {
+                name + suffix: array
+                for size, suffix in ways
+                for name, array in initial_weights(
+                    cell, size, init, forget_bias, steps, rng
+                ).items()
+            }
+
+        shapes = {
+            name + suffix: shape
+            for size, suffix in ways
+            for name, shape in cell.shapes(size).items()
+        }
+        self._start(shapes, parameters, initial)
+
+    def _levels(self) -> Iterator[tuple[int, list[Direction]]]:
+        """Each level's input size and directions."""
+        for level in range(self.num_layers):
+            directions = [
+                Direction(f"_l{level}", self.reverse),
+                Direction(f"_l{level}_reverse", True),
+            ]
+            yield (
+                self.output_size if level else self.input_size,
+                directions[: 1 + self.bidirectional],
+            )
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        config = self._config
+        stages: list[Stage] = []
+        for level, (input_size, directions) in enumerate(self._levels()):
+            if level and config["dropout"]:
+                stages.append(DropoutStage(config["dropout"], config["variational"]))
+            stages.append(
+                CellStage(
+                    self._cell,
+                    input_size,
+                    directions,
+                    arrays,
+                    dtype=self.dtype,
+                    isa=self._isa,
+                    backend=load_backend(self.backend, self._isa),
+                    recurrent_dropout=config["recurrent_dropout"],
+                    pools=self.pools and level == self.num_layers - 1,
+                )
+            )
+        return stages
+
+    def _own_state(
+        self, name: str, state: State, size: int, single: bool
+    ) -> tuple[State, list[StageState]]:
+        ways, sizes = 1 + self.bidirectional, self._state_sizes
+        parts = tuple([np.zeros((self.num_layers * ways, size, n), self.dtype) for n in sizes])
+        public = tuple([part[:, 0] for part in parts]) if single else parts
+        if state is not None:
+            if len(sizes) == 2 and not (isinstance(state, tuple | list) and len(state) == 2):
+                came = type(state).__name__ + (
+                    f" of {len(state)}" if hasattr(state, "__len__") else ""
+                )
+                raise ValueError(f"{name} must be a pair (h, c), got {came}")
+            for letter, part, given in zip(
+                "hc", public, state if len(sizes) == 2 else [state], strict=False
+            ):
+                if given is not None:
+                    label = f"{name} {letter}"
+                    part[...] = check_shape(label, as_floats(label, given, self.dtype), part.shape)
+        states = [parts]
+        if self.num_layers > 1:
+            states = []
+            for first in range(0, self.num_layers * ways, ways):
+                if first and self._config["dropout"]:
+                    states.append(())
+                states.append(tuple([part[first : first + ways] for part in parts]))
+        return (public if len(sizes) == 2 else public[0]), states
+
+
+class LSTM(Recurrent):
+    """Long short-term memory. The state is (h, c); see `Recurrent` for the shared options.
+
+    proj_size: multiplies h by a (proj_size, hidden) matrix.
+    forget_gate: False keeps the whole cell state, and "coupled" uses f = 1 − i.
+    forget_bias: the first bias of f.
+    peephole: "diagonal" or "full" lets the `peephole_gates` see the cell state.
+    layer_norm: True normalises the input's sums, the recurrent sums and c; "recurrent" only the
+        recurrent sums.
+    cell_clip: clamps c to ± this.
+    gate_activation, activation, output_activation: of i, f and o; of g; and of c (as g's by default).
+
+    >>> y, (h, c) = LSTM(3, 8, num_layers=2)(np.zeros((4, 10, 3)))
+    >>> y.shape, h.shape
+    ((4, 10, 8), (2, 4, 8))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        proj_size: int = 0,
+        forget_gate: bool | str = True,
+        forget_bias: float = 1.0,
+        peephole: str | None = None,
+        peephole_gates: str = "ifo",
+        layer_norm: bool | str = False,
+        cell_clip: float | None = None,
+        gate_activation: ActivationSpec = "sigmoid",
+        activation: ActivationSpec = "tanh",
+        output_activation: ActivationSpec | None = None,
+        seed: Seed = None,
+        parameters: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(input_size, hidden_size, num_layers, **options)
+        own: dict[str, Any] = {
+            "proj_size": check_count("proj_size", proj_size, 0, MAX_WIDTH),
+            "forget_gate": check_choice("forget_gate", forget_gate, (True, False, "coupled")),
+            "peephole": check_choice("peephole", peephole, (None, "diagonal", "full")),
+            "peephole_gates": peephole_gates,
+            "layer_norm": check_choice("layer_norm", layer_norm, (False, True, "recurrent")),
+            "cell_clip": None
+            if cell_clip is None
+            else check_number("cell_clip", cell_clip, above=0),
+        }
+        if not (
+            isinstance(peephole_gates, str) and peephole_gates and set(peephole_gates) <= set("ifo")
+        ):
+            raise ValueError(f'peephole_gates must be letters from "ifo", got {peephole_gates!r}')
+        gate, candidate = (
+            self._curve("gate_activation", gate_activation),
+            self._curve("activation", activation),
+        )
+        output = self._curve("output_activation", output_activation or activation, clipped=False)
+        cell = LstmCell(self.hidden_size, self._config["bias"], gate, candidate, output, **own)
+        if peephole and not cell.peeping:
+            raise ValueError(
+                f"peephole_gates must name a gate that the cell has, got {peephole_gates!r}"
+            )
+        self._config.update(own, forget_bias=check_number("forget_bias", forget_bias))
+        if output_activation is None:
+            self._config["output_activation"] = None
+        self._start_cell(cell, seed, parameters, self._config["forget_bias"])
+
+    def _complete_trace(self, level: Arrays, lengths: Any) -> None:
+        if "f" not in level:
+            forget = 1 - level["i"] if self._config["forget_gate"] else np.ones_like(level["i"])
+            if lengths is not None:
+                forget[:, np.arange(forget.shape[2]) >= lengths[:, None]] = 0
+            level["f"] = forget
+            for name in "goch":
+                level[name] = level.pop(name)
+
+
+class GRU(Recurrent):
+    """Gated recurrent unit. The state is h; see `Recurrent` for the shared options.
+
+    reset_after: True applies r after the recurrent product, as PyTorch and Keras do; False before
+        it, as Cho et al. (2014) do.
+    gate_activation, activation: of r and z; and of n.
+
+    >>> y, h = GRU(3, 8, bidirectional=True)(np.zeros((4, 10, 3)))
+    >>> y.shape, h.shape
+    ((4, 10, 16), (2, 4, 8))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        reset_after: bool = True,
+        gate_activation: ActivationSpec = "sigmoid",
+        activation: ActivationSpec = "tanh",
+        seed: Seed = None,
+        parameters: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(input_size, hidden_size, num_layers, **options)
+        self._config["reset_after"] = check_flag("reset_after", reset_after)
+        cell = GruCell(
+            self.hidden_size,
+            self._config["bias"],
+            self._curve("gate_activation", gate_activation),
+            self._curve("activation", activation),
+            self._config["reset_after"],
+        )
+        self._start_cell(cell, seed, parameters)
+
+
+class RNN(Recurrent):
+    """The plain recurrent network. The state is h; see `Recurrent` for the shared options.
+
+    >>> y, h = RNN(3, 8, nonlinearity="relu")(np.zeros((10, 3)))
+    >>> y.shape, h.shape
+    ((10, 8), (1, 8))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        nonlinearity: ActivationSpec = "tanh",
+        seed: Seed = None,
+        parameters: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(input_size, hidden_size, num_layers, **options)
+        if self._config["init"] == "chrono":
+            raise ValueError('init="chrono" sets the biases of gates, and an RNN has none')
+        curve = self._curve("nonlinearity", nonlinearity)
+        self._start_cell(RnnCell(self.hidden_size, self._config["bias"], curve), seed, parameters)

@@ -1,0 +1,132 @@
+"""Layers one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .base import Layer, State
+from .pointwise import Dense
+from .pooling import LastPool
+from .recurrent import Recurrent
+from .stage import StageState
+
+
+class Sequential(Layer):
+    """Feeds each layer's output to the next.
+
+    The state is a list with an entry for each layer, None where it has none. Parameters are named
+    by the layer's index: "1.weight_ih_l0". The layers share one dtype and one layout.
+
+    >>> from lstmfast import LSTM, Embedding
+    >>> model = Sequential(Embedding(65, 16), LSTM(16, 32), Dense(32, 65))
+    >>> model([[1, 2, 3]])[0].shape
+    (1, 3, 65)
+    """
+
+    def __init__(self, *layers: Layer) -> None:
+        super().__init__()
+        if not layers:
+            raise ValueError("Sequential needs at least one layer")
+        for index, layer in enumerate(layers):
+            if not isinstance(layer, Layer):
+                raise TypeError(f"layer {index} must be an lstmfast layer, got {layer!r:.80}")
+        self.layers = layers
+        leaves = [
+            (f"{index}.{prefix}", leaf)
+            for index, layer in enumerate(layers)
+            for prefix, leaf in layer._leaves()
+        ]
+        self._flat = _with_directions(leaves)
+        self.takes_tokens = layers[0].takes_tokens
+        self.uses_time = any(layer.uses_time for layer in layers)
+        self.dtype = _shared("dtype", [(prefix, leaf.dtype) for prefix, leaf in leaves])
+        layouts = [(prefix, leaf._config.get("batch_first")) for prefix, leaf in leaves]
+        self.batch_first = _shared("batch_first", layouts) is not False
+        self._connect(leaves)
+
+    def _connect(self, leaves: list[tuple[str, Layer]]) -> None:
+        with_weights: set[int] = set()
+        for index, (prefix, leaf) in enumerate(leaves):
+            name = f"layer {prefix[:-1]} ({type(leaf).__name__})"
+            if leaf.takes_tokens and index:
+                raise ValueError(f"{name} takes token ids, so it must come first")
+            if leaf.uses_time and self.pools:
+                raise ValueError(f"{name} needs a time axis, which an earlier layer has removed")
+            if self.output_size is None:
+                self.input_size = leaf.input_size
+            elif leaf.input_size not in (None, self.output_size):
+                raise ValueError(
+                    f"{name} takes {leaf.input_size} features, but gets {self.output_size}"
+                )
+            if id(leaf) in with_weights:
+                raise ValueError(f"{name} is already in the model, and weights cannot be shared")
+            if leaf._weights.arrays:
+                with_weights.add(id(leaf))
+            self.output_size = leaf.output_size or self.output_size
+            self.pools |= leaf.pools
+
+    def config(self) -> dict[str, Any]:
+        return {"layers": self.layers}
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self.layers)
+
+    def __getitem__(self, index: int) -> Layer:
+        return self.layers[index]
+
+    def __repr__(self) -> str:
+        return f"Sequential({', '.join(map(repr, self.layers))})"
+
+    def _leaves(self) -> Sequence[tuple[str, Layer]]:
+        return self._flat
+
+    def _own_state(
+        self, name: str, state: State, size: int, single: bool
+    ) -> tuple[State, list[StageState]]:
+        if state is None:
+            state = [None] * len(self.layers)
+        elif not isinstance(state, list | tuple) or len(state) != len(self.layers):
+            came = (
+                f"{len(state)} entries" if isinstance(state, list | tuple) else type(state).__name__
+            )
+            raise ValueError(
+                f"{name} must list the states of all {len(self.layers)} layers, got {came}"
+            )
+        public, states = [], []
+        for index, layer in enumerate(self.layers):
+            own, own_states = layer._own_state(f"{name}[{index}]", state[index], size, single)
+            public.append(own)
+            states += own_states
+        return public, states
+
+
+def _shared(name: str, values: list[tuple[str, Any]]) -> Any:
+    """The one value that the layers that have any agree on."""
+    given = {prefix[:-1]: value for prefix, value in values if value is not None}
+    if len(set(given.values())) > 1:
+        listed = ", ".join(f"{value} in layer {index}" for index, value in given.items())
+        raise ValueError(f"the layers must share one {name}, got {listed}")
+    return next(iter(given.values()), None)
+
+
+def _with_directions(leaves: list[tuple[str, Layer]]) -> list[tuple[str, Layer]]:
+    """Tell each LastPool which way its features ran."""
+    direction, resolved = None, []
+    for prefix, leaf in leaves:
+        if isinstance(leaf, Recurrent):
+            direction = "both" if leaf.bidirectional else "reverse" if leaf.reverse else "forward"
+        elif isinstance(leaf, Dense) and direction == "both":
+            direction = "mixed"
+        elif isinstance(leaf, LastPool) and leaf.direction is None:
+            if direction == "mixed":
+                raise ValueError(
+                    f"layer {prefix[:-1]} (LastPool) gets features that mix both directions: "
+                    "pool before the Dense layer, or give it a direction"
+                )
+            leaf = LastPool(direction, batch_first=leaf._config["batch_first"])
+        resolved.append((prefix, leaf))
+    return resolved

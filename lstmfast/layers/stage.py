@@ -1,0 +1,89 @@
+"""What a layer is while it runs: stages, each bound to one unchanging set of weights.
+
+Between stages every array is seen as (batch, time, features), whatever its order in memory, and
+one step stands for the whole sequence after pooling.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..checks import Array
+
+Arrays: TypeAlias = dict[str, Array]
+# A stage's (directions, batch, units) arrays, which it updates in place.
+StageState: TypeAlias = tuple[Array, ...]
+# (dy, dstate, whether dx is wanted, whether weight gradients are) -> dx, weight gradients
+StageBackward: TypeAlias = Callable[[Array, StageState, bool, bool], tuple[Array | None, Arrays]]
+
+
+class Flow(enum.Enum):
+    """Which steps a stage's output at one step depends on."""
+
+    SAME_STEP = enum.auto()
+    FORWARD = enum.auto()
+    REVERSE = enum.auto()
+    BOTH = enum.auto()
+    ALL_STEPS = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class Batch:
+    """What stages know of a call besides their input."""
+
+    lengths: Array | None = None
+    time_major: bool = False
+    # (2, batch, time, 1): the flags of include/cells/masks.h for each direction.
+    boundaries: Array | None = None
+    # The seed of dropout; None in inference.
+    key: int | None = None
+    first_step: int = 0
+    # Recurrent stages that keep their steps append their gates here.
+    traces: list[Arrays] | None = None
+
+    def empty(self, like: Array, width: int, dtype: np.dtype[Any]) -> Array:
+        """An array for a stage's output, in the caller's order of memory."""
+        if self.time_major:
+            return np.empty((like.shape[1], like.shape[0], width), dtype).swapaxes(0, 1)
+        return np.empty((like.shape[0], like.shape[1], width), dtype)
+
+    def window(self, start: int, stop: int) -> Batch:
+        return dataclasses.replace(
+            self,
+            lengths=None if self.lengths is None else self.lengths.clip(start, stop) - start,
+            boundaries=None if self.boundaries is None else self.boundaries[:, :, start:stop],
+            first_step=self.first_step + start,
+        )
+
+    def pooled(self) -> Batch:
+        return Batch(key=self.key)
+
+    def key_for(self, position: int) -> int:
+        """A seed of its own for the stage at this position in the model."""
+        assert self.key is not None
+        return (self.key + position * 0x9E3779B97F4A7C15) % 2**64
+
+
+class Stage:
+    flow = Flow.SAME_STEP
+    # Whether the output has one step for the whole sequence.
+    pools = False
+    is_random = False
+    # The output's width, or 0 for that of the input.
+    width = 0
+    parameter_names: tuple[str, ...] = ()
+
+    def run(
+        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
+    ) -> tuple[Array, StageBackward | None]:
+        """The output and, with `keep`, its backward, which holds on to neither `x` nor the output."""
+        raise NotImplementedError
+
+    def directions(self) -> list[Stage]:
+        """A stage for each direction, where the flow is both ways."""
+        raise NotImplementedError

@@ -1,0 +1,52 @@
+/* Compiled once for each instruction set (LF_ISA) and dtype (LF_BITS). */
+#include "cells/gru.h"
+#include "cells/layer_norm.h"
+#include "cells/lstm.h"
+#include "cells/masks.h"
+#include "cells/rnn.h"
+#include "dropout.h"
+#include "packing.h"
+#include "pooling.h"
+#include "product.h"
+#include "rows.h"
+
+#define ENTRY(name) {#name, name##_forward, name##_backward}
+static const lf_equation equations[] = {
+    ENTRY(lstm_cell),
+    ENTRY(lstm_output),
+    ENTRY(peephole),
+    ENTRY(gru_gates),
+    ENTRY(gru_reset),
+    ENTRY(gru_output),
+    ENTRY(activation),
+    ENTRY(layer_norm),
+    ENTRY(mask),
+    ENTRY(reset),
+    {NULL, NULL, NULL},
+};
+
+static const real one = 1;
+
+#define TEXT(name) #name
+#define TEXT_OF(macro) TEXT(macro)
+#define TABLE(isa, bits) lf_##isa##_float##bits
+#define TABLE_OF(isa, bits) TABLE(isa, bits)
+
+const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
+    .isa = TEXT_OF(LF_ISA),
+    .itemsize = sizeof(real),
+    .lanes = LANES,
+    .one = &one,
+    .multiply = multiply,
+    .saturate = saturate,
+    .pack = pack,
+    .pack_transposed = pack_transposed,
+    .unpack = unpack,
+    .copy = copy,
+    .gather = gather,
+    .scatter = scatter,
+    .equations = equations,
+    .dropout = dropout,
+    .mean = mean,
+    .maximum = maximum,
+};

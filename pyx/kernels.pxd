@@ -1,0 +1,83 @@
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef extern from "kernels.h" nogil:
+    enum:
+        LF_MAX_OPERANDS
+        LF_TANH
+        LF_LINEAR
+        LF_SOFTSIGN
+
+    ctypedef struct lf_rows:
+        char *data
+        ptrdiff_t stride
+
+    ctypedef struct lf_sequences:
+        char *data
+        ptrdiff_t sequence_stride, time_stride
+
+    ctypedef struct lf_place:
+        ptrdiff_t sequence, time
+
+    ctypedef struct lf_strips:
+        char *data
+        ptrdiff_t depth_stride, strip_stride
+
+    ctypedef struct lf_product:
+        ptrdiff_t rows, depth, strips
+        lf_rows left
+        ptrdiff_t left_depth_stride
+        lf_strips right
+        lf_rows start, out
+        int descending
+
+    ctypedef struct lf_matrix:
+        char *data
+        ptrdiff_t gates, units, depth
+
+    ctypedef struct lf_activation:
+        int curve
+        double slope, scale, offset, low, high
+
+    ctypedef struct lf_op:
+        int operands[LF_MAX_OPERANDS]
+        ptrdiff_t units, gates
+        int variant
+        double limit
+        lf_activation gate, activation
+        int standard
+
+    ctypedef struct lf_block:
+        const lf_rows *values
+        const lf_rows *gradients
+        ptrdiff_t rows, first, last
+
+    ctypedef void (*lf_pointwise)(const lf_op *, const lf_block *) noexcept nogil
+
+    ctypedef struct lf_equation:
+        const char *name
+        lf_pointwise forward, backward
+
+    ctypedef struct lf_kernels:
+        const char *isa
+        ptrdiff_t itemsize, lanes
+        const void *one
+
+        void (*multiply)(const lf_product *) noexcept nogil
+        double (*saturate)(ptrdiff_t) noexcept nogil
+
+        void (*pack)(lf_strips, lf_matrix, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*pack_transposed)(lf_strips, lf_matrix, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*unpack)(lf_matrix, lf_strips, ptrdiff_t, ptrdiff_t, int) noexcept nogil
+
+        void (*copy)(lf_rows, lf_rows, ptrdiff_t, ptrdiff_t, int) noexcept nogil
+        void (*gather)(
+            lf_rows, lf_sequences, const lf_place *, ptrdiff_t, ptrdiff_t, int) noexcept nogil
+        void (*scatter)(
+            lf_sequences, lf_rows, const lf_place *, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+
+        const lf_equation *equations
+
+        void (*dropout)(char *, const char *, ptrdiff_t, uint64_t, double) noexcept nogil
+        void (*mean)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*maximum)(char *, int64_t *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil

@@ -1,0 +1,109 @@
+"""Aligned workspaces, recycled because fresh pages cost more than a small model's arithmetic.
+
+The GIL guards the pool.
+"""
+
+from libc.stdint cimport int64_t, uintptr_t
+from libc.stdlib cimport free
+from posix.stdlib cimport posix_memalign
+
+from ._runtime cimport nanoseconds
+
+
+cdef extern from "Python.h":
+    int PyTraceMalloc_Track(unsigned int domain, uintptr_t address, size_t size)
+    int PyTraceMalloc_Untrack(unsigned int domain, uintptr_t address)
+
+cdef extern from *:
+    """
+    #include <sys/mman.h>
+    #ifdef MADV_HUGEPAGE
+    #define prefer_huge_pages(data, size) madvise(data, size, MADV_HUGEPAGE)
+    #else
+    #define prefer_huge_pages(data, size)
+    #endif
+    """
+    void prefer_huge_pages(void *data, size_t size)
+
+cdef enum:
+    TRACE_DOMAIN = 0x6C66
+    ALIGNMENT = 128
+    HUGE_PAGE = 2 << 20
+    MAX_IDLE_BLOCKS = 64
+    # Up to this much is always kept.
+    IDLE_BYTES = 8 << 20
+    # And up to this much while a loop, such as training, keeps coming back for more.
+    RECURRING_IDLE_BYTES = 512 << 20
+    RECURRENCE_NANOSECONDS = 1_000_000_000
+
+cdef struct Idle:
+    char *data
+    size_t size
+    int64_t since
+
+# Oldest first.
+cdef Idle idle[MAX_IDLE_BLOCKS]
+cdef int idle_count = 0
+cdef size_t idle_bytes = 0
+cdef int64_t last_overflow = -RECURRENCE_NANOSECONDS
+
+
+cdef Idle remove_idle(int index) noexcept:
+    global idle_count, idle_bytes
+    cdef Idle removed = idle[index]
+    idle_count -= 1
+    idle_bytes -= removed.size
+    for index in range(index, idle_count):
+        idle[index] = idle[index + 1]
+    return removed
+
+
+cdef class Block:
+    def __dealloc__(self):
+        global idle_count, idle_bytes, last_overflow
+        if self.data == NULL:
+            return
+        PyTraceMalloc_Untrack(TRACE_DOMAIN, <uintptr_t>self.data)
+        cdef int64_t now = nanoseconds()
+        cdef size_t budget = RECURRING_IDLE_BYTES if self.recurring else IDLE_BYTES
+        if idle_bytes + self.size > IDLE_BYTES:
+            last_overflow = now
+        if self.size > budget:
+            free(self.data)
+            return
+        while idle_count == MAX_IDLE_BLOCKS or idle_bytes + self.size > budget or (
+            idle_bytes > IDLE_BYTES and now - idle[0].since > RECURRENCE_NANOSECONDS
+        ):
+            free(remove_idle(0).data)
+        idle[idle_count] = Idle(self.data, self.size, now)
+        idle_count += 1
+        idle_bytes += self.size
+
+
+cdef Block take_block(Py_ssize_t size):
+    cdef Block block = Block.__new__(Block)
+    cdef size_t needed = max(size, <Py_ssize_t>ALIGNMENT)
+    cdef int index, best = -1
+    cdef void *data = NULL
+    block.recurring = nanoseconds() - last_overflow < RECURRENCE_NANOSECONDS
+    for index in range(idle_count):
+        if needed <= idle[index].size <= needed + needed // 2:
+            if best < 0 or idle[index].size <= idle[best].size:
+                best = index
+    if best >= 0:
+        block.size = idle[best].size
+        block.data = remove_idle(best).data
+    else:
+        if posix_memalign(&data, HUGE_PAGE if needed >= HUGE_PAGE else ALIGNMENT, needed):
+            raise MemoryError(f"cannot allocate a workspace of {size} bytes")
+        if needed >= HUGE_PAGE:
+            prefer_huge_pages(data, needed)
+        block.data, block.size = <char *>data, needed
+    PyTraceMalloc_Track(TRACE_DOMAIN, <uintptr_t>block.data, needed)
+    return block
+
+
+def release_idle():
+    """Give every idle workspace back to the system."""
+    while idle_count:
+        free(remove_idle(0).data)

@@ -1,0 +1,102 @@
+"""How to divide a call among threads and into cache-sized pieces, from a model of its cycles."""
+
+import os
+
+from libc.math cimport ceil
+
+from ._program cimport STATE, STEP, Program
+from ._runtime cimport BY_ROWS, BY_UNITS, PLANNED
+
+
+cdef extern from *:
+    """
+    #include <unistd.h>
+    #ifdef _SC_LEVEL2_CACHE_SIZE
+    #define reported_l2_bytes() sysconf(_SC_LEVEL2_CACHE_SIZE)
+    #else
+    #define reported_l2_bytes() 0L
+    #endif
+    """
+    long reported_l2_bytes()
+
+cdef double L2_BYTES = reported_l2_bytes() if reported_l2_bytes() > 0 else 1 << 20
+cdef double L1_BYTES = 32 << 10
+# Cycles to read one vector from each level of cache.
+cdef double L1_READ = 0.5, L2_READ = 1.1, L3_READ = 2.6
+cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 150
+cdef double TEAM_CYCLES = 40e3, MEETING_CYCLES = 900, SHARED_VECTOR_CYCLES = 12
+cdef Py_ssize_t MAX_GROUP_SIZE = 96
+cdef Py_ssize_t CHUNK_BYTES = int(os.environ.get("CHUNK", 128)) << 10
+cdef Py_ssize_t MINROWS = int(os.environ.get("MINROWS", 192))
+
+
+cdef double read_cycles(const Graph *graph, double vectors) noexcept nogil:
+    cdef double size = vectors * graph.vector_bytes
+    if size <= L1_BYTES:
+        return vectors * L1_READ
+    # Alternate steps walk the weights in opposite orders, so a cache's worth is always at hand.
+    cdef double near = min(1.0, 0.7 * L2_BYTES / size)
+    return vectors * (near * L2_READ + (1 - near) * L3_READ)
+
+
+cdef double estimate(const Graph *graph, Work work, Plan plan) noexcept nogil:
+    cdef double lanes = work.directions * plan.parts
+    cdef double rows = ceil(work.sequences / <double>plan.parts) * work.rows / work.sequences
+    cdef double passes = max(<double>work.steps, rows / MAX_GROUP_SIZE)
+    cdef double step_weights = graph.step_weights / plan.slices
+    cdef double input_weights = graph.input_weights / plan.slices
+    cdef double cycles = (
+        max(rows * step_weights / 2, passes * read_cycles(graph, step_weights))
+        + max(rows * input_weights / 2, read_cycles(graph, input_weights))
+        + rows * graph.pointwise * EQUATION_CYCLES / plan.slices
+        + rows * (graph.fields[graph.input].vectors + graph.fields[graph.output].vectors)
+        + passes * STEP_CYCLES * graph.phase_count
+    )
+    if plan.slices > 1:
+        cycles += (passes * graph.meetings + 2 * ceil(rows / MAX_CHUNK_ROWS)) * MEETING_CYCLES
+        cycles += rows * SHARED_VECTOR_CYCLES * (
+            graph.fields[graph.input].vectors
+            + graph.meetings * graph.fields[graph.output].vectors * (2.5 if work.training else 1)
+        )
+    if work.training:
+        # Each lane sums weight gradients of its own, which are then added up.
+        cycles += 2 * (step_weights + input_weights)
+    cycles *= ceil(lanes * plan.slices / plan.threads)
+    return cycles + (TEAM_CYCLES if plan.threads > 1 else 0)
+
+
+cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noexcept nogil:
+    cdef Plan best = Plan(1, 1, 1, 0, 0, 0), plan = best
+    cdef Py_ssize_t vectors = graph.fields[graph.output].vectors, row_bytes = 0
+    cdef int crews, index
+    if work.rows:
+        best.cycles = estimate(graph, work, best)
+    if work.rows and (split != PLANNED or best.cycles > TEAM_CYCLES):
+        for plan.slices in range(1, 2 if split == BY_ROWS else min(threads, vectors) + 1):
+            crews = threads // plan.slices
+            for plan.parts in range(1, 2 if split == BY_UNITS else min(crews, work.sequences) + 1):
+                plan.threads = min(crews, work.directions * plan.parts) * plan.slices
+                plan.cycles = estimate(graph, work, plan)
+                if plan.cycles < best.cycles or split != PLANNED:
+                    best = plan
+
+    for index in range(graph.field_count):
+        if graph.fields[index].kind in (STEP, STATE):
+            row_bytes += graph.fields[index].stride
+    # A chunk's rows should stay in cache, yet be many enough to pay for reading the input's
+    # weights, and in training for updating the weights' gradients.
+    best.chunk_rows = CHUNK_BYTES // row_bytes
+    if work.training or not work.by_strips or graph.input_weights * graph.vector_bytes > L1_BYTES:
+        best.chunk_rows = max(best.chunk_rows, MINROWS)
+    cdef Py_ssize_t sequences = max((work.sequences + best.parts - 1) // best.parts, 1)
+    best.group_size = min(sequences, MAX_GROUP_SIZE if graph.state_count else MINROWS)
+    best.chunk_rows = min(
+        max(best.chunk_rows, best.group_size), best.group_size * max(work.steps, 1), MAX_CHUNK_ROWS
+    )
+    return best
+
+
+def describe(Program program not None, directions, sequences, steps, int threads, training=False):
+    """The plan for a batch of equal lengths."""
+    cdef Work work = Work(directions, sequences, steps, sequences * steps, training, True)
+    return plan_work(&program.graph, work, threads, PLANNED)

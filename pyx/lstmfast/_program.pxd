@@ -1,0 +1,77 @@
+from kernels cimport lf_kernels, lf_op, lf_pointwise
+
+cdef enum:
+    MAX_FIELDS = 32
+    MAX_PARAMETERS = 16
+    MAX_PHASES = 8
+    MAX_PER_PHASE = 8
+    MAX_STATES = 2
+
+cdef enum Kind:
+    ABSENT
+    # A row for each step of each sequence.
+    STEP
+    # The same, carried from step to step, and its view one step back.
+    STATE
+    PREVIOUS
+    # One row for each sequence.
+    SEQUENCE
+    # One row for all.
+    VECTOR
+
+cdef struct Field:
+    Kind kind
+    Py_ssize_t units, gates
+    # The count of vectors that hold one gate's units.
+    Py_ssize_t vectors
+    Py_ssize_t stride, gradient_stride
+    # Backward reads it, so training keeps every step.
+    bint kept
+    bint has_gradient, gradient_starts_at_zero
+    # A PREVIOUS field's state, a VECTOR field's parameter.
+    int link
+
+cdef struct Parameter:
+    # `gates` × `units` of an array's rows, from `first_row` on.
+    Py_ssize_t first_row, gates, units, depth
+    bint is_matrix
+
+cdef struct Product:
+    int source, target, start, parameter
+
+cdef struct Equation:
+    lf_op op
+    lf_pointwise forward, backward
+
+# Products and norms read whole rows, so the threads meet before them. The epilogue that follows
+# touches only a thread's own units.
+cdef struct Phase:
+    Py_ssize_t vectors
+    int product_count, norm_count, epilogue_count
+    Product products[MAX_PER_PHASE]
+    Equation norms[MAX_PER_PHASE]
+    Equation epilogue[MAX_PER_PHASE]
+
+cdef struct Graph:
+    const lf_kernels *kernels
+    Py_ssize_t vector_bytes
+    int field_count, parameter_count, phase_count, state_count
+    Field fields[MAX_FIELDS]
+    Parameter parameters[MAX_PARAMETERS]
+    # The products of the input, which are taken for many steps at once.
+    Phase hoisted
+    Phase phases[MAX_PHASES]
+    int states[MAX_STATES]
+    int input, output, resets, dropout_mask
+    # For the planner: vectors of weights, equations' vectors per row, and meetings per step.
+    double input_weights, step_weights, pointwise, meetings
+
+
+cdef class Program:
+    cdef Graph graph
+    cdef readonly object dtype
+    cdef readonly tuple parameters
+    cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1
+    cdef int add_parameter(self, str name, Parameter parameter) except -1
+    cdef Field *field(self, int index) except NULL
+    cdef Phase *open_phase(self) except NULL

@@ -1,0 +1,180 @@
+"""A cell as the time loop sees it: fields of rows, and phases of products and equations."""
+
+from libc.math cimport INFINITY
+from libc.string cimport strcmp
+
+from kernels cimport LF_LINEAR, LF_MAX_OPERANDS, LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation
+
+from ._runtime cimport kernels_for
+
+# BLAS counts in C ints, and a padded row of four gates must fit one.
+MAX_WIDTH = 1 << 28
+CURVES = {"tanh": LF_TANH, "linear": LF_LINEAR, "softsign": LF_SOFTSIGN}
+SIGMOID = ("tanh", 0.5, 0.5, 0.5, -INFINITY, INFINITY)
+TANH = ("tanh", 1.0, 1.0, 0.0, -INFINITY, INFINITY)
+
+
+cdef lf_activation as_activation(spec) except *:
+    curve, slope, scale, offset, low, high = spec
+    return lf_activation(CURVES[curve], slope, scale, offset, low, high)
+
+
+cdef int check_room(int count, int limit) except -1:
+    if count >= limit:
+        raise ValueError("the cell has more parts than a program holds")
+    return count
+
+
+cdef class Program:
+    """Built in the order in which it runs. Methods that declare a field return its index."""
+
+    def __cinit__(self, dtype, str isa, Py_ssize_t input_size):
+        self.dtype = dtype
+        self.parameters = ()
+        self.graph.kernels = kernels_for(dtype.itemsize, isa)
+        self.graph.vector_bytes = self.graph.kernels.lanes * self.graph.kernels.itemsize
+        self.graph.field_count = 1
+        self.graph.input = self.sums(input_size, kept=True)
+
+    @property
+    def input(self):
+        return self.graph.input
+
+    cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1:
+        if not (0 < units <= MAX_WIDTH and 0 < gates <= 4):
+            raise ValueError(f"a layer's sizes must be from 1 to {MAX_WIDTH}, got {units}")
+        cdef int index = check_room(self.graph.field_count, MAX_FIELDS)
+        cdef Field *field = &self.graph.fields[index]
+        field.kind, field.units, field.gates, field.kept = kind, units, gates, kept
+        field.vectors = (units - 1) // self.graph.kernels.lanes + 1
+        cdef Py_ssize_t row_bytes = field.vectors * gates * self.graph.vector_bytes
+        # Rows a power of two apart compete for a few cache sets. Gradients are read down their
+        # columns and are not kept, so they are padded more readily.
+        field.stride = row_bytes + (0 if row_bytes % 4096 else 64)
+        field.gradient_stride = row_bytes + (0 if row_bytes % 512 else 64)
+        self.graph.field_count += 1
+        return index
+
+    cdef int add_parameter(self, str name, Parameter parameter) except -1:
+        cdef int index = check_room(self.graph.parameter_count, MAX_PARAMETERS)
+        self.graph.parameters[index] = parameter
+        self.graph.parameter_count += 1
+        self.parameters += (
+            (name, parameter.first_row, parameter.gates, parameter.units, parameter.depth),
+        )
+        return index
+
+    cdef Field *field(self, int index) except NULL:
+        if not 0 <= index < self.graph.field_count:
+            raise ValueError(f"the program has no field {index}")
+        return &self.graph.fields[index]
+
+    cdef Phase *open_phase(self) except NULL:
+        if self.graph.phase_count == 0:
+            return &self.graph.hoisted
+        return &self.graph.phases[self.graph.phase_count - 1]
+
+    def sums(self, Py_ssize_t units, Py_ssize_t gates=1, bint kept=False):
+        """A field whose whole gradient is written by what reads it."""
+        cdef int index = self.add_field(STEP, units, gates, kept)
+        self.graph.fields[index].has_gradient = True
+        return index
+
+    def value(self, Py_ssize_t units, bint kept=False):
+        """A field whose readers each add to its gradient."""
+        cdef int index = self.sums(units, 1, kept)
+        self.graph.fields[index].gradient_starts_at_zero = True
+        return index
+
+    def note(self, Py_ssize_t units):
+        """A field that an equation writes only for its own backward."""
+        return self.add_field(STEP, units, 1, True)
+
+    def state(self, Py_ssize_t units):
+        """The fields of a state before and after the step."""
+        cdef int after = self.value(units, kept=True)
+        cdef int before = self.add_field(PREVIOUS, units, 1, True)
+        self.graph.fields[after].kind = STATE
+        self.graph.fields[before].link = after
+        self.graph.states[check_room(self.graph.state_count, MAX_STATES)] = after
+        self.graph.state_count += 1
+        return before, after
+
+    def resets(self):
+        self.graph.resets = self.graph.resets or self.note(1)
+        return self.graph.resets
+
+    def dropout_mask(self, Py_ssize_t units):
+        self.graph.dropout_mask = self.add_field(SEQUENCE, units, 1, True)
+        return self.graph.dropout_mask
+
+    def vector(self, str name, Py_ssize_t units, Py_ssize_t gates=1, Py_ssize_t first_gate=0):
+        """A field that repeats a parameter's entries in every row."""
+        cdef int index = self.add_field(VECTOR, units, gates, False)
+        self.graph.fields[index].link = self.add_parameter(
+            name, Parameter(first_gate * units, gates, units, 1, False)
+        )
+        return index
+
+    def phase(self, Py_ssize_t units):
+        """Begin a phase of the step. Products declared before the first one are hoisted."""
+        check_room(self.graph.phase_count, MAX_PHASES)
+        self.graph.phase_count += 1
+        self.open_phase().vectors = (units - 1) // self.graph.kernels.lanes + 1
+
+    def product(self, int source, str name, int target, int start=0, Py_ssize_t first_gate=0):
+        """target = start + source · Wᵀ, where W is the target's gates of parameter `name`."""
+        cdef Phase *phase = self.open_phase()
+        cdef Field *left = self.field(source)
+        cdef Field *out = self.field(target)
+        self.field(start)
+        phase.products[check_room(phase.product_count, MAX_PER_PHASE)] = Product(
+            source, target, start,
+            self.add_parameter(
+                name, Parameter(first_gate * out.units, out.gates, out.units, left.units, True)
+            ),
+        )
+        left.kept = True
+        if phase == &self.graph.hoisted:
+            phase.vectors = out.vectors
+            self.graph.input_weights += left.units * out.vectors * out.gates
+        else:
+            self.graph.step_weights += left.units * out.vectors * out.gates
+            self.graph.meetings += phase.product_count + phase.norm_count == 0
+        phase.product_count += 1
+
+    def equation(
+        self, str name, *operands, int variant=0, gate=SIGMOID, activation=TANH,
+        double limit=INFINITY, bint whole_rows=False,
+    ):
+        """Apply the kernel of this name in include/cells. The first operand gives the shape."""
+        cdef const lf_equation *kernel = self.graph.kernels.equations
+        while kernel.name and strcmp(kernel.name, name.encode()):
+            kernel += 1
+        if kernel.name == NULL or not 0 < len(operands) <= LF_MAX_OPERANDS:
+            raise ValueError(f"there is no equation {name!r} of {len(operands)} operands")
+
+        cdef Phase *phase = self.open_phase()
+        cdef Equation *equation
+        if whole_rows:
+            equation = &phase.norms[check_room(phase.norm_count, MAX_PER_PHASE)]
+            self.graph.meetings += phase.product_count + phase.norm_count == 0
+            phase.norm_count += 1
+        else:
+            equation = &phase.epilogue[check_room(phase.epilogue_count, MAX_PER_PHASE)]
+            phase.epilogue_count += 1
+        equation.forward, equation.backward = kernel.forward, kernel.backward
+        for position, operand in enumerate(operands):
+            self.field(operand)
+            equation.op.operands[position] = operand
+        cdef Field *shape = self.field(operands[0])
+        equation.op.units, equation.op.gates = shape.units, shape.gates
+        equation.op.variant, equation.op.limit = variant, limit
+        equation.op.gate, equation.op.activation = as_activation(gate), as_activation(activation)
+        equation.op.standard = gate == SIGMOID and activation == TANH and limit == INFINITY
+        self.graph.pointwise += shape.vectors * shape.gates
+
+    def finish(self, int output):
+        self.field(output)
+        self.graph.output = output
+        return self

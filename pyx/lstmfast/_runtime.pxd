@@ -1,0 +1,34 @@
+from libc.stdint cimport int64_t
+
+from kernels cimport lf_kernels
+
+
+cdef extern from "team.h" nogil:
+    ctypedef void (*lf_task)(void *job, int member, int members) noexcept nogil
+
+    ctypedef struct lf_barrier:
+        pass
+
+    ctypedef struct lf_seat:
+        lf_barrier *barrier
+        int member, members
+        long round
+        int64_t started
+
+
+# Handles the items [first, last) of a job.
+ctypedef void (*range_task)(void *job, Py_ssize_t first, Py_ssize_t last) noexcept nogil
+
+cdef enum Split:
+    PLANNED, BY_ROWS, BY_UNITS
+
+cdef const lf_kernels *kernels_for(Py_ssize_t itemsize, str isa=*) except NULL
+
+cdef int thread_limit() noexcept nogil
+cdef Split forced_split() noexcept nogil
+cdef void run_team(lf_task task, void *job, int wanted) noexcept nogil
+cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles) noexcept nogil
+cdef void meet(lf_seat *seat) noexcept nogil
+cdef void abandon(lf_seat *seat) noexcept nogil
+cdef int64_t nanoseconds() noexcept nogil
+cdef int run_signal_handlers() except -1

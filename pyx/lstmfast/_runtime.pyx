@@ -1,0 +1,158 @@
+"""The kernel tables and the thread team, which every other extension shares."""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport uint64_t
+
+
+cdef extern from "team.h" nogil:
+    const int lf_has_openmp
+    void lf_team_setup(int inherited_by_fork)
+    void lf_set_thread_limit(int threads)
+    int lf_thread_limit()
+    void lf_run_team(lf_task task, void *job, int wanted)
+    void lf_meet(lf_seat *seat)
+    void lf_abandon(lf_seat *seat)
+    int64_t lf_nanoseconds()
+    uint64_t lf_flush_denormals()
+    uint64_t lf_host_float_mode()
+    void lf_restore_float_mode(uint64_t mode)
+
+cdef extern from "dispatch.h":
+    enum:
+        LF_MAX_ISAS
+
+    ctypedef struct lf_isa:
+        const lf_kernels *float32
+        const lf_kernels *float64
+
+    int lf_supported_isas(lf_isa *found)
+
+
+# Waking a thread for less work than this costs more than it saves.
+cdef double CYCLES_PER_THREAD = 60e3
+
+cdef lf_isa isas[LF_MAX_ISAS]
+cdef int isa_count = lf_supported_isas(isas)
+cdef lf_isa chosen = isas[isa_count - 1]
+cdef Split split = PLANNED
+
+HAS_OPENMP = bool(lf_has_openmp)
+
+
+cdef const lf_kernels *kernels_for(Py_ssize_t itemsize, str isa=None) except NULL:
+    if itemsize != 4 and itemsize != 8:
+        raise TypeError(f"kernels exist for float32 and float64, got {itemsize}-byte elements")
+    cdef lf_isa tables = chosen if isa is None else named_isa(isa)
+    return tables.float32 if itemsize == 4 else tables.float64
+
+
+cdef lf_isa named_isa(name) except *:
+    names = available_isas()
+    if name not in names:
+        raise ValueError(f"the instruction set must be one of {names} on this CPU, got {name!r}")
+    return isas[<int>names.index(name)]
+
+
+def available_isas():
+    """The instruction sets that this CPU can run, slowest first."""
+    return [isas[index].float32.isa.decode() for index in range(isa_count)]
+
+
+def current_isa():
+    return chosen.float32.isa.decode()
+
+
+def use_isa(name):
+    """Choose the instruction set of the layers that are built from now on."""
+    global chosen
+    chosen = named_isa(name)
+
+
+def multiply_add_limit(dtype="float32"):
+    """One core's measured peak in GFLOP/s, with the instruction set in use."""
+    from numpy import dtype as as_dtype
+    cdef const lf_kernels *kernels = kernels_for(as_dtype(dtype).itemsize)
+    cdef double best = 0, count
+    cdef int64_t began
+    with nogil:
+        for _ in range(20):
+            began = lf_nanoseconds()
+            count = kernels.saturate(500_000)
+            best = max(best, 2 * count / (lf_nanoseconds() - began))
+    return best
+
+
+def start(bint inherited_by_fork):
+    lf_team_setup(inherited_by_fork)
+
+
+def set_thread_limit(int threads):
+    lf_set_thread_limit(max(threads, 1))
+
+
+def get_thread_limit():
+    return lf_thread_limit()
+
+
+def force_split(name):
+    """Use every thread on work of any size, by "rows" or by "units". None lets the planner pick."""
+    global split
+    split = {None: PLANNED, "rows": BY_ROWS, "units": BY_UNITS}[name]
+
+
+cdef int thread_limit() noexcept nogil:
+    return lf_thread_limit()
+
+
+cdef Split forced_split() noexcept nogil:
+    return split
+
+
+cdef void run_team(lf_task task, void *job, int wanted) noexcept nogil:
+    lf_run_team(task, job, wanted)
+
+
+cdef struct Ranges:
+    range_task task
+    void *job
+    Py_ssize_t count
+
+
+cdef void run_own_range(void *job, int member, int members) noexcept nogil:
+    cdef Ranges *ranges = <Ranges *>job
+    cdef Py_ssize_t count = ranges.count
+    ranges.task(ranges.job, count * member // members, count * (member + 1) // members)
+
+
+cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles) noexcept nogil:
+    """Share `count` items, which take about `cycles` in all, among the threads that they merit.
+
+    The team varies with the machine's load, so an item's result must not depend on its range.
+    """
+    cdef Ranges ranges = Ranges(task, job, count)
+    cdef double threads = min(count, lf_thread_limit())
+    if split == PLANNED:
+        threads = min(threads, cycles / CYCLES_PER_THREAD)
+    if count:
+        lf_run_team(run_own_range, &ranges, <int>threads)
+
+
+cdef void meet(lf_seat *seat) noexcept nogil:
+    lf_meet(seat)
+
+
+cdef void abandon(lf_seat *seat) noexcept nogil:
+    lf_abandon(seat)
+
+
+cdef int64_t nanoseconds() noexcept nogil:
+    return lf_nanoseconds()
+
+
+cdef int run_signal_handlers() except -1:
+    """From inside a task, in the host's float mode."""
+    lf_restore_float_mode(lf_host_float_mode())
+    try:
+        return PyErr_CheckSignals()
+    finally:
+        lf_flush_denormals()

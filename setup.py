@@ -1,0 +1,107 @@
+"""Builds the extensions. LSTMFAST_WERROR=1 makes C warnings errors."""
+
+import os
+import platform
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+# pyx/dispatch.h offers the same list at run time.
+ISA_FLAGS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() == "x86_64":
+    ISA_FLAGS["avx2"] = ["-mavx2", "-mfma"]
+    ISA_FLAGS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"]
+
+C_FLAGS = ["-O2", "-g0", "-Wall"]
+if os.environ.get("LSTMFAST_WERROR") == "1":
+    C_FLAGS += ["-Wextra", "-Werror"]
+# Without contraction an equation rounds the same way wherever it is inlined.
+KERNEL_FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv"]
+OPENMP_FLAGS = [
+    (["-fopenmp"], ["-fopenmp"]),
+    (["-Xpreprocessor", "-fopenmp"], ["-lomp"]),  # Apple's clang
+]
+KERNEL_SOURCES = ["pyx/kernel_table.c", *map(str, Path("include").rglob("*.h"))]
+CORES = os.cpu_count() or 1
+
+
+class BuildExtensions(build_ext):
+    """Links the kernel tables and OpenMP into the runtime, which the other extensions call."""
+
+    def build_extensions(self) -> None:
+        runtime = next(e for e in self.extensions if e.name == "lstmfast._runtime")
+        with ThreadPoolExecutor(CORES) as pool:
+            tables = [(isa, bits) for isa in ISA_FLAGS for bits in (32, 64)]
+            runtime.extra_objects = list(pool.map(lambda table: self.build_table(*table), tables))
+        compile_flags, runtime.extra_link_args = self.find_openmp()
+        runtime.extra_compile_args = C_FLAGS + compile_flags
+        runtime.depends += KERNEL_SOURCES
+        self.parallel = self.parallel or CORES
+        super().build_extensions()
+
+    def build_table(self, isa: str, bits: int) -> str:
+        folder = os.path.join(self.build_temp, f"{isa}_float{bits}")
+        target = Path(self.compiler.object_filenames(KERNEL_SOURCES[:1], output_dir=folder)[0])
+        newest = max(map(os.path.getmtime, [*KERNEL_SOURCES, "setup.py"]))
+        if self.force or not target.exists() or target.stat().st_mtime < newest:
+            self.compiler.compile(
+                KERNEL_SOURCES[:1],
+                output_dir=folder,
+                macros=[("LF_ISA", isa), ("LF_BITS", str(bits))],
+                include_dirs=["include"],
+                extra_postargs=C_FLAGS + KERNEL_FLAGS + ISA_FLAGS[isa],
+            )
+        return str(target)
+
+    def find_openmp(self) -> tuple[list[str], list[str]]:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.c")
+            probe.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n")
+            for compile_flags, link_flags in OPENMP_FLAGS:
+                try:
+                    objects = self.compiler.compile(
+                        [str(probe)], output_dir=folder, extra_postargs=compile_flags
+                    )
+                    self.compiler.link_executable(
+                        objects, "probe", output_dir=folder, extra_postargs=link_flags
+                    )
+                except (CompileError, LinkError):
+                    continue
+                return compile_flags, link_flags
+        print("lstmfast: this compiler has no OpenMP, so the build is serial.", file=sys.stderr)
+        return [], []
+
+
+def extension(source: Path) -> Extension:
+    return Extension(
+        f"lstmfast.{source.stem}",
+        [str(source), *(["pyx/team.c"] if source.stem == "_runtime" else [])],
+        include_dirs=["include", "pyx", numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        extra_compile_args=C_FLAGS,
+        depends=["include/kernels.h", *map(str, Path("pyx").glob("*.h"))],
+    )
+
+
+setup(
+    cmdclass={"build_ext": BuildExtensions},
+    ext_modules=cythonize(
+        [extension(source) for source in sorted(Path("pyx/lstmfast").glob("*.pyx"))],
+        build_dir="build/cython",
+        include_path=["pyx"],
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": False,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+)
