@@ -15,6 +15,7 @@ from .layers import (
     MeanPool,
     Sequential,
 )
+from .storage import load, save
 from .threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "__version__",
     "get_config",
     "get_num_threads",
+    "load",
+    "save",
     "set_num_threads",
     "show_config",
 ]
