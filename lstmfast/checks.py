@@ -70,6 +70,15 @@ def as_lengths(value: object, batch: int, steps: int, name: str = "lengths") -> 
     return lengths
 
 
+def as_generator(name: str, value: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(value)
+    except (ValueError, TypeError) as error:
+        raise type(error)(
+            f"{name} must be an integer from 0 up, a NumPy Generator or None, got {value!r:.60}"
+        ) from error
+
+
 def is_ragged(value: object) -> bool:
     """Whether this is a list of sequences of different lengths."""
     if not isinstance(value, list | tuple):

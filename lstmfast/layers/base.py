@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from .. import _runtime
-from ..checks import Array, as_floats, check_count, check_shape
+from ..checks import Array, as_floats, as_generator, check_count, check_shape
 from . import chain
 from .inputs import read_batch
 from .stage import Arrays, Stage, StageState
@@ -114,7 +114,7 @@ class Layer:
         prefixes: list[str] = []
         links = self._links(prefixes)
         if any(stage.is_random for _, stage in links):
-            batch.key = int(np.random.default_rng(rng).integers(2**63))
+            batch.key = int(as_generator("rng", rng).integers(2**63))
         y, chain_backward = chain.train(links, x, states, batch, checkpoint)
         y = layout.to_caller(y.copy() if y is x else y, self.pools)
         shape, dtype = y.shape, y.dtype

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import _rowwise
-from ..checks import Array, check_count, check_dtype, check_number
+from ..checks import Array, as_generator, check_count, check_dtype, check_number
 from .base import Layer, Seed
 from .stage import Arrays, Batch, Stage, StageBackward, StageState
 
@@ -84,7 +84,7 @@ class Embedding(Layer):
         self._start(
             {"weight": shape},
             parameters,
-            lambda: {"weight": np.random.default_rng(seed).normal(0, std, shape)},
+            lambda: {"weight": as_generator("seed", seed).normal(0, std, shape)},
         )
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:

@@ -65,6 +65,10 @@ def read_batch(
         x, lengths = pad("x", x)
         x = x.swapaxes(0, 1) if time_major else x
         resets = _pad_resets(resets, lengths, time_major)
+    elif time_major and _lists_arrays(x, 1 if model.takes_tokens else 2):
+        # Sequences that happen to be equally long are still sequences, not time steps.
+        x = as_numbers("x", x).swapaxes(0, 1)
+        resets = as_numbers("resets", resets).T if _lists_arrays(resets, 1) else resets
     if model.takes_tokens:
         x = as_integers("x", x)
         layout = Layout(x.shape, time_major)
@@ -82,6 +86,11 @@ def read_batch(
     if resets is not None or (truncate is not None and truncate < x.shape[1]):
         batch.boundaries = _boundaries(x, batch.lengths, resets, truncate, model.dtype)
     return x, batch, layout
+
+
+def _lists_arrays(value: Any, ndim: int) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return getattr(first, "ndim", None) == ndim
 
 
 def _check_axes(model: Layer, x: Array, layout: Layout, needs_time: bool) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from .._engine import Pass
 from .._program import MAX_WIDTH, Program
 from .._weights import PACKED, PackedWeights
-from ..checks import Array, check_choice, check_count, check_dtype, check_flag
+from ..checks import Array, as_generator, check_choice, check_count, check_dtype, check_flag
 from ..config import BACKENDS, load_backend
 from .activations import ActivationSpec, Curve, check_activation
 from .base import Layer, Seed, Shapes
@@ -141,7 +141,7 @@ class Dense(Layer):
             shapes["bias"] = (self.output_size,)
 
         def initial() -> Arrays:
-            rng, bound = np.random.default_rng(seed), 1 / math.sqrt(input_size)
+            rng, bound = as_generator("seed", seed), 1 / math.sqrt(input_size)
             return {name: rng.uniform(-bound, bound, shape) for name, shape in shapes.items()}
 
         self._start(shapes, parameters, initial)

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from .._program import MAX_WIDTH
 from ..checks import (
     as_floats,
+    as_generator,
     check_choice,
     check_count,
     check_dtype,
@@ -161,7 +162,7 @@ class Recurrent(Layer):
         init, steps = self._config["init"], self._config["chrono_steps"]
 
         def initial() -> Arrays:
-            rng = np.random.default_rng(seed)
+            rng = as_generator("seed", seed)
             return {
                 name + suffix: array
                 for size, suffix in ways
