@@ -1,6 +1,7 @@
 """Fast recurrent networks for CPUs."""
 
 from .config import __version__, get_config, show_config
+from .interop import from_torch, to_torch_state_dict
 from .layers import (
     GRU,
     LSTM,
@@ -32,10 +33,12 @@ __all__ = [
     "MeanPool",
     "Sequential",
     "__version__",
+    "from_torch",
     "get_config",
     "get_num_threads",
     "load",
     "save",
     "set_num_threads",
     "show_config",
+    "to_torch_state_dict",
 ]

@@ -1,0 +1,111 @@
+"""`from_torch`: one entry for PyTorch modules, state dicts and safetensors files."""
+
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from ..layers import Layer
+from . import torch_weights
+from .torch_modules import ModuleImporter
+
+
+def from_torch(
+    source: Any,
+    *,
+    prefix: str = "",
+    batch_first: bool | None = None,
+    nonlinearity: str | None = None,
+    kind: str | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
+) -> Layer:
+    """Build a layer with a copy of a PyTorch model's weights, giving its outputs on its inputs.
+
+    Whatever would compute something else (an unknown module, an overridden `forward`, hooks,
+    parametrizations, `max_norm`) raises an error that names it. What changes only training
+    (`padding_idx`, tied weights) is left behind with a warning.
+
+    Parameters
+    ----------
+    source
+        One of these. Only the first needs PyTorch, and no file is ever unpickled.
+
+        - A module: `nn.LSTM`, `GRU`, `RNN` or their cells, `Linear`, `Embedding`, `Dropout`,
+          `Identity`, `Tanh`, `Sigmoid`, `ReLU`, `LeakyReLU`, `Softsign`, `Hardsigmoid`, or an
+          `nn.Sequential` of them. A cell becomes a layer that runs it over whole sequences.
+        - A state dict of tensors or arrays. It gives one layer, without dropout.
+        - The path of a safetensors file that holds a state dict.
+    prefix
+        Where the layer is in a larger model, such as "encoder.lstm".
+    batch_first
+        The layout of `x`: (batch, time, features) if true, (time, batch, features) if false.
+        Recurrent weights do not record it, so they require it. A module keeps its own, and a cell
+        module, which has none, is batch-first unless this is false.
+    nonlinearity
+        "tanh" or "relu". The weights of a plain RNN require it.
+    kind
+        "linear" or "embedding". A lone "weight" could be either, so it requires this.
+    dtype
+        By default float64 for float64 weights, and float32 for narrower ones.
+    backend
+        "auto", "packed" or "blas".
+
+    Examples
+    --------
+    >>> import numpy as np, lstmfast as lf
+    >>> weights = {"rnn.weight_ih_l0": np.ones((12, 2)), "rnn.weight_hh_l0": np.ones((12, 3))}
+    >>> lstm = lf.from_torch(weights, prefix="rnn", batch_first=True)
+    >>> y, (h, c) = lstm(np.zeros((5, 10, 2)))
+    >>> y.shape
+    (5, 10, 3)
+    """
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {prefix!r}")
+    if batch_first not in (None, True, False):
+        raise TypeError(f"batch_first must be True or False, got {batch_first!r}")
+    if kind not in (None, "linear", "embedding"):
+        raise ValueError(f"kind must be 'linear' or 'embedding', got {kind!r}")
+    path = prefix.removesuffix(".")
+    prefix = path and f"{path}."
+
+    torch = sys.modules.get("torch")  # whoever holds a module has imported it
+    if torch is not None and isinstance(source, torch.nn.Module):
+        modules = dict(source.named_modules(remove_duplicate=False))
+        if path not in modules:
+            names = torch_weights.quote(filter(None, modules))
+            raise ValueError(f"prefix must name a submodule, got {path!r}; found {names}")
+        importer = ModuleImporter(batch_first, nonlinearity, dtype, backend)
+        layer = importer.convert(modules[path], prefix)
+        for caveat in importer.caveats:
+            warnings.warn(caveat, stacklevel=2)
+        return layer
+
+    if isinstance(source, Mapping):
+        weights = torch_weights.from_state_dict(source, prefix)
+    elif isinstance(source, str | os.PathLike):
+        weights = torch_weights.from_safetensors(source, prefix)
+    else:
+        raise TypeError(
+            "source must be a torch.nn module, a state dict or the path of a safetensors file, "
+            f"got {type(source).__name__}"
+        )
+    if kind == "embedding":
+        return torch_weights.embedding_layer(weights, dtype)
+    if kind == "linear" or not torch_weights.is_recurrent(weights):
+        if kind is None and weights.names == ["weight"]:
+            raise ValueError(
+                f"kind must be 'linear' or 'embedding', as '{prefix}weight' alone could be either"
+            )
+        return torch_weights.dense_layer(weights, dtype, backend)
+    if batch_first is None:
+        raise ValueError(
+            "batch_first must be given, as a state dict does not record it: True for "
+            "(batch, time, features), False for (time, batch, features), PyTorch's default"
+        )
+    return torch_weights.recurrent_layer(
+        weights, nonlinearity, dtype, batch_first=bool(batch_first), backend=backend
+    )

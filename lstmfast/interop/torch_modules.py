@@ -1,0 +1,149 @@
+"""Layers from live `torch.nn` modules, and the refusal of those we cannot reproduce."""
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from ..layers import Activation, Dropout, Layer, Sequential
+from .torch_weights import (
+    Weights,
+    dense_layer,
+    embedding_layer,
+    quote,
+    recurrent_layer,
+)
+
+_STACKS = ("LSTM", "GRU", "RNN")
+_CELLS = ("LSTMCell", "GRUCell", "RNNCell")
+_ACTIVATIONS: dict[str, Any] = {
+    "Identity": "linear",
+    "Tanh": "tanh",
+    "Sigmoid": "sigmoid",
+    "ReLU": "relu",
+    "Softsign": "softsign",
+    "Hardsigmoid": ("hard_sigmoid", 1 / 6),
+}
+_SUPPORTED = (
+    *_STACKS,
+    *_CELLS,
+    *("Sequential", "Linear", "Embedding", "Dropout", "LeakyReLU"),
+    *_ACTIVATIONS,
+)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+class ModuleImporter:
+    """Converts a module and its children under one set of `from_torch` arguments."""
+
+    def __init__(
+        self,
+        batch_first: bool | None,
+        nonlinearity: str | None,
+        dtype: DTypeLike | None,
+        backend: str,
+    ) -> None:
+        self.batch_first, self.nonlinearity = batch_first, nonlinearity
+        self.dtype, self.backend = dtype, backend
+        self.caveats: list[str] = []  # settings that change training but not outputs
+        self._first_names: dict[int, str] = {}
+
+    def convert(self, module: Any, prefix: str) -> Layer:
+        where = type(module).__name__ + (f" at {prefix[:-1]!r}" if prefix else "")
+        kind = _supported_kind(module, prefix, where)
+        if kind == "Sequential":
+            # Not named_children(), which skips the second use of a module.
+            children = module._modules.items()
+            return Sequential(*(self.convert(child, f"{prefix}{n}.") for n, child in children))
+        if kind in _STACKS + _CELLS:
+            return self._recurrent(module, prefix, where, is_cell=kind in _CELLS)
+        if kind == "Linear":
+            return dense_layer(self._weights(module, prefix), self.dtype, self.backend)
+        if kind == "Embedding":
+            return self._embedding(module, prefix, where)
+        if kind == "Dropout":
+            return Dropout(module.p)
+        if kind == "LeakyReLU":
+            return Activation(("leaky_relu", module.negative_slope))
+        return Activation(_ACTIVATIONS[kind])
+
+    def _embedding(self, module: Any, prefix: str, where: str) -> Layer:
+        if module.max_norm is not None:
+            raise ValueError(
+                f"cannot reproduce {where}: max_norm={module.max_norm} rescales the rows it reads"
+            )
+        self.caveats += [
+            f"{where} has {name}={getattr(module, name)}: the outputs are the same, "
+            "but training here gives every row its plain gradient"
+            for name, unset in (("padding_idx", None), ("scale_grad_by_freq", False))
+            if getattr(module, name) is not unset
+        ]
+        return embedding_layer(self._weights(module, prefix), self.dtype)
+
+    def _recurrent(self, module: Any, prefix: str, where: str, is_cell: bool) -> Layer:
+        for name in ("batch_first", "nonlinearity"):
+            given, recorded = getattr(self, name), getattr(module, name, None)
+            if None not in (given, recorded) and given != recorded:
+                raise ValueError(f"got {name}={given!r}, but {where} has {name}={recorded!r}")
+        if is_cell:  # A cell has no time axis, so there is no layout of the source's to keep.
+            batch_first, dropout = self.batch_first is not False, 0.0
+        else:
+            batch_first = bool(module.batch_first)
+            dropout = module.dropout if module.num_layers > 1 else 0.0
+        return recurrent_layer(
+            self._weights(module, prefix),
+            getattr(module, "nonlinearity", None),
+            self.dtype,
+            batch_first=batch_first,
+            dropout=dropout,
+            backend=self.backend,
+        )
+
+    def _weights(self, module: Any, prefix: str) -> Weights:
+        # The tensors that forward reads: a state dict's hooks can rename or change them.
+        tensors = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+        tensors |= dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        for name, tensor in tensors.items():
+            if (first := self._first_names.setdefault(id(tensor), prefix + name)) != prefix + name:
+                self.caveats.append(
+                    f"{prefix + name!r} is tied to {first!r}: the outputs are the same, "
+                    "but training here updates them separately"
+                )
+        return Weights(tensors, prefix)
+
+
+def _supported_kind(module: Any, prefix: str, where: str) -> str:
+    """The name of the `torch.nn` class whose computation `module` is sure to have."""
+    from torch import nn
+    from torch.nn.utils.parametrize import is_parametrized
+
+    kind = next((name for name in _SUPPORTED if isinstance(module, getattr(nn, name))), None)
+    if kind is None:
+        inside = [
+            prefix + name
+            for name, child in module.named_modules()
+            if isinstance(child, nn.RNNBase | nn.RNNCellBase)
+        ]
+        hint = f". Choose a recurrent layer inside it with prefix=: {quote(inside)}"
+        raise ValueError(
+            f"cannot reproduce {where}: the supported modules are {', '.join(_SUPPORTED)}"
+            + (hint if inside else "")
+        )
+    for method in ("forward", "__call__"):
+        inherited = getattr(type(module), method) is getattr(getattr(nn, kind), method)
+        if not inherited or method in vars(module):
+            raise ValueError(
+                f"cannot reproduce {where}: it overrides nn.{kind}.{method}. "
+                "Pass its state_dict() to take the weights alone"
+            )
+    if is_parametrized(module):
+        raise ValueError(
+            f"cannot reproduce {where}: it has parametrizations on {quote(module.parametrizations)}"
+            ". Fold them in with torch.nn.utils.parametrize.remove_parametrizations"
+        )
+    for hooks in _HOOKS:
+        if getattr(module, hooks):
+            raise ValueError(
+                f"cannot reproduce {where}: it has {hooks[1:].replace('_', ' ')}, which may change "
+                "its results (pruning and weight norm add them too). Remove them first"
+            )
+    return kind
