@@ -1,176 +1,179 @@
+#define _GNU_SOURCE
 #include "team.h"
 
 #include <pthread.h>
-#include <time.h>
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "processor.h"
+
+/* How long other callers are assumed to be around after they were last seen. */
+#define CROWD_MEMORY (50 * LF_MILLISECOND)
+/* A team that has had no work for this long may be asleep, and only a large job wakes it. */
+#define WARM_FOR (2 * LF_MILLISECOND)
+#define CYCLES_WORTH_WAKING 2e6
+#define CYCLES_WORTH_RELAYING 4e5
+#define LONGEST_REST (1000 * LF_MILLISECOND)
+
+typedef struct {
+    lf_task task;
+    void *job;
+    int granted;
+    int64_t started;
+    atomic_int arrived;
+    atomic_char taken_cores[1024];
+} region;
+
+static atomic_int thread_limit = 1;
+static atomic_int callers, crowd, team_taken;
+static _Atomic int64_t crowded_until, resting_until, warm_until;
+static int was_forked;
+static _Thread_local uint64_t host_float_mode;
+
+static void run_member(lf_task task, void *job, int member, int members) {
+    uint64_t mode = host_float_mode = lf_float_mode();
+    lf_set_float_mode(mode | LF_FLUSH_DENORMALS);
+    task(job, member, members);
+    lf_set_float_mode(mode);
+}
 
 #ifdef _OPENMP
 #include <omp.h>
 const int lf_has_openmp = 1;
+
+/* Linux often wakes a worker on the core of the thread that woke it, and leaves the two there for
+ * milliseconds while another core idles. Such a worker moves; its affinity ends as it began. */
+static void take_own_core(region *r) {
+#ifdef __linux__
+    int core = sched_getcpu();
+    cpu_set_t allowed, vacant;
+    if (core < 0 || core >= (int)sizeof r->taken_cores) return;
+    if (!atomic_exchange(&r->taken_cores[core], 1)) return;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    vacant = allowed;
+    for (core = 0; core < (int)sizeof r->taken_cores; core++)
+        if (r->taken_cores[core]) CPU_CLR(core, &vacant);
+    if (CPU_COUNT(&vacant) && !sched_setaffinity(0, sizeof vacant, &vacant))
+        sched_setaffinity(0, sizeof allowed, &allowed);
+#else
+    (void)r;
+#endif
+}
+
+/* The leader makes way for any worker that is queued behind it. */
+static void await_workers(region *r, int team) {
+    while (r->arrived < team - 1) {
+        int64_t waited = lf_nanoseconds() - r->started;
+        if (waited > LF_MILLISECOND) return;
+        if (waited > 3 * LF_MICROSECOND) sched_yield();
+    }
+}
+
+static void run_region(region *r) {
+    static int setbacks;
+    int64_t lost = 0;
+    take_own_core(r);
+    /* Always the full size: libgomp destroys threads when a team shrinks. */
+#pragma omp parallel num_threads(thread_limit) reduction(max : lost)
+    {
+        int team = omp_get_num_threads(), member = omp_get_thread_num();
+        int members = team < r->granted ? team : r->granted;
+        if (member) take_own_core(r), r->arrived++;
+        else await_workers(r, team);
+        if (member < members) {
+            int64_t used = lf_read_clock(CLOCK_THREAD_CPUTIME_ID);
+            run_member(r->task, r->job, member, members);
+            used = lf_read_clock(CLOCK_THREAD_CPUTIME_ID) - used;
+            lost = lf_nanoseconds() - r->started - used;
+        }
+    }
+    /* Where members keep losing their cores, one thread is faster than a team: go without for a
+     * while. Eight calm regions make up for a setback, and a single one is forgiven. */
+    int64_t now = lf_nanoseconds();
+    if (lost > LF_MILLISECOND && 4 * lost > now - r->started) {
+        int64_t rest = lost * setbacks / 2;
+        resting_until = now + (rest < LONGEST_REST ? rest : LONGEST_REST);
+        if (setbacks < 64) setbacks += 8;
+    } else if (setbacks) {
+        setbacks--;
+    }
+}
 #else
 const int lf_has_openmp = 0;
+static void run_region(region *r) { run_member(r->task, r->job, 0, 1); }
 #endif
 
-#if defined(__SSE2__)
-#include <xmmintrin.h>
-#define FLUSH_BITS 0x8040
-static uint64_t float_mode(void) { return _mm_getcsr(); }
-void lf_restore_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
-static void relax(void) { _mm_pause(); }
-#elif defined(__aarch64__)
-#define FLUSH_BITS (1u << 24)
-static uint64_t float_mode(void) {
-    uint64_t mode;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
-}
-void lf_restore_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
-static void relax(void) { __asm__ volatile("yield"); }
-#else
-#define FLUSH_BITS 0
-static uint64_t float_mode(void) { return 0; }
-void lf_restore_float_mode(uint64_t mode) { (void)mode; }
-static void relax(void) {}
-#endif
+/* The thread that forked keeps libgomp's pool without its workers, whichever library started them,
+ * and would wait for them for ever. So in a child a new thread leads the teams. */
+static struct relay {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    region *pending;
+    int started;
+} relay;
 
-#define MICROSECOND INT64_C(1000)
-#define MILLISECOND INT64_C(1000000)
-/* A wait this long means that the other thread is not running. */
-#define STALL (300 * MICROSECOND)
-/* How long other callers are assumed to be around after they were last seen. */
-#define CROWD_MEMORY (50 * MILLISECOND)
-#define LONGEST_REST (1000 * MILLISECOND)
-
-static atomic_int thread_limit = 1;
-static atomic_int callers, crowd, team_taken;
-static _Atomic int64_t crowded_until, resting_until;
-static int pool_may_be_dead;
-static _Thread_local uint64_t host_float_mode;
-
-static int64_t read_clock(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return now.tv_sec * 1000 * MILLISECOND + now.tv_nsec;
+static void *lead_teams(void *unused) {
+    pthread_mutex_lock(&relay.lock);
+    for (;;) {
+        while (!relay.pending) pthread_cond_wait(&relay.changed, &relay.lock);
+        run_region(relay.pending);
+        relay.pending = NULL;
+        pthread_cond_signal(&relay.changed);
+    }
+    return unused;
 }
 
-int64_t lf_nanoseconds(void) { return read_clock(CLOCK_MONOTONIC); }
-
-uint64_t lf_flush_denormals(void) {
-    uint64_t mode = float_mode();
-    lf_restore_float_mode(mode | FLUSH_BITS);
-    return mode;
+static void relay_region(region *r) {
+    pthread_t leader;
+    if (!relay.started && pthread_create(&leader, NULL, lead_teams, NULL)) {
+        run_member(r->task, r->job, 0, 1);
+        return;
+    }
+    relay.started = 1;
+    pthread_mutex_lock(&relay.lock);
+    relay.pending = r;
+    pthread_cond_signal(&relay.changed);
+    while (relay.pending) pthread_cond_wait(&relay.changed, &relay.lock);
+    pthread_mutex_unlock(&relay.lock);
 }
-
-uint64_t lf_host_float_mode(void) { return host_float_mode; }
 
 static void start_afresh_in_child(void) {
     callers = team_taken = 0;
-    pool_may_be_dead = 1;
+    was_forked = 1;
+    relay = (struct relay){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, 0};
 }
 
 void lf_team_setup(int inherited_by_fork) {
-    pool_may_be_dead = inherited_by_fork;
+    if (inherited_by_fork) start_afresh_in_child();
     pthread_atfork(NULL, NULL, start_afresh_in_child);
 }
 
 void lf_set_thread_limit(int threads) { thread_limit = lf_has_openmp ? threads : 1; }
 int lf_thread_limit(void) { return thread_limit; }
+uint64_t lf_host_float_mode(void) { return host_float_mode; }
 
-static void run_member(lf_task task, void *job, int member, int members) {
-    uint64_t mode = host_float_mode = lf_flush_denormals();
-    task(job, member, members);
-    lf_restore_float_mode(mode);
+static int threads_to_grant(int wanted, double cycles, int64_t now) {
+    if (now < resting_until || (now > warm_until && cycles < CYCLES_WORTH_WAKING)) return 1;
+    if (was_forked && cycles < CYCLES_WORTH_RELAYING) return 1;
+    int spare = thread_limit - (now < crowded_until ? crowd : 0);
+    return wanted < spare ? wanted : spare;
 }
 
-#ifdef _OPENMP
-/* Returns the longest time for which a member had no core. */
-static int64_t run_region(lf_task task, void *job, int granted, int64_t started) {
-    int64_t lost = 0;
-    /* Always the full size: libgomp destroys threads when a team shrinks. */
-#pragma omp parallel num_threads(pool_may_be_dead ? granted : thread_limit) reduction(max : lost)
-    {
-        int members = omp_get_num_threads() < granted ? omp_get_num_threads() : granted;
-        if (omp_get_thread_num() < members) {
-            int64_t used = read_clock(CLOCK_THREAD_CPUTIME_ID);
-            run_member(task, job, omp_get_thread_num(), members);
-            used = read_clock(CLOCK_THREAD_CPUTIME_ID) - used;
-            lost = lf_nanoseconds() - started - used;
-        }
-    }
-    return lost;
-}
-
-static void run_together(lf_task task, void *job, int granted, int64_t started) {
-    int64_t lost = 0;
-    if (pool_may_be_dead) {
-        /* A forked child inherits libgomp's pool without its threads, and would wait for them
-         * for ever. A nested region starts threads of its own. */
-#pragma omp parallel num_threads(1)
-        lost = run_region(task, job, granted, started);
-    } else {
-        lost = run_region(task, job, granted, started);
-    }
-    /* On a busy machine a team is slower than one thread, so go without for a while. */
-    int64_t now = lf_nanoseconds();
-    if (lost > MILLISECOND && 4 * lost > now - started)
-        resting_until = now + (20 * lost < LONGEST_REST ? 20 * lost : LONGEST_REST);
-}
-#else
-static void run_together(lf_task task, void *job, int granted, int64_t started) {
-    (void)granted, (void)started;
-    run_member(task, job, 0, 1);
-}
-#endif
-
-void lf_run_team(lf_task task, void *job, int wanted) {
+void lf_run_team(lf_task task, void *job, int wanted, double cycles) {
     int others = callers++;
     if (others) {
         crowd = others;
         crowded_until = lf_nanoseconds() + CROWD_MEMORY;
     }
-    int granted = 1;
     int64_t now = wanted > 1 ? lf_nanoseconds() : 0;
-    if (wanted > 1 && now >= resting_until) {
-        int spare = thread_limit - (now < crowded_until ? crowd : 0);
-        granted = wanted < spare ? wanted : spare;
-    }
+    int granted = wanted > 1 ? threads_to_grant(wanted, cycles, now) : 1;
     if (granted > 1 && !atomic_exchange(&team_taken, 1)) {
-        run_together(task, job, granted, now);
+        region r = {.task = task, .job = job, .granted = granted, .started = now};
+        (was_forked ? relay_region : run_region)(&r);
         team_taken = 0;
     } else {
         run_member(task, job, 0, 1);
     }
+    if (wanted > 1) warm_until = lf_nanoseconds() + WARM_FOR;
     callers--;
 }
-
-static int is_waiting(lf_barrier *barrier, long arrivals) {
-    return atomic_load_explicit(&barrier->arrivals, memory_order_acquire) < arrivals;
-}
-
-static void wait_out_stall(lf_seat *seat, long arrivals) {
-    lf_barrier *barrier = seat->barrier;
-    int64_t began = lf_nanoseconds(), now = began;
-    while (is_waiting(barrier, arrivals) && !barrier->abandoned) {
-        relax();
-        now = lf_nanoseconds();
-        if (now - began > STALL) nanosleep(&(struct timespec){0, 50 * MICROSECOND}, NULL);
-    }
-    if (now - began < STALL) return;
-    int64_t stalled = barrier->stalled_nanoseconds += (now - began) / (seat->members - 1);
-    /* Nobody passes the next round before this thread arrives there, so all will see this. */
-    long none = 0;
-    if (stalled > 2 * MILLISECOND && 3 * stalled > now - seat->started)
-        atomic_compare_exchange_strong(&barrier->last_round, &none, seat->round + 1);
-}
-
-void lf_meet(lf_seat *seat) {
-    if (seat->members == 1) return;
-    lf_barrier *barrier = seat->barrier;
-    long arrivals = ++seat->round * seat->members;
-    if (++barrier->arrivals < arrivals) {
-        for (int spins = 0; spins < 256 && is_waiting(barrier, arrivals); spins++) relax();
-        if (is_waiting(barrier, arrivals)) wait_out_stall(seat, arrivals);
-    }
-    if (barrier->last_round == seat->round) seat->members = 1;
-}
-
-void lf_abandon(lf_seat *seat) { seat->barrier->abandoned = 1; }

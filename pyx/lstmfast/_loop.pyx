@@ -679,7 +679,7 @@ cdef void run_member(void *argument, int member, int members) noexcept nogil:
 
 
 cdef void run_job(Job *job) noexcept nogil:
-    run_team(run_member, job, job.plan.threads)
+    run_team(run_member, job, job.plan.threads, job.plan.cycles * job.plan.threads)
 
 
 cdef void read_tape(

@@ -6,6 +6,10 @@ from kernels cimport lf_kernels
 cdef extern from "team.h" nogil:
     ctypedef void (*lf_task)(void *job, int member, int members) noexcept nogil
 
+cdef extern from "processor.h" nogil:
+    int64_t nanoseconds "lf_nanoseconds"()
+
+cdef extern from "barrier.h" nogil:
     ctypedef struct lf_barrier:
         pass
 
@@ -14,6 +18,9 @@ cdef extern from "team.h" nogil:
         int member, members
         long round
         int64_t started
+
+    void meet "lf_meet"(lf_seat *seat)
+    void abandon "lf_abandon"(lf_seat *seat)
 
 
 # Handles the items [first, last) of a job.
@@ -26,9 +33,6 @@ cdef const lf_kernels *kernels_for(Py_ssize_t itemsize, str isa=*) except NULL
 
 cdef int thread_limit() noexcept nogil
 cdef Split forced_split() noexcept nogil
-cdef void run_team(lf_task task, void *job, int wanted) noexcept nogil
+cdef void run_team(lf_task task, void *job, int wanted, double cycles) noexcept nogil
 cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles) noexcept nogil
-cdef void meet(lf_seat *seat) noexcept nogil
-cdef void abandon(lf_seat *seat) noexcept nogil
-cdef int64_t nanoseconds() noexcept nogil
 cdef int run_signal_handlers() except -1

@@ -1,6 +1,7 @@
 """The kernel tables and the thread team, which every other extension shares."""
 
 from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
 
@@ -9,13 +10,12 @@ cdef extern from "team.h" nogil:
     void lf_team_setup(int inherited_by_fork)
     void lf_set_thread_limit(int threads)
     int lf_thread_limit()
-    void lf_run_team(lf_task task, void *job, int wanted)
-    void lf_meet(lf_seat *seat)
-    void lf_abandon(lf_seat *seat)
-    int64_t lf_nanoseconds()
-    uint64_t lf_flush_denormals()
+    void lf_run_team(lf_task task, void *job, int wanted, double cycles)
     uint64_t lf_host_float_mode()
-    void lf_restore_float_mode(uint64_t mode)
+
+cdef extern from "processor.h" nogil:
+    uint64_t lf_float_mode()
+    void lf_set_float_mode(uint64_t mode)
 
 cdef extern from "dispatch.h":
     enum:
@@ -76,9 +76,9 @@ def multiply_add_limit(dtype="float32"):
     cdef int64_t began
     with nogil:
         for _ in range(20):
-            began = lf_nanoseconds()
+            began = nanoseconds()
             count = kernels.saturate(500_000)
-            best = max(best, 2 * count / (lf_nanoseconds() - began))
+            best = max(best, 2 * count / (nanoseconds() - began))
     return best
 
 
@@ -108,8 +108,8 @@ cdef Split forced_split() noexcept nogil:
     return split
 
 
-cdef void run_team(lf_task task, void *job, int wanted) noexcept nogil:
-    lf_run_team(task, job, wanted)
+cdef void run_team(lf_task task, void *job, int wanted, double cycles) noexcept nogil:
+    lf_run_team(task, job, wanted, cycles if split == PLANNED else INFINITY)
 
 
 cdef struct Ranges:
@@ -134,25 +134,14 @@ cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles
     if split == PLANNED:
         threads = min(threads, cycles / CYCLES_PER_THREAD)
     if count:
-        lf_run_team(run_own_range, &ranges, <int>threads)
-
-
-cdef void meet(lf_seat *seat) noexcept nogil:
-    lf_meet(seat)
-
-
-cdef void abandon(lf_seat *seat) noexcept nogil:
-    lf_abandon(seat)
-
-
-cdef int64_t nanoseconds() noexcept nogil:
-    return lf_nanoseconds()
+        run_team(run_own_range, &ranges, <int>threads, cycles)
 
 
 cdef int run_signal_handlers() except -1:
     """From inside a task, in the host's float mode."""
-    lf_restore_float_mode(lf_host_float_mode())
+    cdef uint64_t task_mode = lf_float_mode()
+    lf_set_float_mode(lf_host_float_mode())
     try:
         return PyErr_CheckSignals()
     finally:
-        lf_flush_denormals()
+        lf_set_float_mode(task_mode)

@@ -1,0 +1,65 @@
+/* A spinning barrier for part of a team, which gives up on a machine that is too busy for it. */
+#ifndef LF_BARRIER_H
+#define LF_BARRIER_H
+
+#include <stdatomic.h>
+
+#include "processor.h"
+
+/* A wait this long means that the other thread is not running. */
+#define LF_STALL (300 * LF_MICROSECOND)
+
+/* Starts as zeros. */
+typedef struct {
+    _Alignas(128) atomic_long arrivals;
+    _Alignas(128) atomic_long stalled_nanoseconds;
+    /* The round from which member 0 works alone; 0 while the members keep up with each other. */
+    atomic_long last_round;
+    atomic_int abandoned;
+} lf_barrier;
+
+/* One thread's place at a barrier. */
+typedef struct {
+    lf_barrier *barrier;
+    int member, members;
+    long round;
+    int64_t started;
+} lf_seat;
+
+static inline int lf_is_waiting(lf_barrier *barrier, long arrivals) {
+    return atomic_load_explicit(&barrier->arrivals, memory_order_acquire) < arrivals;
+}
+
+static inline void lf_wait_out_stall(lf_seat *seat, long arrivals) {
+    lf_barrier *barrier = seat->barrier;
+    int64_t began = lf_nanoseconds(), now = began;
+    while (lf_is_waiting(barrier, arrivals) && !barrier->abandoned) {
+        lf_relax();
+        now = lf_nanoseconds();
+        if (now - began > LF_STALL) nanosleep(&(struct timespec){0, 50 * LF_MICROSECOND}, NULL);
+    }
+    if (now - began < LF_STALL) return;
+    int64_t stalled = barrier->stalled_nanoseconds += (now - began) / (seat->members - 1);
+    /* Nobody passes the next round before this thread arrives there, so all will see this. */
+    long none = 0;
+    if (stalled > 2 * LF_MILLISECOND && 3 * stalled > now - seat->started)
+        atomic_compare_exchange_strong(&barrier->last_round, &none, seat->round + 1);
+}
+
+/* Wait for the other members. Where they keep losing their cores, they disband: `members`
+ * becomes 1, and all but member 0 should do no more work. */
+static inline void lf_meet(lf_seat *seat) {
+    if (seat->members == 1) return;
+    lf_barrier *barrier = seat->barrier;
+    long arrivals = ++seat->round * seat->members;
+    if (++barrier->arrivals < arrivals) {
+        for (int spins = 0; spins < 256 && lf_is_waiting(barrier, arrivals); spins++) lf_relax();
+        if (lf_is_waiting(barrier, arrivals)) lf_wait_out_stall(seat, arrivals);
+    }
+    if (barrier->last_round == seat->round) seat->members = 1;
+}
+
+/* Leave early without making the others wait. */
+static inline void lf_abandon(lf_seat *seat) { seat->barrier->abandoned = 1; }
+
+#endif

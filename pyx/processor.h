@@ -1,0 +1,41 @@
+/* The processor's float mode, its hint for waiting loops, and the clocks. */
+#ifndef LF_PROCESSOR_H
+#define LF_PROCESSOR_H
+
+#include <stdint.h>
+#include <time.h>
+
+#if defined(__SSE2__)
+#include <xmmintrin.h>
+#define LF_FLUSH_DENORMALS 0x8040
+static inline uint64_t lf_float_mode(void) { return _mm_getcsr(); }
+static inline void lf_set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
+static inline void lf_relax(void) { _mm_pause(); }
+#elif defined(__aarch64__)
+#define LF_FLUSH_DENORMALS (1u << 24)
+static inline uint64_t lf_float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static inline void lf_set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+static inline void lf_relax(void) { __asm__ volatile("yield"); }
+#else
+#define LF_FLUSH_DENORMALS 0
+static inline uint64_t lf_float_mode(void) { return 0; }
+static inline void lf_set_float_mode(uint64_t mode) { (void)mode; }
+static inline void lf_relax(void) {}
+#endif
+
+#define LF_MICROSECOND INT64_C(1000)
+#define LF_MILLISECOND INT64_C(1000000)
+
+static inline int64_t lf_read_clock(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000 * LF_MILLISECOND + now.tv_nsec;
+}
+
+static inline int64_t lf_nanoseconds(void) { return lf_read_clock(CLOCK_MONOTONIC); }
+
+#endif
