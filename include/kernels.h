@@ -84,6 +84,30 @@ typedef struct {
     lf_pointwise forward, backward;
 } lf_equation;
 
+enum { LF_SQUARED, LF_ABSOLUTE, LF_HUBER, LF_QUANTILE, LF_LOGISTIC, LF_SOFTMAX };
+
+/* Contiguous arrays. LF_SOFTMAX has a label and a weight for each row of `classes` outputs, and the
+ * others a target and a weight for each output. */
+typedef struct {
+    int kind;
+    ptrdiff_t classes;
+    const char *outputs, *targets, *weights, *settings;
+    char *gradient;
+    /* These stand in where the arrays are absent. The setting is Huber's delta or the quantile. */
+    double uniform_weight, setting;
+} lf_loss;
+
+enum { LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, LF_ADAM };
+
+/* g = clamp(gradient_scale · gradient, ±gradient_limit) + decay · weights moves the rule's moments
+ * in place, and updated = shrink · weights − rate · (the rule's step). */
+typedef struct {
+    int rule;
+    const char *weights, *gradient;
+    char *updated, *mean, *square;
+    double gradient_scale, gradient_limit, decay, shrink, rate, beta1, beta2, epsilon;
+} lf_update;
+
 typedef struct {
     const char *isa;
     ptrdiff_t itemsize, lanes;
@@ -109,6 +133,11 @@ typedef struct {
     void (*dropout)(char *to, const char *from, ptrdiff_t width, uint64_t seed, double rate);
     void (*mean)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*maximum)(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
+
+    double (*pointwise_loss)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
+    double (*cross_entropy)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
+    double (*norm)(const char *values, ptrdiff_t count);
+    void (*update)(const lf_update *update, ptrdiff_t first, ptrdiff_t last);
 } lf_kernels;
 
 #endif

@@ -1,5 +1,6 @@
 """Fast recurrent networks for CPUs."""
 
+from . import losses, schedules
 from .config import __version__, get_config, show_config
 from .interop import from_torch, to_torch_state_dict
 from .layers import (
@@ -16,6 +17,7 @@ from .layers import (
     MeanPool,
     Sequential,
 )
+from .optimizers import SGD, Adam
 from .storage import load, save
 from .threads import get_num_threads, set_num_threads
 
@@ -23,7 +25,9 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "SGD",
     "Activation",
+    "Adam",
     "Dense",
     "Dropout",
     "Embedding",
@@ -37,7 +41,9 @@ __all__ = [
     "get_config",
     "get_num_threads",
     "load",
+    "losses",
     "save",
+    "schedules",
     "set_num_threads",
     "show_config",
     "to_torch_state_dict",

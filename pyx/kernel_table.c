@@ -5,6 +5,8 @@
 #include "cells/masks.h"
 #include "cells/rnn.h"
 #include "dropout.h"
+#include "losses.h"
+#include "optimizers.h"
 #include "packing.h"
 #include "pooling.h"
 #include "product.h"
@@ -49,4 +51,8 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .dropout = dropout,
     .mean = mean,
     .maximum = maximum,
+    .pointwise_loss = pointwise_loss,
+    .cross_entropy = cross_entropy,
+    .norm = norm,
+    .update = update,
 };

@@ -58,6 +58,29 @@ cdef extern from "kernels.h" nogil:
         const char *name
         lf_pointwise forward, backward
 
+    enum:
+        LF_SQUARED, LF_ABSOLUTE, LF_HUBER, LF_QUANTILE, LF_LOGISTIC, LF_SOFTMAX
+        LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, LF_ADAM
+
+    ctypedef struct lf_loss:
+        int kind
+        ptrdiff_t classes
+        const char *outputs
+        const char *targets
+        const char *weights
+        const char *settings
+        char *gradient
+        double uniform_weight, setting
+
+    ctypedef struct lf_update:
+        int rule
+        const char *weights
+        const char *gradient
+        char *updated
+        char *mean
+        char *square
+        double gradient_scale, gradient_limit, decay, shrink, rate, beta1, beta2, epsilon
+
     ctypedef struct lf_kernels:
         const char *isa
         ptrdiff_t itemsize, lanes
@@ -81,3 +104,8 @@ cdef extern from "kernels.h" nogil:
         void (*dropout)(char *, const char *, ptrdiff_t, uint64_t, double) noexcept nogil
         void (*mean)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*maximum)(char *, int64_t *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
+
+        double (*pointwise_loss)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
+        double (*cross_entropy)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
+        double (*norm)(const char *, ptrdiff_t) noexcept nogil
+        void (*update)(const lf_update *, ptrdiff_t, ptrdiff_t) noexcept nogil

@@ -1,0 +1,260 @@
+"""Losses. Each returns its mean as a float, and the gradient of that mean with the outputs' shape.
+
+All take:
+
+lengths: one for each sequence, where the first two axes are (batch, time), or (time, batch) with
+    `batch_first=False`. Padding may hold anything; it adds no loss and gets a zero gradient.
+sample_weight: (batch,), or any leading part of the targets' shape, such as (batch, time). The mean
+    is Σ weight · loss / Σ weight, and whatever has no weight is treated as padding.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import _losses
+from .checks import Array, as_floats, as_integers, as_lengths, as_numbers, check_number
+
+__all__ = ["binary_cross_entropy", "cross_entropy", "huber", "mae", "mse", "quantile", "softmax"]
+
+Result: TypeAlias = tuple[float, Array]
+
+
+def mse(
+    outputs: Any,
+    targets: Any,
+    lengths: Any = None,
+    *,
+    sample_weight: Any = None,
+    batch_first: bool = True,
+) -> Result:
+    """Mean squared error. `outputs` and `targets` have the same shape.
+
+    >>> mse([1.0, 2.0], [1.0, 4.0])
+    (2.0, array([ 0., -2.]))
+    """
+    return _pointwise(_losses.SQUARED, outputs, targets, lengths, sample_weight, batch_first)
+
+
+def mae(
+    outputs: Any,
+    targets: Any,
+    lengths: Any = None,
+    *,
+    sample_weight: Any = None,
+    batch_first: bool = True,
+) -> Result:
+    """Mean absolute error. `outputs` and `targets` have the same shape.
+
+    >>> mae([1.0, 2.0], [1.0, 4.0])
+    (1.0, array([ 0. , -0.5]))
+    """
+    return _pointwise(_losses.ABSOLUTE, outputs, targets, lengths, sample_weight, batch_first)
+
+
+def huber(
+    outputs: Any,
+    targets: Any,
+    lengths: Any = None,
+    *,
+    delta: float = 1.0,
+    sample_weight: Any = None,
+    batch_first: bool = True,
+) -> Result:
+    """Half the squared error up to `delta`, and linear beyond. Both arrays have the same shape.
+
+    >>> huber([1.0, 2.0], [1.0, 4.0])
+    (0.75, array([ 0. , -0.5]))
+    """
+    delta = check_number("delta", delta, above=0)
+    return _pointwise(_losses.HUBER, outputs, targets, lengths, sample_weight, batch_first, delta)
+
+
+def quantile(
+    outputs: Any,
+    targets: Any,
+    lengths: Any = None,
+    *,
+    quantiles: Any = 0.5,
+    sample_weight: Any = None,
+    batch_first: bool = True,
+) -> Result:
+    """The pinball loss. With one number as `quantiles`, both arrays have the same shape.
+
+    With a list of Q, `outputs` is (..., Q) and `targets` is (...) or (..., 1).
+
+    >>> quantile([[0.0, 0.0]], [4.0], quantiles=[0.25, 0.75])
+    (2.0, array([[-0.125, -0.375]]))
+    """
+    levels = as_numbers("quantiles", quantiles)
+    if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(f"quantiles must be a number or a list between 0 and 1, got {quantiles}")
+    if levels.ndim:
+        outputs, targets = as_floats("outputs", outputs, None), as_numbers("targets", targets)
+        leading = outputs.shape[:-1]
+        if outputs.shape[-1:] != levels.shape or targets.shape not in (leading, (*leading, 1)):
+            raise ValueError(
+                f"outputs must have shape (..., {len(levels)}), one for each of the quantiles, and "
+                f"targets (...) or (..., 1), got {outputs.shape} and {targets.shape}"
+            )
+        targets = np.broadcast_to(targets.reshape(*leading, 1), outputs.shape)
+    setting = levels if levels.ndim else float(levels)
+    return _pointwise(
+        _losses.QUANTILE, outputs, targets, lengths, sample_weight, batch_first, setting
+    )
+
+
+def binary_cross_entropy(
+    logits: Any,
+    targets: Any,
+    lengths: Any = None,
+    *,
+    sample_weight: Any = None,
+    batch_first: bool = True,
+) -> Result:
+    """Cross-entropy of sigmoid(logits), in nats. `targets` are from 0 to 1, in the same shape.
+
+    >>> loss, gradient = binary_cross_entropy([0.0, 0.0], [1, 0])
+    >>> round(loss, 4), gradient
+    (0.6931, array([-0.25,  0.25]))
+    """
+    return _pointwise(_losses.LOGISTIC, logits, targets, lengths, sample_weight, batch_first)
+
+
+def cross_entropy(
+    logits: Any,
+    targets: Any,
+    lengths: Any = None,
+    *,
+    sample_weight: Any = None,
+    batch_first: bool = True,
+) -> Result:
+    """Cross-entropy of softmax(logits), in nats. `logits` is (..., classes), and `targets` (...).
+
+    >>> loss, gradient = cross_entropy([[0.0, 0.0]], [1])
+    >>> round(loss, 4), gradient
+    (0.6931, array([[ 0.5, -0.5]]))
+    """
+    logits, labels = _as_logits(logits), as_numbers("targets", targets)
+    shape, classes = logits.shape[:-1], logits.shape[-1]
+    if labels.shape != shape:
+        raise ValueError(
+            f"targets must have shape {shape}, a class index for each row of logits "
+            f"{logits.shape}, got {labels.shape}"
+        )
+    weights = target_weights(shape, lengths, sample_weight, batch_first)
+    if weights is not None and labels.dtype.kind != "i":
+        labels = np.where(weights > 0, labels, 0)
+    labels = as_integers("targets", labels)
+    loss, gradient = _run(_losses.SOFTMAX, logits, labels, weights, classes)
+    if math.isnan(loss):
+        allowed = (labels >= 0) & (labels < classes)
+        _check_targets(labels, allowed, weights, f"class indices from 0 to {classes - 1}")
+    return loss, gradient
+
+
+def softmax(logits: Any) -> Array:
+    """Probabilities along the last axis of (..., classes).
+
+    >>> softmax([[1.0, 1.0]])
+    array([[0.5, 0.5]])
+    """
+    logits = _as_logits(logits)
+    result = np.empty(logits.shape, logits.dtype)
+    _losses.evaluate(
+        _losses.SOFTMAX, logits.ravel(), None, None, result.ravel(), logits.shape[-1], 1
+    )
+    return result
+
+
+def target_weights(
+    shape: tuple[int, ...], lengths: Any, sample_weight: Any, batch_first: bool
+) -> Array | None:
+    """Each target's weight, in an array that broadcasts to `shape`. None if all are 1."""
+    batch_axis = int(not batch_first and len(shape) > 1)
+    weights = None
+    if sample_weight is not None:
+        weights = as_numbers("sample_weight", sample_weight).astype(np.float64)
+        per_sample = shape[batch_axis : batch_axis + 1]
+        if weights.shape != (shape[: weights.ndim] if weights.ndim > 1 else per_sample):
+            raise ValueError(
+                f"sample_weight must have shape {per_sample} or the leading axes of the targets' "
+                f"{shape}, got {weights.shape}"
+            )
+        leading = (1, len(weights)) if batch_axis and weights.ndim == 1 else weights.shape
+        weights = weights.reshape(leading + (1,) * (len(shape) - len(leading)))
+    if lengths is not None:
+        if len(shape) < 2:
+            raise ValueError(f"lengths needs targets with batch and time axes, got shape {shape}")
+        steps = shape[1 - batch_axis]
+        live = np.arange(steps) < as_lengths(lengths, shape[batch_axis], steps)[:, None]
+        live = (live.T if batch_axis else live).reshape(shape[:2] + (1,) * (len(shape) - 2))
+        if weights is None:
+            return live.astype(np.float64)
+        weights = np.where(live, weights, 0)
+    if weights is not None and not (allowed := (weights >= 0) & (weights < np.inf)).all():
+        raise ValueError(f"sample_weight must be finite and at least 0, got {weights[~allowed][0]}")
+    return weights
+
+
+def _as_logits(logits: Any) -> Array:
+    array = as_floats("logits", logits, None)
+    if not array.ndim or not array.shape[-1]:
+        raise ValueError(f"logits must have shape (..., classes), got {array.shape}")
+    return array
+
+
+def _pointwise(
+    kind: int,
+    outputs: Any,
+    targets: Any,
+    lengths: Any,
+    sample_weight: Any,
+    batch_first: bool,
+    setting: float | Array = 0.0,
+) -> Result:
+    outputs = as_floats("logits" if kind == _losses.LOGISTIC else "outputs", outputs, None)
+    targets = as_floats("targets", targets, outputs.dtype)
+    if targets.shape != outputs.shape:
+        raise ValueError(
+            f"targets must have the shape of the outputs, {outputs.shape}, got {targets.shape}"
+        )
+    weights = target_weights(outputs.shape, lengths, sample_weight, batch_first)
+    if kind == _losses.LOGISTIC and targets.size and not 0 <= targets.min() <= targets.max() <= 1:
+        _check_targets(targets, (targets >= 0) & (targets <= 1), weights, "from 0 to 1")
+    return _run(kind, outputs, targets, weights, 1, setting)
+
+
+def _check_targets(targets: Array, allowed: Array, weights: Array | None, expected: str) -> None:
+    wrong = ~allowed if weights is None else ~allowed & (weights > 0)
+    if wrong.any():
+        index = tuple(np.argwhere(wrong)[0].tolist())
+        raise ValueError(f"targets must be {expected}, got {targets[index]} at index {index}")
+
+
+def _run(
+    kind: int,
+    outputs: Array,
+    targets: Array,
+    weights: Array | None,
+    classes: int,
+    setting: float | Array = 0.0,
+) -> Result:
+    def for_each_target(values: Array) -> Array:
+        spread = np.empty(targets.shape, outputs.dtype)
+        spread[...] = values
+        return spread.ravel()
+
+    total = float(targets.size)
+    if weights is not None and total:
+        total = weights.sum() * (targets.size // weights.size)
+    if not total:
+        return 0.0, np.zeros(outputs.shape, outputs.dtype)
+    shares = None if weights is None else for_each_target(weights / total)
+    settings = (setting, None) if isinstance(setting, float) else (0.0, for_each_target(setting))
+    gradient = np.empty(outputs.shape, outputs.dtype)
+    arrays = outputs.ravel(), targets.ravel(), shares, gradient.ravel()
+    return _losses.evaluate(kind, *arrays, classes, 1 / total, *settings), gradient
