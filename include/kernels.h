@@ -43,6 +43,8 @@ typedef struct {
     lf_rows start, out;
     /* Walk the strips from last to first, to begin with those still in cache. */
     int descending;
+    /* Sum from zero and add `start` last, which keeps a long running total accurate. */
+    int start_last;
 } lf_product;
 
 /* A parameter as users see it: gates × units rows of `depth` elements. */

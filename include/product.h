@@ -27,8 +27,8 @@ INLINE void multiply_tiles(const int height, const int width, const lf_product *
         vec sums[TILE_SIDE][TILE_SIDE];
         UNROLLED for (int r = 0; r < height; r++)
             UNROLLED for (int s = 0; s < width; s++) sums[r][s] = v_zero();
-        if (p.start.data) {
-            const char *start = p.start.data + row * p.start.stride + column;
+        const char *start = p.start.data ? p.start.data + row * p.start.stride + column : NULL;
+        if (start && !p.start_last) {
             UNROLLED for (int r = 0; r < height; r++, start += p.start.stride)
                 UNROLLED for (int s = 0; s < width; s++)
                     sums[r][s] = v_load(start + s * VECTOR_BYTES);
@@ -63,6 +63,11 @@ INLINE void multiply_tiles(const int height, const int width, const lf_product *
             right += p.right.depth_stride;
         } while (--remaining);
 
+        if (start && p.start_last) {
+            UNROLLED for (int r = 0; r < height; r++, start += p.start.stride)
+                UNROLLED for (int s = 0; s < width; s++)
+                    sums[r][s] += v_load(start + s * VECTOR_BYTES);
+        }
         char *out = p.out.data + row * p.out.stride + column;
         UNROLLED for (int r = 0; r < height; r++, out += p.out.stride)
             UNROLLED for (int s = 0; s < width; s++) v_store(out + s * VECTOR_BYTES, sums[r][s]);

@@ -16,6 +16,8 @@ from .layers import (
     MaxPool,
     MeanPool,
     Sequential,
+    Stream,
+    step_many,
 )
 from .optimizers import SGD, Adam
 from .storage import load, save
@@ -36,6 +38,7 @@ __all__ = [
     "MaxPool",
     "MeanPool",
     "Sequential",
+    "Stream",
     "__version__",
     "from_torch",
     "get_config",
@@ -46,5 +49,6 @@ __all__ = [
     "schedules",
     "set_num_threads",
     "show_config",
+    "step_many",
     "to_torch_state_dict",
 ]

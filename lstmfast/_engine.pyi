@@ -11,11 +11,12 @@ class Pass:
         x: Array,
         y: Array | None,
         states: tuple[Array, ...],
-        lengths: Array | None,
-        resets: Array | None,
-        dropout_mask: Array | None,
-        keep: bool,
+        lengths: Array | None = None,
+        resets: Array | None = None,
+        dropout_mask: Array | None = None,
+        keep: bool = False,
     ) -> None: ...
+    def run(self) -> Pass: ...
     def backward(
         self, dy: Array | None, dstates: tuple[Array, ...], dx: Array | None, weight_gradients: bool
     ) -> list[dict[str, Array]]: ...

@@ -90,7 +90,7 @@ def is_ragged(value: object) -> bool:
 
 
 def pad(name: str, sequences: Sequence[object]) -> tuple[Array, Array]:
-    """A list of (time, ...) arrays as one (batch, time, ...) array of them and zeros, and lengths."""
+    """A list of (time, ...) arrays as one zero-padded (batch, time, ...) array, and lengths."""
     arrays = [as_numbers(f"{name}[{index}]", item) for index, item in enumerate(sequences)]
     filled = [array for array in arrays if array.shape != (0,)] or arrays
     for index, array in enumerate(arrays):

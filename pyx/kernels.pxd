@@ -29,7 +29,7 @@ cdef extern from "kernels.h" nogil:
         ptrdiff_t left_depth_stride
         lf_strips right
         lf_rows start, out
-        int descending
+        int descending, start_last
 
     ctypedef struct lf_matrix:
         char *data

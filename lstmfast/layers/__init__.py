@@ -7,6 +7,7 @@ from .pointwise import Activation, Dense
 from .pooling import LastPool, MaxPool, MeanPool
 from .recurrent import GRU, LSTM, RNN
 from .sequential import Sequential
+from .stream import Stream, step_many
 
 __all__ = [
     "GRU",
@@ -21,4 +22,6 @@ __all__ = [
     "MaxPool",
     "MeanPool",
     "Sequential",
+    "Stream",
+    "step_many",
 ]

@@ -10,10 +10,12 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from .. import _runtime
+from .._stream import Steppers, weights_changed
 from ..checks import Array, as_floats, as_generator, check_count, check_shape
 from . import chain
 from .inputs import read_batch
 from .stage import Arrays, Stage, StageState
+from .stream import Stream
 
 # None; h; (h, c); or a list of those, one for each layer of a Sequential.
 State: TypeAlias = Any
@@ -72,6 +74,7 @@ class Layer:
         self._config = config
         self._isa = _runtime.current_isa()
         self._weights = Weights({})
+        self._steppers = Steppers()
 
     def __call__(
         self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
@@ -144,8 +147,12 @@ class Layer:
 
         return y, state, backward
 
+    def stream(self, state: State = None) -> Stream:
+        """A state for one client, to be advanced step by step. The model must be causal."""
+        return Stream(self, state)
+
     def parameters(self) -> Arrays:
-        """The weights by name. They are read-only, and stay as they are when the layer is updated."""
+        """The weights by name. They are read-only, and a later update leaves them as they are."""
         with _swap_lock:
             return {
                 prefix + name: array.view()
@@ -168,10 +175,10 @@ class Layer:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_weights": self._weights.arrays, "_isa": None}
+        return {**vars(self), "_weights": self._weights.arrays, "_isa": None, "_steppers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _isa=_runtime.current_isa())
+        vars(self).update(state, _isa=_runtime.current_isa(), _steppers=Steppers())
         self._weights = Weights({name: array.copy() for name, array in state["_weights"].items()})
 
     def _start(
@@ -206,6 +213,7 @@ class Layer:
                     changed.append((layer, Weights(own | new)))
             for layer, weights in changed:
                 layer._weights = weights
+            weights_changed()
 
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
         """The layers that do the work, each with the prefix of its parameters' names."""

@@ -14,7 +14,7 @@ from .._program import Program
 from .._weights import Backend, PackedWeights
 from ..checks import Array
 from .cells import Cell, Traced, compile_cell
-from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
+from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState, StepPlan
 
 FLOWS = {(False,): Flow.FORWARD, (True,): Flow.REVERSE, (False, True): Flow.BOTH}
 
@@ -66,6 +66,16 @@ class CellStage(Stage):
             stage._take([way], [weights])
         return stages
 
+    def for_streams(self) -> Stage:
+        stage = copy.copy(self)
+        stage.pools = False
+        return Stage.for_streams(stage)
+
+    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
+        x, plan.y = plan.y, np.zeros((1, 1, self.width), self.dtype)
+        plan.passes.append(Pass(self.plain[0], self.weights, self.reverse, x, plan.y, state))
+        return True
+
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
@@ -87,7 +97,7 @@ class CellStage(Stage):
         y = None if self.pools else batch.empty(x, self.width, self.dtype)
         done = Pass(
             program, self.weights, self.reverse, x, y, state, batch.lengths, flags, mask, keep
-        )
+        ).run()
         if y is None:
             y = np.concatenate(state[0], axis=1)[:, None]
         if not keep:

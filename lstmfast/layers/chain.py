@@ -48,7 +48,7 @@ def train(
     links: Sequence[Link], x: Array, states: States, batch: Batch, checkpoint: int | bool = False
 ) -> tuple[Array, ChainBackward]:
     """With `checkpoint`, backward recomputes windows of that many steps (about √time for True)."""
-    parts = []
+    parts: list[tuple[list[Link], ChainBackward]] = []
     for run, flow in _runs(links) if checkpoint else [([link], Flow.SAME_STEP) for link in links]:
         if flow in (Flow.FORWARD, Flow.REVERSE, Flow.BOTH) and x.shape[1]:
             size = checkpoint

@@ -5,12 +5,15 @@ from __future__ import annotations
 from .. import _rowwise
 from ..checks import Array, check_flag, check_number
 from .base import Layer
-from .stage import Arrays, Batch, Stage, StageBackward, StageState
+from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
 
 
 class DropoutStage(Stage):
     def __init__(self, rate: float, variational: bool) -> None:
         self.rate, self.variational, self.is_random = rate, variational, rate > 0
+
+    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
+        return True
 
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool

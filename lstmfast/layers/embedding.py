@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from .. import _rowwise
 from ..checks import Array, as_generator, check_count, check_dtype, check_number
 from .base import Layer, Seed
-from .stage import Arrays, Batch, Stage, StageBackward, StageState
+from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
 
 
 class EmbeddingStage(Stage):
@@ -19,6 +19,11 @@ class EmbeddingStage(Stage):
 
     def __init__(self, table: Array) -> None:
         self.table, self.width = table, table.shape[1]
+
+    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
+        plan.table = self.table
+        plan.x = plan.y = np.zeros((1, 1, self.width), self.table.dtype)
+        return True
 
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool

@@ -17,7 +17,7 @@ from ..checks import Array, as_generator, check_choice, check_count, check_dtype
 from ..config import BACKENDS, load_backend
 from .activations import ActivationSpec, Curve, check_activation
 from .base import Layer, Seed, Shapes
-from .stage import Arrays, Batch, Stage, StageBackward, StageState
+from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,6 +42,12 @@ def _compile_activation(curve: Curve, width: int, dtype: np.dtype[Any], isa: str
 class StatelessStage(Stage):
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
         raise NotImplementedError
+
+    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
+        x, weights = plan.y, self.weights_for(plan.y.shape[2], plan.y.dtype)
+        plan.y = np.zeros((1, 1, self.width or x.shape[2]), x.dtype)
+        plan.passes.append(Pass(weights.program, (weights,), (False,), x, plan.y, ()))
+        return True
 
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
@@ -73,7 +79,7 @@ class StatelessStage(Stage):
             None,
             None,
             keep,
-        )
+        ).run()
         if not keep:
             return y, None
 

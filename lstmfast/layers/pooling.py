@@ -9,6 +9,7 @@ import numpy as np
 from .. import _rowwise
 from ..checks import Array, check_choice
 from .base import Layer
+from .dropout import DropoutStage
 from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
 
 
@@ -73,6 +74,10 @@ class MaxStage(PickingStage):
 class LastStage(PickingStage):
     def __init__(self, direction: str) -> None:
         self.direction = direction
+
+    def for_streams(self) -> Stage:
+        # Each step in turn is the last one.
+        return DropoutStage(0, False) if self.direction == "forward" else super().for_streams()
 
     def pick(self, x: Array, lengths: Array) -> tuple[Array, Array]:
         width = x.shape[2]

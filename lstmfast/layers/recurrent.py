@@ -249,7 +249,7 @@ class LSTM(Recurrent):
     layer_norm: True normalises the input's sums, the recurrent sums and c; "recurrent" only the
         recurrent sums.
     cell_clip: clamps c to ± this.
-    gate_activation, activation, output_activation: of i, f and o; of g; and of c (as g's by default).
+    gate_activation, activation, output_activation: of i, f and o; of g; of c (by default g's).
 
     >>> y, (h, c) = LSTM(3, 8, num_layers=2)(np.zeros((4, 10, 3)))
     >>> y.shape, h.shape

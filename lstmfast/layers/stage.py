@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._engine import Pass
 from ..checks import Array
 
 Arrays: TypeAlias = dict[str, Array]
@@ -69,6 +70,17 @@ class Batch:
         return (self.key + position * 0x9E3779B97F4A7C15) % 2**64
 
 
+@dataclasses.dataclass(slots=True)
+class StepPlan:
+    """A stream's step so far: passes that lead from the (1, 1, features) array `x` to `y`."""
+
+    x: Array
+    y: Array
+    passes: list[Pass] = dataclasses.field(default_factory=list)
+    # The embedding whose rows are copied to `x`.
+    table: Array | None = None
+
+
 class Stage:
     flow = Flow.SAME_STEP
     # Whether the output has one step for the whole sequence.
@@ -81,9 +93,22 @@ class Stage:
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
-        """The output and, with `keep`, its backward, which holds on to neither `x` nor the output."""
+        """The output and, with `keep`, its backward, which relies on neither `x` nor the output."""
         raise NotImplementedError
 
     def directions(self) -> list[Stage]:
         """A stage for each direction, where the flow is both ways."""
         raise NotImplementedError
+
+    def for_streams(self) -> Stage:
+        """The stage that a stream runs in place of this one."""
+        if self.flow in (Flow.REVERSE, Flow.BOTH):
+            kind = "bidirectional" if self.flow == Flow.BOTH else "reverse"
+            raise ValueError(f"a {kind} model cannot stream: its outputs depend on future steps")
+        if self.flow == Flow.ALL_STEPS:
+            raise ValueError("this model cannot stream: it pools or reorders a whole sequence")
+        return self
+
+    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
+        """Add this stage to a stream's compiled step, or return False if it has no such form."""
+        return False

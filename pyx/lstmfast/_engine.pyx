@@ -5,7 +5,6 @@ Sequences are (batch, time, features) with any strides on the first two axes. A 
 """
 
 from libc.stdlib cimport qsort
-from libc.string cimport memset
 
 from kernels cimport lf_matrix, lf_sequences
 
@@ -26,8 +25,6 @@ import threading
 
 import numpy as np
 
-# Below this, handing the GIL over costs other threads more than it gives them.
-cdef double CYCLES_WORTH_RELEASING = 20e3
 cdef double CYCLES_WORTH_INTERRUPTING = 20e6
 
 
@@ -52,14 +49,18 @@ cdef bint is_interrupted(void *caller) noexcept with gil:
     return False
 
 
-cdef Block execute(Job *job, Backend backend):
-    """Returns the scratch, which holds a backward job's totals."""
+cdef Block take_scratch(Job *job):
     cdef Py_ssize_t barrier_bytes = job.plan.threads * sizeof(lf_barrier)
     cdef Block scratch = take_block(barrier_bytes + lay_out_scratch(job))
-    cdef Interruption interruption = None
     job.barriers, job.scratch = <lf_barrier *>scratch.data, scratch.data + barrier_bytes
-    memset(job.barriers, 0, barrier_bytes)
     job.interrupted, job.next_poll, job.cancelled = NULL, 0, False
+    return scratch
+
+
+cdef Block execute(Job *job, Backend backend):
+    """Returns the scratch, which holds a backward job's totals."""
+    cdef Block scratch = take_scratch(job)
+    cdef Interruption interruption = None
     if job.plan.cycles > CYCLES_WORTH_INTERRUPTING:
         if threading.current_thread() is threading.main_thread():
             interruption = Interruption()
@@ -106,22 +107,17 @@ cdef void add_up_lanes(void *argument, Py_ssize_t first, Py_ssize_t last) noexce
 
 
 cdef class Pass:
-    """Runs when it is made. With `keep`, it holds what `backward` and `read` need.
+    """Planned when it is made. With `keep`, `run` leaves what `backward` and `read` need.
 
     `weights` and `reverse` have an entry per direction, and `y`, which may be None, has the
     directions side by side. `resets` is (directions, batch, time, 1), and `dropout_mask` is shaped
     like a state.
     """
 
-    cdef Job job
-    cdef Program program
-    cdef tuple weights
-    cdef Block schedule, tape
-    cdef Py_ssize_t batch, rows
-
     def __cinit__(
         self, Program program not None, tuple weights not None, tuple reverse not None, x, y,
-        states, const Py_ssize_t[::1] lengths, resets, dropout_mask, bint keep,
+        tuple states, const Py_ssize_t[::1] lengths=None, resets=None, dropout_mask=None,
+        bint keep=False,
     ):
         cdef Graph *graph = &program.graph
         cdef Job *job = &self.job
@@ -152,7 +148,15 @@ cdef class Pass:
         job.multiply, job.by_strips = packed.backend.multiply, packed.backend.by_strips
         self.bind(job, y, states)
         self.plan(lengths, keep)
-        execute(job, packed.backend)
+        self.backend, self.arrays = packed.backend, (x, y, states, resets, dropout_mask)
+
+    def run(self):
+        if self.arrays is None:
+            raise ValueError("a pass runs once")
+        arrays, self.arrays = self.arrays, None
+        execute(&self.job, self.backend)
+        del arrays
+        return self
 
     cdef lf_sequences view(self, array, int field, int copies) except *:
         cdef Graph *graph = &self.program.graph
@@ -254,7 +258,7 @@ cdef class Pass:
         cdef Job job = self.job
         cdef PackedWeights packed
         cdef int number
-        if self.tape is None or dy is None and job.graph.state_count == 0:
+        if self.tape is None or self.arrays or dy is None and job.graph.state_count == 0:
             raise ValueError("backward needs a kept pass and a gradient")
         job.backward, job.weight_gradients = True, weight_gradients
         self.bind(&job, dy, dstates)
@@ -267,7 +271,7 @@ cdef class Pass:
                 lf_sequences(NULL, 0, 0) if dx is None
                 else self.view(targets[number], job.graph.input, 1)
             )
-        cdef Block scratch = execute(&job, packed.backend)
+        cdef Block scratch = execute(&job, self.backend)
         if targets[1] is not None:
             with np.errstate(all="ignore"):
                 np.add(dx, targets[1], out=dx)

@@ -62,6 +62,7 @@ cdef struct Job:
 cdef Py_ssize_t lay_out_tape(const Graph *graph, const Group *group, Py_ssize_t *at) noexcept nogil
 cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil
 cdef lf_strips gradient_totals(const Job *job, int lane, int parameter) noexcept nogil
+cdef void run_alone(Job *job) noexcept nogil
 cdef void run_job(Job *job) noexcept nogil
 cdef void read_tape(
     Job *job, int direction, int field, Py_ssize_t gate, lf_sequences target

@@ -100,6 +100,8 @@ cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
                 job.gradient_offsets[index] = reserve_rows(
                     &end, field, field.gradient_stride, rows, sequences
                 )
+            elif field.kind == VECTOR:
+                job.gradient_offsets[index] = reserve(&end, field.stride)
             elif field.kind == PREVIOUS:
                 job.value_offsets[index] = reserve(&end, rows * field.stride)
         elif field.kind in (STEP, STATE, SEQUENCE) and not (has_tape and field.kept):
@@ -242,7 +244,7 @@ cdef void locate_fields(Worker *w) noexcept nogil:
         elif field.kind == VECTOR:
             value.data = w.direction.weights[field.link].data
             if job.backward:
-                gradient.data = w.scratch + job.total_offsets[field.link]
+                gradient.data = w.scratch + job.gradient_offsets[index]
         elif tape and field.kept:
             value = lf_rows(tape + taped_at[index], field.stride)
             if field.kind != SEQUENCE:
@@ -360,7 +362,7 @@ cdef inline void multiply_forward(
     p.right.data += strip * p.right.strip_stride
     p.start = columns_from(fields[product.start], strip * w.graph.vector_bytes)
     p.out = columns_from(fields[product.target], strip * w.graph.vector_bytes)
-    p.descending = descending
+    p.descending, p.start_last = descending, False
     w.job.multiply(w.graph.kernels, &p)
 
 
@@ -461,7 +463,7 @@ cdef inline void multiply_backward(
         rows_from(gradients[product.source], rows.first), vectors.first * w.graph.vector_bytes
     )
     p.start = p.out if adds else lf_rows(NULL, 0)
-    p.descending = descending
+    p.descending, p.start_last = descending, False
     w.job.multiply(w.graph.kernels, &p)
 
 
@@ -494,13 +496,13 @@ cdef inline void unwind_phase(
 
 
 cdef void copy_own_units(
-    Worker *w, const Field *field, lf_rows target, lf_rows source, Py_ssize_t rows
+    Worker *w, const Field *field, lf_rows target, lf_rows source, Py_ssize_t rows, bint add=False
 ) noexcept nogil:
     cdef Span own = own_vectors(w, field.vectors)
     cdef Py_ssize_t offset = own.first * field.gates * w.graph.vector_bytes
     w.graph.kernels.copy(
         columns_from(target, offset), columns_from(source, offset), rows,
-        (own.last - own.first) * field.gates * w.graph.kernels.lanes, False,
+        (own.last - own.first) * field.gates * w.graph.kernels.lanes, add,
     )
 
 
@@ -517,7 +519,9 @@ cdef void seed_gradients(Worker *w) noexcept nogil:
             move_own_units(
                 w, LOAD, index, w.chunk_gradients[index], w.direction.outputs, w.chunk.rows
             )
-        if field.gradient_starts_at_zero:
+        if field.kind == VECTOR:
+            copy_own_units(w, field, w.chunk_gradients[index], lf_rows(NULL, 0), 1)
+        elif field.gradient_starts_at_zero:
             lead = w.chunk.entering if field.kind == STATE else 0
             rows = lead if is_given else lead + w.chunk.rows
             copy_own_units(
@@ -571,7 +575,7 @@ cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcep
         source, gradient = w.chunk_values[product.source], w.chunk_gradients[product.target]
         totals = gradient_totals(w.job, w.lane, product.parameter)
         p.rows, p.depth = graph.fields[product.source].units, w.chunk.rows
-        p.strips, p.descending = (own.last - own.first) * gates, False
+        p.strips, p.descending, p.start_last = (own.last - own.first) * gates, False, True
         p.left, p.left_depth_stride = lf_rows(source.data, graph.kernels.itemsize), source.stride
         p.right = lf_strips(gradient.data + offset, gradient.stride, graph.vector_bytes)
         p.out = lf_rows(totals.data + offset, totals.depth_stride)
@@ -581,6 +585,18 @@ cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcep
             p.rows, p.left, p.left_depth_stride = 1, lf_rows(<char *>graph.kernels.one, 0), 0
             p.start = p.out = columns_from(w.chunk_gradients[product.start], offset)
             graph.kernels.multiply(&p)
+
+
+cdef void add_vector_gradients(Worker *w) noexcept nogil:
+    cdef const Field *field
+    cdef int index
+    for index in range(w.graph.field_count):
+        field = &w.graph.fields[index]
+        if field.kind == VECTOR:
+            copy_own_units(
+                w, field, lf_rows(gradient_totals(w.job, w.lane, field.link).data, 0),
+                w.chunk_gradients[index], 1, w.totals_started,
+            )
 
 
 cdef void store_input_gradient(Worker *w, int piece) noexcept nogil:
@@ -620,17 +636,8 @@ cdef void backward_chunk(Worker *w) noexcept nogil:
                 add_weight_gradients(w, &graph.phases[number], piece)
         if w.direction.inputs.data:
             store_input_gradient(w, piece)
+    add_vector_gradients(w)
     w.totals_started = True
-    meet_crew(w)
-
-
-cdef void clear_vector_totals(Worker *w) noexcept nogil:
-    cdef lf_strips totals
-    cdef int index
-    for index in range(w.graph.parameter_count if w.seat.member == 0 else 0):
-        if not w.graph.parameters[index].is_matrix:
-            totals = gradient_totals(w.job, w.lane, index)
-            memset(totals.data, 0, totals.depth_stride)
     meet_crew(w)
 
 
@@ -643,8 +650,6 @@ cdef void run_lane(Worker *w) noexcept nogil:
     w.direction = &job.directions[w.lane // job.plan.parts]
     w.scratch = job.scratch + w.lane * job.lane_bytes
     w.totals_started = False
-    if job.backward:
-        clear_vector_totals(w)
     for index in range(job.part_starts[part], job.part_starts[part + 1]):
         begin_group(w, &job.groups[index], job.backward)
         if job.backward:
@@ -678,7 +683,14 @@ cdef void run_member(void *argument, int member, int members) noexcept nogil:
         w.lane += crews
 
 
+cdef void run_alone(Job *job) noexcept nogil:
+    """For a thread that is already running a task."""
+    run_member(job, 0, 1)
+
+
 cdef void run_job(Job *job) noexcept nogil:
+    if job.plan.slices > 1:
+        memset(job.barriers, 0, job.plan.threads * sizeof(lf_barrier))
     run_team(run_member, job, job.plan.threads, job.plan.cycles * job.plan.threads)
 
 

@@ -1,0 +1,184 @@
+"""Feeding a model one step at a time, with a state for each client."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .._stream import Stepper, StreamCore, advance_together
+from ..checks import Array, as_floats, as_integers
+from . import chain
+from .stage import Batch, StageState, StepPlan
+
+if TYPE_CHECKING:
+    from .base import Layer, State
+
+
+class Bound(NamedTuple):
+    """A model's stages for one set of weights: as it runs them, and as streams do."""
+
+    own: list[chain.Link]
+    links: list[chain.Link]
+    # Where each stage's state arrays lie in a stream's flat state.
+    spans: list[list[slice]]
+
+    def states(self, flat: Array) -> list[StageState]:
+        """The stages' views of (streams, state) rows."""
+        return [tuple([flat[None, :, span] for span in spans]) for spans in self.spans]
+
+
+class Stream(StreamCore):
+    """One client's way through a model, which itself holds no state. Made by `model.stream()`.
+
+    It uses the model's weights as they are at each call. A second thread that enters while one is
+    inside gets a RuntimeError. A model that gives only its last step gives here, at each step, what
+    it would give if the sequence ended there.
+
+    >>> from lstmfast import LSTM
+    >>> stream = LSTM(3, 8).stream()
+    >>> stream.step([0.5, 0.0, 1.0]).shape, stream.run(np.ones((10, 3))).shape
+    ((8,), (10, 8))
+    """
+
+    __slots__ = ("__weakref__", "model")
+
+    def __init__(self, model: Layer, state: State = None) -> None:
+        if model.dtype is None:
+            raise ValueError("a stream needs a model with weights, to fix its width and dtype")
+        self.model = model
+        super().__init__(model._steppers, self._flatten(state))
+        self._current()
+
+    @property
+    def state(self) -> State:
+        """A copy of the state, shaped as the model's for one sequence. Assign to restore one."""
+        state, parts = self.model._own_state("state", None, 1, True)
+        with self:
+            for own, stored in zip(
+                parts, self._current().states(self._flat_state[None]), strict=True
+            ):
+                for part, values in zip(own, stored, strict=True):
+                    part[...] = values
+        return state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        flat = self._flatten(state)
+        with self:
+            self._flat_state[...] = flat
+
+    def reset(self) -> None:
+        """Go back to a zero state."""
+        with self:
+            self._flat_state.fill(0)
+
+    def run(self, chunk: Any) -> Array:
+        """Advance by (time, features) inputs or (time,) token ids, and return (time, outputs)."""
+        x = self._clean("chunk", chunk, ("time",))
+        return _advance([self], x[None])[0]
+
+    def copy(self) -> Stream:
+        """A stream that goes on from the same state, on the same model."""
+        return Stream(self.model, self.state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self.model, self.state)
+
+    def _flatten(self, state: State) -> Array:
+        parts = self.model._own_state("state", state, 1, True)[1]
+        rows = [part[0, 0] for own in parts for part in own]
+        return np.concatenate(rows) if rows else np.empty(0, self.model.dtype)
+
+    def _clean(self, name: str, value: Any, axes: tuple[int | str, ...]) -> Array:
+        """`axes` are those before the features; a name stands for any length."""
+        if self.model.takes_tokens:
+            array = as_integers(name, value)
+        else:
+            array, axes = (
+                as_floats(name, value, self.model.dtype),
+                (*axes, self.model.input_size or 0),
+            )
+        if array.ndim != len(axes) or any(
+            isinstance(wanted, int) and wanted != found
+            for wanted, found in zip(axes, array.shape, strict=True)
+        ):
+            expected = str(axes).replace("'", "")
+            raise ValueError(f"{name} must have shape {expected}, got {array.shape}")
+        return array
+
+    def _clean_step(self, x: Any) -> Any:
+        clean = self._clean("x", x, ())
+        if not self.model.takes_tokens:
+            return clean
+        # The embedding words the error for an id that it lacks.
+        chain.infer(self._current().links[:1], clean[None, None], [()], Batch())
+        return int(clean)
+
+    def _step_in_general(self, x: Any, out: Any) -> Array:
+        """For an `out` with strides, and for models with a stage that has no planned step."""
+        x, bound = self._clean("x", x, ()), self._current()
+        shape, dtype = (self.model.output_size,), self.model.dtype
+        if out is None:
+            out = np.empty(self.model.output_size or 0, dtype)
+        elif not isinstance(out, np.ndarray):
+            raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
+        elif (out.shape, out.dtype, out.flags.writeable) != (shape, dtype, True):
+            came = f"{'' if out.flags.writeable else 'read-only '}{out.dtype} of shape {out.shape}"
+            raise ValueError(f"out must be writable {dtype} of shape {shape}, got {came}")
+        flat = self._flat_state[None].copy()
+        out[...] = chain.infer(bound.links, x[None, None], bound.states(flat), Batch())[0, 0]
+        self._flat_state[...] = flat[0]
+        result: Array = out
+        return result
+
+    def _refresh(self) -> None:
+        own, bound = self.model._links(), self._steppers.bound
+        if bound is not None and bound.own == own:
+            return
+        links = [(position, stage.for_streams()) for position, stage in own]
+        spans: list[list[slice]] = []
+        end = 0
+        for parts in self.model._own_state("state", None, 1, True)[1]:
+            spans.append([slice(end, end := end + part.shape[2]) for part in parts])
+        self._steppers.bound = Bound(own, links, spans)
+        self._steppers.discard()
+
+    def _new_stepper(self) -> Stepper | None:
+        bound, state = self._current(), np.zeros_like(self._flat_state)
+        x = np.zeros((1, 1, self.model.input_size or 0), self.model.dtype)
+        plan = StepPlan(x, x)
+        for (_, stage), own in zip(bound.links, bound.states(state[None]), strict=True):
+            if not stage.plan_step(plan, own):
+                return None
+        return Stepper(plan.table, plan.x[0, 0], state, plan.y[0, 0], plan.passes)
+
+
+def step_many(streams: Iterable[Stream], X: Any) -> Array:
+    """Advance streams of one model by a step each, in one batched call.
+
+    `X` is (streams, features), or (streams,) token ids, and the result is (streams, outputs). On an
+    error, no stream has moved.
+
+    >>> from lstmfast import GRU
+    >>> model = GRU(3, 8)
+    >>> step_many([model.stream(), model.stream()], np.ones((2, 3))).shape
+    (2, 8)
+    """
+    streams = list(streams)
+    if not streams:
+        if len(X):
+            raise ValueError(f"X must have a row for each of the 0 streams, got {len(X)}")
+        return np.empty((0, 0), np.float32)
+    if not isinstance(streams[0], Stream):
+        raise TypeError(f"streams[0] must be a stream, got {streams[0]!r:.60}")
+    return _advance(streams, streams[0]._clean("X", X, (len(streams),))[:, None])[:, 0]
+
+
+def _advance(streams: list[Stream], x: Array) -> Array:
+    bound, own = streams[0]._current(), streams[0]._flat_state
+    flat = np.empty((len(streams), len(own)), own.dtype)
+    return advance_together(
+        streams, flat, lambda: chain.infer(bound.links, x, bound.states(flat), Batch())
+    )
