@@ -62,8 +62,12 @@ class Case:
 
     @property
     def is_step(self) -> bool:
-        """A streaming step takes a state and gives the next; longer calls start from zeros."""
+        """A single step takes a state and gives the next; longer calls start from zeros."""
         return self.shape.time == 1 and self.mode == "inference"
+
+    @property
+    def is_stream(self) -> bool:
+        return self.is_step and self.shape.batch == 1 and not self.bidirectional
 
     @property
     def is_random(self) -> bool:

@@ -47,8 +47,8 @@ def _blas(mode: str, name: str) -> list[Regime]:
 
 REGIMES = [
     Regime(
-        "one step, hidden ≤ 128",
-        lambda c: _is(c, "inference") and c.is_step and c.shape.hidden <= 128,
+        "one streaming step, hidden ≤ 128",
+        lambda c: _is(c, "inference") and c.is_stream and c.shape.hidden <= 128,
         10,
         4,
     ),

@@ -52,16 +52,25 @@ def recurrent_layer(case: Case) -> Any:
     return layer
 
 
+def _step(case: Case, layer: Any, data: Arrays) -> Variant:
+    def results(state: Any) -> Arrays:
+        parts = zip(STATES[case.cell], state if case.cell == "lstm" else [state], strict=True)
+        return {name: part.reshape(data[name].shape) for name, part in parts}
+
+    x, parts = data["x"], [data[name] for name in STATES[case.cell]]
+    if case.is_stream:
+        parts = [part[:, 0] for part in parts]
+    state = tuple(parts) if case.cell == "lstm" else parts[0]
+    if not case.is_stream:
+        return Variant(partial(layer, x, state), lambda out: results(out[1]))
+    stream = layer.stream(state)
+    return Variant(partial(stream.step, x[0, 0]), lambda _: results(stream.state))
+
+
 def _inference(case: Case, layer: Any, data: Arrays) -> Variant:
-    if not case.is_step:
-        return Variant(partial(layer, data["x"], None, case.lengths()), lambda out: {"y": out[0]})
-
-    def results(output: Any) -> Arrays:
-        parts = output[1] if case.cell == "lstm" else [output[1]]
-        return dict(zip(STATES[case.cell], parts, strict=True))
-
-    state = (data["h"], data["c"]) if case.cell == "lstm" else data["h"]
-    return Variant(partial(layer, data["x"], state), results)
+    if case.is_step:
+        return _step(case, layer, data)
+    return Variant(partial(layer, data["x"], None, case.lengths()), lambda out: {"y": out[0]})
 
 
 def _train(case: Case, layer: Any, data: Arrays) -> Variant:
