@@ -1,0 +1,292 @@
+"""What host programs do around lstmfast. `processes` runs each in a fresh interpreter.
+
+Libraries are imported inside the functions, as the order of imports and forks is under test.
+"""
+
+import importlib
+import itertools
+import json
+import os
+import pickle
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+X = np.random.default_rng(0).standard_normal((16, 20, 24), dtype=np.float32)
+HANG_SECONDS = 20
+
+
+def thread_count():
+    return len(os.listdir("/proc/self/task"))
+
+
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+def blas_limits():
+    from threadpoolctl import threadpool_info
+
+    return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+
+
+def in_child(function):
+    """Fork, and raise unless the child finishes the function."""
+    if (child := os.fork()) == 0:
+        signal.alarm(HANG_SECONDS)
+        try:
+            function()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status == 0, "the child hung" if status == -signal.SIGALRM else f"status {status}"
+
+
+def use_lstmfast():
+    """Inference and training on a team, split both ways, against the calling thread alone."""
+    import lstmfast as lf
+    from lstmfast import _runtime
+
+    model = lf.LSTM(24, 64, seed=0)
+
+    def results(threads, split):
+        lf.set_num_threads(threads)
+        _runtime.force_split(split)
+        y, _, backward = model.forward(X)
+        return np.concatenate([model(X)[0], backward(y)[0]], axis=2)
+
+    for split in ("rows", "units"):
+        np.testing.assert_allclose(results(2, split), results(1, None), atol=1e-5)
+
+
+def use_lstmfast_on_a_new_team():
+    """On a busy machine calls go without a team for a while, and those would prove nothing."""
+    from lstmfast import _runtime
+
+    before = thread_count()
+    use_lstmfast()
+    while _runtime.HAS_OPENMP and thread_count() == before:
+        use_lstmfast()
+
+
+def use_torch():
+    import torch
+
+    torch.set_num_threads(2)
+    assert torch.ones(2**20).exp().log().mean().item() > 0.99
+
+
+def use_sklearn():
+    from sklearn.cluster import KMeans
+
+    points = np.repeat([[0.0], [1.0]], 2000, axis=0)
+    assert KMeans(2, n_init=1, random_state=0).fit(points).inertia_ == 0
+
+
+def use_libgomp():
+    """As a library does that shares the system's OpenMP runtime with us."""
+    import ctypes
+
+    members = []
+    body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(members.append)
+    ctypes.CDLL("libgomp.so.1").GOMP_parallel(body, None, 2, 0)
+    assert len(members) == 2
+
+
+def in_order(*steps):
+    """Each step is "import NAME" or the NAME of a `use_` function. "fork" uses ours in a child."""
+    for step in steps:
+        if step == "fork":
+            assert thread_count() > 1, "there is no pool for the child to inherit"
+            in_child(use_lstmfast_on_a_new_team)
+        elif step.startswith("import "):
+            importlib.import_module(step.removeprefix("import "))
+        else:
+            globals()[f"use_{step}"]()
+
+
+def fork_a_loaded_model(backend):
+    """As gunicorn --preload does, and then as a worker's own pool of processes does."""
+    from support import engine
+
+    import lstmfast as lf
+
+    model = lf.LSTM(24, 64, backend=backend, seed=0)
+
+    def work():
+        np.testing.assert_allclose(model(X)[0], expected, atol=1e-5)
+        if thread_count() == 1 and lf.get_config()["openmp"]:
+            time.sleep(0.01)  # The machine was too busy for a team.
+            work()
+
+    with engine(threads=2, split="units"):
+        expected = model(X)[0]
+        work()
+        in_child(lambda: (work(), in_child(work), work()))
+        work()
+
+
+def fork_among_busy_threads(backend):
+    from support import engine
+
+    import lstmfast as lf
+
+    model = lf.Sequential(lf.LSTM(24, 64, backend=backend, seed=0), lf.Dense(64, 4, seed=0))
+    weights, expected, stop = model.parameters(), model(X)[0], threading.Event()
+
+    def repeat(function, *arguments):
+        while not stop.is_set():
+            function(*arguments)
+
+    def child():
+        assert blas_limits() == limits
+        model.load_parameters(weights)
+        np.testing.assert_allclose(model(X)[0], expected, atol=1e-5)
+        assert blas_limits() == limits
+
+    sys.setswitchinterval(1e-4)
+    with engine(threads=2, split="units"):
+        limits = blas_limits()
+        for work in [(model, X), (model.forward, X), (model.load_parameters, weights)]:
+            threading.Thread(target=repeat, args=work, daemon=True).start()
+        for _ in range(12):
+            time.sleep(0.002)
+            in_child(child)
+        stop.set()
+
+
+def print_default_threads(cores=None):
+    if cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    import lstmfast as lf
+
+    print(lf.get_num_threads())
+
+
+def print_growth_over_threads(backend):
+    """Megabytes and threads that are left after 1,000 threads have each made a call."""
+    from support import engine
+
+    import lstmfast as lf
+
+    model = lf.LSTM(24, 32, backend=backend)
+
+    def after(count):
+        for _ in range(count):
+            thread = threading.Thread(target=model, args=(X[:4, :3],))
+            thread.start()
+            thread.join()
+        time.sleep(0.05)  # A team outlives the join of the thread that led it.
+        return np.array([resident_megabytes(), thread_count()])
+
+    with engine(threads=2, split="rows"):
+        before = after(100)
+        print(*after(1000) - before)
+
+
+def print_growth_over_shapes(backend):
+    import lstmfast as lf
+
+    model = lf.Sequential(lf.GRU(2, 4, backend=backend), lf.Dense(4, 1, backend=backend))
+    x = np.ones((100, 100, 2), np.float32)
+    model(x)
+    before = resident_megabytes()
+    for index in np.random.default_rng(0).permutation(10_000):
+        model(x[: 1 + index // 100, : 1 + index % 100])
+    print(resident_megabytes() - before)
+
+
+def print_growth_after_a_huge_request(training):
+    import lstmfast as lf
+
+    model = lf.Sequential(lf.RNN(2, 16, 3, bidirectional=True), lf.Dense(32, 32), lf.MeanPool())
+
+    def request(batch, steps):
+        x = np.ones((batch, steps, 2), np.float32)
+        if training:
+            y, _, backward = model.forward(x)
+            backward(y)
+        else:
+            model(x)
+
+    request(2, 10)
+    before = resident_megabytes()
+    request(100, 4000)
+    print(resident_megabytes() - before)
+
+
+def interrupt_a_long_call(backend, split):
+    """The call would take hours, so only an interrupt inside it lets this end."""
+    from support import engine
+
+    import lstmfast as lf
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model = lf.LSTM(24, 256, return_sequences=False, backend=backend)
+    expected = model(X)[0]
+    endless = np.broadcast_to(X[:, :1], (16, 10**8, 24))
+    with engine(threads=2 if split else 1, split=split):
+        limits = blas_limits()
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            model(endless)
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+        np.testing.assert_allclose(model(X)[0], expected, atol=1e-5)
+    assert blas_limits() == limits
+
+
+def interrupt_a_long_call_in_a_child(backend, split):
+    importlib.import_module("lstmfast")
+    in_child(lambda: interrupt_a_long_call(backend, split))
+
+
+def print_modules_after_a_prediction(path):
+    import lstmfast as lf
+
+    lf.load(path, backend="packed")(X)
+    print(*sys.modules)
+
+
+def print_resumed_outputs(folder, state, x):
+    """From a model's file and a state as JSON, and from a pickled stream."""
+    import lstmfast as lf
+
+    restored = lf.load(f"{folder}/model").stream(json.loads(state))
+    unpickled = pickle.loads(Path(folder, "stream").read_bytes())
+    print(json.dumps([stream.run(x).tolist() for stream in (restored, unpickled)]))
+
+
+def constant_model(value):
+    import lstmfast as lf
+
+    return lf.Embedding(1000, 250, parameters={"weight": np.full((1000, 250), value)})
+
+
+def save_for_ever(path):
+    import lstmfast as lf
+
+    for count in itertools.count(1):
+        lf.save(constant_model(count), path)
+        print(count, flush=True)
+
+
+def save_to_a_full_disk(path, fatal):
+    """Past its file size limit a process is killed inside the write, or else the write fails."""
+    import lstmfast as lf
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL if fatal else signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    try:
+        lf.save(constant_model(1), path)
+    except OSError as error:
+        print(error)
