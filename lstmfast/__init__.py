@@ -22,6 +22,7 @@ from .layers import (
 from .optimizers import SGD, Adam
 from .storage import load, save
 from .threads import get_num_threads, set_num_threads
+from .training import Callback, EarlyStopping, Minibatch, ReduceOnPlateau, evaluate, fit
 
 __all__ = [
     "GRU",
@@ -30,16 +31,22 @@ __all__ = [
     "SGD",
     "Activation",
     "Adam",
+    "Callback",
     "Dense",
     "Dropout",
+    "EarlyStopping",
     "Embedding",
     "LastPool",
     "Layer",
     "MaxPool",
     "MeanPool",
+    "Minibatch",
+    "ReduceOnPlateau",
     "Sequential",
     "Stream",
     "__version__",
+    "evaluate",
+    "fit",
     "from_torch",
     "get_config",
     "get_num_threads",

@@ -114,9 +114,10 @@ class Optimizer:
         return {"lr": self.lr, **self._config, **{name: getattr(self, name) for name in shared}}
 
     def state(self) -> dict[str, Any]:
-        """A copy of all that stepping changes, besides the weights, as plain values and arrays."""
+        """A copy of all that training changes, besides the weights, as plain values and arrays."""
         return {
             "steps": self.steps,
+            "lr": None if callable(self.lr) else self.lr,
             "lr_scale": self.lr_scale,
             "counts": dict(self._counts),
             "moments": {name: self._moments[name].copy() for name in self._counts},
@@ -133,6 +134,8 @@ class Optimizer:
         self.steps, self.lr_scale = int(state["steps"]), float(state["lr_scale"])
         self._moments = {name: array.copy() for name, array in moments.items()}
         self._counts = counts
+        if state["lr"] is not None:
+            self.lr = state["lr"]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Unpickled arrays can be read-only maps of a file, and these are written in place.

@@ -1,0 +1,239 @@
+"""`fit` and `evaluate`: from their arguments to the parts of the loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..checks import check_count, check_flag
+from ..layers import Layer, Sequential
+from ..layers.base import Seed
+from ..optimizers import Adam, Optimizer
+from .callbacks import Callback, EachEpoch
+from .checkpoints import Checkpoints
+from .loop import History, Position, Run
+from .objective import Loss, Objective
+from .progress import ProgressBar
+from .samples import Minibatch, Samples, as_minibatch
+from .sources import ArraySource, IterableSource, Source
+from .sweep import Sweep
+
+BATCH_SIZE = 32
+
+
+def fit(
+    model: Layer,
+    x: Any,
+    y: Any = None,
+    *,
+    loss: Loss = "mse",
+    optimizer: Optimizer | None = None,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    lengths: Any = None,
+    sample_weight: Any = None,
+    resets: Any = None,
+    validation_data: Any = None,
+    shuffle: bool | None = None,
+    bucket: bool = False,
+    steps_per_epoch: int | None = None,
+    seed: Seed = None,
+    frozen: Any = (),
+    truncate: int | None = None,
+    stateful: bool = False,
+    checkpoint: bool | int = False,
+    callbacks: Iterable[Callback | Callable[[Run, dict[str, float]], object]] = (),
+    checkpoint_path: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    progress: bool = True,
+) -> History:
+    """Train `model` in place. Returns "loss", "val_loss", "lr" and "seconds", a list by epoch each.
+
+    x: (samples, time, features), with the first two swapped for a time-major model, or a list of
+        (time, features) sequences. Without `y`: an iterable of batches, or a function that returns
+        one (given the epoch's number, if it takes an argument). A batch is (x, y), (x, y, lengths),
+        a `Minibatch` or a dict of its fields.
+    y: a target for each step, laid out like x, or for each sample if the model pools.
+    loss: a name from `lstmfast.losses`, or a function like those.
+    optimizer: `Adam(model)` by default.
+    batch_size: 32 by default.
+    sample_weight: one for each sample, or for each target.
+    validation_data: all its samples in one of the forms of a batch, or an iterable of batches.
+    shuffle: on by default, unless `stateful`.
+    bucket: puts sequences of similar length in the same batch.
+    steps_per_epoch: the most batches in an epoch. An iterator then goes on where it left off.
+    seed: of the shuffling and the dropout.
+    frozen: layers, their indices, or names of parameters, that are not to be trained.
+    truncate: update after each window of this many steps, and carry the state to the next. A model
+        that pools or runs in reverse gets one update a batch, with the gradient cut at the windows.
+    stateful: each row of a batch starts from the state in which that row of the last batch ended.
+    checkpoint: recompute activations in backward to save memory, as in `Layer.forward`.
+    callbacks: `Callback` objects, or functions of (run, logs) to call after each epoch.
+    checkpoint_path: a file to resume from if it exists, and to save the run to after each epoch and
+        each `checkpoint_every` updates.
+
+    A loss or gradient that is not finite raises FloatingPointError before it reaches the weights.
+    After that or a KeyboardInterrupt, the model holds the weights of the last whole update.
+
+    >>> from lstmfast import GRU, Dense
+    >>> model = Sequential(GRU(1, 8, return_sequences=False, seed=0), Dense(8, 1, seed=0))
+    >>> x = np.random.default_rng(0).standard_normal((256, 10, 1))
+    >>> history = fit(model, x, x.mean(axis=1), epochs=5, seed=0, progress=False)
+    >>> history["loss"][-1] < history["loss"][0]
+    True
+    """
+    sweep = _sweep(model, loss, truncate, stateful)
+    epochs = check_count("epochs", epochs, 0)
+    if stateful and (shuffle or bucket):
+        raise ValueError("stateful needs the batches in order, so shuffle and bucket must be off")
+    if checkpoint_every is not None and checkpoint_path is None:
+        raise ValueError("checkpoint_every needs a checkpoint_path")
+    if not isinstance(checkpoint, bool | int | np.integer):
+        raise TypeError(
+            f"checkpoint must be a flag or a number of steps to recompute, got {checkpoint!r}; "
+            "a file to resume from goes in checkpoint_path"
+        )
+    if y is not None and shuffle is None:
+        shuffle = not stateful
+    source = _source(
+        model, Minibatch(x, y, lengths, sample_weight, resets), batch_size, shuffle, bucket,
+        _optional_count("steps_per_epoch", steps_per_epoch), epochs,
+    )  # fmt: skip
+    bar = ProgressBar()
+    run = Run(
+        _optimizer(model, optimizer),
+        sweep,
+        source,
+        _validation(model, validation_data, batch_size, epochs),
+        epochs,
+        _frozen_names(model, frozen),
+        checkpoint,
+        [*_callbacks(callbacks), *([bar] if check_flag("progress", progress) else [])],
+        Position(int(np.random.default_rng(seed).integers(2**63))),
+    )
+    for callback in run.callbacks:
+        callback.on_start(run)
+    checkpoints = None
+    if checkpoint_path is not None:
+        every = _optional_count("checkpoint_every", checkpoint_every)
+        checkpoints = Checkpoints(run, checkpoint_path, every, seed)
+        checkpoints.resume()
+    try:
+        run.train(checkpoints.save if checkpoints else lambda _: None)
+    finally:
+        bar.close()
+    return run.history
+
+
+def evaluate(
+    model: Layer,
+    x: Any,
+    y: Any = None,
+    *,
+    loss: Loss = "mse",
+    batch_size: int | None = None,
+    lengths: Any = None,
+    sample_weight: Any = None,
+    resets: Any = None,
+    truncate: int | None = None,
+    stateful: bool = False,
+) -> float:
+    """The mean loss over all the data, without dropout. The arguments are those of `fit`.
+
+    >>> from lstmfast import Dense
+    >>> evaluate(Dense(1, 1, bias=False), [[0.0], [0.0]], [[1.0], [3.0]])
+    5.0
+    """
+    sweep = _sweep(model, loss, truncate, stateful)
+    return sweep.measure(
+        _source(model, Minibatch(x, y, lengths, sample_weight, resets), batch_size)
+    )
+
+
+def _optional_count(name: str, value: int | None) -> int | None:
+    return None if value is None else check_count(name, value)
+
+
+def _sweep(model: Layer, loss: Loss, truncate: int | None, stateful: bool) -> Sweep:
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    truncate = _optional_count("truncate", truncate)
+    return Sweep(model, Objective(model, loss), truncate, check_flag("stateful", stateful))
+
+
+def _source(
+    model: Layer,
+    data: Minibatch,
+    batch_size: int | None,
+    shuffle: bool | None = None,
+    bucket: bool = False,
+    limit: int | None = None,
+    epochs: int = 1,
+    prefix: str = "",
+) -> Source:
+    shuffle = shuffle is not None and check_flag("shuffle", shuffle)
+    bucket = check_flag("bucket", bucket)
+    if data.y is not None:
+        size = _optional_count("batch_size", batch_size) or BATCH_SIZE
+        return ArraySource(Samples(model, data, prefix), size, shuffle, bucket, limit)
+    source = IterableSource(model, "x", data.x, limit, epochs)
+    options = {"batch_size": batch_size, "shuffle": shuffle or None, "bucket": bucket or None}
+    for name, value in (data._asdict() | options).items():
+        if name != "x" and value is not None:
+            raise ValueError(f"{name} applies to arrays x and y, not to ready-made batches")
+    return source
+
+
+def _validation(model: Layer, data: Any, batch_size: int | None, epochs: int) -> Source | None:
+    if data is None:
+        return None
+    if not isinstance(data, tuple | Mapping):
+        return IterableSource(model, "validation_data", data, None, epochs)
+    arrays = as_minibatch("validation_data", data)
+    return _source(model, arrays, batch_size, prefix="validation_data's ")
+
+
+def _optimizer(model: Layer, optimizer: Optimizer | None) -> Optimizer:
+    if optimizer is None:
+        return Adam(model)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be like Adam(model) or SGD(model), got {optimizer!r:.80}")
+    if optimizer.model is not model:
+        raise ValueError("optimizer is bound to another model; make one for this model")
+    return optimizer
+
+
+def _callbacks(given: Any) -> list[Callback]:
+    callbacks = []
+    for item in given if isinstance(given, Iterable) else [given]:
+        if isinstance(item, type) or not (isinstance(item, Callback) or callable(item)):
+            raise TypeError(f"callbacks must be Callback objects or functions, got {item!r:.80}")
+        callbacks.append(item if isinstance(item, Callback) else EachEpoch(item))
+    return callbacks
+
+
+def _frozen_names(model: Layer, frozen: Any) -> frozenset[str]:
+    names = list(model.parameters())
+    chosen: set[str] = set()
+    for item in [frozen] if isinstance(frozen, str | int | Layer) else frozen:
+        if isinstance(item, int | np.integer) and isinstance(model, Sequential):
+            item = model[check_count("frozen", item, -len(model), len(model) - 1)]
+        if isinstance(item, Layer):
+            leaves = [leaf for _, leaf in item._leaves()]
+            prefixes = tuple(prefix for prefix, leaf in model._leaves() if leaf in leaves)
+            found = [name for name in names if name.startswith(prefixes)]
+        else:
+            prefixes = ()
+            found = [name for name in names if f"{name}.".startswith(f"{item}.")]
+        if not (found or prefixes):
+            raise ValueError(
+                f"frozen must hold layers of the model, their indices, or names from {names}, "
+                f"got {item!r:.80}"
+            )
+        chosen.update(found)
+    if len(chosen) == len(names):
+        raise ValueError("frozen must leave something to train, got every parameter")
+    return frozenset(chosen)

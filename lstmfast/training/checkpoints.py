@@ -1,0 +1,103 @@
+"""A run's whole state in a file, and the check that a file belongs to this run."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..checks import Array
+from ..storage import read_file, write_file
+from .loop import Run
+from .sweep import Cursor
+
+KIND = "training checkpoint"
+
+
+class Checkpoints:
+    def __init__(
+        self, run: Run, path: str | os.PathLike[str], every: int | None, seed: object
+    ) -> None:
+        self.run, self.path, self.every = run, Path(path), every
+        # Better to learn of this now than after the first epoch.
+        if not self.path.parent.is_dir():
+            raise FileNotFoundError(f"checkpoint_path must be in a folder that exists, got {path}")
+        self.settings = _settings(run, seed)
+        self.probe = run.source.probe()
+
+    def resume(self) -> None:
+        """Put the run where the file left it, if there is a file."""
+        if not self.path.exists():
+            return
+        description, arrays = read_file(self.path, KIND)
+        saved = _join(description, arrays)
+        for name, value in self.settings.items():
+            if (theirs := saved["settings"].get(name)) != value:
+                raise self._refusal(f"its {name} is {theirs}, and this run's is {value}")
+        # Loosely, as another machine may round the data's preparation differently.
+        if not np.allclose(saved["probe"], self.probe, rtol=1e-4, atol=0, equal_nan=True):
+            raise self._refusal("it was trained on other values of x or y")
+        position = saved["run"]["position"]
+        begun = position["epoch"] + Cursor(**position["cursor"]).has_moved
+        if begun > self.run.epochs:
+            raise self._refusal(f"it has reached epoch {begun}, and epochs is {self.run.epochs}")
+        self.run.load_state(saved["run"])
+
+    def save(self, epoch_ended: bool) -> None:
+        if epoch_ended or (self.every and self.run.updates % self.every == 0):
+            arrays: dict[str, Array] = {}
+            whole = {"settings": self.settings, "probe": self.probe, "run": self.run.state()}
+            write_file(self.path, KIND, _split(whole, arrays), arrays)
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"cannot resume from {self.path}: {reason}. To start afresh, delete the file or "
+            "choose another checkpoint_path"
+        )
+
+
+def _settings(run: Run, seed: object) -> dict[str, str]:
+    """All that decides the weights, besides the number of epochs."""
+    validation = {} if run.validation is None else run.validation.describe()
+    settings = {
+        "model": run.model,
+        "optimizer": type(run.optimizer).__name__,
+        **run.optimizer.config(),
+        "loss": run.sweep.objective.function,
+        "kind of data": type(run.source).__name__,
+        **run.source.describe(),
+        "validation_data": validation.get("shape of x", bool(validation)),
+        "seed": int(seed) if isinstance(seed, int | np.integer) else None,
+        "truncate": run.sweep.truncate,
+        "stateful": run.sweep.stateful,
+        "checkpoint": run.recompute,
+        "frozen": sorted(run.frozen),
+        "callbacks": [(type(c).__name__, c.config()) for c in run.callbacks if c.is_saved],
+    }
+    # A function is known by its name, as its address changes with the process.
+    return {name: re.sub(" at 0x[0-9a-fA-F]+", "", repr(value)) for name, value in settings.items()}
+
+
+def _split(value: Any, arrays: dict[str, Array]) -> Any:
+    """What JSON can hold of a nested value. Its arrays go to `arrays`."""
+    if isinstance(value, np.ndarray):
+        arrays[name := str(len(arrays))] = value
+        return {"array": name}
+    if isinstance(value, dict):
+        return {"dict": {key: _split(item, arrays) for key, item in value.items()}}
+    if isinstance(value, list | tuple):
+        return [_split(item, arrays) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _join(value: Any, arrays: dict[str, Array]) -> Any:
+    if isinstance(value, list):
+        return [_join(item, arrays) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        return arrays[value["array"]]
+    return {key: _join(item, arrays) for key, item in value["dict"].items()}

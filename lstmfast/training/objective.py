@@ -1,0 +1,48 @@
+"""A loss as the loop uses it: on a minibatch, with the weight that it has in an epoch's mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from .. import losses
+from ..checks import Array, check_choice
+from ..layers import Layer
+from .samples import Minibatch
+
+Loss: TypeAlias = str | Callable[..., tuple[Any, Any]]
+NAMES = ("mse", "mae", "huber", "quantile", "cross_entropy", "binary_cross_entropy")
+
+
+class Objective:
+    def __init__(self, model: Layer, loss: Loss) -> None:
+        self.function = (
+            loss if callable(loss) else getattr(losses, check_choice("loss", loss, NAMES))
+        )
+        self.per_step = not model.pools
+        self.batch_first = model.batch_first or model.pools
+
+    def __call__(self, outputs: Array, batch: Minibatch) -> tuple[float, Array, float]:
+        """The mean loss, its gradient, and the total weight of the targets."""
+        # A custom loss need only take the options that its data has.
+        options: dict[str, Any] = {} if self.batch_first else {"batch_first": False}
+        weight, shape, lengths = batch.y.size, batch.y.shape, None
+        if self.per_step and batch.lengths is not None:
+            lengths = options["lengths"] = batch.lengths
+            weight = int(lengths.sum()) * math.prod(shape[2:])
+        if batch.sample_weight is not None and weight:
+            options["sample_weight"] = batch.sample_weight
+            each = losses.target_weights(shape, lengths, batch.sample_weight, self.batch_first)
+            assert each is not None
+            weight = float(each.mean()) * batch.y.size
+        if not weight:
+            return 0.0, outputs, 0
+
+        result = self.function(outputs, batch.y, **options)
+        if not (isinstance(result, tuple) and len(result) == 2 and result[1] is not None):
+            raise TypeError(f"loss must return (loss, gradient), got {result!r:.60}")
+        loss = float(result[0])
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"the loss is {loss}")
+        return loss, result[1], weight

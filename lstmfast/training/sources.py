@@ -1,0 +1,154 @@
+"""Where an epoch's batches come from. Given the seed, each epoch can be replayed from any batch."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..checks import Array
+from ..layers import Layer
+from .samples import Rows, Samples, as_minibatch
+
+# Bucketing sorts this many batches' samples at a time: few enough that batches vary by epoch.
+BUCKET_BATCHES = 20
+PROBED_SAMPLES, PROBED_STEPS = 32, 64
+
+
+class Source(Protocol):
+    # Whether an epoch takes up where the one before stopped.
+    is_continuous: bool
+
+    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Rows]]:
+        """The epoch's batches from number `first` on."""
+
+    def count_updates(self, seed: int, epoch: int, window: int | None) -> int | None:
+        """How many windows the epoch has, if that is known without reading it."""
+
+    def describe(self) -> dict[str, Any]:
+        """What must be the same for a run to resume."""
+
+    def probe(self) -> Array:
+        """A few numbers that tell this data from other data of its size."""
+
+
+class ArraySource:
+    is_continuous = False
+
+    def __init__(
+        self, samples: Samples, batch_size: int, shuffle: bool, bucket: bool, limit: int | None
+    ) -> None:
+        if not samples.count:
+            raise ValueError(f"{samples.prefix}x must hold at least one sample, got none")
+        self.samples, self.batch_size, self.limit = samples, batch_size, limit
+        self.shuffle, self.bucket = shuffle, bucket
+
+    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Rows]]:
+        return zip(
+            itertools.repeat(self.samples), itertools.islice(self._plan(seed, epoch), first, None)
+        )
+
+    def count_updates(self, seed: int, epoch: int, window: int | None) -> int:
+        if window is None:
+            return len(range(0, self.samples.count, self.batch_size)[: self.limit])
+        return sum(len(self.samples.windows(rows, window)) for rows in self._plan(seed, epoch))
+
+    def describe(self) -> dict[str, Any]:
+        samples = self.samples
+        return {
+            "shape of x": samples.x.shape,
+            "shape of y": samples.y.shape,
+            "shape of sample_weight": samples.weights and samples.weights.shape,
+            "shape of resets": samples.resets and samples.resets.shape,
+            "sum of lengths": None if samples.lengths is None else int(samples.lengths.sum()),
+            "batch_size": self.batch_size,
+            "shuffle": self.shuffle,
+            "bucket": self.bucket,
+            "steps_per_epoch": self.limit,
+        }
+
+    def probe(self) -> Array:
+        chosen = np.linspace(0, self.samples.count - 1, PROBED_SAMPLES).astype(int)
+        parts = [self.samples.live(row, slice(0, PROBED_STEPS)).values() for row in chosen]
+        return np.array([[np.abs(array, dtype=float).sum() for array in part] for part in parts])
+
+    def _plan(self, seed: int, epoch: int) -> Iterator[Rows]:
+        count, size, lengths = self.samples.count, self.batch_size, self.samples.lengths
+        starts: Any = range(0, count, size)
+        if not (self.shuffle or (self.bucket and lengths is not None)):
+            return (slice(start, start + size) for start in starts[: self.limit])
+        rng = np.random.default_rng([seed, epoch])
+        order = rng.permutation(count) if self.shuffle else np.arange(count)
+        if self.bucket and lengths is not None:
+            pools = np.arange(count) // (BUCKET_BATCHES * size)
+            order = order[np.lexsort((lengths[order], pools))]
+            starts = rng.permutation(starts) if self.shuffle else starts
+        return (order[start : start + size] for start in starts[: self.limit])
+
+
+class IterableSource:
+    """Batches that the caller makes: an iterable, or a function that returns one for each epoch."""
+
+    def __init__(
+        self, model: Layer, name: str, batches: Any, limit: int | None, epochs: int
+    ) -> None:
+        is_array = hasattr(batches, "__array__") or isinstance(batches, str | Mapping)
+        iterates = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+        if is_array or not (iterates or callable(batches)):
+            other = "come with y" if name == "x" else "be a tuple (x, y)"
+            raise TypeError(
+                f"{name} must {other}, or be an iterable of batches, got {type(batches).__name__}"
+            )
+        self.model, self.name, self.given, self.limit = model, name, batches, limit
+        self.is_function, self.is_continuous = not iterates, isinstance(batches, Iterator)
+        if self.is_continuous and epochs > 1 and limit is None:
+            raise ValueError(
+                f"{name} is an iterator, which can be read only once, but epochs is {epochs}: pass "
+                "a list or a function that returns a new iterator"
+                + (", or set steps_per_epoch" if name == "x" else "")
+            )
+        self.consumed = 0
+
+    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Rows]]:
+        batches, skipped = self.given, first
+        if self.is_function:
+            batches = batches(epoch) if _needs_argument(batches) else batches()
+        elif self.is_continuous:
+            skipped += epoch * (self.limit or 0) - self.consumed
+        stop = None if self.limit is None else skipped + self.limit - first
+        number = first
+        for batch in itertools.islice(batches, skipped, stop):
+            number += 1
+            self.consumed = epoch * (self.limit or 0) + number
+            name = f"batch {number} of {self.name}"
+            yield Samples(self.model, as_minibatch(name, batch), f"{name}: "), slice(None)
+        if not number:
+            raise ValueError(f"{self.name} must give batches, but had none for epoch {epoch + 1}")
+
+    def count_updates(self, seed: int, epoch: int, window: int | None) -> int | None:
+        known = [count for count in (self.limit, self._length()) if count is not None]
+        return min(known, default=None) if window is None else None
+
+    def describe(self) -> dict[str, Any]:
+        return {"number of batches": self._length(), "steps_per_epoch": self.limit}
+
+    def probe(self) -> Array:
+        return np.empty((0, 2))
+
+    def _length(self) -> int | None:
+        try:
+            return len(self.given) if isinstance(self.given, Sized) else None
+        except TypeError:
+            # PyTorch's DataLoader over a stream has __len__, and it raises.
+            return None
+
+
+def _needs_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False

@@ -1,0 +1,115 @@
+"""One pass over the data, window by window, that can be taken up again from any window."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from ..layers import Layer
+from ..layers.base import State
+from ..layers.stage import Flow
+from .objective import Objective
+from .samples import Minibatch, Rows, Samples
+from .sources import Source
+
+# (minibatch, state) -> its mean loss, its weight, the next state
+Visit: TypeAlias = Callable[[Minibatch, State], tuple[float, float, State]]
+
+
+@dataclasses.dataclass
+class Cursor:
+    """The next window of an epoch, the state that enters it, and the loss so far."""
+
+    batch: int = 0
+    window: int = 0
+    state: State = None
+    loss_sum: float = 0.0
+    weight_sum: float = 0.0
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self.batch or self.window)
+
+    def mean_loss(self) -> float:
+        if not self.weight_sum:
+            raise ValueError("the data has no target that counts: all lengths or weights are 0")
+        return self.loss_sum / self.weight_sum
+
+
+class Sweep:
+    def __init__(
+        self, model: Layer, objective: Objective, truncate: int | None, stateful: bool
+    ) -> None:
+        self.model, self.objective, self.truncate, self.stateful = (
+            model,
+            objective,
+            truncate,
+            stateful,
+        )
+        flows = {stage.flow for _, stage in model._links()} if truncate or stateful else set()
+        looks_ahead = bool(flows & {Flow.REVERSE, Flow.BOTH})
+        if stateful and looks_ahead:
+            raise ValueError(
+                "stateful needs a model that only runs forward in time, but this one has a "
+                "reverse or bidirectional layer"
+            )
+        # Where an output needs the whole sequence, the layers cut the gradient themselves.
+        self.window = None if looks_ahead or model.pools or not model.uses_time else truncate
+
+    def run(
+        self, source: Source, seed: int, epoch: int, cursor: Cursor, visit: Visit
+    ) -> Iterator[float]:
+        """Visit each window from the cursor on, and yield its loss with the cursor past it."""
+        for samples, rows in source.batches(seed, epoch, cursor.batch):
+            windows = samples.windows(rows, self.window)
+            for steps in windows[cursor.window :]:
+                try:
+                    batch = samples.take(rows, steps)
+                    loss, weight, state = visit(batch, self._entering(cursor.state, batch))
+                except (ValueError, FloatingPointError) as error:
+                    _locate(error, f"batch {cursor.batch + 1}", samples, rows, steps)
+                    raise
+                cursor.loss_sum += loss * weight
+                cursor.weight_sum += weight
+                cursor.window = (cursor.window + 1) % len(windows)
+                cursor.batch += not cursor.window
+                cursor.state = state if cursor.window or self.stateful else None
+                yield loss
+
+    def measure(self, source: Source, epoch: int = 0) -> float:
+        """The mean loss, without dropout."""
+
+        def visit(batch: Minibatch, state: State) -> tuple[float, float, State]:
+            outputs, state = self.model(batch.x, state, batch.lengths, resets=batch.resets)
+            loss, _, weight = self.objective(outputs, batch)
+            return loss, weight, state
+
+        cursor = Cursor()
+        for _ in self.run(source, 0, epoch, cursor, visit):
+            pass
+        return cursor.mean_loss()
+
+    def _entering(self, state: State, batch: Minibatch) -> State:
+        """A smaller batch, such as an epoch's last, continues the first rows of the one before."""
+        if isinstance(state, list | tuple):
+            return [self._entering(part, batch) for part in state]
+        if state is None:
+            return None
+        size = batch.x.shape[0 if self.model.batch_first else 1]
+        if size > state.shape[1]:
+            raise ValueError(
+                f"with stateful, a batch continues the {state.shape[1]} sequences of the one "
+                f"before, got {size}"
+            )
+        return state[:, :size]
+
+
+def _locate(error: Exception, batch: str, samples: Samples, rows: Rows, steps: slice) -> None:
+    """Errors count samples within their batch, so say which those are."""
+    if isinstance(error, FloatingPointError) and (cause := samples.find_non_finite(rows, steps)):
+        error.args = (f"{error}: {cause}",)
+    chosen = np.array2string(np.arange(samples.count)[rows], threshold=64)
+    error.add_note(f"In {batch}, which has the samples {chosen} of {samples.prefix}x.")

@@ -1,0 +1,136 @@
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lstmfast as lf
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.standard_normal((10, 6, 3)), RNG.standard_normal((10, 6, 2))
+LENGTHS = RNG.integers(1, 7, 10)
+
+
+def batches(epoch):
+    order = np.random.default_rng(epoch).permutation(10).reshape(2, 5)
+    return [(X[rows], Y[rows]) for rows in order]
+
+
+DATA = {
+    "shuffled": lambda: {"x": X, "y": Y, "lengths": LENGTHS, "batch_size": 4, "bucket": True},
+    "windows": lambda: {"x": X, "y": Y, "batch_size": 6, "truncate": 4, "stateful": True},
+    "function": lambda: {"x": batches},
+    "endless": lambda: {
+        "x": itertools.chain.from_iterable(map(batches, itertools.count())),
+        "steps_per_epoch": 3,
+        "stateful": True,
+    },
+}
+
+
+class Crash(Exception):
+    pass
+
+
+def train(path, data="shuffled", crash_at=0, kill=False, hidden=4, lr=0.05, **options):
+    """Uses all that has a state. Returns the weights, the history and the updates made."""
+    made = []
+
+    class Saboteur(lf.Callback):
+        def on_update(self, run, loss):
+            made.append(run.updates)
+            if run.updates == crash_at:
+                if kill:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                raise Crash
+
+    model = lf.Sequential(lf.LSTM(3, hidden, 2, dropout=0.3, seed=0), lf.Dense(hidden, 2, seed=0))
+
+    def score(run, logs):
+        logs["score"] = [3, 4, 2, 5, 5, 1][run.epoch]
+
+    settings = {
+        "optimizer": lf.Adam(model, lf.schedules.Cosine(lr, 30, warmup=3), clip_norm=1.0),
+        "callbacks": [
+            Saboteur(),
+            score,
+            lf.ReduceOnPlateau(1, monitor="score"),
+            lf.EarlyStopping(2, monitor="score"),
+        ],
+        "validation_data": (X, Y),
+        "checkpoint_every": path and 1,
+    }
+    settings |= DATA[data]() | {"epochs": 6, "seed": 0, "progress": False} | options
+    history = lf.fit(model, checkpoint_path=path, **settings)
+    del history["seconds"]
+    return model.parameters(), history, made
+
+
+@pytest.mark.parametrize("data", DATA)
+def test_a_run_that_dies_after_every_update_ends_as_if_it_never_had(data, tmp_path):
+    weights, history, updates = train(None, data)
+    assert len(history["loss"]) == 5
+    for update in updates:
+        with pytest.raises(Crash):
+            train(tmp_path / "run", data, crash_at=update)
+    np.testing.assert_equal(train(tmp_path / "run", data), (weights, history, updates[-1:]))
+    np.testing.assert_equal(train(tmp_path / "run", data), (weights, history, []))
+
+
+def test_a_killed_process_resumes_to_the_same_bits(tmp_path):
+    code = "import sys, test_resume as t; t.train(sys.argv[1], crash_at=8, kill=True)"
+    folders = os.pathsep.join([str(Path(__file__).parent), str(Path(lf.__file__).parents[1])])
+    environment = os.environ | {"PYTHONPATH": folders}
+    killed = subprocess.run([sys.executable, "-c", code, tmp_path / "run"], env=environment)
+    assert killed.returncode == -signal.SIGKILL
+    weights, history, updates = train(None)
+    resumed = train(tmp_path / "run", progress=True)
+    np.testing.assert_equal(resumed, (weights, history, updates[7:]))
+
+
+def test_a_finished_run_goes_on_for_more_epochs(tmp_path):
+    train(tmp_path / "run", epochs=2, checkpoint_every=None)
+    np.testing.assert_equal(train(tmp_path / "run")[:2], train(None)[:2])
+
+
+def test_a_run_without_a_seed_resumes_with_the_one_it_drew(tmp_path):
+    with pytest.raises(Crash):
+        train(tmp_path / "run", crash_at=3, seed=None)
+    (tmp_path / "copy").write_bytes((tmp_path / "run").read_bytes())
+    np.testing.assert_equal(*(train(tmp_path / name, seed=None) for name in ("run", "copy")))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden": 5}, "its model is .*hidden_size=4"),
+        ({"lr": 0.1}, r"its lr is Cosine\(lr=0.05"),
+        ({"loss": "mae"}, "its loss is"),
+        ({"x": X[:9], "y": Y[:9], "lengths": LENGTHS[:9]}, r"its shape of x is \(10, 6, 3\)"),
+        ({"y": 2 * Y}, "other values of x or y"),
+        ({"batch_size": 5}, "its batch_size is 4, and this run's is 5"),
+        ({"seed": 1}, "its seed is 0"),
+        ({"frozen": [0]}, "its frozen is"),
+        ({"callbacks": []}, "its callbacks is"),
+        ({"data": "function"}, "its kind of data is"),
+        ({"epochs": 1}, "reached epoch 2"),
+    ],
+)
+def test_the_checkpoint_of_another_run_is_refused_and_kept(change, message, tmp_path):
+    train(path := tmp_path / "run", epochs=2, checkpoint_every=None)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        train(path, **change)
+    assert path.read_bytes() == before
+
+
+def test_a_path_that_cannot_hold_a_checkpoint_is_refused_at_once(tmp_path):
+    lf.save(lf.Dense(1, 1), tmp_path / "model")
+    with pytest.raises(ValueError, match="not a training checkpoint"):
+        train(tmp_path / "model", crash_at=1)
+    with pytest.raises(FileNotFoundError, match="checkpoint_path"):
+        train(tmp_path / "missing" / "run", crash_at=1)
