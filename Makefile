@@ -13,7 +13,7 @@ help: ## List the targets
 
 build: $(VENV)/built ## Compile the extensions in place
 
-test: build $(VENV)/extra-test ## Run the tests that need no other framework
+test: build $(VENV)/extra-test $(VENV)/extra-serve ## Run the tests that need no other framework
 	$(RUN) -m pytest -m "not peer" $(ARGS)
 
 test-peers: build $(VENV)/extra-test peers ## Compare results with the other frameworks
@@ -28,13 +28,17 @@ bench: build $(VENV)/extra-plot peers ## Race the other frameworks; ARGS=--help 
 bench-suite: build $(VENV)/extra-test ## Time each layer, loss and optimiser
 	$(RUN) -m pytest bench --benchmark-only --benchmark-max-time=0.2 $(ARGS)
 
-bench-smoke: build $(VENV)/extra-test peers ## Run every benchmark too briefly to measure anything
+bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve peers ## Run every benchmark too briefly to measure anything
 	$(RUN) -m pytest bench --benchmark-disable -q
 	$(RUN) -m bench.race 1,1,5,9 3,7,5,9 --mode inference train ragged fit --threads 1 $(QUICK) \
 		--chart build/smoke.png --json build/smoke.json
 	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --dtype float32 float64 --backend blas $(QUICK)
 	$(RUN) -m bench.costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
 	$(RUN) -m bench.characters docs/benchmarks.md --steps 4 --every 2 --threads 1
+	$(RUN) -m bench.streaming 1,1,5,9 3,1,5,9 --peers ort --threads 1 $(QUICK)
+	$(RUN) -m bench.serving all --shapes 3,7,5,9 $(QUICK)
+	$(RUN) -m bench.startup --repeats 1
+	$(RUN) -m bench.soak --requests 400
 
 lint: build $(VENV)/extra-lint $(VENV)/extra-plot ## Run ruff, cython-lint and mypy
 	$(RUN) -m ruff check .
