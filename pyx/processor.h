@@ -29,11 +29,12 @@ static inline void lf_relax(void) {}
 
 #define LF_MICROSECOND INT64_C(1000)
 #define LF_MILLISECOND INT64_C(1000000)
+#define LF_SECOND INT64_C(1000000000)
 
 static inline int64_t lf_read_clock(clockid_t clock) {
     struct timespec now;
     clock_gettime(clock, &now);
-    return now.tv_sec * 1000 * LF_MILLISECOND + now.tv_nsec;
+    return now.tv_sec * LF_SECOND + now.tv_nsec;
 }
 
 static inline int64_t lf_nanoseconds(void) { return lf_read_clock(CLOCK_MONOTONIC); }

@@ -13,11 +13,13 @@
 #define WARM_FOR (2 * LF_MILLISECOND)
 #define CYCLES_WORTH_WAKING 2e6
 #define CYCLES_WORTH_RELAYING 4e5
-#define LONGEST_REST (1000 * LF_MILLISECOND)
+#define LONGEST_REST LF_SECOND
+#define WAITING_SLICE (50 * LF_MILLISECOND)
 
 typedef struct {
     lf_task task;
     void *job;
+    lf_waiting_task while_waiting;
     int granted;
     int64_t started;
     atomic_int arrived;
@@ -29,6 +31,7 @@ static atomic_int callers, crowd, team_taken;
 static _Atomic int64_t crowded_until, resting_until, warm_until;
 static int was_forked;
 static _Thread_local uint64_t host_float_mode;
+static _Thread_local int is_relay;
 
 static void run_member(lf_task task, void *job, int member, int members) {
     uint64_t mode = host_float_mode = lf_float_mode();
@@ -113,10 +116,13 @@ static struct relay {
 } relay;
 
 static void *lead_teams(void *unused) {
+    is_relay = 1;
     pthread_mutex_lock(&relay.lock);
     for (;;) {
         while (!relay.pending) pthread_cond_wait(&relay.changed, &relay.lock);
+        pthread_mutex_unlock(&relay.lock);
         run_region(relay.pending);
+        pthread_mutex_lock(&relay.lock);
         relay.pending = NULL;
         pthread_cond_signal(&relay.changed);
     }
@@ -130,10 +136,19 @@ static void relay_region(region *r) {
         return;
     }
     relay.started = 1;
+    host_float_mode = lf_float_mode();
     pthread_mutex_lock(&relay.lock);
     relay.pending = r;
     pthread_cond_signal(&relay.changed);
-    while (relay.pending) pthread_cond_wait(&relay.changed, &relay.lock);
+    while (relay.pending) {
+        int64_t until = lf_read_clock(CLOCK_REALTIME) + WAITING_SLICE;
+        struct timespec deadline = {until / LF_SECOND, until % LF_SECOND};
+        if (pthread_cond_timedwait(&relay.changed, &relay.lock, &deadline) && r->while_waiting) {
+            pthread_mutex_unlock(&relay.lock);
+            r->while_waiting(r->job);
+            pthread_mutex_lock(&relay.lock);
+        }
+    }
     pthread_mutex_unlock(&relay.lock);
 }
 
@@ -150,6 +165,7 @@ void lf_team_setup(int inherited_by_fork) {
 
 void lf_set_thread_limit(int threads) { thread_limit = lf_has_openmp ? threads : 1; }
 int lf_thread_limit(void) { return thread_limit; }
+int lf_is_calling_thread(void) { return !is_relay; }
 uint64_t lf_host_float_mode(void) { return host_float_mode; }
 
 static int threads_to_grant(int wanted, double cycles, int64_t now) {
@@ -159,7 +175,7 @@ static int threads_to_grant(int wanted, double cycles, int64_t now) {
     return wanted < spare ? wanted : spare;
 }
 
-void lf_run_team(lf_task task, void *job, int wanted, double cycles) {
+void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_task while_waiting) {
     int others = callers++;
     if (others) {
         crowd = others;
@@ -168,7 +184,7 @@ void lf_run_team(lf_task task, void *job, int wanted, double cycles) {
     int64_t now = wanted > 1 ? lf_nanoseconds() : 0;
     int granted = wanted > 1 ? threads_to_grant(wanted, cycles, now) : 1;
     if (granted > 1 && !atomic_exchange(&team_taken, 1)) {
-        region r = {.task = task, .job = job, .granted = granted, .started = now};
+        region r = {task, job, while_waiting, granted, .started = now};
         (was_forked ? relay_region : run_region)(&r);
         team_taken = 0;
     } else {

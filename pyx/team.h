@@ -6,6 +6,7 @@
 
 /* Called once by each of the `members` threads that were really granted. */
 typedef void (*lf_task)(void *job, int member, int members);
+typedef void (*lf_waiting_task)(void *job);
 
 extern const int lf_has_openmp;
 
@@ -13,8 +14,12 @@ void lf_team_setup(int inherited_by_fork);
 void lf_set_thread_limit(int threads);
 int lf_thread_limit(void);
 
-/* Run `task`, about `cycles` of work in all, on at most `wanted` threads with denormals flushed. */
-void lf_run_team(lf_task task, void *job, int wanted, double cycles);
+/* Run `task`, about `cycles` of work in all, on at most `wanted` threads with denormals flushed.
+ * A caller that is not itself a member calls `while_waiting`, if given, every so often. */
+void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_task while_waiting);
+
+/* For member 0 of a task: whether it is the thread that asked for the task. */
+int lf_is_calling_thread(void);
 
 /* Inside a task: the float mode that this thread had before. */
 uint64_t lf_host_float_mode(void);

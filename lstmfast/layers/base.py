@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -16,18 +14,12 @@ from . import chain
 from .inputs import read_batch
 from .stage import Arrays, Stage, StageState
 from .stream import Stream
+from .weights import Weights, swap_lock
 
 # None; h; (h, c); or a list of those, one for each layer of a Sequential.
 State: TypeAlias = Any
 Seed: TypeAlias = "int | np.random.Generator | None"
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
-
-# Held while the layers of a model swap their weights or have them read, so that a call gets all
-# the old ones or all the new.
-_swap_lock = threading.RLock()
-os.register_at_fork(
-    before=_swap_lock.acquire, after_in_parent=_swap_lock.release, after_in_child=_swap_lock.release
-)
 
 
 class Backward(Protocol):
@@ -42,18 +34,6 @@ class Backward(Protocol):
         """From the gradients of `y` and the final state to those of `x`, the initial state and
         the parameters. Parameters named in `frozen` are left out, and their work is skipped.
         """
-
-
-class Weights:
-    """A layer's parameters at one moment, and the stages that are built from them on first use."""
-
-    __slots__ = ("arrays", "stages")
-
-    def __init__(self, arrays: Arrays) -> None:
-        for array in arrays.values():
-            array.setflags(write=False)
-        self.arrays = arrays
-        self.stages: list[Stage] | None = None
 
 
 class Layer:
@@ -153,7 +133,7 @@ class Layer:
 
     def parameters(self) -> Arrays:
         """The weights by name. They are read-only, and a later update leaves them as they are."""
-        with _swap_lock:
+        with swap_lock:
             return {
                 prefix + name: array.view()
                 for prefix, layer in self._leaves()
@@ -205,7 +185,7 @@ class Layer:
 
     def _adopt(self, arrays: Arrays) -> None:
         """Swap in any of the weights, without a copy or a check: nobody else may hold them."""
-        with _swap_lock:
+        with swap_lock:
             changed = []
             for prefix, layer in self._leaves():
                 own = layer._weights.arrays
@@ -222,7 +202,9 @@ class Layer:
     def _links(self, prefixes: list[str] | None = None) -> list[chain.Link]:
         """The stages for the current weights. Appends each one's prefix to `prefixes`."""
         leaves = self._leaves()
-        with _swap_lock:
+        if leaves[0][1] is self and (own := self._weights.stages) and prefixes is None:
+            return list(enumerate(own))
+        with swap_lock:
             snapshot = [layer._weights for _, layer in leaves]
         stages: list[Stage] = []
         for (prefix, layer), weights in zip(leaves, snapshot, strict=True):

@@ -11,6 +11,7 @@ from .._stream import Stepper, StreamCore, advance_together
 from ..checks import Array, as_floats, as_integers
 from . import chain
 from .stage import Batch, StageState, StepPlan
+from .weights import swap_lock
 
 if TYPE_CHECKING:
     from .base import Layer, State
@@ -134,16 +135,17 @@ class Stream(StreamCore):
         return result
 
     def _refresh(self) -> None:
-        own, bound = self.model._links(), self._steppers.bound
-        if bound is not None and bound.own == own:
-            return
-        links = [(position, stage.for_streams()) for position, stage in own]
-        spans: list[list[slice]] = []
-        end = 0
-        for parts in self.model._own_state("state", None, 1, True)[1]:
-            spans.append([slice(end, end := end + part.shape[2]) for part in parts])
-        self._steppers.bound = Bound(own, links, spans)
-        self._steppers.discard()
+        with swap_lock:
+            own, bound = self.model._links(), self._steppers.bound
+            if bound is not None and bound.own == own:
+                return
+            links = [(position, stage.for_streams()) for position, stage in own]
+            spans: list[list[slice]] = []
+            end = 0
+            for parts in self.model._own_state("state", None, 1, True)[1]:
+                spans.append([slice(end, end := end + part.shape[2]) for part in parts])
+            self._steppers.bound = Bound(own, links, spans)
+            self._steppers.discard()
 
     def _new_stepper(self) -> Stepper | None:
         bound, state = self._current(), np.zeros_like(self._flat_state)

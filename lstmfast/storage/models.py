@@ -19,7 +19,7 @@ import numpy as np
 from ..checks import Array, check_choice
 from ..config import BACKENDS
 from ..layers import Layer, Sequential
-from ..layers.base import _swap_lock
+from ..layers.weights import swap_lock
 from .atomic import FilePath, as_path
 from .container import read_file, write_file
 
@@ -53,7 +53,7 @@ def save(model: object, path: FilePath) -> None:
     """
     arrays: dict[str, Array] = {}
     # All the layers' weights are from one moment, even while another thread trains.
-    with _swap_lock:
+    with swap_lock:
         description = _describe_object(model, "", arrays)
     write_file(path, "model", description, arrays)
 

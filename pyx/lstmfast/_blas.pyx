@@ -15,6 +15,14 @@ from kernels cimport lf_kernels, lf_product
 
 from ._weights cimport Backend
 
+# On these processors OpenBLAS multiplies a small product straight from its operands. A larger one
+# has its weights repacked at every call, which for a few rows takes longer than the arithmetic.
+SMALL_PRODUCT_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
+cdef enum:
+    SMALL_PRODUCT = 1_000_000
+    BLOCK_DEPTH = 256
+    BLOCK_WIDTH_BYTES = 256
+
 ctypedef fused real:
     float
     double
@@ -59,15 +67,51 @@ cdef void multiply(const lf_kernels *kernels, const lf_product *product) noexcep
         gemm[double](product, columns, has_start)
 
 
+cdef inline Py_ssize_t even_share(Py_ssize_t total, Py_ssize_t most) noexcept nogil:
+    return (total - 1) // ((total - 1) // most + 1) + 1
+
+
+cdef void multiply_in_blocks(const lf_kernels *kernels, const lf_product *whole) noexcept nogil:
+    cdef Py_ssize_t vector = kernels.lanes * kernels.itemsize, strips = BLOCK_WIDTH_BYTES // vector
+    cdef Py_ssize_t depth = even_share(whole.depth, BLOCK_DEPTH)
+    cdef Py_ssize_t rows = even_share(whole.rows, SMALL_PRODUCT // (depth * strips * kernels.lanes))
+    cdef Py_ssize_t level = 0, strip, row, turn, panels = (whole.strips - 1) // strips + 1
+    cdef lf_product p = whole[0]
+    if whole.rows == 1 or whole.rows * whole.depth * whole.strips * kernels.lanes <= SMALL_PRODUCT:
+        multiply(kernels, whole)
+        return
+    while level < whole.depth:
+        p.depth = min(depth, whole.depth - level)
+        for turn in range(panels):
+            strip = (panels - 1 - turn if whole.descending else turn) * strips
+            p.strips = min(strips, whole.strips - strip)
+            p.right.data = whole.right.data + level * p.right.depth_stride + strip * vector
+            row = 0
+            while row < whole.rows:
+                p.rows = min(rows, whole.rows - row)
+                p.left.data = whole.left.data + row * p.left.stride + level * p.left_depth_stride
+                p.out.data = whole.out.data + row * p.out.stride + strip * vector
+                if level:
+                    p.start = p.out
+                elif whole.start.data:
+                    p.start.data = whole.start.data + row * p.start.stride + strip * vector
+                multiply(kernels, &p)
+                row += rows
+        level += depth
+
+
 cdef class BlasBackend(Backend):
     cdef readonly list libraries
     cdef list host_limits
     cdef int users
-    cdef object lock
+    cdef readonly object lock
 
     def __cinit__(self):
         self.multiply, self.by_strips = multiply, False
         self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        kernels = {getattr(library, "architecture", None) for library in self.libraries}
+        if kernels and kernels <= SMALL_PRODUCT_KERNELS:
+            self.multiply = multiply_in_blocks
         self.host_limits, self.lock = [], RLock()
 
     cdef int enter(self) except -1:
@@ -91,9 +135,15 @@ cdef class BlasBackend(Backend):
 
     def start_afresh_in_child(self):
         """The calls that were running in other threads do not exist after a fork."""
-        self.lock, self.users = RLock(), 1
+        self.users = 1
         self.leave()
+        self.lock.release()
 
 
 BLAS = BlasBackend()
-os.register_at_fork(after_in_child=BLAS.start_afresh_in_child)
+# OpenBLAS stops its threads at a fork, and hangs if another thread changes their count just then.
+os.register_at_fork(
+    before=BLAS.lock.acquire,
+    after_in_parent=BLAS.lock.release,
+    after_in_child=BLAS.start_afresh_in_child,
+)

@@ -6,8 +6,6 @@ state's field has room in front for the step before the chunk. A reverse directi
 sequence's own end, so that only the places of its rows differ.
 """
 
-import os
-
 from libc.string cimport memset
 
 from kernels cimport lf_block, lf_place, lf_product, lf_rows
@@ -16,13 +14,13 @@ from ._planner cimport MAX_CHUNK_ROWS
 from ._program cimport (
     PREVIOUS, SEQUENCE, STATE, STEP, VECTOR, Equation, Field, Parameter, Phase, Product
 )
-from ._runtime cimport abandon, lf_seat, meet, nanoseconds, run_team
+from ._runtime cimport abandon, is_calling_thread, lf_seat, meet, nanoseconds, run_team
 
 cdef enum:
     CACHE_LINE = 64
     POLL_NANOSECONDS = 100_000_000
-# The sums of a block of units should still be near when their epilogue runs.
-cdef Py_ssize_t BLOCK_BYTES = int(os.environ.get("BLOCK", 32)) << 10
+    # The sums of a block of units should still be near when their epilogue runs.
+    BLOCK_BYTES = 32 << 10
 
 cdef struct Chunk:
     Py_ssize_t first, steps, rows
@@ -217,11 +215,17 @@ cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
     return rows > 0
 
 
-cdef bint is_cancelled(Worker *w) noexcept nogil:
-    cdef Job *job = w.job
-    if w.is_caller and job.interrupted and not job.cancelled and nanoseconds() > job.next_poll:
+cdef void poll_caller(void *argument) noexcept nogil:
+    cdef Job *job = <Job *>argument
+    if job.interrupted and not job.cancelled and nanoseconds() > job.next_poll:
         job.cancelled = job.next_poll != 0 and job.interrupted(job.caller)
         job.next_poll = nanoseconds() + POLL_NANOSECONDS
+
+
+cdef bint is_cancelled(Worker *w) noexcept nogil:
+    cdef Job *job = w.job
+    if w.is_caller:
+        poll_caller(job)
     if job.cancelled and w.seat.members > 1:
         abandon(&w.seat)
     return job.cancelled
@@ -672,7 +676,8 @@ cdef void run_member(void *argument, int member, int members) noexcept nogil:
     cdef int crew_size = min(job.plan.slices, members), crews = members // crew_size
     cdef int crew = member // crew_size
     cdef Worker w
-    w.job, w.graph, w.is_caller = job, job.graph, member == 0
+    w.job, w.graph = job, job.graph
+    w.is_caller = member == 0 and job.interrupted != NULL and is_calling_thread()
     w.seat = lf_seat(NULL, member % crew_size, crew_size, 0, 0)
     if crew_size > 1:
         w.seat.barrier, w.seat.started = &job.barriers[crew], nanoseconds()
@@ -691,7 +696,7 @@ cdef void run_alone(Job *job) noexcept nogil:
 cdef void run_job(Job *job) noexcept nogil:
     if job.plan.slices > 1:
         memset(job.barriers, 0, job.plan.threads * sizeof(lf_barrier))
-    run_team(run_member, job, job.plan.threads, job.plan.cycles * job.plan.threads)
+    run_team(run_member, job, job.plan.threads, job.plan.cycles * job.plan.threads, poll_caller)
 
 
 cdef void read_tape(

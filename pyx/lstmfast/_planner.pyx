@@ -1,7 +1,5 @@
 """How to divide a call among threads and into cache-sized pieces, from a model of its cycles."""
 
-import os
-
 from libc.math cimport ceil
 
 from ._program cimport STATE, STEP, Program
@@ -26,8 +24,7 @@ cdef double L1_READ = 0.5, L2_READ = 1.1, L3_READ = 2.6
 cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 150
 cdef double TEAM_CYCLES = 40e3, MEETING_CYCLES = 900, SHARED_VECTOR_CYCLES = 12
 cdef Py_ssize_t MAX_GROUP_SIZE = 96
-cdef Py_ssize_t CHUNK_BYTES = int(os.environ.get("CHUNK", 128)) << 10
-cdef Py_ssize_t MINROWS = int(os.environ.get("MINROWS", 192))
+cdef Py_ssize_t CHUNK_BYTES = 128 << 10, AMORTISING_ROWS = 192
 
 
 cdef double read_cycles(const Graph *graph, double vectors) noexcept nogil:
@@ -87,9 +84,9 @@ cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noe
     # weights, and in training for updating the weights' gradients.
     best.chunk_rows = CHUNK_BYTES // row_bytes
     if work.training or not work.by_strips or graph.input_weights * graph.vector_bytes > L1_BYTES:
-        best.chunk_rows = max(best.chunk_rows, MINROWS)
+        best.chunk_rows = max(best.chunk_rows, AMORTISING_ROWS)
     cdef Py_ssize_t sequences = max((work.sequences + best.parts - 1) // best.parts, 1)
-    best.group_size = min(sequences, MAX_GROUP_SIZE if graph.state_count else MINROWS)
+    best.group_size = min(sequences, MAX_GROUP_SIZE if graph.state_count else AMORTISING_ROWS)
     best.chunk_rows = min(
         max(best.chunk_rows, best.group_size), best.group_size * max(work.steps, 1), MAX_CHUNK_ROWS
     )

@@ -5,6 +5,7 @@ from kernels cimport lf_kernels
 
 cdef extern from "team.h" nogil:
     ctypedef void (*lf_task)(void *job, int member, int members) noexcept nogil
+    ctypedef void (*waiting_task "lf_waiting_task")(void *job) noexcept nogil
 
 cdef extern from "processor.h" nogil:
     int64_t nanoseconds "lf_nanoseconds"()
@@ -33,6 +34,9 @@ cdef const lf_kernels *kernels_for(Py_ssize_t itemsize, str isa=*) except NULL
 
 cdef int thread_limit() noexcept nogil
 cdef Split forced_split() noexcept nogil
-cdef void run_team(lf_task task, void *job, int wanted, double cycles) noexcept nogil
+cdef void run_team(
+    lf_task task, void *job, int wanted, double cycles, waiting_task while_waiting
+) noexcept nogil
+cdef bint is_calling_thread() noexcept nogil
 cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles) noexcept nogil
 cdef int run_signal_handlers() except -1

@@ -10,7 +10,8 @@ cdef extern from "team.h" nogil:
     void lf_team_setup(int inherited_by_fork)
     void lf_set_thread_limit(int threads)
     int lf_thread_limit()
-    void lf_run_team(lf_task task, void *job, int wanted, double cycles)
+    void lf_run_team(lf_task task, void *job, int wanted, double cycles, waiting_task waiting)
+    bint lf_is_calling_thread()
     uint64_t lf_host_float_mode()
 
 cdef extern from "processor.h" nogil:
@@ -108,8 +109,14 @@ cdef Split forced_split() noexcept nogil:
     return split
 
 
-cdef void run_team(lf_task task, void *job, int wanted, double cycles) noexcept nogil:
-    lf_run_team(task, job, wanted, cycles if split == PLANNED else INFINITY)
+cdef bint is_calling_thread() noexcept nogil:
+    return lf_is_calling_thread()
+
+
+cdef void run_team(
+    lf_task task, void *job, int wanted, double cycles, waiting_task while_waiting
+) noexcept nogil:
+    lf_run_team(task, job, wanted, cycles if split == PLANNED else INFINITY, while_waiting)
 
 
 cdef struct Ranges:
@@ -134,7 +141,7 @@ cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles
     if split == PLANNED:
         threads = min(threads, cycles / CYCLES_PER_THREAD)
     if count:
-        run_team(run_own_range, &ranges, <int>threads, cycles)
+        run_team(run_own_range, &ranges, <int>threads, cycles, NULL)
 
 
 cdef int run_signal_handlers() except -1:

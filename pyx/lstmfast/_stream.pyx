@@ -67,6 +67,7 @@ cdef class Stepper:
     cdef list passes, scratch, backends
     cdef Jobs chain
     cdef bint releases_gil, has_team
+    cdef Stepper next_idle
 
     def __cinit__(self, cnp.ndarray table, cnp.ndarray x not None, cnp.ndarray state not None,
                   cnp.ndarray y not None, list passes not None):
@@ -120,9 +121,9 @@ cdef class Stepper:
                     run_job(self.chain.jobs[index])
         elif self.releases_gil:
             with nogil:
-                run_team(run_all_alone, &self.chain, 1, 0)
+                run_team(run_all_alone, &self.chain, 1, 0, NULL)
         else:
-            run_team(run_all_alone, &self.chain, 1, 0)
+            run_team(run_all_alone, &self.chain, 1, 0, NULL)
         for backend in self.backends:
             (<Backend>backend).leave()
         return 0
@@ -132,17 +133,30 @@ cdef class Stepper:
 cdef class Steppers:
     """The idle steppers of one model, which its streams borrow."""
 
-    cdef list idle
-    cdef Py_ssize_t version
+    cdef Stepper first_idle
+    cdef Py_ssize_t idle_count, version, discards
     cdef int threads
     # Whatever tells the streams which weights the steppers are for.
     cdef public object bound
 
     def __cinit__(self):
-        self.idle, self.version = [], -1
+        self.version = -1
 
     def discard(self):
-        self.idle = []
+        self.discards += 1
+        self.idle_count, self.first_idle = 0, None
+
+    cdef inline Stepper borrow(self):
+        cdef Stepper stepper = self.first_idle
+        if stepper is not None:
+            self.first_idle, stepper.next_idle = stepper.next_idle, None
+            self.idle_count -= 1
+        return stepper
+
+    cdef inline void give_back(self, Stepper stepper, Py_ssize_t discards_before) noexcept:
+        if discards_before == self.discards and self.idle_count < MAX_IDLE_STEPPERS:
+            stepper.next_idle, self.first_idle = self.first_idle, stepper
+            self.idle_count += 1
 
 
 cdef class StreamCore:
@@ -201,8 +215,10 @@ cdef class StreamCore:
             self.busy = False
 
     cdef inline object step_claimed(self, x, out):
-        cdef list idle = self._steppers.idle
-        cdef Stepper stepper = idle.pop() if idle else self._new_stepper()
+        cdef Py_ssize_t discards = self._steppers.discards
+        cdef Stepper stepper = self._steppers.borrow()
+        if stepper is None:
+            stepper = self._new_stepper()
         if stepper is None:
             return self._step_in_general(x, out)
         try:
@@ -222,8 +238,7 @@ cdef class StreamCore:
                 copy_row(<cnp.ndarray>out, stepper.y)
             return out
         finally:
-            if len(idle) < MAX_IDLE_STEPPERS:
-                idle.append(stepper)
+            self._steppers.give_back(stepper, discards)
 
 
 def advance_together(list streams not None, cnp.ndarray states not None, advance):
