@@ -84,7 +84,8 @@ cdef struct Reduction:
 
 
 cdef enum:
-    REDUCTION_SHARES = 64
+    # Threads divide every parameter alike, in this many parts.
+    SHARES = 64
 
 
 cdef void add_up_lanes(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
@@ -96,7 +97,7 @@ cdef void add_up_lanes(void *argument, Py_ssize_t first, Py_ssize_t last) noexce
     for index in range(job.graph.parameter_count):
         gradient = reduction.gradients[index]
         vectors = (gradient.units - 1) // job.graph.kernels.lanes + 1
-        for vector in range(vectors * first // REDUCTION_SHARES, vectors * last // REDUCTION_SHARES):
+        for vector in range(vectors * first // SHARES, vectors * last // SHARES):
             for part in range(job.plan.parts):
                 if job.groups[job.part_starts[part]].rows:
                     job.graph.kernels.unpack(
@@ -219,7 +220,7 @@ cdef class Pass:
         """Deal the sequences to parts and groups, and return the size of a direction's tape."""
         cdef Job *job = &self.job
         cdef Py_ssize_t batch = self.batch, parts = job.plan.parts, tape_bytes = 0
-        cdef Py_ssize_t part, size, turn, index, count, number
+        cdef Py_ssize_t part, size, turn, index, end, count, number
         cdef bint ragged = self.rows < batch * job.steps
         cdef Sequence *dealt = by_length + batch
         cdef Py_ssize_t *part_starts = <Py_ssize_t *>(dealt + batch)
@@ -240,7 +241,8 @@ cdef class Pass:
             count = (size + job.plan.group_size - 1) // job.plan.group_size
             for number in range(count):
                 index = size * number // count
-                group[0] = Group(dealt + index, size * (number + 1) // count - index, 0, 0, tape_bytes)
+                end = size * (number + 1) // count
+                group[0] = Group(dealt + index, end - index, 0, 0, tape_bytes)
                 for index in range(group.size):
                     group.live += group.sequences[index].length > 0
                     group.rows += group.sequences[index].length
@@ -296,7 +298,7 @@ cdef class Pass:
         cdef double cycles = 6 * (job.graph.input_weights + job.graph.step_weights) * job.plan.parts
         if self.rows:
             with nogil:
-                run_ranges(add_up_lanes, &reduction, REDUCTION_SHARES, cycles)
+                run_ranges(add_up_lanes, &reduction, SHARES, cycles)
         return gradients
 
     def read(self, int direction, int index, Py_ssize_t gate, target):

@@ -160,7 +160,9 @@ cdef inline Span own_vectors(const Worker *w, Py_ssize_t vectors) noexcept nogil
 
 # ---- Chunks ----
 
-cdef inline Py_ssize_t active_at(const Group *group, Py_ssize_t step, Py_ssize_t near) noexcept nogil:
+cdef inline Py_ssize_t active_at(
+    const Group *group, Py_ssize_t step, Py_ssize_t near
+) noexcept nogil:
     """The count of sequences that reach `step`, searching from `near`."""
     while near < group.live and group.sequences[near].length > step:
         near += 1

@@ -65,8 +65,9 @@ cdef object describe_lookup(Rows *job, table, const Py_ssize_t[:, ::1] tokens, r
 
 cdef inline Py_ssize_t live_token(const Rows *job, Py_ssize_t row) noexcept nogil:
     """Negative for padding, and for an id that the table lacks."""
-    cdef Py_ssize_t token = job.tokens[row] if row % job.steps < job.lengths[row // job.steps] else -1
-    return token if token < job.table_rows else -1
+    cdef Py_ssize_t token = job.tokens[row]
+    cdef bint is_live = row % job.steps < job.lengths[row // job.steps]
+    return token if is_live and token < job.table_rows else -1
 
 
 cdef void look_up_rows(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
