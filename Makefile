@@ -5,6 +5,8 @@ RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := setup.py $(shell find include pyx -type f)
 QUICK := --seconds 0.002 --repeats 1
+# Some tools start others by name.
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: help build test test-peers demo bench bench-suite bench-smoke lint peers clean
 
@@ -34,7 +36,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve peers ## Run every ben
 		--chart build/smoke.png --json build/smoke.json
 	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --dtype float32 float64 --backend blas $(QUICK)
 	$(RUN) -m bench.costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
-	$(RUN) -m bench.characters docs/benchmarks.md --steps 4 --every 2 --threads 1
+	$(RUN) -m bench.characters bench/race.py --steps 4 --every 2 --threads 1
 	$(RUN) -m bench.streaming 1,1,5,9 3,1,5,9 --peers ort --threads 1 $(QUICK)
 	$(RUN) -m bench.serving all --shapes 3,7,5,9 $(QUICK)
 	$(RUN) -m bench.startup --repeats 1
