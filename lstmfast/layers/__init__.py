@@ -3,8 +3,10 @@
 from .base import Layer
 from .dropout import Dropout
 from .embedding import Embedding
+from .masking import Masking
 from .pointwise import Activation, Dense
 from .pooling import LastPool, MaxPool, MeanPool
+from .rearranging import Flip, Merge, Softmax
 from .recurrent import GRU, LSTM, RNN
 from .sequential import Sequential
 from .stream import Stream, step_many
@@ -17,11 +19,15 @@ __all__ = [
     "Dense",
     "Dropout",
     "Embedding",
+    "Flip",
     "LastPool",
     "Layer",
+    "Masking",
     "MaxPool",
     "MeanPool",
+    "Merge",
     "Sequential",
+    "Softmax",
     "Stream",
     "step_many",
 ]

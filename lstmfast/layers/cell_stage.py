@@ -79,6 +79,8 @@ class CellStage(Stage):
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
+        if batch.mask is not None:
+            return batch.mask.run(self, x, state, batch, position, keep)
         flags = mask = None
         program, traced = self.plain
         # A direction's flags and mask are the same whether it runs alone or beside the other.

@@ -97,7 +97,7 @@ def _runs(links: Sequence[Link]) -> Iterator[tuple[list[Link], Flow]]:
     flow = Flow.SAME_STEP
     for link in links:
         stage = link[1]
-        alone = stage.flow in (Flow.BOTH, Flow.ALL_STEPS)
+        alone = stage.sets_mask or stage.flow in (Flow.BOTH, Flow.ALL_STEPS)
         if run and (alone or (Flow.SAME_STEP not in (flow, stage.flow) and flow != stage.flow)):
             yield run, flow
             run, flow = [], Flow.SAME_STEP

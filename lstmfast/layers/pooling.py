@@ -26,6 +26,8 @@ class MeanStage(PoolStage):
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
+        if batch.mask is not None:
+            return batch.mask.run(self, x, state, batch, position, keep)
         y = np.empty((len(x), x.shape[2]), x.dtype)
         _rowwise.pool(x, batch.lengths, y, False)
         outline, lengths = np.empty((*x.shape[:2], 0)), _live_lengths(x, batch)

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .base import Layer, State
+from .masking import Masking
 from .pointwise import Dense
 from .pooling import LastPool
+from .rearranging import Flip, Merge, Softmax
 from .recurrent import Recurrent
 from .stage import StageState
 
@@ -47,10 +49,16 @@ class Sequential(Layer):
 
     def _connect(self, leaves: list[tuple[str, Layer]]) -> None:
         with_weights: set[int] = set()
+        gets_tokens = False
         for index, (prefix, leaf) in enumerate(leaves):
             name = f"layer {prefix[:-1]} ({type(leaf).__name__})"
-            if leaf.takes_tokens and index:
+            if index and leaf.takes_tokens != gets_tokens:
+                if gets_tokens:
+                    raise ValueError(f"{name} gets token ids, which only an Embedding takes")
                 raise ValueError(f"{name} takes token ids, so it must come first")
+            gets_tokens = leaf.takes_tokens and isinstance(leaf, Masking)
+            if isinstance(leaf, Masking) and any(early.uses_time for _, early in leaves[:index]):
+                raise ValueError(f"{name} must come before every layer that looks along time")
             if leaf.uses_time and self.pools:
                 raise ValueError(f"{name} needs a time axis, which an earlier layer has removed")
             if self.output_size is None:
@@ -119,8 +127,10 @@ def _with_directions(leaves: list[tuple[str, Layer]]) -> list[tuple[str, Layer]]
     for prefix, leaf in leaves:
         if isinstance(leaf, Recurrent):
             direction = "both" if leaf.bidirectional else "reverse" if leaf.reverse else "forward"
-        elif isinstance(leaf, Dense) and direction == "both":
+        elif isinstance(leaf, Dense | Merge | Softmax | Flip) and direction == "both":
             direction = "mixed"
+        elif isinstance(leaf, Flip) and direction in ("forward", "reverse"):
+            direction = "reverse" if direction == "forward" else "forward"
         elif isinstance(leaf, LastPool) and leaf.direction is None:
             if direction == "mixed":
                 raise ValueError(

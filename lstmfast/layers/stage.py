@@ -9,12 +9,15 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from .._engine import Pass
 from ..checks import Array
+
+if TYPE_CHECKING:
+    from .masking import Mask
 
 Arrays: TypeAlias = dict[str, Array]
 # A stage's (directions, batch, units) arrays, which it updates in place.
@@ -46,6 +49,8 @@ class Batch:
     first_step: int = 0
     # Recurrent stages that keep their steps append their gates here.
     traces: list[Arrays] | None = None
+    # Set by a Masking stage, for the stages after it.
+    mask: Mask | None = None
 
     def empty(self, like: Array, width: int, dtype: np.dtype[Any]) -> Array:
         """An array for a stage's output, in the caller's order of memory."""
@@ -53,12 +58,29 @@ class Batch:
             return np.empty((like.shape[1], like.shape[0], width), dtype).swapaxes(0, 1)
         return np.empty((like.shape[0], like.shape[1], width), dtype)
 
+    def live(self, like: Array) -> Array:
+        """(batch, time): the steps that are not padding."""
+        if self.lengths is None:
+            return np.ones(like.shape[:2], bool)
+        return np.arange(like.shape[1]) < self.lengths[:, None]
+
+    def select(self, array: Array, steps: Array) -> Array:
+        """A copy with zeros in all but these steps."""
+        out = self.empty(array, array.shape[2], array.dtype)
+        out.fill(0)
+        np.copyto(out, array, where=steps[..., None])
+        return out
+
+    def unpadded(self, array: Array) -> Array:
+        return array if self.lengths is None else self.select(array, self.live(array))
+
     def window(self, start: int, stop: int) -> Batch:
         return dataclasses.replace(
             self,
             lengths=None if self.lengths is None else self.lengths.clip(start, stop) - start,
             boundaries=None if self.boundaries is None else self.boundaries[:, :, start:stop],
             first_step=self.first_step + start,
+            mask=self.mask and self.mask.window(start, stop),
         )
 
     def pooled(self) -> Batch:
@@ -86,6 +108,8 @@ class Stage:
     # Whether the output has one step for the whole sequence.
     pools = False
     is_random = False
+    # Whether `run` sets `batch.mask`, which must then be the whole call's batch and not a window's.
+    sets_mask = False
     # The output's width, or 0 for that of the input.
     width = 0
     parameter_names: tuple[str, ...] = ()

@@ -30,13 +30,17 @@ HOMES = {
     "Dense": "lstmfast.layers",
     "Dropout": "lstmfast.layers",
     "Embedding": "lstmfast.layers",
+    "Flip": "lstmfast.layers",
     "GRU": "lstmfast.layers",
     "LSTM": "lstmfast.layers",
     "LastPool": "lstmfast.layers",
+    "Masking": "lstmfast.layers",
     "MaxPool": "lstmfast.layers",
     "MeanPool": "lstmfast.layers",
+    "Merge": "lstmfast.layers",
     "RNN": "lstmfast.layers",
     "Sequential": "lstmfast.layers",
+    "Softmax": "lstmfast.layers",
 }
 
 
