@@ -350,6 +350,8 @@ def test_the_progress_bar_shows_loss_rate_and_time_left(capsys):
         ({"lengths": [0] * 10}, "no target that counts"),
         ({"sample_weight": [1] * 9 + [-1], "batch_size": 1}, "sample_weight must be finite"),
         ({"validation_data": (Y, Y)}, "validation_data's x must have shape"),
+        ({"validation_data": [X, Y]}, r"batch 1 of validation_data must be \(x, y\)"),
+        ({"seed": -1}, "seed must be"),
         ({"validation_data": iter(batches()), "epochs": 2}, "validation_data is an iterator"),
         ({"x": batches(), "y": None, "shuffle": True}, "shuffle applies to arrays"),
         ({"x": list(X), "y": None}, r"batch 1 of x must be \(x, y\)"),

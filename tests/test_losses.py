@@ -3,6 +3,7 @@ import functools
 import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
+from support import engine
 
 import lstmfast as lf
 
@@ -123,9 +124,12 @@ def test_nothing_live_gives_zero(name):
 
 
 @pytest.mark.parametrize("name", ["mse", "classes"])
-def test_the_team_does_not_change_a_bit(name, on_teams):
+def test_the_team_does_not_change_a_bit(name):
     outputs, targets = draw(name, (30, 50, 65), "float32")
-    np.testing.assert_equal(*on_teams(lambda: LOSSES[name][0](outputs, targets)))
+    with engine():
+        serial = LOSSES[name][0](outputs, targets)
+    with engine(threads=3, split="rows"):
+        np.testing.assert_equal(LOSSES[name][0](outputs, targets), serial)
 
 
 def test_any_form_of_array_gives_the_clean_result():

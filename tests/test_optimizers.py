@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from support import engine
 
 import lstmfast as lf
 
@@ -64,13 +65,16 @@ def test_ten_steps_follow_the_textbook(kind, options, dtype, each_isa):
     assert optimizer.grad_norm == pytest.approx(np.linalg.norm(flat(grads[-1])))
 
 
-def test_the_team_does_not_change_a_bit(on_teams):
+def test_the_team_does_not_change_a_bit():
     def step():
         optimizer = lf.Adam(model := make_model(), clip_norm=1.0)
         optimizer.step(draw_grads(model))
         return model.parameters(), optimizer.grad_norm
 
-    np.testing.assert_equal(*on_teams(step))
+    with engine():
+        serial = step()
+    with engine(threads=3, split="rows"):
+        np.testing.assert_equal(step(), serial)
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e30])

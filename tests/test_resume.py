@@ -111,7 +111,7 @@ def test_a_run_without_a_seed_resumes_with_the_one_it_drew(tmp_path):
         ({"lr": 0.1}, r"its lr is Cosine\(lr=0.05"),
         ({"loss": "mae"}, "its loss is"),
         ({"x": X[:9], "y": Y[:9], "lengths": LENGTHS[:9]}, r"its shape of x is \(10, 6, 3\)"),
-        ({"y": 2 * Y}, "other values of x or y"),
+        ({"y": -Y}, "other values of x or y"),
         ({"batch_size": 5}, "its batch_size is 4, and this run's is 5"),
         ({"seed": 1}, "its seed is 0"),
         ({"frozen": [0]}, "its frozen is"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import check_count, check_flag
+from ..checks import as_generator, check_count, check_flag
 from ..layers import Layer, Sequential
 from ..layers.base import Seed
 from ..optimizers import Adam, Optimizer
@@ -112,7 +112,7 @@ def fit(
         _frozen_names(model, frozen),
         checkpoint,
         [*_callbacks(callbacks), *([bar] if check_flag("progress", progress) else [])],
-        Position(int(np.random.default_rng(seed).integers(2**63))),
+        Position(int(as_generator("seed", seed).integers(2**63))),
     )
     for callback in run.callbacks:
         callback.on_start(run)

@@ -72,8 +72,13 @@ class ArraySource:
 
     def probe(self) -> Array:
         chosen = np.linspace(0, self.samples.count - 1, PROBED_SAMPLES).astype(int)
-        parts = [self.samples.live(row, slice(0, PROBED_STEPS)).values() for row in chosen]
-        return np.array([[np.abs(array, dtype=float).sum() for array in part] for part in parts])
+        parts = [
+            array.astype(float)
+            for row in chosen
+            for array in self.samples.live(row, slice(0, PROBED_STEPS)).values()
+        ]
+        # Each sign apart, as a sum that cancels cannot be compared with a relative tolerance.
+        return np.array([(part[part > 0].sum(), part[part < 0].sum()) for part in parts])
 
     def _plan(self, seed: int, epoch: int) -> Iterator[Rows]:
         count, size, lengths = self.samples.count, self.batch_size, self.samples.lengths
@@ -111,6 +116,9 @@ class IterableSource:
                 + (", or set steps_per_epoch" if name == "x" else "")
             )
         self.consumed = 0
+        if isinstance(batches, list | tuple) and batches:
+            # Validation data would otherwise be refused only after a whole epoch.
+            self._read(1, batches[0])
 
     def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Rows]]:
         batches, skipped = self.given, first
@@ -123,8 +131,7 @@ class IterableSource:
         for batch in itertools.islice(batches, skipped, stop):
             number += 1
             self.consumed = epoch * (self.limit or 0) + number
-            name = f"batch {number} of {self.name}"
-            yield Samples(self.model, as_minibatch(name, batch), f"{name}: "), slice(None)
+            yield self._read(number, batch), slice(None)
         if not number:
             raise ValueError(f"{self.name} must give batches, but had none for epoch {epoch + 1}")
 
@@ -137,6 +144,10 @@ class IterableSource:
 
     def probe(self) -> Array:
         return np.empty((0, 2))
+
+    def _read(self, number: int, batch: object) -> Samples:
+        name = f"batch {number} of {self.name}"
+        return Samples(self.model, as_minibatch(name, batch), f"{name}: ")
 
     def _length(self) -> int | None:
         try:
