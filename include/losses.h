@@ -78,7 +78,7 @@ typedef struct {
     vec largest, total;
 } softmax_sums;
 
-/* Writes weight · softmax for rows narrower than a vector, which it turns so that a lane is a row. */
+/* Writes weight · softmax for rows narrower than a vector, turned so that a lane is a row. */
 INLINE softmax_sums narrow_softmax(real *out, const real *logits, ptrdiff_t rows, ptrdiff_t classes,
                                    vec weight) {
     vec columns[LANES];
@@ -144,9 +144,10 @@ INLINE softmax_sums wide_softmax(real *out, const real *logits, ptrdiff_t rows, 
     real largest[LANES] = {0}, total[LANES] = {0};
     for (ptrdiff_t r = 0; r < rows; r++)
         if (weight[r] > 0) largest[r] = largest_of(logits + r * classes, classes);
-    for (ptrdiff_t r = 0; r < rows; r++)
-        if (weight[r] > 0)
-            total[r] = sum_exponentials(out + r * classes, logits + r * classes, classes, largest[r]);
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        ptrdiff_t at = r * classes;
+        if (weight[r] > 0) total[r] = sum_exponentials(out + at, logits + at, classes, largest[r]);
+    }
     for (ptrdiff_t r = 0; r < rows; r++) {
         if (weight[r] > 0) scale_row(out + r * classes, classes, weight[r] / total[r]);
         else memset(out + r * classes, 0, classes * sizeof(real));

@@ -17,19 +17,23 @@ class ProgressBar(Callback):
         self.validation = ""
 
     def on_epoch_start(self, run: Run) -> None:
-        position = run.position
+        position, title, total = run.position, f"epoch {run.epoch + 1}/{run.epochs}", None
+        count = run.source.count_updates(position.seed, run.epoch, run.sweep.window)
+        if count is not None:
+            total = max(run.epochs * count, run.updates)
+        elif run.epoch and not position.cursor.has_moved:
+            total = run.epochs * run.updates // run.epoch
         if self.bar is None:
             from tqdm import tqdm
 
             # A log file keeps every redraw.
             interval = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 5
-            self.bar = tqdm(initial=run.updates, unit=" updates", mininterval=interval, miniters=1)
-        count = run.source.count_updates(position.seed, run.epoch, run.sweep.window)
-        if count is not None:
-            self.bar.total = run.epochs * count
-        elif run.epoch and not position.cursor.has_moved:
-            self.bar.total = run.epochs * run.updates // run.epoch
-        self.bar.set_description(f"epoch {run.epoch + 1}/{run.epochs}", refresh=False)
+            self.bar = tqdm(
+                total=total, initial=run.updates, desc=title, unit=" updates",
+                mininterval=interval, miniters=1,
+            )  # fmt: skip
+        self.bar.total = total
+        self.bar.set_description(title, refresh=False)
 
     def on_update(self, run: Run, loss: float) -> None:
         cursor = run.position.cursor
