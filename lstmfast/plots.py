@@ -1,0 +1,177 @@
+"""Pictures of what a model does and of how it trained. Needs the `plot` extra (matplotlib).
+
+Each function returns its figure, to be shown with `matplotlib.pyplot.show` or saved with `savefig`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .checks import Array, as_generator, as_numbers, check_count, is_ragged
+from .layers import Layer
+from .layers.base import Seed
+from .layers.recurrent import Recurrent
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+__all__ = ["gates", "gradient_sizes", "gradients", "history"]
+
+_GATES = {"i": "input", "f": "forget", "o": "output", "r": "reset", "z": "update"}
+_VALUES = {"g": "candidate", "n": "candidate", "c": "cell state", "h": "output"}
+
+
+def gates(model: Layer, x: Any, *, index: int = -1, resets: Any = None) -> Figure:
+    """A heat map of units against time for each gate and state of a recurrent layer.
+
+    `x` is one sequence: (time, features), or (time,) tokens. `index` counts through the model's
+    recurrent levels and directions, in the order of their states.
+
+    >>> from lstmfast import LSTM
+    >>> figure = gates(LSTM(3, 8), np.ones((20, 3)))
+    """
+    leaves, x = _leaves(model), as_numbers("x", x)
+    if x.ndim != 2 - model.takes_tokens or not len(x):
+        shape = "(time,)" if model.takes_tokens else "(time, features)"
+        raise ValueError(f"x must be one sequence of shape {shape}, got {x.shape}")
+    traces: list[dict[str, Array]] = []
+    for layer in leaves:
+        if isinstance(layer, Recurrent):
+            trace = layer.trace(x, resets=resets)
+            traces += [{k: v[row] for k, v in trace.items()} for row in range(len(trace["h"]))]
+        if layer.pools:
+            break
+        x = layer(x, resets=resets)[0]
+    if not traces:
+        raise ValueError(f"model must have a recurrent layer, got {model!r}")
+    trace = traces[check_count("index", index, -len(traces), len(traces) - 1)]
+
+    figure, panels = _panels(len(trace), height=1.2)
+    for axes, (name, values) in zip(panels, trace.items(), strict=True):
+        largest = np.abs(values[np.isfinite(values)]).max(initial=1)
+        if name in _GATES:
+            label, colours, lowest = f"{_GATES[name]} gate", "viridis", 0
+        else:
+            label, colours, lowest = _VALUES[name], "RdBu_r", -largest
+        image = axes.imshow(values.T, cmap=colours, vmin=lowest, vmax=largest, aspect="auto")
+        figure.colorbar(image, ax=axes, pad=0.01, aspect=8)
+        axes.set_title(f"{label} {name}", loc="left", fontsize="medium", pad=3)
+        axes.set_ylabel("unit")
+        axes.locator_params(integer=True, min_n_ticks=1)
+    panels[-1].set_xlabel("step")
+    return figure
+
+
+def gradient_sizes(model: Layer, x: Any, *, seed: Seed = 0) -> Array:
+    """How strongly the last output depends on the input 0, 1, 2... steps before it.
+
+    Gives (time,): the root mean square, over the batch, of the norm of the gradient that reaches
+    each step's input (its embedding, for tokens) from a random unit vector at the last output.
+    `x` is one sequence or a batch of equal lengths. Dropout applies, as it does in training.
+
+    >>> from lstmfast import RNN
+    >>> sizes = gradient_sizes(RNN(3, 8, seed=0), np.ones((4, 50, 3)))
+    >>> bool(sizes[49] < 1e-6 * sizes[0])
+    True
+    """
+    leaves, rng = _leaves(model), as_generator("seed", seed)
+    if is_ragged(x):
+        raise ValueError("x must hold sequences of one length, got several lengths")
+    if not model.uses_time:
+        raise ValueError(f"model must look along time, got {model!r}")
+    if not (given := as_numbers("x", x)).size:
+        raise ValueError(f"x must have at least one step, got shape {given.shape}")
+    backwards = []
+    for layer in leaves:
+        x, _, backward = layer.forward(x, rng=rng)
+        backwards += [] if layer.takes_tokens else [backward]
+
+    def by_time(array: Array) -> Array:
+        return array.swapaxes(0, 1) if array.ndim == 3 and model.batch_first else array
+
+    gradient: Any = np.zeros_like(x)
+    last = gradient if model.pools else by_time(gradient)[-1]
+    last[...] = rng.standard_normal(last.shape)
+    last /= np.linalg.norm(last, axis=-1, keepdims=True)
+    for backward in reversed(backwards):
+        gradient = backward(gradient)[0]
+    squares = np.square(by_time(gradient), dtype=np.float64).sum(axis=-1)
+    sizes: Array = np.sqrt(squares.reshape(len(squares), -1).mean(axis=1))
+    return sizes[::-1]
+
+
+def gradients(
+    models: Layer | Mapping[str, Layer], x: Any, *, seed: Seed = 0, axes: Axes | None = None
+) -> Figure:
+    """`gradient_sizes` against distance, for a model or for several by their labels.
+
+    A line ends where the gradient has vanished below the smallest number of the model's dtype.
+
+    >>> from lstmfast import LSTM, RNN
+    >>> figure = gradients({"LSTM": LSTM(3, 8), "RNN": RNN(3, 8)}, np.ones((4, 50, 3)))
+    """
+    labelled = models if isinstance(models, Mapping) else {type(models).__name__: models}
+    lines = {label: gradient_sizes(model, x, seed=seed) for label, model in labelled.items()}
+    if not lines:
+        raise ValueError("models must hold at least one model, got none")
+    axes = axes or _panels(1, height=3.5)[1][0]
+    for label, sizes in lines.items():
+        axes.semilogy(np.where(sizes > 0, sizes, np.nan), label=label)
+    axes.set(xlabel="steps before the last output", ylabel="size of the gradient")
+    axes.legend()
+    figure: Any = axes.figure
+    return figure  # type: ignore[no-any-return]
+
+
+def history(record: Mapping[str, Any]) -> Figure:
+    """What `fit` returned, against the epoch: a panel for each quantity but the seconds.
+
+    >>> figure = history({"loss": [0.9, 0.5, 0.4], "val_loss": [0.8, 0.6, 0.7]})
+    """
+    if not isinstance(record, Mapping):
+        raise TypeError(f"record must map names to a value for each epoch, got {record!r:.60}")
+    groups: dict[str, dict[str, Array]] = {}
+    for name, given in record.items():
+        values = as_numbers(f"record[{name!r}]", given)
+        if values.ndim != 1:
+            raise ValueError(f"record[{name!r}] must have shape (epochs,), got {values.shape}")
+        if len(values) and name != "seconds":
+            label = "validation" if name.startswith("val_") else "training"
+            groups.setdefault(name.removeprefix("val_"), {})[label] = values
+    if not groups:
+        raise ValueError("record must hold at least one epoch, got none")
+
+    figure, panels = _panels(len(groups), height=2.2)
+    for axes, (name, lines) in zip(panels, groups.items(), strict=True):
+        for label, values in lines.items():
+            axes.plot(np.arange(1, len(values) + 1), values, marker=".", label=label)
+        shown = np.concatenate(list(lines.values()))
+        if shown.min() > 0 and shown.max() > 20 * shown.min():
+            axes.set_yscale("log")
+        axes.set_ylabel(name)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        if "validation" in lines:
+            axes.legend()
+    panels[-1].set_xlabel("epoch")
+    return figure
+
+
+def _leaves(model: Layer) -> list[Layer]:
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    return [layer for _, layer in model._leaves()]
+
+
+def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("lstmfast.plots needs matplotlib: install the 'plot' extra") from error
+    figure, grid = pyplot.subplots(
+        count, sharex=True, squeeze=False, figsize=(7, 0.5 + count * height), layout="constrained"
+    )
+    return figure, list(grid[:, 0])
