@@ -1,0 +1,108 @@
+"""A module's call on our kernels, where they can give exactly what PyTorch's own would."""
+
+import operator
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .function import Tensors, run
+from .sequences import Packed, Padded, can_pad
+from .stack import Design, Stack
+from .tensors import DTYPES, are_plain
+
+_PADDED = Padded()
+# Outside the modules, so that copies and pickles hold nothing but PyTorch's own attributes.
+_stacks: weakref.WeakKeyDictionary[nn.RNNBase, tuple[object, list[Stack]]]
+_stacks = weakref.WeakKeyDictionary()
+
+
+def call(module: nn.RNNBase, sequences: Any, hx: Any) -> tuple[Any, Any] | None:
+    """None leaves the call to PyTorch, which also has the errors for wrong arguments."""
+    is_packed = isinstance(sequences, PackedSequence)
+    x = sequences.data if is_packed else sequences
+    sizes = [module.proj_size or module.hidden_size, module.hidden_size]
+    sizes = sizes[: 1 + (module.mode == "LSTM")]
+    state = [] if hx is None else hx if len(sizes) == 2 else [hx]
+    if not (
+        isinstance(x, Tensor)
+        and x.dtype in DTYPES
+        and isinstance(state, tuple | list)
+        and are_plain((x, *state), x.dtype)
+        and x.ndim in (2, 3 - is_packed)
+        and x.shape[-1] == module.input_size
+        and x.numel()
+    ):
+        return None
+
+    ways, is_single = 1 + module.bidirectional, x.ndim == 2 and not is_packed
+    if is_packed:
+        if not can_pad(sequences.batch_sizes, len(x), max(x.shape[1], ways * sizes[0])):
+            return None
+        layout, batch = Packed(sequences.batch_sizes), (int(sequences.batch_sizes[0]),)
+    else:
+        layout, batch = _PADDED, () if is_single else (x.shape[0 if module.batch_first else 1],)
+    if hx is not None and [part.shape for part in state] != [
+        (module.num_layers * ways, *batch, size) for size in sizes
+    ]:
+        return None
+    weights = _current_weights(module)
+    if not are_plain(weights, x.dtype):
+        return None
+
+    # The output is time-major in memory, as PyTorch's is: views and dropout masks depend on that.
+    if is_single:
+        x, state = x.unsqueeze(1), [part.unsqueeze(1) for part in state]
+    elif is_packed:
+        state = _permute(state, sequences.sorted_indices)
+    elif module.batch_first:
+        x = x.transpose(0, 1)
+    y, *state = _run_levels(module, layout, x, state or [None] * len(sizes), weights)
+    output: Any = y
+    if is_single:
+        output, state = y.squeeze(1), [part.squeeze(1) for part in state]
+    elif is_packed:
+        output = PackedSequence(y, *sequences[1:])
+        state = _permute(state, sequences.unsorted_indices)
+    elif module.batch_first:
+        output = y.transpose(0, 1)
+    return output, tuple(state) if len(state) == 2 else state[0]
+
+
+def _permute(state: Any, order: Tensor | None) -> Any:
+    return state if order is None else [part.index_select(1, order) for part in state]
+
+
+def _current_weights(module: nn.RNNBase) -> Tensors:
+    """The tensors that PyTorch would use, which may be computed by a parametrization or a hook."""
+    registered = map(module._parameters.get, module._flat_weights_names)
+    if not all(map(operator.is_, registered, module._flat_weights)):
+        module._update_flat_weights()
+    return module._flat_weights
+
+
+def _run_levels(
+    module: nn.RNNBase, layout: Padded, x: Tensor, state: Tensors, weights: Tensors
+) -> list[Tensor]:
+    drops = bool(module.training and module.dropout)
+    design = Design(
+        module.mode, module.input_size, module.hidden_size, module.num_layers, module.bias,
+        bool(module.bidirectional), module.proj_size, DTYPES[x.dtype],
+    )  # fmt: skip
+    key, stacks = _stacks.get(module, (None, []))
+    if key != (design, drops):
+        stacks = [Stack(part) for part in (design.levels() if drops else [design])]
+        _stacks[module] = (design, drops), stacks
+    if len(stacks) == 1:
+        return run(stacks[0], layout, x, state, weights)
+
+    # PyTorch's own dropout between the levels draws the masks that its modules would.
+    finals, ways, count = [], 1 + design.bidirectional, len(stacks[0].names)
+    for level, stack in enumerate(stacks):
+        own = [part if part is None else part.narrow(0, level * ways, ways) for part in state]
+        x = torch.dropout(x, module.dropout, True) if level else x
+        x, *final = run(stack, layout, x, own, weights[level * count : (level + 1) * count])
+        finals.append(final)
+    return [x, *map(torch.cat, zip(*finals, strict=True))]

@@ -1,0 +1,132 @@
+"""A stack as an operator of autograd. Its tensors are the input, the state's parts, the weights."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _runtime
+from ..checks import Array
+from ..layers.base import Backward, State
+from .sequences import Padded
+from .stack import Stack
+from .tensors import are_plain, as_array, is_eager
+
+Result = TypeVar("Result")
+Tensors = Sequence[Tensor | None]
+
+_lowering = threading.Lock()
+
+
+def run(stack: Stack, layout: Padded, x: Tensor, state: Tensors, weights: Tensors) -> list[Tensor]:
+    """The output and the parts of the final state. A part of None stands for zeros."""
+    tensors = (x, *state, *weights)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        # Like PyTorch, keep a copy of a transposed input, which its owner may then edit in place.
+        inputs = (stack, layout, x.contiguous(), *tensors[1:])
+        return list(Recurrence.apply(*inputs))  # type: ignore[no-untyped-call]
+    return _within_torch_threads(_forward, stack, layout, tensors, False)[0]
+
+
+def _within_torch_threads(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Our limit is the whole process's, so one caller at a time lowers it and puts it back."""
+    theirs = torch.get_num_threads()
+    if theirs >= _runtime.get_thread_limit() or not _lowering.acquire(blocking=False):
+        return function(*arguments)
+    ours = _runtime.get_thread_limit()
+    try:
+        _runtime.set_thread_limit(theirs)
+        return function(*arguments)
+    finally:
+        if _runtime.get_thread_limit() == theirs:
+            _runtime.set_thread_limit(ours)
+        _lowering.release()
+
+
+def _as_state(parts: Tensors) -> State:
+    arrays = [None if part is None else as_array(part) for part in parts]
+    return arrays if len(arrays) == 2 else arrays[0]
+
+
+def _parts(state: State) -> tuple[Array, ...]:
+    return state if isinstance(state, tuple) else (state,)
+
+
+def _forward(
+    stack: Stack, layout: Padded, tensors: Sequence[Any], keep: bool
+) -> tuple[list[Tensor], list[Backward]]:
+    first_weight = -len(stack.names)
+    layer = stack.layer(tensors[first_weight:])
+    x, state = layout.pad(as_array(tensors[0])), _as_state(tensors[1:first_weight])
+    y, state, *backward = (layer.forward if keep else layer)(x, state, layout.lengths)
+    return [torch.from_numpy(array) for array in (layout.unpad(y), *_parts(state))], backward
+
+
+def _backward(ctx: Any, tensors: Tensors, tape: Tensor, grads: Tensors) -> list[Tensor | None]:
+    stack, layout, wanted = ctx.stack, ctx.layout, ctx.needs_input_grad[2:]
+    # A hook on saved tensors may have handed back a copy, without the attribute.
+    (backward,) = getattr(tape, "kept", None) or _forward(stack, layout, tensors, True)[1]
+    dy = None if grads[0] is None else layout.pad(as_array(grads[0]))
+    of_weights = wanted[len(grads) :]
+    dx, dstate, found = backward(
+        dy, _as_state(grads[1:]), wanted[0], frozen=stack.frozen(of_weights)
+    )
+    arrays = [dx if dx is None else layout.unpad(dx), *_parts(dstate)]
+    return [
+        torch.from_numpy(array) if is_wanted else None
+        for array, is_wanted in zip(arrays + stack.split(found, of_weights), wanted, strict=True)
+    ]
+
+
+def _backward_in_pytorch(ctx: Any, tensors: Sequence[Any], grads: Tensors) -> list[Tensor | None]:
+    """Computes the stack again with PyTorch's operators, whose gradients are differentiable."""
+    design, wanted = ctx.stack.design, ctx.needs_input_grad[2:]
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Views, so that no gradient is counted twice where one input depends on another.
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in tensors]
+        x, state, weights = inputs[0], inputs[1 : len(grads)], inputs[len(grads) :]
+        if state[0] is None:
+            state = [x.new_zeros(shape) for shape in ctx.state_shapes]
+        rest = (state if len(state) == 2 else state[0], weights, design.bias, design.num_layers)
+        operator, batch_sizes = getattr(torch, design.mode.lower()), ctx.layout.batch_sizes
+        if batch_sizes is None:
+            outputs = operator(x, *rest, 0.0, True, design.bidirectional, False)
+        else:
+            outputs = operator(x, batch_sizes, *rest, 0.0, True, design.bidirectional)
+    found = iter(
+        torch.autograd.grad(
+            [output for output, grad in zip(outputs, grads, strict=True) if grad is not None],
+            [tensor for tensor, is_wanted in zip(inputs, wanted, strict=True) if is_wanted],
+            [grad for grad in grads if grad is not None],
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    )
+    return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
+class Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stack: Stack, layout: Padded, *tensors: Any) -> tuple[Tensor, ...]:
+        # The kept steps ride on a saved tensor, so autograd frees them just when it frees those.
+        tape: Any = torch.from_numpy(np.empty(0))
+        outputs, tape.kept = _within_torch_threads(_forward, stack, layout, tensors, True)
+        ctx.save_for_backward(tape, *tensors)
+        ctx.set_materialize_grads(False)
+        ctx.stack, ctx.layout = stack, layout
+        ctx.state_shapes = [part.shape for part in outputs[1:]]
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tape, *tensors = ctx.saved_tensors
+        given = [tensor for tensor in (*grads, *tensors) if tensor is not None]
+        if all(grad is None for grad in grads):
+            return (None,) * (2 + len(tensors))
+        if torch.is_grad_enabled() or not (is_eager() and are_plain(given, tensors[0].dtype)):
+            return None, None, *_backward_in_pytorch(ctx, tensors, grads)
+        return None, None, *_within_torch_threads(_backward, ctx, tensors, tape, grads)
