@@ -29,8 +29,7 @@ class Result:
         )
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
+def add_case_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shapes", nargs="*", type=Shape.parse, help="each as batch,time,input,hidden[,layers]")
     add("--random", type=positive, default=0, metavar="N", help="N fresh shapes for each mode")
@@ -39,11 +38,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--mode", nargs="+", choices=["inference", "train", "ragged", "fit"], default=["inference"])
     add("--bidirectional", action="store_true")
     add("--dtype", nargs="+", choices=["float32", "float64"], default=["float32"])
+    add_timing_arguments(parser)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
+    add_case_arguments(parser)
+    add = parser.add_argument
     add("--backend", nargs="+", choices=["auto", "packed", "blas"], default=["auto"])
     add(
         "--peers", nargs="*", choices=PEERS, default=PEERS, help="with no name, lstmfast runs alone"
     )
-    add_timing_arguments(parser)
     add("--chart", type=Path, metavar="FILE", help="draw the ratios here (.png, .svg or .pdf)")
     return parser.parse_args()
 

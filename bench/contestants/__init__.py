@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from bench.cases import Arrays, Case
 
-OURS = "lstmfast"
+OURS, DROP_IN = "lstmfast", "lstmfast.torch"
 
 
 class Variant(NamedTuple):
@@ -35,12 +35,13 @@ def _onnx_runs(case: Case) -> bool:
 
 CONTESTANTS = {
     OURS: Contestant("ours", "lstmfast", lambda case: True),
+    DROP_IN: Contestant("accelerated", "torch", lambda case: not case.has_custom_cell),
     "pytorch": Contestant("pytorch", "torch", lambda case: True),
     "ort": Contestant("ort", "onnxruntime", _onnx_runs),
     "openvino": Contestant("vino", "openvino", _onnx_runs),
     "jax": Contestant("xla", "jax", lambda case: case.mode != "fit" and not case.ragged),
 }
-PEERS = [name for name in CONTESTANTS if name != OURS]
+PEERS = [name for name in CONTESTANTS if name not in (OURS, DROP_IN)]
 
 
 def entrants(peers: Iterable[str], cases: Iterable[Case]) -> list[str]:

@@ -79,8 +79,8 @@ def _values(sequence: Any) -> torch.Tensor:
     return sequence.data if isinstance(sequence, PackedSequence) else sequence
 
 
-def _step(case: Case, data: Arrays) -> dict[str, Variant]:
-    module, x = recurrent_module(case), _sequence(case, data["x"])
+def _step(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Variant]:
+    x = _sequence(case, data["x"])
     parts = [torch.tensor(data[name]) for name in STATES[case.cell]]
 
     def as_state(parts: list) -> Any:
@@ -99,17 +99,17 @@ def _step(case: Case, data: Arrays) -> dict[str, Variant]:
     return found
 
 
-def _inference(case: Case, data: Arrays) -> dict[str, Variant]:
+def _inference(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Variant]:
     if case.is_step:
-        return _step(case, data)
-    module, x = recurrent_module(case), _sequence(case, data["x"])
+        return _step(case, data, module)
+    x = _sequence(case, data["x"])
     return {
         "module": Variant(partial(module, x), lambda out: {"y": _batch_first(x, _values(out[0]))})
     }
 
 
-def _train(case: Case, data: Arrays) -> dict[str, Variant]:
-    module, x = recurrent_module(case), _sequence(case, data["x"])
+def _train(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Variant]:
+    x = _sequence(case, data["x"])
     dy, parameters = _values(_sequence(case, data["dy"])), trainable(module)
     leaves = [_values(x).requires_grad_(), *parameters.values()]
 
@@ -128,8 +128,8 @@ def _train(case: Case, data: Arrays) -> dict[str, Variant]:
     return {"module": Variant(call, results)}
 
 
-def _fit(case: Case, data: Arrays) -> dict[str, Variant]:
-    module, head = recurrent_module(case), torch.tensor(data["head"], requires_grad=True)
+def _fit(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Variant]:
+    head = torch.tensor(data["head"], requires_grad=True)
     x, targets = torch.tensor(data["x"]), torch.tensor(data["targets"])
     parameters = trainable(module)
     optimizer = torch.optim.Adam([*parameters.values(), head], lr=LEARNING_RATE, fused=True)
@@ -197,17 +197,26 @@ def _loop(case: Case, data: Arrays) -> dict[str, Variant]:
     return {"loop": Variant(call, lambda out: equations.sequence_results(*out))}
 
 
+def module_variants(
+    case: Case, module: torch.nn.RNNBase, onednn: bool = True
+) -> dict[str, Variant]:
+    build = {"inference": _inference, "train": _train, "fit": _fit}[case.mode]
+    return _with_settings(build(case, make_data(case), module), case, onednn)
+
+
+def _with_settings(found: dict[str, Variant], case: Case, onednn: bool) -> dict[str, Variant]:
+    return {name: v._replace(context=partial(_settings, case, onednn)) for name, v in found.items()}
+
+
 def variants(case: Case, threads: int) -> dict[str, Variant]:
     torch.set_num_threads(threads)
-    builders = {"inference": _inference, "train": _train, "fit": _fit}
-    build = partial(_loop if case.has_custom_cell else builders[case.mode], case, make_data(case))
-    found = {
-        name: v._replace(context=partial(_settings, case, True)) for name, v in build().items()
-    }
-    if "module" in found and (case.cell, case.dtype, case.ragged) == ("lstm", "float32", False):
+    if case.has_custom_cell:
+        return _with_settings(_loop(case, make_data(case)), case, True)
+    found = module_variants(case, recurrent_module(case))
+    if (case.cell, case.dtype, case.ragged) == ("lstm", "float32", False):
         # oneDNN reorders the weights on every call, which short or wide calls do not repay.
-        plain = build()["module"]
-        found["module without oneDNN"] = plain._replace(context=partial(_settings, case, False))
+        plain = module_variants(case, recurrent_module(case), onednn=False)
+        found["module without oneDNN"] = plain["module"]
     return found
 
 
