@@ -35,6 +35,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve peers ## Run every ben
 	$(RUN) -m bench.race 1,1,5,9 3,7,5,9 --mode inference train ragged fit --threads 1 $(QUICK) \
 		--chart build/smoke.png --json build/smoke.json
 	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --dtype float32 float64 --backend blas $(QUICK)
+	$(RUN) -m bench.dropin 3,7,5,9 --mode inference train ragged fit --threads 1 $(QUICK)
 	$(RUN) -m bench.costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
 	$(RUN) -m bench.characters bench/race.py --steps 4 --every 2 --threads 1
 	$(RUN) -m bench.streaming 1,1,5,9 3,1,5,9 --peers ort --threads 1 $(QUICK)

@@ -1,6 +1,6 @@
 """Fast recurrent networks for CPUs."""
 
-from . import losses, schedules
+from . import losses, plots, schedules
 from .config import __version__, get_config, show_config
 from .interop import from_torch, to_torch_state_dict
 from .layers import (
@@ -60,6 +60,7 @@ __all__ = [
     "get_num_threads",
     "load",
     "losses",
+    "plots",
     "save",
     "schedules",
     "set_num_threads",

@@ -38,12 +38,12 @@ def call(module: nn.RNNBase, sequences: Any, hx: Any) -> tuple[Any, Any] | None:
         return None
 
     ways, is_single = 1 + module.bidirectional, x.ndim == 2 and not is_packed
+    layout = _PADDED
+    batch = () if is_single else (x.shape[0 if module.batch_first else 1],)
     if is_packed:
         if not can_pad(sequences.batch_sizes, len(x), max(x.shape[1], ways * sizes[0])):
             return None
         layout, batch = Packed(sequences.batch_sizes), (int(sequences.batch_sizes[0]),)
-    else:
-        layout, batch = _PADDED, () if is_single else (x.shape[0 if module.batch_first else 1],)
     if hx is not None and [part.shape for part in state] != [
         (module.num_layers * ways, *batch, size) for size in sizes
     ]:

@@ -115,5 +115,5 @@ def _accelerated(original: type[nn.RNNBase]) -> type[nn.RNNBase]:
     return type(original.__name__, (original, ours), members)
 
 
-def _blank(original: type[nn.RNNBase]) -> nn.RNNBase:
+def _blank(original: Any) -> nn.RNNBase:
     return object.__new__(_accelerated(original))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
-from torch.utils.dlpack import to_dlpack
 
 from ..checks import Array
 
@@ -55,9 +54,9 @@ class _Export:
         self.tensor = tensor
 
     def __dlpack__(self, **_: Any) -> Any:
-        return to_dlpack(self.tensor)
+        return torch.to_dlpack(self.tensor)
 
 
 def as_array(tensor: Tensor) -> Array:
     """A view of a plain tensor. `Tensor.numpy` would forbid its owner ever to resize it."""
-    return np.from_dlpack(_Export(tensor))  # type: ignore[arg-type]
+    return np.from_dlpack(_Export(tensor))
