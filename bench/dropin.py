@@ -30,14 +30,16 @@ def main() -> None:
             if not rows:
                 machine = describe_machine(arena)
             print()
-            print_row(f"{threads} thread(s), µs a call", *names, "over pytorch", "over the layer")
+            print_row(
+                f"{threads} thread(s), µs a call", *names, "over pytorch", "over lstmfast", width=16
+            )
             for case in cases:
                 timings = arena.race({name: Entry(name, case) for name in names})
                 ratio, share = (
                     timings[name].median / timings[DROP_IN].median for name in ("pytorch", OURS)
                 )
                 spent = [microseconds(timings[name]) for name in names]
-                print_row(str(case), *spent, times(ratio), times(share))
+                print_row(str(case), *spent, times(ratio), times(share), width=16)
                 groups.setdefault(group_of(case), []).append(ratio)
                 rows.append({"case": case, "threads": threads, "timings": timings, "ratio": ratio})
     print()

@@ -124,8 +124,8 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         tape, *tensors = ctx.saved_tensors
-        given = [tensor for tensor in (*grads, *tensors) if tensor is not None]
-        if all(grad is None for grad in grads):
+        given = [grad for grad in grads if grad is not None]
+        if not given:
             return (None,) * (2 + len(tensors))
         if torch.is_grad_enabled() or not (is_eager() and are_plain(given, tensors[0].dtype)):
             return None, None, *_backward_in_pytorch(ctx, tensors, grads)

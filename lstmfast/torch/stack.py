@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from ..checks import Array
 from ..layers import GRU, LSTM, RNN
 from ..layers.stage import Arrays
 from .tensors import as_array
+
+BYTES_WORTH_REUSING = 1 << 16
 
 
 class Design(NamedTuple):
@@ -57,18 +60,32 @@ class Design(NamedTuple):
         return RNN(*sizes, nonlinearity=self.mode.removeprefix("RNN_").lower(), **options)
 
 
-class Snapshot:
-    """A private copy of a weight."""
+class Snapshot(NamedTuple):
+    """The bytes of a weight at one moment."""
 
-    __slots__ = ("array", "memory")
-
-    def __init__(self, array: Array) -> None:
-        self.memory = bytearray(array.data)
-        self.array = np.ndarray(array.shape, array.dtype, self.memory)
+    shape: tuple[int, ...]
+    memory: bytearray
 
     def equals(self, array: Array) -> bool:
         # One memcmp. A tensor's version counter misses edits through `.data` and NumPy.
-        return array.shape == self.array.shape and self.memory == array.data
+        return array.shape == self.shape and self.memory == array.data
+
+
+def _copy(array: Array, spares: list[bytearray]) -> tuple[Snapshot, Array]:
+    """Fresh pages cost several times the copy, so a copy that is gone leaves its memory spare."""
+    if array.nbytes < BYTES_WORTH_REUSING:
+        memory = bytearray(array.data)
+        return Snapshot(array.shape, memory), np.ndarray(array.shape, array.dtype, memory)
+    try:
+        memory = spares.pop()
+    except IndexError:
+        memory = bytearray()
+    if len(memory) != array.nbytes:
+        memory = bytearray(array.nbytes)
+    copy = np.ndarray(array.shape, array.dtype, memory)
+    copy[...] = array
+    weakref.finalize(copy, spares.append, memory)
+    return Snapshot(array.shape, memory), copy
 
 
 class Stack:
@@ -76,7 +93,8 @@ class Stack:
         self.design, self.names = design, design.weight_names()
         # For each of PyTorch's weights, those of ours that it is a part of.
         self.sources = [self._own_names(name) for name in self.names]
-        self._snapshots: list[Snapshot] = []
+        self._snapshots: Sequence[Snapshot] = ()
+        self._spares: list[list[bytearray]] = [[] for _ in self.names]
 
     def _own_names(self, name: str) -> tuple[str, ...]:
         if name.startswith("weight"):
@@ -90,13 +108,14 @@ class Stack:
         """The layer with these weights. It packs them again only if a byte has changed."""
         arrays = [as_array(weight.contiguous()) for weight in weights]
         old = self._snapshots
-        if old and all(map(Snapshot.equals, old, arrays)):
+        # Another thread may have begun to replace the snapshots meanwhile.
+        if old and all(map(Snapshot.equals, old, arrays)) and self._snapshots is old:
             return self._layer
-        new = [Snapshot(array) for array in arrays]
-        parameters = self._merge([snapshot.array for snapshot in new])
-        # Until both are in place, the snapshots must not vouch for the layer.
-        self._snapshots = []
-        if [snapshot.array.shape for snapshot in old] == [array.shape for array in arrays]:
+        # Until the layer has the new weights, no snapshot may vouch for it.
+        self._snapshots = ()
+        new, copies = zip(*map(_copy, arrays, self._spares), strict=True)
+        parameters = self._merge(copies)
+        if [snapshot.shape for snapshot in old] == [array.shape for array in arrays]:
             self._layer._adopt(parameters)
         else:
             self._layer: LSTM | GRU | RNN = self.design.build(parameters)
@@ -104,7 +123,7 @@ class Stack:
         return self._layer
 
     @np.errstate(all="ignore")
-    def _merge(self, arrays: list[Array]) -> Arrays:
+    def _merge(self, arrays: Sequence[Array]) -> Arrays:
         parameters: Arrays = {}
         for (name, *apart), array in zip(self.sources, arrays, strict=True):
             if name not in parameters:
@@ -118,6 +137,8 @@ class Stack:
 
     def frozen(self, wanted: Sequence[bool]) -> set[str]:
         """Our weights that none of the `wanted` gradients of PyTorch's comes from."""
+        if all(wanted):
+            return set()
         unused = {name for names in self.sources for name in names}
         return unused.difference(*(n for n, w in zip(self.sources, wanted, strict=True) if w))
 

@@ -229,6 +229,18 @@ def test_unchanged_weights_are_not_packed_again(monkeypatch):
     assert len(builds) == 1
 
 
+def test_a_pending_backward_keeps_the_weights_of_its_forward():
+    module, x = fast.GRU(128, 128), torch.randn(3, 2, 128, requires_grad=True)
+    (expected,) = torch.autograd.grad(module(x)[0].sum(), x)
+    module = copy.deepcopy(module)
+    pending = module(x)[0].sum()
+    for _ in range(4):
+        for parameter in module.parameters():
+            parameter.data.normal_(0, 0.1)
+        assert_close(module(x), nn.GRU.forward(module, x))
+    assert torch.equal(torch.autograd.grad(pending, x)[0], expected)
+
+
 def test_changed_attributes_and_dtypes_take_effect():
     def work(module):
         first = trained(module)
