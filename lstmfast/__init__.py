@@ -2,7 +2,7 @@
 
 from . import losses, plots, schedules
 from .config import __version__, get_config, show_config
-from .interop import from_torch, to_torch_state_dict
+from .interop import from_onnx, from_torch, to_onnx, to_torch_state_dict
 from .layers import (
     GRU,
     LSTM,
@@ -55,6 +55,7 @@ __all__ = [
     "__version__",
     "evaluate",
     "fit",
+    "from_onnx",
     "from_torch",
     "get_config",
     "get_num_threads",
@@ -66,5 +67,6 @@ __all__ = [
     "set_num_threads",
     "show_config",
     "step_many",
+    "to_onnx",
     "to_torch_state_dict",
 ]

@@ -1,0 +1,109 @@
+"""`from_onnx` and `to_onnx`, which import the onnx package only when they are called."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from ..checks import check_choice, check_dtype, check_flag
+from ..config import BACKENDS
+from ..layers import Layer
+from ..storage.atomic import FilePath, replace_file
+from .common import require
+
+
+def from_onnx(
+    source: Any,
+    node: str | int | None = None,
+    *,
+    weights_only: bool = False,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
+) -> Layer:
+    """Build a model that gives an ONNX graph's output on its input.
+
+    The graph must be a chain of embedding, recurrent, dense, activation and pooling steps. Its
+    lengths and initial states become the `lengths` and `state` of a call, and its final states the
+    returned state. Whatever would compute something else raises an error that names it and lists
+    the recurrent nodes.
+
+    Parameters
+    ----------
+    source
+        A path, the bytes of a file, or an `onnx.ModelProto`.
+    node
+        Take only this LSTM, GRU or RNN node, from any graph or subgraph: its name, the name of one
+        of its outputs, or its index among the recurrent nodes. The layer takes the node's X, joins
+        the directions on the last axis of `y`, and has states of (directions, batch, hidden).
+    weights_only
+        Accept a node whose lengths or non-zero initial state are constants of the graph. They are
+        then yours to pass in each call.
+    dtype
+        By default float64 for float64 weights, and float32 for narrower ones.
+    backend
+        "auto", "packed" or "blas".
+
+    Examples
+    --------
+    >>> import lstmfast as lf
+    >>> lf.from_onnx(lf.to_onnx(lf.GRU(2, 3, num_layers=2)), node=1).input_size  # doctest: +SKIP
+    3
+    """
+    require("onnx", "onnx", "from_onnx")
+    from .onnx_graph import read_model
+    from .onnx_import import OnnxImporter
+
+    if isinstance(node, bool) or not (node is None or isinstance(node, str | int)):
+        raise TypeError(f"node must be a name or an index, got {node!r}")
+    importer = OnnxImporter(
+        check_flag("weights_only", weights_only),
+        None if dtype is None else check_dtype(dtype),
+        check_choice("backend", backend, BACKENDS),
+    )
+    model = read_model(source)
+    try:
+        layer = importer.convert(model, node)
+    except (TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"source is not a valid ONNX model: {error!r:.300}") from error
+    for caveat in importer.caveats:
+        warnings.warn(caveat, stacklevel=2)
+    return layer
+
+
+def to_onnx(
+    model: Layer, path: FilePath | None = None, *, lengths: bool = True, state: bool = True
+) -> Any:
+    """Export a model for any batch size and length, and return the `onnx.ModelProto`.
+
+    The inputs are `x` in the model's layout (int64 for tokens), `lengths` (int32), and `h0` and
+    `c0`; the outputs are `y`, `hn` and `cn`. In a Sequential, a state's name ends with its layer's
+    index, as in `h0_1`. `from_onnx` gives the same model back, bit for bit.
+
+    Parameters
+    ----------
+    path
+        Where to write the file. An older one stays whole until the new one is complete.
+    lengths
+        False leaves out that input: every sequence has the full length.
+    state
+        False leaves out the states: every sequence starts from zeros.
+
+    Examples
+    --------
+    >>> import lstmfast as lf
+    >>> [entry.name for entry in lf.to_onnx(lf.LSTM(2, 3)).graph.input]  # doctest: +SKIP
+    ['x', 'lengths', 'h0', 'c0']
+    """
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    require("onnx", "onnx", "to_onnx")
+    from .onnx_export import OnnxExporter
+
+    proto = OnnxExporter(
+        model, check_flag("lengths", lengths), check_flag("state", state)
+    ).convert()
+    if path is not None:
+        replace_file(path, proto.SerializeToString())
+    return proto
