@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 X = np.random.default_rng(0).standard_normal((16, 20, 24), dtype=np.float32)
+ENDLESS = np.broadcast_to(X[:, :1], (16, 10**8, 24))
 HANG_SECONDS = 20
 
 
@@ -163,6 +164,32 @@ def fork_among_busy_threads(backend):
         stop.set()
 
 
+def print_blas_limits_during_another_threads_call():
+    import lstmfast as lf
+
+    model = lf.LSTM(24, 256, return_sequences=False, backend="blas")
+    model(X)
+    threading.Thread(target=model, args=(ENDLESS,), daemon=True).start()
+    deadline = time.monotonic() + HANG_SECONDS / 4
+    while max(limits := blas_limits()) > 1 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    print(max(limits), flush=True)
+    os._exit(0)
+
+
+def print_blas_limits_set_after_another_threads_call():
+    from threadpoolctl import threadpool_limits
+
+    import lstmfast as lf
+
+    model, called = lf.LSTM(24, 8, backend="blas"), threading.Event()
+    # It lives on, as a server's threads do.
+    threading.Thread(target=lambda: (model(X), called.set(), time.sleep(60)), daemon=True).start()
+    called.wait()
+    with threadpool_limits(1, "blas"):
+        print(max(blas_limits()))
+
+
 def print_default_threads(cores=None):
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
@@ -232,12 +259,11 @@ def interrupt_a_long_call(backend, split):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model = lf.LSTM(24, 256, return_sequences=False, backend=backend)
     expected = model(X)[0]
-    endless = np.broadcast_to(X[:, :1], (16, 10**8, 24))
     with engine(threads=2 if split else 1, split=split):
         limits = blas_limits()
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
-            model(endless)
+            model(ENDLESS)
         except KeyboardInterrupt:
             print("interrupted", flush=True)
         np.testing.assert_allclose(model(X)[0], expected, atol=1e-5)

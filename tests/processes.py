@@ -20,7 +20,10 @@ def started(function, *arguments, **environment):
     """The process that runs "module.function" of this folder. It ends with all its children."""
     module = function.rpartition(".")[0]
     # A hang ends with every thread's traceback, even if the tests themselves have been killed.
-    watchdog = f"import faulthandler; faulthandler.dump_traceback_later({PATIENCE_SECONDS}, exit=1)"
+    watchdog = (
+        "import faulthandler, signal; faulthandler.register(signal.SIGALRM, chain=True); "
+        f"signal.alarm({PATIENCE_SECONDS})"
+    )
     code = f"{watchdog}; import {module}; {function}(*{arguments!r})"
     paths = [str(TESTS), *map(os.path.abspath, sys.path)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment

@@ -182,6 +182,14 @@ def test_blas_limits_are_left_as_found_and_the_host_multiplies_meanwhile(limit):
         assert hosts.blas_limits() == before
 
 
+def test_blas_is_held_to_one_thread_whichever_thread_calls():
+    assert run("hosts.print_blas_limits_during_another_threads_call") == "1"
+
+
+def test_the_host_can_still_limit_blas_after_another_threads_call():
+    assert run("hosts.print_blas_limits_set_after_another_threads_call") == "1"
+
+
 @needs_linux
 def test_memory_is_flat_over_1000_short_lived_threads(backend):
     megabytes, left = map(float, run("hosts.print_growth_over_threads", backend).split())
