@@ -2,7 +2,7 @@
 
 from . import losses, plots, schedules
 from .config import __version__, get_config, show_config
-from .interop import from_onnx, from_torch, to_onnx, to_torch_state_dict
+from .interop import from_keras, from_onnx, from_torch, to_onnx, to_torch_state_dict
 from .layers import (
     GRU,
     LSTM,
@@ -55,6 +55,7 @@ __all__ = [
     "__version__",
     "evaluate",
     "fit",
+    "from_keras",
     "from_onnx",
     "from_torch",
     "get_config",
