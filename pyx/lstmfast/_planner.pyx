@@ -24,7 +24,7 @@ cdef double L1_READ = 0.5, L2_READ = 1.1, L3_READ = 2.6
 cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 150
 cdef double TEAM_CYCLES = 40e3, MEETING_CYCLES = 900, SHARED_VECTOR_CYCLES = 12
 cdef Py_ssize_t MAX_GROUP_SIZE = 96
-cdef Py_ssize_t CHUNK_BYTES = 128 << 10, AMORTISING_ROWS = 192
+cdef Py_ssize_t CHUNK_BYTES = <Py_ssize_t>(L2_BYTES / 3), AMORTISING_ROWS = 192
 
 
 cdef double read_cycles(const Graph *graph, double vectors) noexcept nogil:
