@@ -116,6 +116,8 @@ typedef struct {
     const void *one;
 
     void (*multiply)(const lf_product *product);
+    void (*look_up)(const lf_product *product);
+    void (*add_to_hot_rows)(const lf_product *product);
     /* Runs multiply-adds in registers alone, and returns how many. */
     double (*saturate)(ptrdiff_t rounds);
 

@@ -5,6 +5,7 @@
 #include "cells/masks.h"
 #include "cells/rnn.h"
 #include "dropout.h"
+#include "one_hot.h"
 #include "losses.h"
 #include "optimizers.h"
 #include "packing.h"
@@ -40,6 +41,8 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .lanes = LANES,
     .one = &one,
     .multiply = multiply,
+    .look_up = look_up,
+    .add_to_hot_rows = add_to_hot_rows,
     .saturate = saturate,
     .pack = pack,
     .pack_transposed = pack_transposed,

@@ -87,6 +87,8 @@ cdef extern from "kernels.h" nogil:
         const void *one
 
         void (*multiply)(const lf_product *) noexcept nogil
+        void (*look_up)(const lf_product *) noexcept nogil
+        void (*add_to_hot_rows)(const lf_product *) noexcept nogil
         double (*saturate)(ptrdiff_t) noexcept nogil
 
         void (*pack)(lf_strips, lf_matrix, ptrdiff_t, ptrdiff_t) noexcept nogil

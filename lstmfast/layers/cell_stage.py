@@ -26,6 +26,8 @@ class Direction(NamedTuple):
 
 
 class CellStage(Stage):
+    packed: tuple[PackedWeights, ...] | None = None
+
     def __init__(
         self,
         cell: Cell,
@@ -44,31 +46,37 @@ class CellStage(Stage):
         self.is_random = recurrent_dropout > 0
         self.compile = functools.partial(compile_cell, cell, input_size, dtype, isa)
         self.plain: tuple[Program, Traced] = self.compile(False, False)
-        names = cell.shapes(input_size)
-        self.parameter_names = tuple(name + way.suffix for way in directions for name in names)
-        self._take(
-            directions,
-            [
-                PackedWeights(self.plain[0], {n: arrays[n + way.suffix] for n in names}, backend)
-                for way in directions
-            ],
-        )
+        self.cell, self.arrays, self.isa, self.backend = cell, arrays, isa, backend
+        self.names = tuple(cell.shapes(input_size))
+        self.parameter_names = tuple(name + way.suffix for way in directions for name in self.names)
+        self._take(directions)
 
-    def _take(self, directions: list[Direction], weights: list[PackedWeights]) -> None:
-        self.ways, self.weights = directions, tuple(weights)
-        self.reverse = tuple(way.reverse for way in directions)
+    def _take(self, directions: list[Direction]) -> None:
+        self.ways, self.reverse = directions, tuple(way.reverse for way in directions)
         self.flow, self.width = FLOWS[self.reverse], len(directions) * self.units
+
+    @property
+    def weights(self) -> tuple[PackedWeights, ...]:
+        """Packed on first use, since a stage with an embedding folded in may run in its place."""
+        if self.packed is None:
+            self.packed = tuple(self._pack(way.suffix) for way in self.ways)
+        return self.packed
+
+    def _pack(self, suffix: str) -> PackedWeights:
+        own = {n: self.arrays[n + suffix] for n in self.names if n + suffix in self.arrays}
+        return PackedWeights(self.plain[0], own, self.backend)
 
     def directions(self) -> list[Stage]:
         stages: list[Stage] = []
         for way, weights in zip(self.ways, self.weights, strict=True):
             stages.append(stage := copy.copy(self))
-            stage._take([way], [weights])
+            stage._take([way])
+            stage.packed = (weights,)
         return stages
 
     def for_streams(self) -> Stage:
         stage = copy.copy(self)
-        stage.pools = False
+        stage.pools, stage.packed = False, self.weights
         return Stage.for_streams(stage)
 
     def plan_step(self, plan: StepPlan, state: StageState) -> bool:

@@ -43,6 +43,11 @@ class Cell:
     def state_sizes(self) -> tuple[int, ...]:
         return (self.hidden_size,)
 
+    @property
+    def biases_input(self) -> bool:
+        """Whether the bias goes with the input's product."""
+        return self.bias
+
     def shapes(self, input_size: int) -> Shapes:
         rows = len(self.gates) * self.hidden_size
         shapes: Shapes = {"weight_ih": (rows, input_size), "weight_hh": (rows, self.state_sizes[0])}
@@ -57,7 +62,9 @@ class Cell:
 
     def input_sums(self, p: Program, gates: int, first_gate: int = 0, kept: bool = True) -> int:
         sums = p.sums(self.hidden_size, gates, kept)
-        bias = p.vector("bias", self.hidden_size, gates, first_gate) if self.bias else 0
+        # A table of sums has the bias in it.
+        biased = self.bias and not p.tokens
+        bias = p.vector("bias", self.hidden_size, gates, first_gate) if biased else 0
         p.product(p.input, "weight_ih", sums, bias, first_gate)
         return sums
 
@@ -144,6 +151,10 @@ class LstmCell(Cell):
         return self.proj_size or self.hidden_size, self.hidden_size
 
     @property
+    def biases_input(self) -> bool:
+        return self.bias and self.layer_norm is not True
+
+    @property
     def peeping(self) -> list[str]:
         return [gate for gate in self.gates if self.peephole and gate in self.peephole_gates]
 
@@ -223,10 +234,16 @@ class LstmCell(Cell):
 
 @functools.lru_cache(maxsize=256)
 def compile_cell(
-    cell: Cell, input_size: int, dtype: np.dtype[Any], isa: str, resets: bool, dropout: bool
+    cell: Cell,
+    input_size: int,
+    dtype: np.dtype[Any],
+    isa: str,
+    resets: bool,
+    dropout: bool,
+    tokens: int = 0,
 ) -> tuple[Program, Traced]:
     """The variants with resets and recurrent dropout take the same packed weights."""
-    p = Program(dtype, isa, input_size)
+    p = Program(dtype, isa, input_size, tokens)
     inputs = cell.wire_input(p)
     sizes = cell.state_sizes
     before, after = map(list, zip(*map(p.state, sizes), strict=True))

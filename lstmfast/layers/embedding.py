@@ -11,6 +11,8 @@ from numpy.typing import DTypeLike
 from .. import _rowwise
 from ..checks import Array, as_generator, check_count, check_dtype, check_number
 from .base import Layer, Seed
+from .cell_stage import CellStage
+from .folding import FoldedCellStage, is_worth_folding
 from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
 
 
@@ -19,6 +21,17 @@ class EmbeddingStage(Stage):
 
     def __init__(self, table: Array) -> None:
         self.table, self.width = table, table.shape[1]
+        self.folded: tuple[Stage, Stage] | None = None
+
+    def fuse(self, following: Stage, rows: int) -> tuple[Stage, Stage]:
+        folded = self.folded
+        if folded is None or folded[0] is not following:
+            if type(following) is not CellStage or not is_worth_folding(
+                self.table, following, rows
+            ):
+                return self, following
+            folded = self.folded = following, FoldedCellStage(following, self.table)
+        return TokenStage(self.table), folded[1]
 
     def plan_step(self, plan: StepPlan, state: StageState) -> bool:
         plan.table = self.table
@@ -55,6 +68,19 @@ class EmbeddingStage(Stage):
                 f"x must hold token ids from 0 to {len(self.table) - 1}, got "
                 f"{tokens[sequence, step]} in sequence {sequence} at step {batch.first_step + step}"
             )
+
+
+class TokenStage(EmbeddingStage):
+    """What is left of an embedding that is folded into the next stage: it hands the ids on."""
+
+    def run(
+        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
+    ) -> tuple[Array, StageBackward | None]:
+        self._check_range(x, batch)
+        return x.astype(self.table.dtype)[..., None], lambda d_table, *_: (
+            None,
+            {"weight": d_table},
+        )
 
 
 class Embedding(Layer):

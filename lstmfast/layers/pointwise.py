@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from .._engine import Pass
 from .._program import MAX_WIDTH, Program
-from .._weights import PACKED, PackedWeights
+from .._weights import PACKED, Backend, PackedWeights
 from ..checks import Array, as_generator, check_choice, check_count, check_dtype, check_flag
 from ..config import BACKENDS, load_backend
 from .activations import ActivationSpec, Curve, check_activation
@@ -93,9 +93,10 @@ class StatelessStage(Stage):
 
 
 class DenseStage(StatelessStage):
-    def __init__(self, weights: PackedWeights) -> None:
-        self.weights, self.parameter_names = weights, tuple(weights.arrays)
-        self.width = len(weights.arrays["weight"])
+    def __init__(self, arrays: Arrays, isa: str, backend: Backend) -> None:
+        self.width, inputs = arrays["weight"].shape
+        program = _compile_dense(inputs, self.width, "bias" in arrays, arrays["weight"].dtype, isa)
+        self.weights, self.parameter_names = PackedWeights(program, arrays, backend), tuple(arrays)
 
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
         return self.weights
@@ -153,10 +154,7 @@ class Dense(Layer):
         self._start(shapes, parameters, initial)
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        program = _compile_dense(
-            self.input_size, self.output_size, "bias" in arrays, self.dtype, self._isa
-        )
-        return [DenseStage(PackedWeights(program, arrays, load_backend(self.backend, self._isa)))]
+        return [DenseStage(arrays, self._isa, load_backend(self.backend, self._isa))]
 
 
 class Activation(Layer):

@@ -120,6 +120,10 @@ class Stage:
         """The output and, with `keep`, its backward, which relies on neither `x` nor the output."""
         raise NotImplementedError
 
+    def fuse(self, following: Stage, rows: int) -> tuple[Stage, Stage]:
+        """A first stage and the next, or two that do their work faster on this many rows."""
+        return self, following
+
     def directions(self) -> list[Stage]:
         """A stage for each direction, where the flow is both ways."""
         raise NotImplementedError

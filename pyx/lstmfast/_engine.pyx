@@ -262,6 +262,8 @@ cdef class Pass:
         cdef int number
         if self.tape is None or self.arrays or dy is None and job.graph.state_count == 0:
             raise ValueError("backward needs a kept pass and a gradient")
+        if dx is not None and self.program.tokens:
+            raise ValueError("token ids have no gradient")
         job.backward, job.weight_gradients = True, weight_gradients
         self.bind(&job, dy, dstates)
         # The two directions may run at once, so each has an array to itself.

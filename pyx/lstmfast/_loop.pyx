@@ -362,14 +362,17 @@ cdef inline void multiply_forward(
     cdef Py_ssize_t gates = w.graph.fields[product.target].gates, strip = vectors.first * gates
     cdef lf_product p
     p.rows, p.strips = rows, (vectors.last - vectors.first) * gates
-    p.depth = w.graph.fields[product.source].units
+    p.depth = product.depth
     p.left, p.left_depth_stride = fields[product.source], w.graph.kernels.itemsize
     p.right = w.direction.weights[product.parameter]
     p.right.data += strip * p.right.strip_stride
     p.start = columns_from(fields[product.start], strip * w.graph.vector_bytes)
     p.out = columns_from(fields[product.target], strip * w.graph.vector_bytes)
     p.descending, p.start_last = descending, False
-    w.job.multiply(w.graph.kernels, &p)
+    if product.one_hot:
+        w.graph.kernels.look_up(&p)
+    else:
+        w.job.multiply(w.graph.kernels, &p)
 
 
 cdef inline void run_phase(
@@ -580,13 +583,16 @@ cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcep
         offset = own.first * gates * graph.vector_bytes
         source, gradient = w.chunk_values[product.source], w.chunk_gradients[product.target]
         totals = gradient_totals(w.job, w.lane, product.parameter)
-        p.rows, p.depth = graph.fields[product.source].units, w.chunk.rows
+        p.rows, p.depth = product.depth, w.chunk.rows
         p.strips, p.descending, p.start_last = (own.last - own.first) * gates, False, True
         p.left, p.left_depth_stride = lf_rows(source.data, graph.kernels.itemsize), source.stride
         p.right = lf_strips(gradient.data + offset, gradient.stride, graph.vector_bytes)
         p.out = lf_rows(totals.data + offset, totals.depth_stride)
         p.start = p.out if w.totals_started else lf_rows(NULL, 0)
-        w.job.multiply(graph.kernels, &p)
+        if product.one_hot:
+            graph.kernels.add_to_hot_rows(&p)
+        else:
+            w.job.multiply(graph.kernels, &p)
         if graph.fields[product.start].kind == VECTOR:
             p.rows, p.left, p.left_depth_stride = 1, lf_rows(<char *>graph.kernels.one, 0), 0
             p.start = p.out = columns_from(w.chunk_gradients[product.start], offset)

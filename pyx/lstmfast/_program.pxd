@@ -38,6 +38,9 @@ cdef struct Parameter:
 
 cdef struct Product:
     int source, target, start, parameter
+    Py_ssize_t depth
+    # The source holds token ids, which stand for one-hot rows.
+    bint one_hot
 
 cdef struct Equation:
     lf_op op
@@ -71,6 +74,7 @@ cdef class Program:
     cdef Graph graph
     cdef readonly object dtype
     cdef readonly tuple parameters
+    cdef readonly Py_ssize_t tokens
     cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1
     cdef int add_parameter(self, str name, Parameter parameter) except -1
     cdef Field *field(self, int index) except NULL

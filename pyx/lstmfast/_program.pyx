@@ -28,13 +28,15 @@ cdef int check_room(int count, int limit) except -1:
 cdef class Program:
     """Built in the order in which it runs. Methods that declare a field return its index."""
 
-    def __cinit__(self, dtype, str isa, Py_ssize_t input_size):
+    def __cinit__(self, dtype, str isa, Py_ssize_t input_size, Py_ssize_t tokens=0):
+        """With `tokens`, the input is one id below that count, and has no gradient."""
+        self.tokens = tokens
         self.dtype = dtype
         self.parameters = ()
         self.graph.kernels = kernels_for(dtype.itemsize, isa)
         self.graph.vector_bytes = self.graph.kernels.lanes * self.graph.kernels.itemsize
         self.graph.field_count = 1
-        self.graph.input = self.sums(input_size, kept=True)
+        self.graph.input = self.note(1) if tokens else self.sums(input_size, kept=True)
 
     @property
     def input(self):
@@ -128,11 +130,13 @@ cdef class Program:
         cdef Field *left = self.field(source)
         cdef Field *out = self.field(target)
         self.field(start)
+        cdef bint one_hot = self.tokens and source == self.graph.input
+        cdef Py_ssize_t depth = self.tokens if one_hot else left.units
+        cdef int parameter = self.add_parameter(
+            name, Parameter(first_gate * out.units, out.gates, out.units, depth, True)
+        )
         phase.products[check_room(phase.product_count, MAX_PER_PHASE)] = Product(
-            source, target, start,
-            self.add_parameter(
-                name, Parameter(first_gate * out.units, out.gates, out.units, left.units, True)
-            ),
+            source, target, start, parameter, depth, one_hot
         )
         left.kept = True
         if phase == &self.graph.hoisted:
