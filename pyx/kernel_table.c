@@ -4,6 +4,7 @@
 #include "cells/lstm.h"
 #include "cells/masks.h"
 #include "cells/rnn.h"
+#include "cells/softmax.h"
 #include "dropout.h"
 #include "one_hot.h"
 #include "losses.h"
@@ -23,6 +24,7 @@ static const lf_equation equations[] = {
     ENTRY(gru_output),
     ENTRY(activation),
     ENTRY(layer_norm),
+    ENTRY(softmax),
     ENTRY(mask),
     ENTRY(reset),
     {NULL, NULL, NULL},

@@ -31,7 +31,7 @@ static atomic_int callers, crowd, team_taken;
 static _Atomic int64_t crowded_until, resting_until, warm_until;
 static int was_forked;
 static _Thread_local uint64_t host_float_mode;
-static _Thread_local int is_relay;
+static _Thread_local int is_relay, own_cap;
 
 static void run_member(lf_task task, void *job, int member, int members) {
     uint64_t mode = host_float_mode = lf_float_mode();
@@ -164,7 +164,14 @@ void lf_team_setup(int inherited_by_fork) {
 }
 
 void lf_set_thread_limit(int threads) { thread_limit = lf_has_openmp ? threads : 1; }
-int lf_thread_limit(void) { return thread_limit; }
+int lf_thread_limit(void) { return own_cap && own_cap < thread_limit ? own_cap : thread_limit; }
+
+int lf_cap_own_threads(int threads) {
+    int before = own_cap;
+    own_cap = threads;
+    return before;
+}
+
 int lf_is_calling_thread(void) { return !is_relay; }
 uint64_t lf_host_float_mode(void) { return host_float_mode; }
 

@@ -12,6 +12,8 @@ extern const int lf_has_openmp;
 
 void lf_team_setup(int inherited_by_fork);
 void lf_set_thread_limit(int threads);
+/* Lower the limit for the calling thread alone, or with 0 lift that. Returns the cap before. */
+int lf_cap_own_threads(int threads);
 int lf_thread_limit(void);
 
 /* Run `task`, about `cycles` of work in all, on at most `wanted` threads with denormals flushed.

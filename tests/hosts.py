@@ -171,9 +171,10 @@ def print_blas_limits_during_another_threads_call():
     model(X)
     threading.Thread(target=model, args=(ENDLESS,), daemon=True).start()
     deadline = time.monotonic() + HANG_SECONDS / 4
-    while max(limits := blas_limits()) > 1 and time.monotonic() < deadline:
+    # NumPy's own copy of BLAS is never called, and is left alone.
+    while min(limits := blas_limits()) > 1 and time.monotonic() < deadline:
         time.sleep(0.01)
-    print(max(limits), flush=True)
+    print(min(limits), flush=True)
     os._exit(0)
 
 

@@ -4,9 +4,9 @@ from .base import Layer
 from .dropout import Dropout
 from .embedding import Embedding
 from .masking import Masking
-from .pointwise import Activation, Dense
+from .pointwise import Activation, Dense, Softmax
 from .pooling import LastPool, MaxPool, MeanPool
-from .rearranging import Flip, Merge, Softmax
+from .rearranging import Flip, Merge
 from .recurrent import GRU, LSTM, RNN
 from .sequential import Sequential
 from .stream import Stream, step_many

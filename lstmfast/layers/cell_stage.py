@@ -80,7 +80,7 @@ class CellStage(Stage):
         return Stage.for_streams(stage)
 
     def plan_step(self, plan: StepPlan, state: StageState) -> bool:
-        x, plan.y = plan.y, np.zeros((1, 1, self.width), self.dtype)
+        x, plan.y = plan.y, np.zeros((len(plan.y), 1, self.width), self.dtype)
         plan.passes.append(Pass(self.plain[0], self.weights, self.reverse, x, plan.y, state))
         return True
 

@@ -24,6 +24,8 @@ class EmbeddingStage(Stage):
         self.folded: tuple[Stage, Stage] | None = None
 
     def fuse(self, following: Stage, rows: int) -> tuple[Stage, Stage]:
+        if self.is_random:
+            return self, following
         folded = self.folded
         if folded is None or folded[0] is not following:
             if type(following) is not CellStage or not is_worth_folding(
@@ -35,7 +37,7 @@ class EmbeddingStage(Stage):
 
     def plan_step(self, plan: StepPlan, state: StageState) -> bool:
         plan.table = self.table
-        plan.x = plan.y = np.zeros((1, 1, self.width), self.table.dtype)
+        plan.x = plan.y = np.zeros((len(plan.y), 1, self.width), self.table.dtype)
         return True
 
     def run(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,9 +15,11 @@ from .._program import MAX_WIDTH, Program
 from .._weights import PACKED, Backend, PackedWeights
 from ..checks import Array, as_generator, check_choice, check_count, check_dtype, check_flag
 from ..config import BACKENDS, load_backend
-from .activations import ActivationSpec, Curve, check_activation
+from .activations import ActivationSpec, check_activation
 from .base import Layer, Seed, Shapes
 from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
+
+Settings: TypeAlias = tuple[tuple[str, Any], ...]
 
 
 @functools.lru_cache(maxsize=256)
@@ -31,11 +33,13 @@ def _compile_dense(
 
 
 @functools.lru_cache(maxsize=256)
-def _compile_activation(curve: Curve, width: int, dtype: np.dtype[Any], isa: str) -> PackedWeights:
+def _compile_equation(
+    name: str, settings: Settings, width: int, dtype: np.dtype[Any], isa: str
+) -> PackedWeights:
     p = Program(dtype, isa, width)
     y = p.value(width, kept=True)
     p.phase(width)
-    p.equation("activation", p.input, y, activation=curve)
+    p.equation(name, p.input, y, **dict(settings))
     return PackedWeights(p.finish(y), {}, PACKED)
 
 
@@ -45,7 +49,7 @@ class StatelessStage(Stage):
 
     def plan_step(self, plan: StepPlan, state: StageState) -> bool:
         x, weights = plan.y, self.weights_for(plan.y.shape[2], plan.y.dtype)
-        plan.y = np.zeros((1, 1, self.width or x.shape[2]), x.dtype)
+        plan.y = np.zeros((len(x), 1, self.width or x.shape[2]), x.dtype)
         plan.passes.append(Pass(weights.program, (weights,), (False,), x, plan.y, ()))
         return True
 
@@ -102,12 +106,14 @@ class DenseStage(StatelessStage):
         return self.weights
 
 
-class ActivationStage(StatelessStage):
-    def __init__(self, curve: Curve, isa: str) -> None:
-        self.curve, self.isa = curve, isa
+class EquationStage(StatelessStage):
+    """One kernel of include/cells, on rows of any width."""
+
+    def __init__(self, name: str, isa: str, **settings: Any) -> None:
+        self.name, self.isa, self.settings = name, isa, tuple(settings.items())
 
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
-        return _compile_activation(self.curve, width, dtype, self.isa)
+        return _compile_equation(self.name, self.settings, width, dtype, self.isa)
 
 
 class Dense(Layer):
@@ -172,4 +178,18 @@ class Activation(Layer):
         super().__init__(activation=spec)
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [ActivationStage(self._curve, self._isa)]
+        return [EquationStage("activation", self._isa, activation=self._curve)]
+
+
+class Softmax(Layer):
+    """Probabilities over the last axis, or with `log` their logarithms. Losses take the logits.
+
+    >>> Softmax()([0.0, 0.0])[0]
+    array([0.5, 0.5])
+    """
+
+    def __init__(self, *, log: bool = False) -> None:
+        super().__init__(log=check_flag("log", log))
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        return [EquationStage("softmax", self._isa, variant=self._config["log"], whole_rows=True)]

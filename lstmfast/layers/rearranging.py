@@ -6,34 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array, check_choice, check_count, check_flag
+from ..checks import Array, check_choice, check_count
 from .base import Layer
 from .inputs import NEW_EPISODE
 from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
-
-
-class SoftmaxStage(Stage):
-    def __init__(self, log: bool) -> None:
-        self.log = log
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        x = batch.unpadded(x)
-        with np.errstate(all="ignore"):
-            shifted = x - x.max(2, keepdims=True)
-            p = np.exp(shifted)
-            total = p.sum(2, keepdims=True)
-            p /= total
-            y = shifted - np.log(total) if self.log else p.copy("K") if keep else p
-
-        def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
-            dy = batch.unpadded(dy)
-            if self.log:
-                return dy - p * dy.sum(2, keepdims=True), {}
-            return p * (dy - (p * dy).sum(2, keepdims=True)), {}
-
-        return batch.unpadded(y), backward
 
 
 class MergeStage(Stage):
@@ -80,20 +56,6 @@ class FlipStage(Stage):
             return out
 
         return flipped(x), lambda dy, *_: (flipped(dy), {})
-
-
-class Softmax(Layer):
-    """Probabilities over the last axis, or with `log` their logarithms. Losses take the logits.
-
-    >>> Softmax()([0.0, 0.0])[0]
-    array([0.5, 0.5])
-    """
-
-    def __init__(self, *, log: bool = False) -> None:
-        super().__init__(log=check_flag("log", log))
-
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [SoftmaxStage(self._config["log"])]
 
 
 class Merge(Layer):

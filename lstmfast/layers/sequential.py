@@ -7,9 +7,9 @@ from typing import Any
 
 from .base import Layer, State
 from .masking import Masking
-from .pointwise import Dense
+from .pointwise import Dense, Softmax
 from .pooling import LastPool
-from .rearranging import Flip, Merge, Softmax
+from .rearranging import Flip, Merge
 from .recurrent import Recurrent
 from .stage import StageState
 

@@ -94,7 +94,7 @@ class Batch:
 
 @dataclasses.dataclass(slots=True)
 class StepPlan:
-    """A stream's step so far: passes that lead from the (1, 1, features) array `x` to `y`."""
+    """A stream's step so far: passes that lead from the (streams, 1, features) `x` to `y`."""
 
     x: Array
     y: Array

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._stream import Stepper, StreamCore, advance_together
+from .._stream import Stepper, StreamCore, step_together
 from ..checks import Array, as_floats, as_integers
 from . import chain
 from .stage import Batch, StageState, StepPlan
@@ -78,7 +78,8 @@ class Stream(StreamCore):
     def run(self, chunk: Any) -> Array:
         """Advance by (time, features) inputs or (time,) token ids, and return (time, outputs)."""
         x = self._clean("chunk", chunk, ("time",))
-        return _advance([self], x[None])[0]
+        with self:
+            return self._advance([self], x[None])[0]
 
     def copy(self) -> Stream:
         """A stream that goes on from the same state, on the same model."""
@@ -109,30 +110,35 @@ class Stream(StreamCore):
             raise ValueError(f"{name} must have shape {expected}, got {array.shape}")
         return array
 
-    def _clean_step(self, x: Any) -> Any:
-        clean = self._clean("x", x, ())
-        if not self.model.takes_tokens:
-            return clean
-        # The embedding words the error for an id that it lacks.
-        chain.infer(self._current().links[:1], clean[None, None], [()], Batch())
-        return int(clean)
+    def _clean_step(self, x: Any, streams: int | None) -> Any:
+        clean = self._clean("x", x, ()) if streams is None else self._clean("X", x, (streams,))
+        if self.model.takes_tokens:
+            # The embedding words the error for an id that it lacks.
+            chain.infer(self._current().links[:1], clean.reshape(-1, 1), [()], Batch())
+        return np.array(clean, order="C")[()]
 
-    def _step_in_general(self, x: Any, out: Any) -> Array:
-        """For an `out` with strides, and for models with a stage that has no planned step."""
-        x, bound = self._clean("x", x, ()), self._current()
+    def _check_out(self, out: Any) -> None:
         shape, dtype = (self.model.output_size,), self.model.dtype
-        if out is None:
-            out = np.empty(self.model.output_size or 0, dtype)
-        elif not isinstance(out, np.ndarray):
+        if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
-        elif (out.shape, out.dtype, out.flags.writeable) != (shape, dtype, True):
+        if (out.shape, out.dtype, out.flags.writeable) != (shape, dtype, True):
             came = f"{'' if out.flags.writeable else 'read-only '}{out.dtype} of shape {out.shape}"
             raise ValueError(f"out must be writable {dtype} of shape {shape}, got {came}")
-        flat = self._flat_state[None].copy()
-        out[...] = chain.infer(bound.links, x[None, None], bound.states(flat), Batch())[0, 0]
-        self._flat_state[...] = flat[0]
-        result: Array = out
-        return result
+
+    def _step_in_general(self, x: Any, out: Array | None) -> Array:
+        if out is None:
+            out = np.empty(self.model.output_size or 0, self.model.dtype)
+        self._check_out(out)
+        out[...] = self._advance([self], self._clean("x", x, ())[None, None])[0, 0]
+        return out
+
+    def _advance(self, streams: Sequence[Stream], x: Array) -> Array:
+        """Any count of steps, through the stages' own `run`, for streams that are claimed."""
+        bound, flat = self._current(), np.array([stream._flat_state for stream in streams])
+        y = chain.infer(bound.links, x, bound.states(flat), Batch())
+        for stream, row in zip(streams, flat, strict=True):
+            stream._flat_state[...] = row
+        return y
 
     def _refresh(self) -> None:
         with swap_lock:
@@ -147,14 +153,15 @@ class Stream(StreamCore):
             self._steppers.bound = Bound(own, links, spans)
             self._steppers.discard()
 
-    def _new_stepper(self) -> Stepper | None:
-        bound, state = self._current(), np.zeros_like(self._flat_state)
-        x = np.zeros((1, 1, self.model.input_size or 0), self.model.dtype)
+    def _new_stepper(self, streams: int) -> Stepper | None:
+        bound, capacity = self._current(), 1 << (streams - 1).bit_length()
+        state = np.zeros((capacity, len(self._flat_state)), self.model.dtype)
+        x = np.zeros((capacity, 1, self.model.input_size or 0), self.model.dtype)
         plan = StepPlan(x, x)
-        for (_, stage), own in zip(bound.links, bound.states(state[None]), strict=True):
+        for (_, stage), own in zip(bound.links, bound.states(state), strict=True):
             if not stage.plan_step(plan, own):
                 return None
-        return Stepper(plan.table, plan.x[0, 0], state, plan.y[0, 0], plan.passes)
+        return Stepper(plan.table, plan.x[:, 0], state, plan.y[:, 0], plan.passes)
 
 
 def step_many(streams: Iterable[Stream], X: Any) -> Array:
@@ -168,19 +175,8 @@ def step_many(streams: Iterable[Stream], X: Any) -> Array:
     >>> step_many([model.stream(), model.stream()], np.ones((2, 3))).shape
     (2, 8)
     """
-    streams = list(streams)
-    if not streams:
-        if len(X):
-            raise ValueError(f"X must have a row for each of the 0 streams, got {len(X)}")
-        return np.empty((0, 0), np.float32)
-    if not isinstance(streams[0], Stream):
-        raise TypeError(f"streams[0] must be a stream, got {streams[0]!r:.60}")
-    return _advance(streams, streams[0]._clean("X", X, (len(streams),))[:, None])[:, 0]
-
-
-def _advance(streams: list[Stream], x: Array) -> Array:
-    bound, own = streams[0]._current(), streams[0]._flat_state
-    flat = np.empty((len(streams), len(own)), own.dtype)
-    return advance_together(
-        streams, flat, lambda: chain.infer(bound.links, x, bound.states(flat), Batch())
-    )
+    if streams := tuple(streams):
+        return step_together(streams, X)
+    if len(X):
+        raise ValueError(f"X must have a row for each of the 0 streams, got {len(X)}")
+    return np.empty((0, 0), np.float32)

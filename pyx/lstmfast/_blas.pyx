@@ -4,9 +4,11 @@ OpenBLAS has threads of its own that know nothing of our team. So while any call
 is held to one thread, and each member of the team multiplies its own share.
 """
 
+import ctypes
 import os
 from _thread import RLock
 
+from scipy.linalg import cython_blas
 from threadpoolctl import ThreadpoolController
 
 from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
@@ -100,9 +102,19 @@ cdef void multiply_in_blocks(const lf_kernels *kernels, const lf_product *whole)
         level += depth
 
 
+def thread_controls(libraries):
+    """The functions that get and set the thread count of the BLAS that SciPy calls."""
+    linked = ctypes.PyDLL(cython_blas.__file__)
+    for prefix in ("scipy_openblas", "openblas"):
+        # Not through threadpoolctl, which lets only one thread ever change OpenBLAS's count.
+        if hasattr(linked, f"{prefix}_set_num_threads"):
+            return [(linked[f"{prefix}_get_num_threads"], linked[f"{prefix}_set_num_threads"])]
+    return [(library.get_num_threads, library.set_num_threads) for library in libraries]
+
+
 cdef class BlasBackend(Backend):
     cdef readonly list libraries
-    cdef list host_limits
+    cdef list controls, host_limits
     cdef int users
     cdef readonly object lock
 
@@ -112,16 +124,16 @@ cdef class BlasBackend(Backend):
         kernels = {getattr(library, "architecture", None) for library in self.libraries}
         if kernels and kernels <= SMALL_PRODUCT_KERNELS:
             self.multiply = multiply_in_blocks
-        self.host_limits, self.lock = [], RLock()
+        self.controls, self.host_limits, self.lock = thread_controls(self.libraries), [], RLock()
 
     cdef int enter(self) except -1:
         with self.lock:
             if self.users == 0:
-                for library in self.libraries:
-                    limit = library.get_num_threads()
+                for get_limit, set_limit in self.controls:
+                    limit = get_limit()
                     if limit != 1:
-                        self.host_limits.append((library, limit))
-                        library.set_num_threads(1)
+                        self.host_limits.append((set_limit, limit))
+                        set_limit(1)
             self.users += 1
         return 0
 
@@ -129,8 +141,8 @@ cdef class BlasBackend(Backend):
         with self.lock:
             self.users -= 1
             while self.users == 0 and self.host_limits:
-                library, limit = self.host_limits.pop()
-                library.set_num_threads(limit)
+                set_limit, limit = self.host_limits.pop()
+                set_limit(limit)
         return 0
 
     def start_afresh_in_child(self):

@@ -194,6 +194,7 @@ cdef class Pass:
         cdef Job *job = &self.job
         cdef Py_ssize_t batch = self.batch, index, tape_bytes
         cdef int threads = thread_limit()
+        self.rows = 0
         self.schedule = take_block(
             2 * batch * sizeof(Sequence) + (batch // 32 + threads) * sizeof(Group)
             + (threads + 1) * sizeof(Py_ssize_t)

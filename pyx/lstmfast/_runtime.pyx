@@ -9,6 +9,7 @@ cdef extern from "team.h" nogil:
     const int lf_has_openmp
     void lf_team_setup(int inherited_by_fork)
     void lf_set_thread_limit(int threads)
+    int lf_cap_own_threads(int threads)
     int lf_thread_limit()
     void lf_run_team(lf_task task, void *job, int wanted, double cycles, waiting_task waiting)
     bint lf_is_calling_thread()
@@ -89,6 +90,11 @@ def start(bint inherited_by_fork):
 
 def set_thread_limit(int threads):
     lf_set_thread_limit(max(threads, 1))
+
+
+def cap_own_threads(int threads):
+    """Lower the limit for the calling thread alone, or with 0 lift that. Returns the cap before."""
+    return lf_cap_own_threads(max(threads, 0))
 
 
 def get_thread_limit():

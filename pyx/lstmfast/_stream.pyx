@@ -1,5 +1,5 @@
 # cython: binding=False
-"""A stream's step: one call from Python through a whole model, with nothing left to plan."""
+"""A step of one or many streams: one call from Python through a whole model."""
 
 cimport cython
 cimport numpy as cnp
@@ -15,6 +15,8 @@ cnp.import_array()
 
 cdef enum:
     MAX_IDLE_STEPPERS = 16
+    # A stepper for more streams than this is not kept: its work dwarfs its making.
+    MAX_IDLE_CAPACITY = 256
 
 cdef Py_ssize_t weights_version = 0
 
@@ -37,78 +39,110 @@ cdef void run_all_alone(void *argument, int member, int members) noexcept nogil:
         run_alone(chain.jobs[index])
 
 
-cdef inline bint is_row(value, cnp.ndarray like) noexcept:
-    """Whether `value` is a plain contiguous vector of as many elements of the same type."""
+cdef inline bint is_plain(value, int ndim, int type_number) noexcept:
     return (
         cnp.PyArray_CheckExact(value)
-        and cnp.PyArray_NDIM(<cnp.ndarray>value) == 1
-        and cnp.PyArray_DIM(<cnp.ndarray>value, 0) == cnp.PyArray_DIM(like, 0)
-        and cnp.PyArray_TYPE(<cnp.ndarray>value) == cnp.PyArray_TYPE(like)
+        and cnp.PyArray_NDIM(<cnp.ndarray>value) == ndim
+        and cnp.PyArray_TYPE(<cnp.ndarray>value) == type_number
         and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
     )
 
 
-cdef inline size_t row_bytes(cnp.ndarray row) noexcept:
-    return cnp.PyArray_DIM(row, 0) * cnp.PyArray_ITEMSIZE(row)
+cdef inline bint has_rows_of(value, int ndim, cnp.ndarray matrix) noexcept:
+    """Whether `value` is a plain vector, or matrix, that is as wide as this one and of its type."""
+    return (
+        is_plain(value, ndim, cnp.PyArray_TYPE(matrix))
+        and cnp.PyArray_DIM(<cnp.ndarray>value, ndim - 1) == cnp.PyArray_DIM(matrix, 1)
+    )
 
 
-cdef inline void copy_row(cnp.ndarray target, cnp.ndarray source) noexcept:
-    memcpy(cnp.PyArray_DATA(target), cnp.PyArray_DATA(source), row_bytes(target))
+cdef inline size_t row_bytes(cnp.ndarray matrix) noexcept:
+    return cnp.PyArray_DIM(matrix, 1) * cnp.PyArray_ITEMSIZE(matrix)
+
+
+cdef inline char *row_of(cnp.ndarray matrix, Py_ssize_t row) noexcept:
+    return cnp.PyArray_BYTES(matrix) + row * row_bytes(matrix)
 
 
 @cython.final
 cdef class Stepper:
-    """Passes of one step, planned on vectors of their own. One thread uses it at a time.
+    """Passes of one step, on matrices of their own with a row for each stream.
 
-    `table` is an embedding to look `x` up in, or None.
+    `table` is an embedding to look `x` up in, or None. One thread uses a stepper at a time.
     """
 
     cdef cnp.ndarray table, x, state, y
     cdef list passes, scratch, backends
     cdef Jobs chain
+    cdef Py_ssize_t capacity, rows, discards_before
     cdef bint releases_gil, has_team
     cdef Stepper next_idle
 
-    def __cinit__(self, cnp.ndarray table, cnp.ndarray x not None, cnp.ndarray state not None,
-                  cnp.ndarray y not None, list passes not None):
+    def __cinit__(self, table, x, state, y, list passes not None):
         cdef Pass step
-        cdef double cycles = 0
-        if not (is_row(x, x) and is_row(state, state) and is_row(y, y)) or not (
-            table is None or cnp.PyArray_ISCARRAY_RO(table) and is_row(table[0], x)
-        ):
-            raise ValueError("a stepper works on contiguous vectors")
-        self.table, self.x, self.state, self.y = table, x, state, y
-        self.passes, self.scratch, self.backends = passes.copy(), [], []
+        self.table, self.x, self.state, self.y, self.capacity = table, x, state, y, len(x)
+        for matrix in (x, state, y):
+            if not is_plain(matrix, 2, cnp.PyArray_TYPE(self.x)) or len(matrix) != self.capacity:
+                raise ValueError("a stepper works on contiguous matrices of one type and height")
+        if table is not None and not has_rows_of(table, 2, self.x):
+            raise ValueError("a stepper's input is as wide as its table")
+        self.passes, self.backends = passes.copy(), []
         self.chain.jobs = <Job **>PyMem_Malloc(len(passes) * sizeof(Job *))
         if self.chain.jobs == NULL:
             raise MemoryError()
         for step in passes:
-            self.scratch.append(take_scratch(&step.job))
+            if step is None or step.batch != self.capacity:
+                raise ValueError("a stepper's passes have a sequence for each row")
             self.chain.jobs[self.chain.count] = &step.job
             self.chain.count += 1
-            cycles += step.job.plan.cycles
-            self.has_team |= step.job.plan.threads > 1
             if type(step.backend) is not Backend and step.backend not in self.backends:
                 self.backends.append(step.backend)
-        self.releases_gil = cycles >= CYCLES_WORTH_RELEASING
 
     def __dealloc__(self):
         PyMem_Free(self.chain.jobs)
 
-    cdef inline bint take_input(self, x) except -1:
+    cdef int plan_for(self, Py_ssize_t rows) except -1:
+        cdef Pass step
+        cdef double cycles = 0
+        self.rows, self.scratch, self.has_team = 0, [], False
+        for step in self.passes:
+            step.batch = rows
+            step.plan(None, False)
+            self.scratch.append(take_scratch(&step.job))
+            cycles += step.job.plan.cycles
+            self.has_team |= step.job.plan.threads > 1
+        self.rows, self.releases_gil = rows, cycles >= CYCLES_WORTH_RELEASING
+        return 0
+
+    cdef inline bint look_up(self, Py_ssize_t row, Py_ssize_t token) noexcept:
+        if not 0 <= token < cnp.PyArray_DIM(self.table, 0):
+            return False
+        memcpy(row_of(self.x, row), row_of(self.table, token), row_bytes(self.x))
+        return True
+
+    cdef inline bint take_one(self, x) except -1:
         """False if `x` needs converting, or refusing, first."""
-        cdef Py_ssize_t token
-        if self.table is None:
-            if not is_row(x, self.x):
+        if self.table is not None:
+            if type(x) is not int and not isinstance(x, cnp.integer):
                 return False
-            copy_row(self.x, <cnp.ndarray>x)
+            return 0 <= x < len(self.table) and self.look_up(0, x)
+        if not has_rows_of(x, 1, self.x):
+            return False
+        memcpy(row_of(self.x, 0), cnp.PyArray_DATA(<cnp.ndarray>x), row_bytes(self.x))
+        return True
+
+    cdef bint take_many(self, x) except -1:
+        cdef Py_ssize_t row
+        if self.table is None:
+            if not has_rows_of(x, 2, self.x) or len(x) != self.rows:
+                return False
+            memcpy(row_of(self.x, 0), row_of(<cnp.ndarray>x, 0), self.rows * row_bytes(self.x))
             return True
-        if not (type(x) is int or isinstance(x, cnp.integer)):
+        if not is_plain(x, 1, cnp.NPY_INTP) or len(x) != self.rows:
             return False
-        if not 0 <= x < cnp.PyArray_DIM(self.table, 0):
-            return False
-        token = x
-        memcpy(cnp.PyArray_DATA(self.x), cnp.PyArray_GETPTR1(self.table, token), row_bytes(self.x))
+        for row in range(self.rows):
+            if not self.look_up(row, (<Py_ssize_t *>cnp.PyArray_DATA(<cnp.ndarray>x))[row]):
+                return False
         return True
 
     cdef inline int run(self) except -1:
@@ -136,7 +170,7 @@ cdef class Steppers:
     cdef Stepper first_idle
     cdef Py_ssize_t idle_count, version, discards
     cdef int threads
-    # Whatever tells the streams which weights the steppers are for.
+    # The model's stages, as the streams found them at `version`.
     cdef public object bound
 
     def __cinit__(self):
@@ -146,37 +180,28 @@ cdef class Steppers:
         self.discards += 1
         self.idle_count, self.first_idle = 0, None
 
-    cdef inline Stepper borrow(self):
-        cdef Stepper stepper = self.first_idle
-        if stepper is not None:
-            self.first_idle, stepper.next_idle = stepper.next_idle, None
-            self.idle_count -= 1
-        return stepper
-
-    cdef inline void give_back(self, Stepper stepper, Py_ssize_t discards_before) noexcept:
-        if discards_before == self.discards and self.idle_count < MAX_IDLE_STEPPERS:
-            stepper.next_idle, self.first_idle = self.first_idle, stepper
-            self.idle_count += 1
+    cdef inline void give_back(self, Stepper stepper) noexcept:
+        if stepper.discards_before == self.discards and self.idle_count < MAX_IDLE_STEPPERS:
+            if stepper.capacity <= MAX_IDLE_CAPACITY:
+                stepper.next_idle, self.first_idle = self.first_idle, stepper
+                self.idle_count += 1
 
 
 cdef class StreamCore:
-    """The subclass supplies `_refresh`, `_new_stepper`, `_clean_step` and `_step_in_general`."""
+    """The fast path of `Stream`, which converts input, words errors and builds steppers."""
 
     cdef readonly Steppers _steppers
     cdef readonly cnp.ndarray _flat_state
     cdef bint busy
 
     def __init__(self, Steppers steppers not None, cnp.ndarray flat_state not None):
-        if self._steppers is not None or not is_row(flat_state, flat_state):
-            raise ValueError("a stream starts once, with a contiguous vector for its state")
+        if self._steppers is not None:
+            raise ValueError("a stream starts only once")
         self._steppers, self._flat_state = steppers, flat_state
 
     cdef inline int claim(self) except -1:
         if self.busy or self._steppers is None:
-            raise RuntimeError(
-                "the stream is in use by another thread, or is given twice: a stream takes one "
-                "step at a time"
-            )
+            raise RuntimeError("the stream is in use by another thread, and takes a step at a time")
         self.busy = True
         return 0
 
@@ -199,76 +224,103 @@ cdef class StreamCore:
         return 0
 
     def _current(self):
+        if self._steppers is None:
+            raise ValueError("the stream has not started")
         self.catch_up()
         return self._steppers.bound
+
+    cdef inline Stepper borrow(self, Py_ssize_t rows):
+        """None for a model with a stage that has no compiled step."""
+        cdef Steppers steppers = self._steppers
+        self.catch_up()
+        cdef Py_ssize_t discards = steppers.discards
+        cdef Stepper stepper = steppers.first_idle
+        if stepper is not None:
+            steppers.first_idle, stepper.next_idle = stepper.next_idle, None
+            steppers.idle_count -= 1
+        if stepper is None or stepper.capacity < rows:
+            stepper = self._new_stepper(rows)
+            if stepper is None or stepper.capacity < rows:
+                return None
+            stepper.discards_before = discards
+        if stepper.rows != rows:
+            stepper.plan_for(rows)
+        return stepper
+
+    cdef inline char *state_for(self, Stepper stepper) except NULL:
+        if not has_rows_of(self._flat_state, 1, stepper.state):
+            raise ValueError("the stream's state is not this model's")
+        return cnp.PyArray_BYTES(self._flat_state)
 
     def step(self, x, out=None):
         """Advance by one (features,) input or token id, and return the (outputs,) result.
 
         With `out`, a contiguous array of the model's dtype, nothing is allocated.
         """
+        cdef Stepper stepper = None
         self.claim()
         try:
-            self.catch_up()
-            return self.step_claimed(x, out)
-        finally:
-            self.busy = False
-
-    cdef inline object step_claimed(self, x, out):
-        cdef Py_ssize_t discards = self._steppers.discards
-        cdef Stepper stepper = self._steppers.borrow()
-        if stepper is None:
-            stepper = self._new_stepper()
-        if stepper is None:
-            return self._step_in_general(x, out)
-        try:
-            if not stepper.take_input(x) and not stepper.take_input(self._clean_step(x)):
-                raise ValueError("x is not one step of this model's input")
-            if not is_row(self._flat_state, stepper.state):
-                raise ValueError("the stream's state is not this model's")
-            if out is None:
-                out = cnp.PyArray_SimpleNew(1, stepper.y.shape, cnp.PyArray_TYPE(stepper.y))
-            elif not (is_row(out, stepper.y) and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out)):
+            stepper = self.borrow(1)
+            if stepper is None:
                 return self._step_in_general(x, out)
-            copy_row(stepper.state, self._flat_state)
+            if not stepper.take_one(x) and not stepper.take_one(self._clean_step(x, None)):
+                raise ValueError("x is not one step of this model's input")
+            if out is None:
+                out = cnp.PyArray_SimpleNew(1, stepper.y.shape + 1, cnp.PyArray_TYPE(stepper.y))
+            elif not is_target(out, stepper):
+                self._check_out(out)
+            memcpy(row_of(stepper.state, 0), self.state_for(stepper), row_bytes(stepper.state))
             stepper.run()
-            copy_row(self._flat_state, stepper.state)
-            # Another thread may have resized it meanwhile.
-            if is_row(out, stepper.y):
-                copy_row(<cnp.ndarray>out, stepper.y)
+            memcpy(self.state_for(stepper), row_of(stepper.state, 0), row_bytes(stepper.state))
+            if is_target(out, stepper):
+                memcpy(cnp.PyArray_DATA(out), row_of(stepper.y, 0), row_bytes(stepper.y))
+            else:
+                out[...] = stepper.y[0]
             return out
         finally:
-            self._steppers.give_back(stepper, discards)
+            self.busy = False
+            if stepper is not None:
+                self._steppers.give_back(stepper)
 
 
-def advance_together(list streams not None, cnp.ndarray states not None, advance):
-    """Copy the streams' states to the rows of `states`, call `advance()`, and copy them back."""
-    cdef StreamCore stream, first = streams[0]
-    cdef Py_ssize_t row, claimed = 0
-    cdef tuple members = tuple(streams)
-    if not (cnp.PyArray_ISCARRAY(states) and len(states) == len(members)):
-        raise ValueError("expected a contiguous row for each stream's state")
-    cdef cnp.ndarray template = states[0]
+cdef inline bint is_target(out, Stepper stepper) noexcept:
+    return has_rows_of(out, 1, stepper.y) and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out)
+
+
+def step_together(tuple streams not None, x):
+    """The (streams, outputs) result of one step of at least one stream."""
+    cdef StreamCore stream, first = None
+    cdef Stepper stepper = None
+    cdef Py_ssize_t row, claimed = 0, count = len(streams)
     try:
-        for row in range(len(members)):
-            if not isinstance(members[row], StreamCore):
-                raise TypeError(f"streams[{row}] must be a stream, got {members[row]!r:.60}")
-            stream = members[row]
-            if stream._steppers is not first._steppers or not is_row(stream._flat_state, template):
+        for row in range(count):
+            if not isinstance(streams[row], StreamCore):
+                raise TypeError(f"streams[{row}] must be a stream, got {streams[row]!r:.60}")
+            stream, first = streams[row], streams[0]
+            if stream._steppers is not first._steppers:
                 raise ValueError(f"streams must all be of one model, and streams[{row}] is not")
+            if stream.busy and stream in streams[:row]:
+                raise ValueError(f"streams must each be given once, got streams[{row}] twice")
             stream.claim()
             claimed += 1
-            memcpy(
-                cnp.PyArray_GETPTR1(states, row), cnp.PyArray_DATA(stream._flat_state),
-                row_bytes(template),
-            )
-        result = advance()
-        for row in range(len(members)):
-            memcpy(
-                cnp.PyArray_DATA((<StreamCore>members[row])._flat_state),
-                cnp.PyArray_GETPTR1(states, row), row_bytes(template),
-            )
-        return result
+        if first is None:
+            raise ValueError("streams must not be empty")
+        stepper = first.borrow(count)
+        if stepper is None:
+            return first._advance(streams, first._clean_step(x, count)[:, None])[:, 0]
+        if not stepper.take_many(x) and not stepper.take_many(first._clean_step(x, count)):
+            raise ValueError("X is not one step of this model's input for each stream")
+        for row in range(count):
+            stream = streams[row]
+            memcpy(row_of(stepper.state, row), stream.state_for(stepper), row_bytes(stepper.state))
+        stepper.run()
+        y = stepper.y[:count].copy()
+        for row in range(count):
+            stream = streams[row]
+            memcpy(stream.state_for(stepper), row_of(stepper.state, row), row_bytes(stepper.state))
+        return y
     finally:
         for row in range(claimed):
-            (<StreamCore>members[row]).busy = False
+            (<StreamCore>streams[row]).busy = False
+        if stepper is not None:
+            first._steppers.give_back(stepper)
