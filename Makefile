@@ -42,8 +42,9 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve peers ## Run every ben
 	$(RUN) -m bench.serving all --shapes 3,7,5,9 $(QUICK)
 	$(RUN) -m bench.startup --repeats 1
 	$(RUN) -m bench.soak --requests 400
+	$(if $(LSTMFAST_DATA),$(RUN) -m bench.pretrained --threads 1 $(QUICK))
 
-lint: build $(VENV)/extra-lint $(VENV)/extra-plot ## Run ruff, cython-lint and mypy
+lint: build $(VENV)/extra-lint $(VENV)/extra-onnx $(VENV)/extra-plot ## Run ruff, cython-lint and mypy
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(VENV)/bin/cython-lint pyx

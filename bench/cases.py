@@ -51,6 +51,7 @@ class Case:
     recurrent_dropout: float = 0.0
     checkpoint: bool = False
     signal: Literal["ordinary", "decaying", "denormal"] = "ordinary"
+    weights_file: str | None = None  # An .npz file of trained weights, in place of random ones.
 
     @property
     def directions(self) -> int:
@@ -108,6 +109,8 @@ class Case:
 
 def make_weights(case: Case) -> Arrays:
     """The recurrent weights, with lstmfast's names."""
+    if case.weights_file:
+        return dict(np.load(case.weights_file))
     rng = np.random.default_rng(1)
     hidden = case.shape.hidden
     rows = GATES[case.cell] * hidden

@@ -106,6 +106,26 @@ def test_a_masked_step_repeats_the_output_before_it():
     assert_same([y[0], y[2], y[3]], [np.array([5.0, 6.0]), y[1], y[1]])
 
 
+def test_a_stream_holds_its_state_over_masked_steps():
+    model = lf.Sequential(*MASKED["previous {}"](), lf.Merge(2), lf.Softmax())
+    tokens, stream = [0, 1, 0, 0, 2, 1, 0], model.stream()
+    assert_close(np.array([stream.step(token) for token in tokens]), model(tokens)[0])
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_time_major_batches_give_the_same_results(width):
+    x, results = generator().normal(size=(2, 5, 3)), []
+    for batch_first in (True, False):
+        rnn = lf.GRU(3, width, bidirectional=True, batch_first=batch_first, seed=0, **F64)
+        head = lf.Dense(width, 2, seed=0, **F64)
+        model = lf.Sequential(lf.Masking(), rnn, lf.Merge(width), lf.Softmax(), lf.Flip(), head)
+        order = (0, 1, 2) if batch_first else (1, 0, 2)
+        y, _, backward = model.forward(x.transpose(order))
+        dx, _, grads = backward(y)
+        results.append([y.transpose(order), dx.transpose(order), grads])
+    assert_close(*results)
+
+
 def test_outputs_are_those_of_the_definitions():
     x = generator().normal(size=(2, 3, 4)) * 400
     assert_close(lf.Softmax()(x)[0], softmax(x, -1))

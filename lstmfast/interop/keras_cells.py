@@ -34,7 +34,7 @@ def read_activation(spec: Any, release: tuple[int, ...]) -> ActivationSpec:
             "the file does not record its Keras version, so give hard_sigmoid its slope: "
             '("hard_sigmoid", 0.2) for Keras 2, ("hard_sigmoid", 1 / 6) for Keras 3'
         )
-    name = f"the function {spec.get('config')!r}" if isinstance(spec, dict) else repr(spec)
+    name = f"the function {spec.get('config') or 'lambda'}" if isinstance(spec, dict) else spec
     raise Unsupported(
         f"its activation must be {', '.join(SAME_NAME)}, leaky_relu or hard_sigmoid, got {name}"
     )

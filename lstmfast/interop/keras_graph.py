@@ -82,7 +82,7 @@ def chain_of(model: Part, mask_values: list[Any]) -> list[Part]:
             raise Unsupported(f"it goes on from output {index} of {parts[name]}, not the first")
         chain.append(name)
         call = calls[0]
-        keywords = call["kwargs"] if isinstance(call, dict) else [*call[0], {}][3]
+        keywords: Any = call["kwargs"] if isinstance(call, dict) else [*call[0], {}][3]
         if keywords.get("training"):
             raise Unsupported(f"{parts[name]} is called with training=True")
         masks += (own_masks := list(_tensors(keywords.get("mask"))))

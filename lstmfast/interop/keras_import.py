@@ -109,7 +109,7 @@ def _from_architecture(importer: KerasImporter, model: Part, layer: str | None) 
     try:
         return importer.convert(model)
     except Unsupported as error:
-        if names := [part.name for part in parts if part.kind in RECURRENT]:
-            advice = f"Take one layer with layer=; the recurrent ones are {quote(names, 50)}"
+        if found := [part.name for part in parts if part.kind in RECURRENT]:
+            advice = f"Take one layer with layer=; the recurrent ones are {quote(found, 50)}"
             raise Unsupported(f"{error}. {advice}") from error
         raise

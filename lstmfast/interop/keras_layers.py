@@ -41,6 +41,7 @@ class KerasImporter:
         self.layers: list[Layer] = []
         # Settings that change training or later calls, but not the outputs of one call.
         self.caveats: list[str] = []
+        self.used: set[tuple[str | None, ...]] = set()
         self.recorded_mask_values: list[Any] = []
         self.masking: Masking | None = None
         # What each layer that sees the mask gives at masked steps; None if it gives no steps.
@@ -76,6 +77,10 @@ class KerasImporter:
                 self._plain(part)
 
     def _weights(self, part: Part, count: int) -> list[Array]:
+        place = tuple(step.name for step in part.trail)
+        if count and place in self.used:
+            raise Unsupported("it is used more than once")
+        self.used.add(place)
         arrays = self.source.weights(part.trail)
         if part.config.get("quantization_config") or "_from_" in str(part.config.get("dtype")):
             raise Unsupported("it must not be quantized")

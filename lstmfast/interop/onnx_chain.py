@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -115,7 +116,7 @@ class ChainReader:
             self.transposed.update(node.output)
 
     def _evaluate(self, node: onnx.NodeProto) -> dict[str, Array]:
-        known = self.data | self.sized
+        known = ChainMap(self.data, self.sized)
         inputs = {n: known[n] if n in known else self.scope.constant(n) for n in node.input if n}
         return self.scope.evaluator.run(node, inputs)
 

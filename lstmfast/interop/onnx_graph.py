@@ -125,7 +125,10 @@ class Evaluator:
                 if not kind.HasField("shape") or any(d.dim_param for d in kind.shape.dim):
                     raise ValueError("the size of its output is unknown")
                 self.spend("an output", [axis.dim_value for axis in kind.shape.dim])
-            outputs = ReferenceEvaluator(node, opsets={"": self.opset}).run(None, inputs)
+            # A bare node would be read in the newest opset.
+            ends = ([*map(helper.make_empty_tensor_value_info, n)] for n in (inputs, node.output))
+            graph = helper.make_graph([node], "node", *ends)
+            outputs = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, inputs)
         except Exception as error:
             raise Unsupported(f"cannot evaluate {title(node)}: {error!s:.300}") from error
         return dict(zip(node.output, map(np.asarray, outputs), strict=True))
@@ -176,6 +179,8 @@ class Scope:
             node = home.producers[name]
             inputs = {read: home.constant(read) for read in node.input if read}
             home._values |= self.evaluator.run(node, inputs)
+        # Each use makes a copy, and a small file can use one large tensor many times.
+        self.evaluator.spend(f"the tensor {name!r}", home._values[name].shape)
         return home._values[name]
 
     def fixed_values(self, name: str) -> Iterator[Array]:

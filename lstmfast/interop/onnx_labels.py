@@ -38,7 +38,8 @@ class Block:
     has_lengths: bool = False
 
     def then(self, *layers: Layer, **changes: Any) -> Block:
-        return dataclasses.replace(self, **{"layers": self.layers + layers, "state": ""} | changes)
+        changes = {"layers": self.layers + layers, "state": ""} | changes
+        return dataclasses.replace(self, **changes)
 
     def views(self) -> Iterator[Block]:
         """The block itself, and the parts of it that a layer of ours picks."""

@@ -1,7 +1,6 @@
 """`from_keras` against Keras 3, from live models and from the files that it writes."""
 
 import os
-import warnings
 
 import numpy as np
 import pytest
@@ -161,9 +160,8 @@ def test_a_weights_only_file_gives_a_named_layer(tmp_path):
 def test_settings_of_training_and_of_later_calls_are_pointed_out():
     layer = quick(L.GRU, 4, stateful=True, dropout=0.5)
     layer.build(VALUES.shape)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(UserWarning, match="is stateful"), pytest.warns(match="drops inputs"):
         lf.from_keras(layer)
-    assert ["stateful" in str(warning.message) for warning in caught] == [True, False]
 
 
 class GRU(L.GRU):

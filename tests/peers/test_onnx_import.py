@@ -259,6 +259,8 @@ def exported(torch, model, inputs, dynamo=False, free=True):
             program = torch.onnx.export(model, inputs, dynamic_shapes=shapes, verbose=False)
             return program.model_proto
         options = {"input_names": ["x"], "dynamic_axes": {"x": axes} if free else None}
+        # Up to opset 12, axes are attributes and not inputs.
+        options["opset_version"] = 17 if free else 11
         torch.onnx.export(model, inputs, file, dynamo=False, **options)
     return file.getvalue()
 
