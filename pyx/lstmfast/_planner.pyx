@@ -1,9 +1,13 @@
 """How to divide a call among threads and into cache-sized pieces, from a model of its cycles."""
 
 from libc.math cimport ceil
+from libc.stdint cimport int64_t
+from libc.string cimport memset
 
-from ._program cimport STATE, STEP, Program
-from ._runtime cimport BY_ROWS, BY_UNITS, PLANNED
+from ._program cimport STATE, STEP
+from ._runtime cimport (
+    BY_ROWS, BY_UNITS, PLANNED, lf_barrier, lf_seat, meet, nanoseconds, run_team
+)
 
 
 cdef extern from *:
@@ -22,7 +26,12 @@ cdef double L1_BYTES = 32 << 10
 # Cycles to read one vector from each level of cache.
 cdef double L1_READ = 0.5, L2_READ = 1.1, L3_READ = 2.6
 cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 150
-cdef double TEAM_CYCLES = 40e3, MEETING_CYCLES = 900, SHARED_VECTOR_CYCLES = 12
+cdef double TEAM_CYCLES = 40e3
+# A meeting of cores that share a cache, and the share of that for each vector that they exchange.
+cdef double NEAR_MEETING_CYCLES = 700, SHARED_VECTOR_MEETINGS = 1 / 60.0
+# A meeting in earnest also passes states between caches, and so costs more than a bare one.
+cdef double CYCLES_PER_BARE_NANOSECOND = 14
+cdef int64_t MEASUREMENT_LIFETIME = 100_000_000
 cdef Py_ssize_t MAX_GROUP_SIZE = 96
 cdef Py_ssize_t CHUNK_BYTES = <Py_ssize_t>(L2_BYTES / 3), AMORTISING_ROWS = 192
 
@@ -36,7 +45,7 @@ cdef double read_cycles(const Graph *graph, double vectors) noexcept nogil:
     return vectors * (near * L2_READ + (1 - near) * L3_READ)
 
 
-cdef double estimate(const Graph *graph, Work work, Plan plan) noexcept nogil:
+cdef double estimate(const Graph *graph, Work work, Plan plan, double meeting) noexcept nogil:
     cdef double lanes = work.directions * plan.parts
     cdef double rows = ceil(work.sequences / <double>plan.parts) * work.rows / work.sequences
     cdef double passes = max(<double>work.steps, rows / MAX_GROUP_SIZE)
@@ -50,8 +59,8 @@ cdef double estimate(const Graph *graph, Work work, Plan plan) noexcept nogil:
         + passes * STEP_CYCLES * graph.phase_count
     )
     if plan.slices > 1:
-        cycles += (passes * graph.meetings + 2 * ceil(rows / MAX_CHUNK_ROWS)) * MEETING_CYCLES
-        cycles += rows * SHARED_VECTOR_CYCLES * (
+        cycles += (passes * graph.meetings + 2 * ceil(rows / MAX_CHUNK_ROWS)) * meeting
+        cycles += rows * SHARED_VECTOR_MEETINGS * meeting * (
             graph.fields[graph.input].vectors
             + graph.meetings * graph.fields[graph.output].vectors * (2.5 if work.training else 1)
         )
@@ -62,20 +71,65 @@ cdef double estimate(const Graph *graph, Work work, Plan plan) noexcept nogil:
     return cycles + (TEAM_CYCLES if plan.threads > 1 else 0)
 
 
-cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noexcept nogil:
-    cdef Plan best = Plan(1, 1, 1, 0, 0, 0), plan = best
-    cdef Py_ssize_t vectors = graph.fields[graph.output].vectors, row_bytes = 0
-    cdef int crews, index
+cdef Plan best_division(
+    const Graph *graph, Work work, int threads, Split split, double meeting, int only_parts
+) noexcept nogil:
+    cdef Plan best = Plan(max(only_parts, 1), 1, 1, 0, 0, 0), plan = best
+    cdef Py_ssize_t vectors = graph.fields[graph.output].vectors
+    cdef int crews
     if work.rows:
-        best.cycles = estimate(graph, work, best)
-    if work.rows and (split != PLANNED or best.cycles > TEAM_CYCLES):
-        for plan.slices in range(1, 2 if split == BY_ROWS else min(threads, vectors) + 1):
-            crews = threads // plan.slices
-            for plan.parts in range(1, 2 if split == BY_UNITS else min(crews, work.sequences) + 1):
-                plan.threads = min(crews, work.directions * plan.parts) * plan.slices
-                plan.cycles = estimate(graph, work, plan)
-                if plan.cycles < best.cycles or split != PLANNED:
-                    best = plan
+        best.cycles = estimate(graph, work, best, meeting)
+    if work.rows == 0 or (split == PLANNED and best.cycles < TEAM_CYCLES):
+        return best
+    for plan.slices in range(1, 2 if split == BY_ROWS else min(threads, vectors) + 1):
+        crews = threads // plan.slices
+        for plan.parts in range(1, 2 if split == BY_UNITS else min(crews, work.sequences) + 1):
+            plan.threads = min(crews, work.directions * plan.parts) * plan.slices
+            plan.cycles = estimate(graph, work, plan, meeting)
+            if only_parts in (0, plan.parts) and (plan.cycles < best.cycles or split != PLANNED):
+                best = plan
+    return best
+
+
+cdef double meeting_cycles = NEAR_MEETING_CYCLES
+cdef int64_t next_measurement = 0
+
+
+cdef void time_meetings(void *barrier, int member, int members) noexcept nogil:
+    global meeting_cycles, next_measurement
+    cdef lf_seat seat = lf_seat(<lf_barrier *>barrier, member, members, 0, nanoseconds())
+    cdef int64_t began, fastest = MEASUREMENT_LIFETIME
+    for _ in range(4):
+        began = nanoseconds()
+        for _ in range(8):
+            meet(&seat)
+        fastest = min(fastest, nanoseconds() - began)
+    if member == 0 and seat.members > 1:
+        meeting_cycles = max(NEAR_MEETING_CYCLES, fastest / 8.0 * CYCLES_PER_BARE_NANOSECOND)
+        next_measurement = nanoseconds() + MEASUREMENT_LIFETIME
+
+
+cdef double current_meeting_cycles(int threads) noexcept nogil:
+    """It is several times higher between dies, and a virtual machine's cores move among them."""
+    cdef lf_barrier barrier
+    if nanoseconds() > next_measurement:
+        memset(&barrier, 0, sizeof(barrier))
+        run_team(time_meetings, &barrier, threads, 0, NULL)
+    return meeting_cycles
+
+
+cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noexcept nogil:
+    cdef double assumed = NEAR_MEETING_CYCLES * (1 if work.by_strips else 4)
+    cdef Plan best = best_division(graph, work, threads, split, assumed, 0)
+    cdef Py_ssize_t row_bytes = 0
+    cdef int index
+    # The moment may decide only what cannot change a result. Parts set the order in which
+    # gradients are summed, and BLAS rounds differently on slices, so it assumes distant cores.
+    if best.slices > 1 and split == PLANNED and work.by_strips:
+        best = best_division(
+            graph, work, threads, split, current_meeting_cycles(best.threads),
+            best.parts if work.training else 0,
+        )
 
     for index in range(graph.field_count):
         if graph.fields[index].kind in (STEP, STATE):
@@ -91,9 +145,3 @@ cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noe
         max(best.chunk_rows, best.group_size), best.group_size * max(work.steps, 1), MAX_CHUNK_ROWS
     )
     return best
-
-
-def describe(Program program not None, directions, sequences, steps, int threads, training=False):
-    """The plan for a batch of equal lengths."""
-    cdef Work work = Work(directions, sequences, steps, sequences * steps, training, True)
-    return plan_work(&program.graph, work, threads, PLANNED)

@@ -1,0 +1,114 @@
+# Cutting a group's steps into chunks, and pointing the fields at one.
+
+cdef inline Py_ssize_t active_at(
+    const Group *group, Py_ssize_t step, Py_ssize_t near
+) noexcept nogil:
+    """The count of sequences that reach `step`, searching from `near`."""
+    while near < group.live and group.sequences[near].length > step:
+        near += 1
+    while near and group.sequences[near - 1].length <= step:
+        near -= 1
+    return near
+
+
+cdef void begin_group(Worker *w, const Group *group, bint at_end) noexcept nogil:
+    w.group = group
+    w.chunk.steps = w.chunk.rows = 0
+    w.chunk.first = group.sequences[0].length if at_end else 0
+    w.chunk.rows_before = group.rows if at_end else 0
+
+
+cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
+    """Move to the next steps that fit a chunk, or to the ones before. False if none are left."""
+    cdef Chunk *chunk = &w.chunk
+    cdef const Group *group = w.group
+    cdef Py_ssize_t capacity = w.job.plan.chunk_rows, end = group.sequences[0].length
+    cdef Py_ssize_t active = group.live, rows = 0, step, row
+    if backward:
+        end = chunk.first
+        while chunk.first:
+            active = active_at(group, chunk.first - 1, active)
+            if rows + active > capacity:
+                break
+            rows += active
+            chunk.first -= 1
+        chunk.rows_before -= rows
+    else:
+        chunk.first += chunk.steps
+        chunk.rows_before += chunk.rows
+
+    active = chunk.entering = active_at(group, chunk.first - 1, active)
+    rows = 0
+    step = chunk.first
+    while step < end:
+        active = active_at(group, step, active)
+        if rows + active > capacity:
+            break
+        for row in range(active):
+            chunk.places[rows + row] = lf_place(
+                group.sequences[row].index,
+                group.sequences[row].length - 1 - step if w.direction.reverse else step,
+            )
+        chunk.active[step - chunk.first] = active
+        rows += active
+        step += 1
+    chunk.steps, chunk.rows = step - chunk.first, rows
+    chunk.active[chunk.steps] = 0
+    return rows > 0
+
+
+cdef void poll_caller(void *argument) noexcept nogil:
+    cdef Job *job = <Job *>argument
+    if job.interrupted and not job.cancelled and nanoseconds() > job.next_poll:
+        job.cancelled = job.next_poll != 0 and job.interrupted(job.caller)
+        job.next_poll = nanoseconds() + POLL_NANOSECONDS
+
+
+cdef bint is_cancelled(Worker *w) noexcept nogil:
+    cdef Job *job = w.job
+    if w.is_caller:
+        poll_caller(job)
+    if job.cancelled and w.seat.members > 1:
+        abandon(&w.seat)
+    return job.cancelled
+
+
+cdef void locate_fields(Worker *w) noexcept nogil:
+    cdef const Job *job = w.job
+    cdef const Field *field
+    cdef char *tape = w.direction.tape
+    cdef lf_rows value, gradient
+    cdef Py_ssize_t taped_at[MAX_FIELDS]
+    cdef int index
+    if tape:
+        lay_out_tape(w.graph, w.group, taped_at)
+    for index in range(w.graph.field_count):
+        field = &w.graph.fields[index]
+        value = gradient = lf_rows(NULL, 0)
+        if field.kind == PREVIOUS:
+            value, gradient = w.chunk_values[field.link], w.chunk_gradients[field.link]
+        elif field.kind == VECTOR:
+            value.data = w.direction.weights[field.link].data
+            if job.backward:
+                gradient.data = w.scratch + job.gradient_offsets[index]
+        elif tape and field.kept:
+            value = lf_rows(tape + taped_at[index], field.stride)
+            if field.kind != SEQUENCE:
+                value = rows_from(value, w.chunk.rows_before)
+        elif index and not job.backward:
+            value = lf_rows(w.scratch + job.value_offsets[index], field.stride)
+        if job.backward and field.has_gradient:
+            gradient = lf_rows(w.scratch + job.gradient_offsets[index], field.gradient_stride)
+        w.values[index] = w.chunk_values[index] = value
+        w.gradients[index] = w.chunk_gradients[index] = gradient
+
+
+cdef inline void point_at_step(
+    const Graph *graph, lf_rows *step, const lf_rows *chunk, Py_ssize_t row, Py_ssize_t entering
+) noexcept nogil:
+    cdef int index
+    for index in range(1, graph.field_count):
+        if graph.fields[index].kind == PREVIOUS:
+            step[index].data = chunk[index].data + (row - entering) * chunk[index].stride
+        elif graph.fields[index].kind != SEQUENCE:
+            step[index].data = chunk[index].data + row * chunk[index].stride

@@ -1,0 +1,96 @@
+# A chunk, forward in time.
+
+cdef inline void multiply_forward(
+    Worker *w, const Product *product, const lf_rows *fields, Py_ssize_t rows, Span vectors,
+    bint descending,
+) noexcept nogil:
+    cdef Py_ssize_t gates = w.graph.fields[product.target].gates, strip = vectors.first * gates
+    cdef lf_product p
+    p.rows, p.strips = rows, (vectors.last - vectors.first) * gates
+    p.depth = product.depth
+    p.left, p.left_depth_stride = fields[product.source], w.graph.kernels.itemsize
+    p.right = w.direction.weights[product.parameter]
+    p.right.data += strip * p.right.strip_stride
+    p.start = columns_from(fields[product.start], strip * w.graph.vector_bytes)
+    p.out = columns_from(fields[product.target], strip * w.graph.vector_bytes)
+    p.descending, p.start_last = descending, False
+    if product.one_hot:
+        w.graph.kernels.look_up(&p)
+    else:
+        w.job.multiply(w.graph.kernels, &p)
+
+
+cdef inline void run_phase(
+    Worker *w, const Phase *phase, const lf_rows *fields, Py_ssize_t rows, Span own, bint descending
+) noexcept nogil:
+    cdef Py_ssize_t size = own.last - own.first, blocks = 1, gates, turn
+    cdef lf_block block = lf_block(fields, NULL, rows, 0, 0)
+    cdef int index
+    if size == 0:
+        return
+    if w.job.by_strips and phase.product_count and phase.epilogue_count and not phase.norm_count:
+        gates = w.graph.fields[phase.products[0].target].gates
+        if rows * size * gates * w.graph.vector_bytes > BLOCK_BYTES:
+            # Whole tiles' worth of strips.
+            size = max(BLOCK_BYTES // (rows * 4 * w.graph.vector_bytes), 1)
+            size = size if gates == 4 else (size + 3) & ~3
+            blocks = (own.last - own.first + size - 1) // size
+    for turn in range(blocks):
+        block.first = own.first + (blocks - 1 - turn if descending else turn) * size
+        block.last = min(block.first + size, own.last)
+        for index in range(phase.product_count):
+            multiply_forward(
+                w, &phase.products[index], fields, rows, Span(block.first, block.last), descending
+            )
+        for index in range(phase.norm_count):
+            phase.norms[index].forward(&phase.norms[index].op, &block)
+        for index in range(phase.epilogue_count):
+            phase.epilogue[index].forward(&phase.epilogue[index].op, &block)
+
+
+cdef void load_chunk(Worker *w) noexcept nogil:
+    cdef const Graph *graph = w.graph
+    cdef const Direction *direction = w.direction
+    cdef Span rows = own_vectors(w, w.chunk.rows)
+    move_whole_rows(w, LOAD, graph.input, w.chunk_values[graph.input], direction.inputs, rows)
+    if graph.resets:
+        move_whole_rows(w, LOAD, graph.resets, w.chunk_values[graph.resets], direction.resets, rows)
+    if w.chunk.first == 0 and graph.dropout_mask:
+        move_own_units(
+            w, LOAD, graph.dropout_mask, w.chunk_values[graph.dropout_mask], direction.dropout_mask,
+            w.group.live,
+        )
+    if w.chunk.first == 0 or direction.tape == NULL:
+        move_entering_states(w, LOAD, w.chunk_values)
+
+
+cdef void forward_chunk(Worker *w) noexcept nogil:
+    cdef const Graph *graph = w.graph
+    cdef const Phase *phase = &graph.hoisted
+    cdef Py_ssize_t step, rows, row = 0, entering = w.chunk.entering
+    cdef int number, piece
+    load_chunk(w)
+    meet_crew(w)
+    for piece in range(w.first_slice, w.last_slice):
+        run_phase(w, phase, w.chunk_values, w.chunk.rows, share(w, phase.vectors, piece), False)
+
+    for step in range(w.chunk.steps):
+        rows = w.chunk.active[step]
+        point_at_step(graph, w.values, w.chunk_values, row, entering)
+        for number in range(graph.phase_count):
+            phase = &graph.phases[number]
+            if phase.product_count or phase.norm_count:
+                meet_crew(w)
+            for piece in range(w.first_slice, w.last_slice):
+                run_phase(
+                    w, phase, w.values, rows, share(w, phase.vectors, piece),
+                    (w.chunk.first + step) & 1,
+                )
+        row, entering = row + rows, rows
+
+    if w.direction.outputs.data:
+        move_own_units(
+            w, STORE, graph.output, w.chunk_values[graph.output], w.direction.outputs, w.chunk.rows
+        )
+    move_leaving_states(w, STORE, w.chunk_values)
+    meet_crew(w)

@@ -1,0 +1,104 @@
+# Where fields lie in the tape and the scratch, and which units are a thread's own.
+
+cdef inline Py_ssize_t reserve(Py_ssize_t *end, Py_ssize_t size) noexcept nogil:
+    cdef Py_ssize_t start = end[0]
+    end[0] += (size + CACHE_LINE - 1) & ~(CACHE_LINE - 1)
+    return start
+
+
+cdef inline Py_ssize_t reserve_rows(
+    Py_ssize_t *end, const Field *field, Py_ssize_t stride, Py_ssize_t rows, Py_ssize_t sequences
+) noexcept nogil:
+    cdef Py_ssize_t lead = sequences * stride if field.kind == STATE else 0
+    return lead + reserve(end, lead + (sequences if field.kind == SEQUENCE else rows) * stride)
+
+
+cdef Py_ssize_t lay_out_tape(const Graph *graph, const Group *group, Py_ssize_t *at) noexcept nogil:
+    """Place a group's kept fields, and return where the next group's begin."""
+    cdef Py_ssize_t end = group.tape_offset
+    cdef const Field *field
+    cdef int index
+    for index in range(graph.field_count):
+        field = &graph.fields[index]
+        if field.kept and field.kind != PREVIOUS:
+            at[index] = reserve_rows(&end, field, field.stride, group.rows, group.live)
+    return end
+
+
+cdef inline Py_ssize_t totals_stride(const Graph *graph, const Parameter *part) noexcept nogil:
+    return (((part.units - 1) // graph.kernels.lanes + 1) * part.gates | 1) * graph.vector_bytes
+
+
+cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
+    """Place each lane's working fields, and return the size of all lanes' scratch."""
+    cdef const Graph *graph = job.graph
+    cdef Py_ssize_t end = 0, rows = job.plan.chunk_rows, sequences = job.plan.group_size
+    cdef bint has_tape = job.directions[0].tape != NULL
+    cdef const Field *field
+    cdef const Parameter *parameter
+    cdef int index
+    for index in range(graph.field_count):
+        field = &graph.fields[index]
+        if job.backward:
+            if field.has_gradient:
+                job.gradient_offsets[index] = reserve_rows(
+                    &end, field, field.gradient_stride, rows, sequences
+                )
+            elif field.kind == VECTOR:
+                job.gradient_offsets[index] = reserve(&end, field.stride)
+            elif field.kind == PREVIOUS:
+                job.value_offsets[index] = reserve(&end, rows * field.stride)
+        elif field.kind in (STEP, STATE, SEQUENCE) and not (has_tape and field.kept):
+            job.value_offsets[index] = reserve_rows(&end, field, field.stride, rows, sequences)
+    for index in range(graph.parameter_count if job.backward else 0):
+        parameter = &graph.parameters[index]
+        job.total_offsets[index] = reserve(&end, parameter.depth * totals_stride(graph, parameter))
+    # Neighbouring lines are fetched in pairs, so lanes keep one apart.
+    job.lane_bytes = end + CACHE_LINE
+    return job.lane_bytes * job.direction_count * job.plan.parts
+
+
+cdef lf_strips gradient_totals(const Job *job, int lane, int parameter) noexcept nogil:
+    """Where a lane sums a parameter's gradient, in the row-major form of the packed parameter."""
+    return lf_strips(
+        job.scratch + lane * job.lane_bytes + job.total_offsets[parameter],
+        totals_stride(job.graph, &job.graph.parameters[parameter]),
+        job.graph.vector_bytes,
+    )
+
+
+cdef inline lf_rows rows_from(lf_rows rows, Py_ssize_t row) noexcept nogil:
+    return lf_rows(rows.data + row * rows.stride, rows.stride)
+
+
+cdef inline lf_rows columns_from(lf_rows rows, Py_ssize_t offset) noexcept nogil:
+    if rows.data:
+        rows.data += offset
+    return rows
+
+
+cdef inline Span share(const Worker *w, Py_ssize_t count, int piece) noexcept nogil:
+    cdef int slices = w.job.plan.slices
+    if slices == 1:
+        return Span(0, count)
+    return Span(count * piece // slices, count * (piece + 1) // slices)
+
+
+cdef inline void take_slices(Worker *w) noexcept nogil:
+    cdef int slices = w.job.plan.slices, members = w.seat.members
+    w.first_slice = min(slices, slices * w.seat.member // members)
+    w.last_slice = min(slices, slices * (w.seat.member + 1) // members)
+
+
+cdef inline void meet_crew(Worker *w) noexcept nogil:
+    if w.seat.members > 1:
+        meet(&w.seat)
+        if w.seat.members == 1:
+            take_slices(w)
+
+
+cdef inline Span own_vectors(const Worker *w, Py_ssize_t vectors) noexcept nogil:
+    """The vectors of units in all of this thread's slices."""
+    if w.first_slice == w.last_slice:
+        return Span(0, 0)
+    return Span(share(w, vectors, w.first_slice).first, share(w, vectors, w.last_slice - 1).last)
