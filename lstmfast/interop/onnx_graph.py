@@ -126,8 +126,10 @@ class Evaluator:
                     raise ValueError("the size of its output is unknown")
                 self.spend("an output", [axis.dim_value for axis in kind.shape.dim])
             # A bare node would be read in the newest opset.
-            ends = ([*map(helper.make_empty_tensor_value_info, n)] for n in (inputs, node.output))
-            graph = helper.make_graph([node], "node", *ends)
+            value = helper.make_empty_tensor_value_info
+            graph = helper.make_graph(
+                [node], "_", [*map(value, inputs)], [*map(value, node.output)]
+            )
             outputs = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, inputs)
         except Exception as error:
             raise Unsupported(f"cannot evaluate {title(node)}: {error!s:.300}") from error
