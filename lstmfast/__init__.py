@@ -4,14 +4,17 @@ from . import losses, plots, schedules
 from .config import __version__, get_config, show_config
 from .interop import from_keras, from_onnx, from_torch, to_onnx, to_torch_state_dict
 from .layers import (
+    CRF,
     GRU,
     LSTM,
     RNN,
     Activation,
+    AttentionPool,
     Dense,
     Dropout,
     Embedding,
     Flip,
+    JoinedPool,
     LastPool,
     Layer,
     Masking,
@@ -21,6 +24,7 @@ from .layers import (
     Sequential,
     Softmax,
     Stream,
+    WordDropoutEmbedding,
     step_many,
 )
 from .optimizers import SGD, Adam
@@ -29,18 +33,21 @@ from .threads import get_num_threads, set_num_threads
 from .training import Callback, EarlyStopping, Minibatch, ReduceOnPlateau, evaluate, fit
 
 __all__ = [
+    "CRF",
     "GRU",
     "LSTM",
     "RNN",
     "SGD",
     "Activation",
     "Adam",
+    "AttentionPool",
     "Callback",
     "Dense",
     "Dropout",
     "EarlyStopping",
     "Embedding",
     "Flip",
+    "JoinedPool",
     "LastPool",
     "Layer",
     "Masking",
@@ -52,6 +59,7 @@ __all__ = [
     "Sequential",
     "Softmax",
     "Stream",
+    "WordDropoutEmbedding",
     "__version__",
     "evaluate",
     "fit",

@@ -150,6 +150,15 @@ def check_choice(name: str, value: object, choices: Sequence[Choice]) -> Choice:
     raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
+def check_choices(name: str, value: object, choices: Sequence[Choice]) -> tuple[Choice, ...]:
+    """One of the choices, or a list of different ones."""
+    given = value if isinstance(value, list | tuple) and value else [value]
+    chosen = tuple(check_choice(name, item, choices) for item in given)
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"{name} must name each choice once, got {value!r}")
+    return chosen
+
+
 def check_flag(name: str, value: object) -> bool:
     return check_choice(name, value, (False, True))
 

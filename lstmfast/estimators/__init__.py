@@ -7,4 +7,8 @@ except ImportError as error:
         "lstmfast.estimators needs scikit-learn: install the 'sklearn' extra"
     ) from error
 
-__all__: list[str] = []
+from .pooled import LSTMClassifier, LSTMRegressor
+from .tagger import LSTMTagger
+from .vocabulary import Vocabulary
+
+__all__ = ["LSTMClassifier", "LSTMRegressor", "LSTMTagger", "Vocabulary"]

@@ -16,11 +16,14 @@ class SavableEstimator(BaseEstimator):  # type: ignore[misc]
     any keys. A generator given as `random_state` is saved as None.
     """
 
+    _saves_only_fitted = True
+
     def _check_options(self) -> None:
         """Raise for a bad parameter."""
 
     def _saved_fields(self) -> dict[str, Any]:
-        check_is_fitted(self)
+        if self._saves_only_fitted:
+            check_is_fitted(self)
         options = self.get_params(deep=False)
         if isinstance(options.get("random_state"), np.random.RandomState | np.random.Generator):
             options["random_state"] = None

@@ -1,8 +1,10 @@
 """Layers: they check arguments and hold weights, and run as chains of compiled stages."""
 
 from .base import Layer
+from .crf import CRF
 from .dropout import Dropout
 from .embedding import Embedding
+from .joined_pooling import AttentionPool, JoinedPool
 from .masking import Masking
 from .pointwise import Activation, Dense, Softmax
 from .pooling import LastPool, MaxPool, MeanPool
@@ -10,16 +12,20 @@ from .rearranging import Flip, Merge
 from .recurrent import GRU, LSTM, RNN
 from .sequential import Sequential
 from .stream import Stream, step_many
+from .word_dropout import WordDropoutEmbedding
 
 __all__ = [
+    "CRF",
     "GRU",
     "LSTM",
     "RNN",
     "Activation",
+    "AttentionPool",
     "Dense",
     "Dropout",
     "Embedding",
     "Flip",
+    "JoinedPool",
     "LastPool",
     "Layer",
     "Masking",
@@ -29,5 +35,6 @@ __all__ = [
     "Sequential",
     "Softmax",
     "Stream",
+    "WordDropoutEmbedding",
     "step_many",
 ]

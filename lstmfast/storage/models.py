@@ -27,12 +27,18 @@ from .container import read_file, write_file
 # A file never names a module, so it can run no code but these constructors.
 HOMES = {
     "Activation": "lstmfast.layers",
+    "AttentionPool": "lstmfast.layers",
+    "CRF": "lstmfast.layers",
     "Dense": "lstmfast.layers",
     "Dropout": "lstmfast.layers",
     "Embedding": "lstmfast.layers",
     "Flip": "lstmfast.layers",
     "GRU": "lstmfast.layers",
+    "JoinedPool": "lstmfast.layers",
     "LSTM": "lstmfast.layers",
+    "LSTMClassifier": "lstmfast.estimators",
+    "LSTMRegressor": "lstmfast.estimators",
+    "LSTMTagger": "lstmfast.estimators",
     "LastPool": "lstmfast.layers",
     "Masking": "lstmfast.layers",
     "MaxPool": "lstmfast.layers",
@@ -41,6 +47,8 @@ HOMES = {
     "RNN": "lstmfast.layers",
     "Sequential": "lstmfast.layers",
     "Softmax": "lstmfast.layers",
+    "Vocabulary": "lstmfast.estimators",
+    "WordDropoutEmbedding": "lstmfast.layers",
 }
 
 

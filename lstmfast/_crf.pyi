@@ -1,0 +1,6 @@
+from .checks import Array
+
+def forward_backward(
+    scores: Array, lengths: Array, into: Array, weights: Array
+) -> tuple[Array, Array, Array]: ...
+def viterbi(scores: Array, lengths: Array, into: Array) -> Array: ...

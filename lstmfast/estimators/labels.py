@@ -1,0 +1,63 @@
+"""Labels of any kind as indices into `classes_`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.utils.multiclass import check_classification_targets
+
+from ..checks import Array, check_number
+from .supervised import SupervisedEstimator
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class LabelEstimator(SupervisedEstimator):
+    """class_weight: a dict from label to weight, or "balanced" for the same total in each class."""
+
+    class_weight: Mapping[Any, float] | str | None = None
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        if isinstance(self.class_weight, Mapping):
+            for label, weight in self.class_weight.items():
+                check_number(f"class_weight[{label!r}]", weight, minimum=0)
+        elif self.class_weight is not None and str(self.class_weight) != "balanced":
+            raise ValueError(
+                f"class_weight must be a dict, 'balanced' or None, got {self.class_weight!r:.60}"
+            )
+
+    def _expect_classes(self, classes: Any, first: bool) -> None:
+        if self.class_weight == "balanced":
+            raise ValueError("class_weight must be a dict for partial_fit, which sees only a part")
+        if first:
+            if classes is None:
+                raise ValueError("classes must be passed on the first call to partial_fit")
+            self.classes_: Array = np.unique(classes)
+        elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+            raise ValueError(f"classes must stay {self.classes_}, got {np.unique(classes)}")
+
+    def _encode(self, labels: Array) -> Array:
+        check_classification_targets(labels)
+        found, indices = np.unique(labels, return_inverse=True)
+        if not hasattr(self, "classes_"):
+            self.classes_ = found
+        places = {label: index for index, label in enumerate(self.classes_.tolist())}
+        if new := [label for label in found.tolist() if label not in places]:
+            raise ValueError(f"y must hold only the classes {self.classes_}, got {new[:10]}")
+        encoded: Array = np.array([places[label] for label in found.tolist()], np.intp)[indices]
+        return encoded
+
+    def _class_weights(self, indices: Array, weights: Array) -> Array:
+        """A weight for each of `classes_`."""
+        if self.class_weight == "balanced":
+            totals = np.bincount(indices, weights, len(self.classes_))
+            return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+        given: Any = self.class_weight or {}
+        labels = self.classes_.tolist()
+        # A fold may lack a class, so a stray key is a mistake only beside a class without one.
+        if (stray := [key for key in given if key not in labels]) and set(labels) - set(given):
+            raise ValueError(f"class_weight must have the classes {labels} as keys, got {stray}")
+        return np.array([given.get(label, 1.0) for label in labels], np.float64)

@@ -1,0 +1,138 @@
+"""Samples of any lengths, from the forms in which people have them to padded batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..checks import Array, as_integers, as_numbers, is_ragged
+from .vocabulary import TokenIds
+
+# A padded batch in inference holds about this many steps at most, unless one sample has more.
+CHUNK_STEPS = 1 << 14
+
+
+class Sequences:
+    """All samples' steps end to end, so that one long sample does not pad the others."""
+
+    def __init__(self, values: Array, lengths: Array) -> None:
+        self.values, self.lengths, self.starts = values, lengths, lengths.cumsum() - lengths
+
+    @classmethod
+    def from_array(cls, array: Array) -> Sequences:
+        return cls(array.reshape(-1, *array.shape[2:]), np.full(len(array), array.shape[1]))
+
+    @classmethod
+    def from_list(cls, arrays: Sequence[Array]) -> Sequences:
+        filled = [array for array in arrays if len(array)] or arrays
+        return cls(np.concatenate(filled), np.array([len(array) for array in arrays]))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, rows: Array) -> Sequences:
+        lengths = self.lengths[rows]
+        moved = np.repeat(self.starts[rows] - (lengths.cumsum() - lengths), lengths)
+        return Sequences(self.values[np.arange(len(moved)) + moved], lengths)
+
+    def padded(self, rows: Array, fill: float = 0, steps: Array | None = None) -> Array:
+        """These samples as (rows, longest, ...). `steps` picks which step goes in each place."""
+        lengths = self.lengths[rows, None]
+        places = np.arange(lengths.max())
+        chosen = self.starts[rows, None] + (places if steps is None else steps)
+        batch: Array = self.values.take(chosen, axis=0, mode="clip")
+        batch[places >= lengths] = fill
+        return batch
+
+    def chunks(self) -> Iterator[Array]:
+        """Every row once, in groups of similar length."""
+        order = (-self.lengths).argsort(kind="stable")
+        while len(order):
+            size = max(CHUNK_STEPS // max(int(self.lengths[order[0]]), 1), 1)
+            yield order[:size]
+            order = order[size:]
+
+    def locate(self, position: int) -> str:
+        sample = int(np.searchsorted(self.starts, position, "right")) - 1
+        return f"in sample {sample} at step {position - self.starts[sample]}"
+
+
+def as_list(X: Any) -> list[Any] | None:
+    """The samples, if they come one by one and not as a table or one array of numbers."""
+    if isinstance(X, list | tuple):
+        separate = len(X) and (isinstance(X[0], str) or hasattr(X[0], "shape") or is_ragged(X))
+        return list(X) if (separate and np.shape(X[0]) != ()) or _is_text(X) else None
+    if len(getattr(X, "shape", ())) == 1 and np.asarray(X).dtype.kind in "OUT" and len(X):
+        return list(np.asarray(X))
+    return list(X) if isinstance(X, np.ndarray) and X.dtype.kind in "UT" and X.ndim == 2 else None
+
+
+def _is_text(samples: Sequence[Any]) -> bool:
+    for sample in samples:
+        if isinstance(sample, str):
+            return True
+        if isinstance(sample, list | tuple | np.ndarray) and np.ndim(sample[:1]) and len(sample):
+            return isinstance(sample[0], str)
+    return False
+
+
+def kind_of(samples: list[Any] | None) -> str:
+    """Whether these are "words", the "ids" of a Vocabulary, or "numbers"."""
+    if samples and isinstance(samples[0], TokenIds):
+        return "ids"
+    return "words" if samples and _is_text(samples) else "numbers"
+
+
+def read_ids(samples: Any) -> Sequences:
+    arrays = [as_integers(f"X[{index}]", sample) for index, sample in enumerate(samples)]
+    for index, array in enumerate(arrays):
+        if array.ndim != 1:
+            raise ValueError(f"X[{index}] must be token ids of shape (time,), got {array.shape}")
+    ids = Sequences.from_list(arrays)
+    if len(wrong := np.flatnonzero(ids.values < 0)):
+        raise ValueError(
+            f"X must hold token ids from 0 up, got {ids.values[wrong[0]]} {ids.locate(wrong[0])}"
+        )
+    return ids
+
+
+def read_series(samples: Array | list[Any], channels_first: bool) -> Sequences:
+    """Finite numbers, with values of shape (steps, channels)."""
+    if isinstance(samples, list):
+        series = Sequences.from_list(_each_series(samples, channels_first))
+    elif samples.ndim == 2:
+        series = Sequences.from_array(samples[..., None])
+    elif samples.ndim == 3 and all(samples.shape):
+        series = Sequences.from_array(samples.swapaxes(1, 2) if channels_first else samples)
+    else:
+        axes = "channels, time" if channels_first else "time, channels"
+        raise ValueError(
+            f"X must have shape (samples, {axes}) or (samples, time), got {samples.shape}"
+        )
+    if not (finite := np.isfinite(series.values)).all():
+        position, channel = np.argwhere(~finite)[0]
+        value = str(series.values[position, channel]).replace("nan", "NaN")
+        raise ValueError(
+            f"X must be finite, got {value} {series.locate(position)}, channel {channel}. Fill in "
+            "missing values; for samples of different lengths, pass a list of arrays"
+        )
+    return series
+
+
+def _each_series(samples: list[Any], channels_first: bool) -> list[Array]:
+    arrays, width = [], None
+    for index, sample in enumerate(samples):
+        given = as_numbers(f"X[{index}]", sample)
+        array = given[:, None] if given.ndim == 1 else given.T if channels_first else given
+        if array.ndim == 2 and len(array):
+            width = width or array.shape[1]
+        if array.ndim != 2 or (len(array) and array.shape[1] != (width or 1)):
+            axes = ("time", width or "channels")[:: -1 if channels_first else 1]
+            raise ValueError(
+                f"X[{index}] must have shape ({axes[0]}, {axes[1]}), as channels_first is "
+                f"{channels_first}, got {given.shape}"
+            )
+        arrays.append(array)
+    return arrays

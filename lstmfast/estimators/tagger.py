@@ -1,0 +1,171 @@
+"""A label for each step."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..checks import Array, check_flag
+from ..layers import CRF, Dense, Dropout, Layer, Sequential
+from ..losses import cross_entropy, softmax
+from ..optimizers import Adam, Optimizer
+from ..training import Minibatch
+from ..training.objective import Loss
+from .base import patch
+from .labels import LabelEstimator
+from .sequences import Sequences
+from .supervised import Examples
+
+# What automatic patching brings a sample of the mean length down to, and its largest patch.
+PATCHES, LARGEST_PATCH = 128, 16
+PADDING = -1
+
+
+class ChainAdam(Adam):
+    """Trains a model that ends in a CRF, whose gradients come from the loss and not backward."""
+
+    def loss(self, scores: Array, tags: Array, **options: Any) -> tuple[float, Array]:
+        prefix, crf = self.model._leaves()[-1]
+        assert isinstance(crf, CRF)
+        loss, dscores, grads = crf.loss(scores, tags, **options)
+        self._chain_grads = {prefix + name: gradient for name, gradient in grads.items()}
+        return loss, dscores
+
+    def step(self, grads: Mapping[str, Any]) -> None:
+        super().step({**grads, **self._chain_grads})
+
+
+@dataclasses.dataclass(kw_only=True, repr=False, eq=False)
+class LSTMTagger(LabelEstimator):
+    """A label for each step or word. y is (samples, time), or a list of lists as long as X's.
+
+    X is (samples, time, channels), (samples, time), a list of arrays of any lengths, or texts.
+    Predictions are one array if X is an array of numbers, and otherwise a list of arrays.
+    With `crf`, the tagger also learns which tag follows which, and predicts the best whole path.
+    docs/estimators.md lists the other options.
+
+    >>> X = [["the", "dog", "barks"], ["dogs", "bark"]]
+    >>> y = [["DET", "NOUN", "VERB"], ["NOUN", "VERB"]]
+    >>> LSTMTagger(crf=True, random_state=0).fit(X, y).predict(["the dog barks"])[0].tolist()
+    ['DET', 'NOUN', 'VERB']
+    """
+
+    dropout: float = 0.2
+    crf: bool = False
+
+    def predict(self, X: Any) -> Any:
+        """A label for each step of each sample."""
+
+        def best(scores: Array, lengths: Array) -> Array:
+            crf = self._layers()[-1]
+            indices = crf.decode(scores, lengths) if isinstance(crf, CRF) else scores.argmax(axis=2)
+            return np.asarray(self.classes_[indices])
+
+        return self._each_step(X, best)
+
+    def predict_proba(self, X: Any) -> Any:
+        """(time, classes) for each sample, in the order of `classes_`."""
+
+        def probabilities(scores: Array, lengths: Array) -> Array:
+            crf = self._layers()[-1]
+            return crf.marginals(scores, lengths) if isinstance(crf, CRF) else softmax(scores)
+
+        return self._each_step(X, probabilities)
+
+    def transform(self, X: Any) -> Any:
+        """Embeddings, (time, features) for each sample. The steps of a patch share one."""
+        x, layers = self._read_fitted(X), self._layers()
+        body = Sequential(*layers[: -3 if isinstance(layers[-1], CRF) else -2])
+        return _collect(X, x, ((rows, outputs.repeat(self.patch_size_, axis=1))
+                               for rows, outputs in self._outputs(body, x)))  # fmt: skip
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of all steps that get the right label."""
+        predicted = Sequences.from_list(list(self.predict(X)))
+        right = predicted.values == _read_tags(y, predicted.lengths).values
+        weights = None if sample_weight is None else np.repeat(sample_weight, predicted.lengths)
+        return float(np.average(right, weights=weights))
+
+    def _each_step(self, X: Any, answer: Callable[[Array, Array], Array]) -> Any:
+        x = self._read_fitted(X)
+        return _collect(X, x, ((rows, answer(self._unpatch(outputs), x.lengths[rows]))
+                               for rows, outputs in self._outputs(self.model_, x)))  # fmt: skip
+
+    def _unpatch(self, outputs: Array) -> Array:
+        size, patches, _ = outputs.shape
+        return outputs.reshape(size, patches * self.patch_size_, len(self.classes_))
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        if check_flag("crf", self.crf) and (self.class_weight is not None or callable(self.loss)):
+            raise ValueError("crf has its own loss over whole paths, so no class_weight or loss")
+
+    def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
+        indices = self._encode(_read_tags(y, x.lengths).values)
+        self.class_weight_ = self._class_weights(indices, weights.repeat(x.lengths))
+        return Sequences(indices, x.lengths), np.where(x.lengths > 0, weights, 0)
+
+    def _automatic_patch_size(self, lengths: Array) -> int:
+        # A patch would show a one-way tagger steps that come later.
+        return min(math.ceil(lengths.mean() / PATCHES), LARGEST_PATCH) if self.bidirectional else 1
+
+    def _automatic_batch_size(self, x: Sequences) -> int:
+        """A long sample has many labels, so fewer samples make a batch."""
+        patches = x.lengths.mean() / self.patch_size_
+        return min(super()._automatic_batch_size(x), math.ceil(4 * PATCHES / patches))
+
+    def _head(self, width: int, data: Examples, rng: np.random.Generator) -> list[Layer]:
+        tags = len(self.classes_)
+        dense = Dense(width, self.patch_size_ * tags, dtype=self.dtype, seed=rng)
+        return [Dropout(self.dropout), dense, *([CRF(tags, dtype=self.dtype)] if self.crf else [])]
+
+    def _minibatch(self, data: Examples, rows: Array, steps: Array | None = None) -> Minibatch:
+        x, lengths = self._inputs(data.x, rows)
+        tags = patch(data.y.padded(rows, PADDING)[..., None] - PADDING, self.patch_size_) + PADDING
+        return Minibatch(x, tags, lengths)
+
+    def _new_optimizer(self, model: Layer, kind: type[Adam] = Adam) -> Optimizer:
+        return super()._new_optimizer(model, ChainAdam if self.crf else kind)
+
+    def _loss(self, optimizer: Optimizer) -> Loss:
+        function = self.loss if callable(self.loss) else cross_entropy
+        if isinstance(optimizer, ChainAdam):
+            function = optimizer.loss
+
+        def loss(outputs: Array, patched: Array, lengths: Array, sample_weight: Any = None) -> Any:
+            scores, tags = self._unpatch(outputs), patched.reshape(len(patched), -1)
+            lengths = (tags != PADDING).sum(axis=1)
+            options = {} if sample_weight is None else {"sample_weight": sample_weight}
+            if self.class_weight is not None:
+                each = 1 if sample_weight is None else sample_weight[:, None]
+                options["sample_weight"] = each * self.class_weight_[tags]
+            value, gradient = function(scores, tags, lengths=lengths, **options)
+            return value, gradient.reshape(outputs.shape)
+
+        return loss
+
+
+def _read_tags(y: Any, lengths: Array) -> Sequences:
+    rows = [np.asarray(row) for row in (y if isinstance(y, list | tuple) else np.asarray(y))]
+    if len(rows) != len(lengths):
+        raise ValueError(
+            f"y must have tags for each of the {len(lengths)} samples, got {len(rows)}"
+        )
+    for index, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        if row.shape != (length,):
+            raise ValueError(
+                f"y[{index}] must have a tag for each of its {length} steps, got shape {row.shape}"
+            )
+    return Sequences.from_list(rows)
+
+
+def _collect(X: Any, x: Sequences, groups: Iterable[tuple[Array, Array]]) -> Any:
+    results: list[Any] = [None] * len(x)
+    for rows, padded in groups:
+        for row, result in zip(rows, padded, strict=True):
+            results[row] = result[: x.lengths[row]]
+    return np.stack(results) if len(getattr(X, "shape", ())) > 1 else results

@@ -1,0 +1,142 @@
+"""A linear-chain conditional random field over the scores of a tagger."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import _crf
+from ..checks import (
+    Array,
+    as_integers,
+    as_lengths,
+    as_numbers,
+    check_count,
+    check_dtype,
+    check_shape,
+)
+from ..losses import target_weights
+from .base import Layer, Shapes
+from .dropout import DropoutStage
+from .stage import Arrays, Batch, Stage, StageBackward, StageState
+
+
+class CarryingStage(DropoutStage):
+    """Passes its input on. The weights play no part in that, so their gradients are zero."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        super().__init__(0, False)
+        self.arrays, self.parameter_names = arrays, tuple(arrays)
+
+    def run(
+        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
+    ) -> tuple[Array, StageBackward | None]:
+        y, passed = super().run(x, state, batch, position, keep)
+        assert passed is not None
+
+        def backward(dy: Array, *options: Any) -> tuple[Array | None, Arrays]:
+            return passed(dy, *options)[0], {k: np.zeros_like(v) for k, v in self.arrays.items()}
+
+        return y, backward
+
+
+class CRF(Layer):
+    """Scores a whole path of tags: each step's score, `transitions[i, j]` for tag j after tag i,
+    and `start` and `end` for the first tag and the last. All three start at zero.
+
+    Its methods take scores of shape (batch, time, tags). As the last layer of a Sequential it
+    passes the scores on unchanged, so that one model holds and saves all the weights; the
+    gradients that train it come from `loss`.
+
+    >>> crf = CRF(2, parameters={"transitions": [[0, -9], [-9, 0]], "start": [0, 0], "end": [0, 0]})
+    >>> crf.decode([[[3.0, 0.0], [0.0, 1.0], [3.0, 0.0]]])
+    array([[0, 0, 0]])
+    """
+
+    def __init__(
+        self,
+        num_tags: int,
+        *,
+        dtype: DTypeLike = "float32",
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.dtype, self.num_tags = check_dtype(dtype), check_count("num_tags", num_tags)
+        super().__init__(num_tags=self.num_tags, dtype=self.dtype.name)
+        each = (self.num_tags,)
+        shapes: Shapes = {"transitions": each * 2, "start": each, "end": each}
+        self._start(shapes, parameters, lambda: {k: np.zeros(shape) for k, shape in shapes.items()})
+
+    def loss(
+        self, scores: Any, tags: Any, lengths: Any = None, *, sample_weight: Any = None
+    ) -> tuple[float, Array, Arrays]:
+        """The negative log-likelihood of `tags`, (batch, time), in nats for each live step.
+
+        Returns it with the gradients of `scores` and of this layer's parameters. `sample_weight`
+        is (batch,).
+        """
+        scores, lengths, into = self._read(scores, lengths)
+        live = np.arange(scores.shape[1]) < lengths[:, None]
+        tags = check_shape("tags", as_numbers("tags", tags), live.shape)
+        tags = as_integers("tags", np.where(live, tags, 0))
+        if (wrong := (tags < 0) | (tags >= self.num_tags)).any():
+            raise ValueError(f"tags must be from 0 to {self.num_tags - 1}, got {tags[wrong][0]}")
+        weights = target_weights((len(scores),), None, sample_weight, True)
+        weights = np.ones(len(scores)) if weights is None else weights
+        weights /= (weights * lengths).sum() or 1
+        log_z, dscores, dinto = _crf.forward_backward(scores, lengths, into, weights)
+        path, paired = (*np.nonzero(live), tags[live]), live[:, 1:]
+        pairs = tags[:, 1:][paired], tags[:, :-1][paired]
+        step_weights, pair_weights = weights[path[0]], weights.repeat(paired.sum(axis=1))
+        gold = (step_weights * scores[path]).sum() + (pair_weights * into[pairs]).sum()
+        loss = (weights * log_z).sum() - gold
+        dscores[path] -= step_weights
+        np.subtract.at(dinto, pairs, pair_weights)
+        first, last = _ends(lengths)
+        grads = {
+            "transitions": dinto.T,
+            "start": dscores[first].sum(0),
+            "end": dscores[last].sum(0),
+        }
+        grads = {name: np.ascontiguousarray(array, self.dtype) for name, array in grads.items()}
+        return float(loss), dscores.astype(self.dtype), grads
+
+    def decode(self, scores: Any, lengths: Any = None) -> Array:
+        """The most likely path by Viterbi's algorithm: (batch, time), with zeros as padding."""
+        scores, lengths, into = self._read(scores, lengths)
+        if np.isnan(scores).any():
+            sequence, step, _ = np.argwhere(np.isnan(scores))[0]
+            raise ValueError(f"scores must be numbers, got NaN in sequence {sequence}, step {step}")
+        return _crf.viterbi(scores, lengths, into)
+
+    def marginals(self, scores: Any, lengths: Any = None) -> Array:
+        """Each tag's probability at each step: (batch, time, tags), with zeros as padding."""
+        scores, lengths, into = self._read(scores, lengths)
+        marginals = _crf.forward_backward(scores, lengths, into, np.ones(len(scores)))[1]
+        return marginals.astype(self.dtype)
+
+    def _read(self, scores: Any, lengths: Any) -> tuple[Array, Array, Array]:
+        """A float64 copy of the scores that includes `start` and `end`, and the kernels' rest."""
+        scores = np.array(as_numbers("scores", scores), np.float64, order="C")
+        if scores.shape[2:] != (self.num_tags,):
+            raise ValueError(
+                f"scores must have shape (batch, time, {self.num_tags}), got {scores.shape}"
+            )
+        size, steps = scores.shape[:2]
+        lengths = as_lengths(np.full(size, steps) if lengths is None else lengths, size, steps)
+        scores[np.arange(steps) >= lengths[:, None]] = 0
+        weights = self.parameters()
+        for place, name in zip(_ends(lengths), ("start", "end"), strict=True):
+            scores[place] += weights[name]
+        return scores, lengths, np.ascontiguousarray(weights["transitions"].T, np.float64)
+
+    def _build_stages(self, arrays: Arrays) -> list[Stage]:
+        return [CarryingStage(arrays)]
+
+
+def _ends(lengths: Array) -> tuple[tuple[Array, Array], ...]:
+    """Indices of the first steps and of the last steps."""
+    rows = np.flatnonzero(lengths)
+    return (rows, np.zeros_like(rows)), (rows, lengths[rows] - 1)

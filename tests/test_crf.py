@@ -1,0 +1,95 @@
+"""The CRF against a sum over every path."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import lstmfast as lf
+
+TAGS, LENGTHS = 3, [4, 1, 0, 3]
+
+
+def problem(spread=1.0):
+    rng = np.random.default_rng(0)
+    shapes = {"transitions": (TAGS, TAGS), "start": TAGS, "end": TAGS}
+    weights = {name: spread * rng.standard_normal(shape) for name, shape in shapes.items()}
+    scores, tags = spread * rng.standard_normal((4, 4, TAGS)), rng.integers(TAGS, size=(4, 4))
+    padding = np.arange(4) >= np.array(LENGTHS)[:, None]
+    scores[padding], tags[padding] = np.nan, -7
+    return weights, scores, tags
+
+
+def crf_with(weights):
+    return lf.CRF(TAGS, dtype="float64", parameters=weights)
+
+
+def log_probabilities(weights, scores):
+    """Of every path through one sequence's (time, tags) scores."""
+    paths = list(itertools.product(range(TAGS), repeat=len(scores)))
+    totals = [
+        weights["start"][path[0]]
+        + sum(scores[step, tag] for step, tag in enumerate(path))
+        + sum(weights["transitions"][pair] for pair in itertools.pairwise(path))
+        + weights["end"][path[-1]]
+        for path in paths
+    ]
+    return dict(zip(paths, totals - logsumexp(totals), strict=True))
+
+
+@pytest.mark.parametrize("spread", [1.0, 2000.0])
+def test_loss_path_and_marginals_match_brute_force(spread):
+    weights, scores, tags = problem(spread)
+    crf, loss = crf_with(weights), 0
+    paths, marginals = np.zeros((4, 4), int), np.zeros((4, 4, TAGS))
+    for row, length in enumerate(LENGTHS):
+        if length:
+            logs = log_probabilities(weights, scores[row, :length])
+            loss -= logs[tuple(tags[row, :length])] / sum(LENGTHS)
+            paths[row, :length] = max(logs, key=logs.get)
+            for path, log in logs.items():
+                marginals[row, range(length), path] += np.exp(log)
+    assert crf.loss(scores, tags, LENGTHS)[0] == pytest.approx(loss)
+    np.testing.assert_array_equal(crf.decode(scores, LENGTHS), paths)
+    np.testing.assert_allclose(crf.marginals(scores, LENGTHS), marginals, atol=1e-9)
+
+
+def test_gradients_match_finite_differences():
+    weights, scores, tags = problem()
+
+    def loss(scores, **weights):
+        return crf_with(weights).loss(scores, tags, LENGTHS, sample_weight=[1, 3, 1, 0.5])
+
+    point, (_, dscores, grads) = {"scores": scores, **weights}, loss(scores, **weights)
+    for name, gradient in {"scores": dscores, **grads}.items():
+        step = 1e-6 * np.random.default_rng(1).standard_normal(gradient.shape)
+        up, down = (loss(**point | {name: point[name] + sign * step})[0] for sign in (1, -1))
+        assert (up - down) / 2 == pytest.approx((gradient * step).sum(), rel=1e-6)
+
+
+def test_a_weight_of_two_counts_a_sequence_twice():
+    weights, scores, tags = problem()
+    crf, rows = crf_with(weights), [0, 0, 1, 2, 3]
+    weighted = crf.loss(scores, tags, LENGTHS, sample_weight=[2, 1, 1, 1])[0]
+    assert weighted == pytest.approx(crf.loss(scores[rows], tags[rows], np.take(LENGTHS, rows))[0])
+
+
+def test_minus_infinity_forbids_a_transition():
+    weights, scores, _ = problem()
+    weights["transitions"][:, 0] = -np.inf
+    scores[..., 0] += 50
+    assert crf_with(weights).decode(scores, LENGTHS)[0, 1:].all()
+    marginals = crf_with(weights).marginals(scores, LENGTHS)[0]
+    assert not marginals[1:, 0].any()
+    np.testing.assert_allclose(marginals.sum(axis=1), 1)
+
+
+def test_bad_arguments_are_named():
+    crf, scores = lf.CRF(TAGS), np.zeros((1, 2, TAGS))
+    with pytest.raises(ValueError, match="tags must be from 0 to 2, got 3"):
+        crf.loss(scores, [[0, 3]])
+    with pytest.raises(ValueError, match=r"scores must have shape \(batch, time, 3\)"):
+        crf.decode(scores[..., :2])
+    with pytest.raises(ValueError, match="NaN in sequence 0, step 0"):
+        crf.decode(scores * np.nan)

@@ -1,0 +1,261 @@
+"""What the classifier, the regressor and the tagger learn, accept, refuse and save."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.pipeline import make_pipeline
+
+import lstmfast as lf
+from lstmfast.estimators import LSTMClassifier, LSTMRegressor, LSTMTagger, Vocabulary
+
+SMALL = {"hidden_size": 8, "epochs": 10, "learning_rate": 0.03, "random_state": 0}
+
+
+def classifier(**options):
+    return LSTMClassifier(**SMALL | options)
+
+
+def levels(count=64, steps=12, seed=0):
+    y = np.arange(count) % 2
+    return np.random.default_rng(seed).standard_normal((count, steps, 2)) + y[:, None, None], y
+
+
+def texts(count=80, seed=0):
+    rng, y = np.random.default_rng(seed), np.arange(count) % 2
+    filler = [" ".join(rng.choice(list("abcdef"), rng.integers(1, 6))) for _ in y]
+    return [f"{words} {('bad', 'good')[label]}" for words, label in zip(filler, y, strict=True)], y
+
+
+X, Y = levels()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cell": "gru", "pooling": "last", "bidirectional": False},
+        {"cell": "rnn", "pooling": "max", "schedule": "constant"},
+        {"num_layers": 2, "dropout": 0.2, "pooling": "attention", "schedule": "plateau"},
+        {"patch_size": 5, "views": "values", "scale": False, "schedule": lambda step: 0.02},
+        {"loss": lf.losses.cross_entropy, "batch_size": 7, "dtype": "float64"},
+    ],
+    ids=lambda options: ",".join(options),
+)
+def test_each_option_learns(options):
+    assert classifier(**options).fit(X, Y).score(*levels(seed=1)) > 0.85
+
+
+@pytest.mark.parametrize("names", [[-5, 1000], ["no", "yes"], [False, True], [1.0, 3.0]])
+def test_any_labels_give_the_same_probabilities(names):
+    plain, named = classifier().fit(X, Y), classifier().fit(X, np.take(names, Y))
+    assert_array_equal(named.predict_proba(X), plain.predict_proba(X))
+    assert_array_equal(named.predict(X), np.take(names, plain.predict(X)))
+
+
+def test_the_seed_fixes_the_weights():
+    a, b, c = (classifier(random_state=seed, dropout=0.2).fit(X, Y).model_ for seed in (0, 0, 1))
+    np.testing.assert_equal(a.parameters(), b.parameters())
+    assert (a.parameters()["0.weight_hh_l0"] != c.parameters()["0.weight_hh_l0"]).any()
+
+
+@pytest.mark.parametrize(
+    ("convert", "options"),
+    [
+        (list, {}),
+        (np.ndarray.tolist, {}),
+        (np.asfortranarray, {}),
+        (lambda X: pd.Series(list(X)), {}),
+        (lambda X: [pd.DataFrame(x) for x in X], {}),
+        (lambda X: X.swapaxes(1, 2), {"channels_first": True}),
+        (lambda X: [x.T for x in X], {"channels_first": True}),
+        (lambda X: X * [1e-6, 1e6] + [100, 1e12], {}),
+    ],
+)
+def test_any_form_and_any_units_give_the_clean_result(convert, options):
+    found = classifier(**options).fit(convert(X), Y).predict_proba(convert(X))
+    assert_allclose(found, classifier().fit(X, Y).predict_proba(X), atol=1e-3)
+
+
+def test_a_sample_gets_the_same_answer_alone_as_among_others():
+    ragged = [x[:length] for length, x in enumerate(levels(steps=64)[0])]
+    model = classifier().fit(ragged, Y)
+    assert model.patch_size_ > 1
+    alone = [model.predict_proba([x])[0] for x in ragged]
+    assert_allclose(model.predict_proba(ragged * 8), alone * 8, atol=1e-5)
+
+
+def test_the_shape_of_a_series_shows_at_any_level():
+    rng, y = np.random.default_rng(0), np.arange(128) % 2
+    X = np.linspace(-1, 1, 20) * (2 * y[:, None] - 1) + rng.normal(0, 1, (128, 20))
+    X += rng.normal(0, 1e4, (128, 1))
+    assert classifier().fit(X[:64], y[:64]).score(X[64:], y[64:]) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [({"class_weight": {1: 19}}, None), ({"class_weight": "balanced"}, None), ({}, 19)],
+)
+def test_weights_make_a_rare_class_count_in_full(options, weights):
+    y, flat = np.arange(400) % 20 == 0, np.zeros((400, 3))
+    model = classifier(**options).fit(flat, y, weights and np.where(y, weights, 1))
+    assert model.predict_proba(flat[:1])[0, 1] == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_sample_without_weight_changes_nothing():
+    more = classifier().fit(np.r_[X, 1e6 * X], np.r_[Y, Y], np.repeat([1, 0], len(Y)))
+    assert_array_equal(more.predict_proba(X), classifier().fit(X, Y).predict_proba(X))
+
+
+def test_early_stopping_ends_on_noise_and_scales_without_the_held_out_samples():
+    noise = np.random.default_rng(0).permutation(Y)
+    model = classifier(epochs=200, early_stopping=True, patience=3).fit(X, noise)
+    assert model.n_iter_ == len(model.loss_curve_) == np.argmin(model.validation_loss_curve_) + 4
+    assert not np.allclose(model.input_mean_[0], X.mean(axis=(0, 1)))
+
+
+def test_warm_start_goes_on_with_the_same_network_and_scales():
+    model = classifier(warm_start=True).fit(X, Y)
+    mean = model.input_mean_
+    model.fit(X + 0.01, Y)
+    assert model.n_iter_ == 20 and model.loss_curve_[10] < model.loss_curve_[0] / 2
+    assert_array_equal(model.input_mean_, mean)
+    with pytest.raises(ValueError, match="hidden_size must stay 8"):
+        model.set_params(hidden_size=9).fit(X, Y)
+
+
+def test_partial_fit_learns_from_pieces():
+    model = classifier()
+    for seed in range(20):
+        model.partial_fit(*levels(16, seed=seed), classes=[0, 1, 2])
+    assert model.score(X, Y) > 0.9
+    with pytest.raises(ValueError, match=r"only the classes \[0 1 2\], got \[3\]"):
+        model.partial_fit(X, 3 * Y)
+
+
+def test_verbose_shows_progress_and_the_default_is_silent(capsys):
+    classifier().fit(X, Y)
+    assert capsys.readouterr() == ("", "")
+    classifier(verbose=1).fit(X, Y)
+    assert "loss" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("loss", ["mse", "mae", "huber"])
+def test_the_regressor_learns_several_outputs_in_their_own_units(loss):
+    def data(seed):
+        X = levels(200, 6, seed)[0]
+        return X, np.c_[1e9 + X[:, -1, 0], 1e-6 * X[:, :, 1].mean(axis=1)]
+
+    assert LSTMRegressor(**SMALL, loss=loss).fit(*data(0)).score(*data(1)) > 0.9
+
+
+def test_texts_word_lists_and_ids_give_the_same_model():
+    (X, y), (new, truth) = texts(), texts(seed=1)
+    new = [f"unseen {text}" for text in new]
+    model = classifier().fit(X, y)
+    assert model.score(new, truth) > 0.9
+    expected = model.predict_proba(new)
+    assert_array_equal(classifier().fit(list(map(str.split, X)), y).predict_proba(new), expected)
+    assert_array_equal(classifier().fit(pd.Series(X), y).predict_proba(pd.Series(new)), expected)
+    pipeline = make_pipeline(Vocabulary(), classifier()).fit(X, y)
+    assert_array_equal(pipeline.predict_proba(new), expected)
+    ids, new_ids = ([row.tolist() for row in pipeline[0].transform(part)] for part in (X, new))
+    new_ids = [[token or 999 for token in row] for row in new_ids]
+    assert_array_equal(classifier(embedding_dim=64).fit(ids, y).predict_proba(new_ids), expected)
+
+
+def test_the_vocabulary_keeps_the_frequent_words():
+    text = ["B a b c", "b A d"]
+    assert Vocabulary(lowercase=True, min_count=2).fit(text).ids_ == {"b": 1, "a": 2}
+    assert Vocabulary(max_size=1).fit(text).ids_ == {"b": 1}
+
+
+@pytest.mark.parametrize("crf", [False, True])
+@pytest.mark.parametrize("patch_size", [1, 3])
+def test_the_tagger_labels_each_step_of_ragged_series(crf, patch_size):
+    series = [x[: 1 + row % 12] for row, x in enumerate(X)] + [X[0, :0]]
+    tags = [np.where(x[:, 0] > 0.5, "high", "low") for x in series]
+    options = SMALL | {"epochs": 25, "crf": crf, "patch_size": patch_size, "early_stopping": True}
+    model = LSTMTagger(**options).fit(series, tags)
+    assert model.score(series, tags) > 0.9
+    for method, tail in ("predict", ()), ("predict_proba", (2,)), ("transform", (16,)):
+        answer = getattr(model, method)
+        assert [part.shape for part in answer(series)] == [(len(x), *tail) for x in series]
+        assert answer(X).shape == (64, 12, *tail)
+    assert_allclose(model.predict_proba(X).sum(axis=2), 1, atol=1e-5)
+
+
+def test_only_the_crf_learns_a_rule_between_tags():
+    flat, tags = np.zeros((64, 6)), (np.arange(6) + Y[:, None]) % 2
+    plain, crf = (LSTMTagger(**SMALL, crf=crf).fit(flat, tags) for crf in (False, True))
+    assert crf.loss_curve_[-1] < 0.5 < plain.loss_curve_[-1]
+    assert np.diff(crf.predict(flat)).all()
+
+
+def test_the_tagger_weights_each_step_by_its_class():
+    flat, tags = np.zeros((64, 6)), np.repeat(np.arange(64)[:, None] % 4 == 0, 6, axis=1)
+    model = LSTMTagger(**SMALL, class_weight="balanced").fit(flat, tags)
+    assert_allclose(model.predict_proba(flat), 0.5, atol=0.1)
+
+
+def test_a_one_way_tagger_never_sees_later_steps():
+    X = levels(4, 300)[0]
+    model = LSTMTagger(**SMALL | {"epochs": 1}, bidirectional=False).fit(X, X[..., 0] > 0)
+    assert_allclose(model.predict_proba(X)[:, :100], model.predict_proba(X[:, :100]), atol=1e-6)
+
+
+WORDS = [text.split() for text in texts()[0]]
+TABLE = pd.DataFrame(X[..., 0]).add_prefix("hour ")
+
+
+@pytest.mark.parametrize(
+    ("model", "X", "y"),
+    [
+        (classifier(class_weight={"b": 2}), TABLE, pd.Series(np.take(["a", "b"], Y))),
+        (classifier(class_weight={7: 2}, random_state=np.random.RandomState(0)), X, 7 * Y),
+        (classifier(vocabulary=Vocabulary(lowercase=True), pooling="attention"), *texts()),
+        (LSTMRegressor(**SMALL, patch_size=5), X, 1e3 * X[:, 0]),
+        (LSTMTagger(**SMALL, crf=True), WORDS, [list(map(str.upper, row)) for row in WORDS]),
+    ],
+)
+def test_a_saved_estimator_predicts_the_same_and_trains_on(model, X, y, tmp_path):
+    lf.save(model.fit(X, y), tmp_path / "model")
+    loaded = lf.load(tmp_path / "model")
+    assert type(loaded) is type(model) and loaded.loss_curve_ == model.loss_curve_
+    np.testing.assert_equal(loaded.predict(X), model.predict(X))
+    np.testing.assert_equal(loaded.transform(X), model.transform(X))
+    assert loaded.partial_fit(X, y).n_iter_ == model.n_iter_ + 1
+
+
+def test_saving_names_what_it_cannot_hold(tmp_path):
+    with pytest.raises(ValueError, match="not fitted"):
+        lf.save(classifier(), tmp_path / "model")
+    with pytest.raises(TypeError, match=r"set_params\(schedule="):
+        lf.save(classifier(schedule=lambda step: 0.01).fit(X, Y), tmp_path / "model")
+
+
+def with_nan():
+    broken = X.copy()
+    broken[3, 5, 1] = np.nan
+    return broken
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: classifier().fit(with_nan(), Y), "NaN in sample 3 at step 5, channel 1"),
+        (lambda: classifier().fit([X[0], X[1].T], Y[:2]), r"X\[1\] must have shape \(time, 2\)"),
+        (lambda: classifier().fit(X, Y[1:]), "each of the 64 samples, got 63"),
+        (lambda: classifier().fit(X, Y).predict(X[0]), r"2 channels.*pass one sample as \[x\]"),
+        (lambda: classifier().fit(X, Y).predict(["a b"]), "numbers, as in training, got words"),
+        (lambda: classifier().fit(*texts()).predict("a b"), "list of texts"),
+        (lambda: classifier().fit(["a", None], [0, 1]), r"X\[1\] must be a string"),
+        (lambda: classifier(pooling="sum").fit(X, Y), "pooling must be one of"),
+        (lambda: classifier(epochs="many").fit(X, Y), "epochs must be an integer or 'auto'"),
+        (lambda: classifier(class_weight={"1": 2}).fit(X, Y), "class_weight must have the classes"),
+        (lambda: classifier(embedding_dim=4).fit([[1, -1]], [0]), "-1 in sample 0 at step 1"),
+        (lambda: LSTMTagger().fit([["a", "b"]], [["X"]]), r"y\[0\] must have a tag for each"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
