@@ -1,7 +1,7 @@
 """Tag each word with its part of speech, beside the tag that the word has most often.
 
-The two files are gzipped CoNLL-U, such as en_ewt-ud-dev.conllu.gz and en_ewt-ud-test.conllu.gz, made
-with gzip from the English Web Treebank at github.com/UniversalDependencies/UD_English-EWT.
+The two files are gzipped CoNLL-U, such as en_ewt-ud-dev.conllu.gz and en_ewt-ud-test.conllu.gz,
+made with gzip from the English Web Treebank at github.com/UniversalDependencies/UD_English-EWT.
 """
 
 import argparse

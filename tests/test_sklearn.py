@@ -14,7 +14,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from lstmfast.estimators import LSTMClassifier, LSTMRegressor, LSTMTagger
 
-SMALL = {"hidden_size": 8, "epochs": 16, "learning_rate": 0.03, "random_state": 0}
+SMALL = {"hidden_size": 8, "epochs": 8, "learning_rate": 0.03, "random_state": 0}
 EXCEPTIONS = {
     "check_sample_weight_equivalence_on_dense_data": (
         "random minibatches see a weighted sample as often as a repeated one, but in another order"
@@ -24,7 +24,7 @@ EXCEPTIONS = {
 
 # The checks want a sample's result within 1e-7 in any batch, which is below float32's rounding.
 @parametrize_with_checks(
-    [kind(**SMALL, dtype="float64") for kind in (LSTMClassifier, LSTMRegressor)],
+    [kind(**SMALL, patch_size=4, dtype="float64") for kind in (LSTMClassifier, LSTMRegressor)],
     expected_failed_checks=lambda estimator: EXCEPTIONS,
 )
 def test_common_checks(estimator, check):

@@ -130,3 +130,8 @@ def character_model(text: Text, threads: int) -> Variant:
         return {"loss": np.asarray(lf.losses.cross_entropy(model(x)[0], y)[0])}
 
     return Variant(step, validate)
+
+
+def method_call(owner: Any, name: str, arguments: tuple, threads: int) -> Variant:
+    lf.set_num_threads(threads)
+    return Variant(partial(getattr(owner, name), *arguments), lambda _: {})

@@ -23,6 +23,7 @@ from bench.cases import (
     weights_of,
 )
 from bench.contestants import Variant, equations
+from bench.contestants.pytorch_classifier import classifier_fit as classifier_fit
 from bench.text import TEXT_CASE, Text
 
 

@@ -161,8 +161,8 @@ class RecurrentEstimator(SavableEstimator):
         )  # fmt: skip
         self.model_ = model
         for name, key in (("loss_curve_", "loss"), ("validation_loss_curve_", "val_loss")):
-            vars(self).setdefault(name, []).extend(history.get(key, []))
-        self.n_iter_ = len(vars(self)["loss_curve_"])
+            setattr(self, name, getattr(self, name, []) + history.get(key, []))
+        self.n_iter_: int = len(self.loss_curve_)
 
 
 def count_or_auto(name: str, value: object, automatic: int) -> int:

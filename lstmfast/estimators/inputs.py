@@ -81,13 +81,13 @@ class SequenceInputs(RecurrentEstimator):
         if expected == "ids":
             return read_ids(check_array(X, input_name="X") if samples is None else samples)
 
-        array = self._as_array(X, first) if samples is None else None
-        series = read_series(samples or array, self.channels_first)
+        given = self._as_array(X, first) if samples is None else samples
+        series = read_series(given, self.channels_first)
         channels = series.values.shape[1]
         if first:
             self.n_channels_: int = channels
         elif channels != self.n_channels_ and len(series.values):
-            table = array is not None and array.ndim == 2
+            table = getattr(given, "ndim", 0) == 2
             hint = ": a 2-D X is (samples, time), so pass one sample as [x]" if table else ""
             raise ValueError(
                 f"X must have {self.n_channels_} channels, as in training, got {channels}{hint}"

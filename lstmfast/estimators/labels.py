@@ -54,7 +54,8 @@ class LabelEstimator(SupervisedEstimator):
         """A weight for each of `classes_`."""
         if self.class_weight == "balanced":
             totals = np.bincount(indices, weights, len(self.classes_))
-            return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+            share = float(totals.sum() / np.count_nonzero(totals))
+            return share / np.where(totals > 0, totals, np.inf)
         given: Any = self.class_weight or {}
         labels = self.classes_.tolist()
         # A fold may lack a class, so a stray key is a mistake only beside a class without one.

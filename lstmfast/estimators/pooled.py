@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,9 +20,11 @@ from sklearn.utils.validation import check_array, column_or_1d
 from ..checks import Array, check_choices, check_number
 from ..layers import Dense, Dropout, JoinedPool, Layer, Sequential
 from ..layers.joined_pooling import POOLINGS
-from ..losses import softmax
+from ..losses import cross_entropy, softmax
+from ..optimizers import Optimizer
 from ..training import Minibatch
 from ..training.objective import Loss
+from .augmentation import mix, mixed_loss, usable_warp, warped_steps
 from .labels import LabelEstimator
 from .scaling import moments
 from .sequences import Sequences
@@ -30,16 +32,15 @@ from .supervised import Examples, SupervisedEstimator
 
 # What automatic patching brings a sample of the mean length down to.
 PATCHES = 24
+# Up to this many samples, every batch is augmented.
+FEW_SAMPLES = 400
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, SupervisedEstimator):  # type: ignore[misc]
-    """pooling: any of "last", "mean", "max" and "attention", side by side.
-    time_warp: training moves each end of a series by up to this share of its length, at random.
-    """
+    """pooling: any of "last", "mean", "max" and "attention", side by side."""
 
     pooling: str | Sequence[str] = ("mean", "max")
-    time_warp: float = 0.0
 
     def transform(self, X: Any) -> Array:
         """An embedding of each sample, as the output layer gets it: (samples, features)."""
@@ -63,26 +64,15 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
     def _check_options(self) -> None:
         super()._check_options()
         check_choices("pooling", self.pooling, POOLINGS)
-        check_number("time_warp", self.time_warp, minimum=0, below=0.5)
 
     def _automatic_patch_size(self, lengths: Array) -> int:
-        return math.ceil(lengths.mean() / PATCHES)
+        return math.ceil(float(lengths.mean()) / PATCHES)
 
     def _pool_and_dense(self, width: int, outputs: int, rng: np.random.Generator) -> list[Layer]:
         direction = "both" if self.bidirectional else "forward"
         pool = JoinedPool(width, self.pooling, direction=direction, dtype=self.dtype)
         dense = Dense(pool.output_size or 0, outputs, dtype=self.dtype, seed=rng)
         return [pool, Dropout(self.dropout), dense]
-
-    def _warp(
-        self, x: Sequences, rows: Array, remaining: float, rng: np.random.Generator
-    ) -> Array | None:
-        if not (self.time_warp and remaining and self.input_kind_ == "numbers"):
-            return None
-        lengths = x.lengths[rows, None]
-        start, end = remaining * self.time_warp * rng.uniform(-1, 1, (2, len(rows), 1))
-        steps = np.rint(start * lengths + (1 + end - start) * np.arange(lengths.max()))
-        return np.minimum(np.maximum(steps.astype(np.intp), 0), lengths - 1)
 
     def _minibatch(self, data: Examples, rows: Array, steps: Array | None = None) -> Minibatch:
         x, lengths = self._inputs(data.x, rows, steps)
@@ -102,7 +92,11 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
     """A label for each sequence or text. y is (samples,), with labels of any one type.
 
     X is (samples, time, channels), (samples, time), a list of arrays of any lengths, or texts.
-    docs/estimators.md lists the options.
+    docs/estimators.md lists the options. Two vary the series in training, less often with more
+    samples, and 0 turns each off:
+
+    time_warp: moves each end of a series by up to this share of its length.
+    mixup: blends pairs of series and their labels, in shares drawn from Beta(mixup, mixup).
 
     >>> X = np.random.default_rng(0).standard_normal((60, 20, 3))
     >>> y = np.where(X[:, :, 0].mean(axis=1) > 0, "up", "down")
@@ -111,7 +105,8 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
     """
 
     views: str | Sequence[str] = ("values", "differences", "shape")
-    time_warp: float = 0.1
+    time_warp: float = 0.08
+    mixup: float = 0.4
 
     def predict(self, X: Any) -> Array:
         """The most likely of `classes_` for each sample: (samples,)."""
@@ -129,6 +124,30 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
         )
         indices = self._encode(_one_each(labels, x))
         return indices, weights * self._class_weights(indices, weights)[indices]
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        check_number("time_warp", self.time_warp, minimum=0, below=0.5)
+        check_number("mixup", self.mixup, minimum=0)
+
+    def _training_batches(
+        self, data: Examples, rng: np.random.Generator
+    ) -> Callable[[Array], Minibatch]:
+        if self.input_kind_ != "numbers":
+            return super()._training_batches(data, rng)
+        warp, share = usable_warp(data.x, self.time_warp), FEW_SAMPLES / len(data.x)
+
+        def minibatch(rows: Array) -> Minibatch:
+            if rng.random() > share:
+                return self._minibatch(data, rows)
+            steps = warped_steps(data.x.lengths[rows], warp, rng) if warp else None
+            batch = self._minibatch(data, rows, steps)
+            return mix(batch, self.mixup, rng) if self.mixup else batch
+
+        return minibatch
+
+    def _loss(self, optimizer: Optimizer) -> Loss:
+        return mixed_loss(self.loss if callable(self.loss) else cross_entropy)
 
     def _strata(self, data: Examples) -> Array:
         return np.asarray(data.y)

@@ -42,7 +42,8 @@ class SavableEstimator(BaseEstimator):  # type: ignore[misc]
         fitted = {name: fields.pop(name) for name in list(fields) if _is_fitted_name(name)}
         estimator = cls(**fields)
         estimator._check_options()
-        vars(estimator).update(fitted)
+        for name, value in fitted.items():
+            setattr(estimator, name, value)
         return estimator
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -44,7 +45,10 @@ class SupervisedEstimator(SequenceInputs):
     warm_start: `fit` goes on from the fitted weights and scales, with a new schedule.
     """
 
+    hidden_size: int = 48
     bidirectional: bool = True
+    learning_rate: float = 0.01
+    weight_decay: float = 0.1
     loss: Loss = "cross_entropy"
     warm_start: bool = False
 
@@ -78,9 +82,8 @@ class SupervisedEstimator(SequenceInputs):
         self._expect_classes(classes, first)
         data = self._examples(X, y, sample_weight, first)
         # Each call has its own order and dropout, also with an integer as the seed.
-        rng = np.random.default_rng(
-            [self._generator().integers(2**63), 0 if first else self.n_iter_]
-        )
+        seeds = int(self._generator().integers(2**63)), 0 if first else self.n_iter_
+        rng = np.random.default_rng(seeds)
         model = self._start(data, rng) if first else self._resume()
         if not hasattr(self, "_optimizer"):
             self._optimizer = self._new_optimizer(model)
@@ -160,10 +163,10 @@ class SupervisedEstimator(SequenceInputs):
         automatic = math.ceil(self._automatic_updates(data.x, count / batches) / batches)
         epochs = 1 if partial else count_or_auto("epochs", self.epochs, automatic)
 
-        def draw(epoch: int) -> Iterator[Minibatch]:
-            for rows in np.array_split(_draw_rows(data.weights, rng), batches):
-                steps = self._warp(data.x, rows, 0 if partial else 1 - epoch / epochs, rng)
-                yield self._minibatch(data, rows, steps)
+        minibatch = self._training_batches(data, rng)
+
+        def draw() -> Iterator[Minibatch]:
+            return map(minibatch, np.array_split(_draw_rows(data.weights, rng), batches))
 
         validation = None
         if held_out is not None:
@@ -215,11 +218,10 @@ class SupervisedEstimator(SequenceInputs):
     def _loss(self, optimizer: Optimizer) -> Loss:
         return self.loss
 
-    def _warp(
-        self, x: Sequences, rows: Array, remaining: float, rng: np.random.Generator
-    ) -> Array | None:
-        """The steps to train on in place of these samples' own, with this share of epochs left."""
-        return None
+    def _training_batches(
+        self, data: Examples, rng: np.random.Generator
+    ) -> Callable[[Array], Minibatch]:
+        return functools.partial(self._minibatch, data)
 
     def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
         """The targets, and the samples' weights in the light of them."""
@@ -231,7 +233,7 @@ class SupervisedEstimator(SequenceInputs):
     def _head(self, width: int, data: Examples, rng: np.random.Generator) -> list[Layer]:
         raise NotImplementedError
 
-    def _minibatch(self, data: Examples, rows: Array, steps: Array | None = None) -> Minibatch:
+    def _minibatch(self, data: Examples, rows: Array) -> Minibatch:
         raise NotImplementedError
 
     def _validation(self, data: Examples) -> list[Minibatch]:

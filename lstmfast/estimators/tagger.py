@@ -123,7 +123,7 @@ class LSTMTagger(LabelEstimator):
         dense = Dense(width, self.patch_size_ * tags, dtype=self.dtype, seed=rng)
         return [Dropout(self.dropout), dense, *([CRF(tags, dtype=self.dtype)] if self.crf else [])]
 
-    def _minibatch(self, data: Examples, rows: Array, steps: Array | None = None) -> Minibatch:
+    def _minibatch(self, data: Examples, rows: Array) -> Minibatch:
         x, lengths = self._inputs(data.x, rows)
         tags = patch(data.y.padded(rows, PADDING)[..., None] - PADDING, self.patch_size_) + PADDING
         return Minibatch(x, tags, lengths)
