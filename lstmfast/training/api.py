@@ -17,7 +17,7 @@ from .checkpoints import Checkpoints
 from .loop import History, Position, Run
 from .objective import Loss, Objective
 from .progress import ProgressBar
-from .samples import Minibatch, Samples, as_minibatch
+from .samples import Minibatch, as_minibatch
 from .sources import ArraySource, IterableSource, Source
 from .sweep import Sweep
 
@@ -36,6 +36,7 @@ def fit(
     lengths: Any = None,
     sample_weight: Any = None,
     resets: Any = None,
+    target_lengths: Any = None,
     validation_data: Any = None,
     shuffle: bool | None = None,
     bucket: bool = False,
@@ -56,7 +57,9 @@ def fit(
         (time, features) sequences. Without `y`: an iterable of batches, or a function that returns
         one (given the epoch's number, if it takes an argument). A batch is (x, y), (x, y, lengths),
         a `Minibatch` or a dict of its fields.
-    y: a target for each step, laid out like x, or for each sample if the model pools.
+    y: a target for each step, laid out like x, or for each sample if the model pools. For a
+        loss that takes `target_lengths`, such as "ctc": a list of sequences of their own lengths,
+        or (samples, longest) in either layout, with `target_lengths`.
     loss: a name from `lstmfast.losses`, or a function like those.
     optimizer: `Adam(model)` by default.
     batch_size: 32 by default.
@@ -99,15 +102,15 @@ def fit(
     if y is not None and shuffle is None:
         shuffle = not stateful
     source = _source(
-        model, Minibatch(x, y, lengths, sample_weight, resets), batch_size, shuffle, bucket,
-        _optional_count("steps_per_epoch", steps_per_epoch), epochs,
+        sweep, Minibatch(x, y, lengths, sample_weight, resets, target_lengths), batch_size, shuffle,
+        bucket, _optional_count("steps_per_epoch", steps_per_epoch), epochs,
     )  # fmt: skip
     bar = ProgressBar()
     run = Run(
         _optimizer(model, optimizer),
         sweep,
         source,
-        _validation(model, validation_data, batch_size, epochs),
+        _validation(sweep, validation_data, batch_size, epochs),
         epochs,
         _frozen_names(model, frozen),
         checkpoint,
@@ -138,6 +141,7 @@ def evaluate(
     lengths: Any = None,
     sample_weight: Any = None,
     resets: Any = None,
+    target_lengths: Any = None,
     truncate: int | None = None,
     stateful: bool = False,
 ) -> float:
@@ -149,7 +153,7 @@ def evaluate(
     """
     sweep = _sweep(model, loss, truncate, stateful)
     return sweep.measure(
-        _source(model, Minibatch(x, y, lengths, sample_weight, resets), batch_size)
+        _source(sweep, Minibatch(x, y, lengths, sample_weight, resets, target_lengths), batch_size)
     )
 
 
@@ -165,7 +169,7 @@ def _sweep(model: Layer, loss: Loss, truncate: int | None, stateful: bool) -> Sw
 
 
 def _source(
-    model: Layer,
+    sweep: Sweep,
     data: Minibatch,
     batch_size: int | None,
     shuffle: bool | None = None,
@@ -178,8 +182,8 @@ def _source(
     bucket = check_flag("bucket", bucket)
     if data.y is not None:
         size = _optional_count("batch_size", batch_size) or BATCH_SIZE
-        return ArraySource(Samples(model, data, prefix), size, shuffle, bucket, limit)
-    source = IterableSource(model, "x", data.x, limit, epochs)
+        return ArraySource(sweep.read(data, prefix), size, shuffle, bucket, limit)
+    source = IterableSource(sweep.read, "x", data.x, limit, epochs)
     options = {"batch_size": batch_size, "shuffle": shuffle or None, "bucket": bucket or None}
     for name, value in (data._asdict() | options).items():
         if name != "x" and value is not None:
@@ -187,13 +191,13 @@ def _source(
     return source
 
 
-def _validation(model: Layer, data: Any, batch_size: int | None, epochs: int) -> Source | None:
+def _validation(sweep: Sweep, data: Any, batch_size: int | None, epochs: int) -> Source | None:
     if data is None:
         return None
     if not isinstance(data, tuple | Mapping):
-        return IterableSource(model, "validation_data", data, None, epochs)
+        return IterableSource(sweep.read, "validation_data", data, None, epochs)
     arrays = as_minibatch("validation_data", data)
-    return _source(model, arrays, batch_size, prefix="validation_data's ")
+    return _source(sweep, arrays, batch_size, prefix="validation_data's ")
 
 
 def _optimizer(model: Layer, optimizer: Optimizer | None) -> Optimizer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -22,6 +23,8 @@ class Objective:
         )
         self.per_step = not model.pools
         self.batch_first = model.batch_first or model.pools
+        # Such a loss scores whole target sequences, of lengths that are not those of x.
+        self.unaligned = "target_lengths" in inspect.signature(self.function).parameters
 
     def __call__(self, outputs: Array, batch: Minibatch) -> tuple[float, Array, float]:
         """The mean loss, its gradient, and the total weight of the targets."""
@@ -31,11 +34,14 @@ class Objective:
         if self.per_step and batch.lengths is not None:
             lengths = options["lengths"] = batch.lengths
             weight = int(lengths.sum()) * math.prod(shape[2:])
+        if self.unaligned:
+            options["target_lengths"] = batch.target_lengths
+            weight, shape, lengths = len(batch.y), shape[:1], None
         if batch.sample_weight is not None and weight:
             options["sample_weight"] = batch.sample_weight
             each = losses.target_weights(shape, lengths, batch.sample_weight, self.batch_first)
             assert each is not None
-            weight = float(each.mean()) * batch.y.size
+            weight = float(each.mean()) * math.prod(shape)
         if not weight:
             return 0.0, outputs, 0
 

@@ -23,6 +23,7 @@ class Minibatch(NamedTuple):
     lengths: Any = None
     sample_weight: Any = None
     resets: Any = None
+    target_lengths: Any = None
 
 
 def as_minibatch(name: str, value: object) -> Minibatch:
@@ -76,9 +77,14 @@ class ListedColumn(Column):
 
 
 class Samples:
-    """Checks that the parts of a data set fit each other and the model."""
+    """Checks that the parts of a data set fit each other and the model.
 
-    def __init__(self, model: Layer, data: Minibatch, prefix: str = "") -> None:
+    With `unaligned`, each target is a sequence of its own length, whose steps are not those of x.
+    """
+
+    def __init__(
+        self, model: Layer, data: Minibatch, prefix: str = "", unaligned: bool = False
+    ) -> None:
         self.time_major, self.prefix = not model.batch_first, prefix
         has_time = model.uses_time or data.lengths is not None or is_ragged(data.x)
         self.x = self._column("x", data.x, has_time)
@@ -95,9 +101,15 @@ class Samples:
         elif data.lengths is not None:
             self.lengths = as_lengths(data.lengths, self.count, self.steps, f"{prefix}lengths")
 
-        per_step = has_time and not model.pools
+        per_step = has_time and not model.pools and not unaligned
         hint = "; for one target per sequence, use return_sequences=False or a pooling layer"
-        self.y = self._matching("y", data.y, per_step, hint if per_step else "")
+        self.target_lengths = None
+        if unaligned:
+            self.y, self.target_lengths = self._target_sequences(data.y, data.target_lengths)
+        elif data.target_lengths is not None:
+            raise ValueError(f"{prefix}target_lengths needs a loss that takes them, such as ctc")
+        else:
+            self.y = self._matching("y", data.y, per_step, hint if per_step else "")
         self.weights = self.resets = None
         if (weights := data.sample_weight) is not None:
             per_step = per_step and (_is_listed(weights) or np.ndim(weights) > 1)
@@ -126,14 +138,16 @@ class Samples:
         lengths = None
         if self.lengths is not None:
             lengths = np.maximum(np.minimum(self.lengths[rows], steps.stop) - steps.start, 0)
-        return Minibatch(cut(self.x), cut(self.y), lengths, cut(self.weights), cut(self.resets))
+        y, own = self._targets(rows) if self.target_lengths is not None else (cut(self.y), None)
+        return Minibatch(cut(self.x), y, lengths, cut(self.weights), cut(self.resets), own)
 
     def live(self, sample: int, window: slice) -> dict[str, Array]:
         """One sample's x and y within a window, without padding or targets that have no weight."""
         end = self.steps if self.lengths is None else int(self.lengths[sample])
         row = slice(sample, sample + 1)
         steps = slice(window.start, max(min(end, window.stop), window.start))
-        x, y = self.x.take(row, steps), self.y.take(row, steps)
+        x = self.x.take(row, steps)
+        y = self.y.take(row, steps) if self.target_lengths is None else self._targets(row)[0]
         if self.weights is not None:
             weights = self.weights.take(row, steps)
             y = np.where(weights.reshape(weights.shape + (1,) * (y.ndim - weights.ndim)) > 0, y, 0)
@@ -150,6 +164,29 @@ class Samples:
                     value = values[tuple(found[0])]
                     return f"{self.prefix}{name} has {value} in sample {sample}{step}"
         return None
+
+    def _target_sequences(self, y: Any, lengths: Any) -> tuple[Column, Array]:
+        name = f"{self.prefix}y"
+        column = ListedColumn(name, y) if _is_listed(y) else Column(as_numbers(name, y), True)
+        if len(column.shape) < 2 or column.shape[0] != self.count:
+            raise ValueError(
+                f"{name} must have a sequence for each of the {self.count} samples of x, "
+                f"got shape {column.shape}"
+            )
+        own = np.full(self.count, column.shape[1])
+        own = column.lengths if isinstance(column, ListedColumn) else own
+        name = f"{self.prefix}target_lengths"
+        if lengths is None:
+            return column, own
+        if (own < column.shape[1]).any():
+            raise ValueError(f"{name} must be None when y is a list of their own lengths")
+        return column, as_lengths(lengths, self.count, column.shape[1], name)
+
+    def _targets(self, rows: Rows) -> tuple[Array, Array]:
+        """Unaligned targets as (samples, longest, ...) in either layout, and their lengths."""
+        assert self.target_lengths is not None
+        lengths = self.target_lengths[rows]
+        return self.y.take(rows, slice(0, int(lengths.max(initial=0)))), lengths
 
     def _column(self, name: str, value: Any, per_step: bool) -> Column:
         if per_step and _is_listed(value):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..checks import Array
-from ..layers import Layer
-from .samples import Rows, Samples, as_minibatch
+from .samples import Minibatch, Rows, Samples, as_minibatch
 
 # Bucketing sorts this many batches' samples at a time: few enough that batches vary by epoch.
 BUCKET_BATCHES = 20
@@ -98,7 +97,12 @@ class IterableSource:
     """Batches that the caller makes: an iterable, or a function that returns one for each epoch."""
 
     def __init__(
-        self, model: Layer, name: str, batches: Any, limit: int | None, epochs: int
+        self,
+        read: Callable[[Minibatch, str], Samples],
+        name: str,
+        batches: Any,
+        limit: int | None,
+        epochs: int,
     ) -> None:
         is_array = hasattr(batches, "__array__") or isinstance(batches, str | Mapping)
         iterates = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -107,7 +111,7 @@ class IterableSource:
             raise TypeError(
                 f"{name} must {other}, or be an iterable of batches, got {type(batches).__name__}"
             )
-        self.model, self.name, self.given, self.limit = model, name, batches, limit
+        self.read, self.name, self.given, self.limit = read, name, batches, limit
         self.is_function, self.is_continuous = not iterates, isinstance(batches, Iterator)
         if self.is_continuous and epochs > 1 and limit is None:
             raise ValueError(
@@ -147,7 +151,7 @@ class IterableSource:
 
     def _read(self, number: int, batch: object) -> Samples:
         name = f"batch {number} of {self.name}"
-        return Samples(self.model, as_minibatch(name, batch), f"{name}: ")
+        return self.read(as_minibatch(name, batch), f"{name}: ")
 
     def _length(self) -> int | None:
         try:

@@ -57,7 +57,11 @@ class Sweep:
                 "reverse or bidirectional layer"
             )
         # Where an output needs the whole sequence, the layers cut the gradient themselves.
-        self.window = None if looks_ahead or model.pools or not model.uses_time else truncate
+        is_whole = looks_ahead or model.pools or objective.unaligned or not model.uses_time
+        self.window = None if is_whole else truncate
+
+    def read(self, data: Minibatch, prefix: str) -> Samples:
+        return Samples(self.model, data, prefix, self.objective.unaligned)
 
     def run(
         self, source: Source, seed: int, epoch: int, cursor: Cursor, visit: Visit
