@@ -3,6 +3,9 @@
  * Strides are in bytes, so that one driver serves both dtypes. Inside the engine a row is padded
  * to whole vectors, and a row of several gates holds, for each vector of units in turn, that
  * vector of every gate. A range of units is then one range of columns.
+ *
+ * Where the last vector of units is mostly padding, products see its gates side by side, in fewer
+ * vectors. Such a "tight" row is loosened before an equation reads it.
  */
 #ifndef LF_KERNELS_H
 #define LF_KERNELS_H
@@ -11,6 +14,7 @@
 #include <stdint.h>
 
 #define LF_MAX_OPERANDS 6
+#define LF_MAX_GATES 4
 
 /* A stride of 0 repeats one row. */
 typedef struct {
@@ -51,6 +55,7 @@ typedef struct {
 typedef struct {
     char *data;
     ptrdiff_t gates, units, depth;
+    int tight;
 } lf_matrix;
 
 enum { LF_TANH, LF_LINEAR, LF_SOFTSIGN };
@@ -124,6 +129,8 @@ typedef struct {
     void (*pack)(lf_strips to, lf_matrix from, ptrdiff_t first, ptrdiff_t last);
     void (*pack_transposed)(lf_strips to, lf_matrix from, ptrdiff_t first, ptrdiff_t last);
     void (*unpack)(lf_matrix to, lf_strips from, ptrdiff_t first, ptrdiff_t last, int add);
+    void (*loosen)(lf_rows tails, ptrdiff_t rows, ptrdiff_t gates, ptrdiff_t live);
+    void (*tighten)(lf_rows tails, ptrdiff_t rows, ptrdiff_t gates, ptrdiff_t live);
 
     void (*copy)(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int add);
     void (*gather)(lf_rows to, lf_sequences from, const lf_place *places, ptrdiff_t rows,

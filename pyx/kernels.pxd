@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 cdef extern from "kernels.h" nogil:
     enum:
         LF_MAX_OPERANDS
+        LF_MAX_GATES
         LF_TANH
         LF_LINEAR
         LF_SOFTSIGN
@@ -34,6 +35,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct lf_matrix:
         char *data
         ptrdiff_t gates, units, depth
+        int tight
 
     ctypedef struct lf_activation:
         int curve
@@ -94,6 +96,8 @@ cdef extern from "kernels.h" nogil:
         void (*pack)(lf_strips, lf_matrix, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*pack_transposed)(lf_strips, lf_matrix, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*unpack)(lf_matrix, lf_strips, ptrdiff_t, ptrdiff_t, int) noexcept nogil
+        void (*loosen)(lf_rows, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*tighten)(lf_rows, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
 
         void (*copy)(lf_rows, lf_rows, ptrdiff_t, ptrdiff_t, int) noexcept nogil
         void (*gather)(

@@ -24,6 +24,8 @@ cdef struct Field:
     Py_ssize_t units, gates
     # The count of vectors that hold one gate's units.
     Py_ssize_t vectors
+    # A row as products see it, and the units in its last vector if that is tight (kernels.h).
+    Py_ssize_t columns, strips, tail
     Py_ssize_t stride, gradient_stride
     # Backward reads it, so training keeps every step.
     bint kept
@@ -34,13 +36,15 @@ cdef struct Field:
 cdef struct Parameter:
     # `gates` × `units` of an array's rows, from `first_row` on.
     Py_ssize_t first_row, gates, units, depth
-    bint is_matrix
+    bint is_matrix, tight
 
 cdef struct Product:
     int source, target, start, parameter
     Py_ssize_t depth
     # The source holds token ids, which stand for one-hot rows.
     bint one_hot
+    # It is the last product into a target that is tight.
+    bint loosens
 
 cdef struct Equation:
     lf_op op

@@ -3,7 +3,9 @@
 from libc.math cimport INFINITY
 from libc.string cimport strcmp
 
-from kernels cimport LF_LINEAR, LF_MAX_OPERANDS, LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation
+from kernels cimport (
+    LF_LINEAR, LF_MAX_GATES, LF_MAX_OPERANDS, LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation
+)
 
 from ._runtime cimport kernels_for
 
@@ -43,12 +45,15 @@ cdef class Program:
         return self.graph.input
 
     cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1:
-        if not (0 < units <= MAX_WIDTH and 0 < gates <= 4):
+        if not (0 < units <= MAX_WIDTH and 0 < gates <= LF_MAX_GATES):
             raise ValueError(f"a layer's sizes must be from 1 to {MAX_WIDTH}, got {units}")
         cdef int index = check_room(self.graph.field_count, MAX_FIELDS)
         cdef Field *field = &self.graph.fields[index]
         field.kind, field.units, field.gates, field.kept = kind, units, gates, kept
-        field.vectors = (units - 1) // self.graph.kernels.lanes + 1
+        cdef Py_ssize_t lanes = self.graph.kernels.lanes
+        field.vectors, field.strips = (units - 1) // lanes + 1, (gates * units - 1) // lanes + 1
+        field.tail = units % lanes if field.strips < field.vectors * gates else 0
+        field.columns = gates * units if field.tail or gates == 1 else field.strips * lanes
         cdef Py_ssize_t row_bytes = field.vectors * gates * self.graph.vector_bytes
         # Rows a power of two apart compete for a few cache sets. Gradients are read down their
         # columns and are not kept, so they are padded more readily.
@@ -114,7 +119,7 @@ cdef class Program:
         """A field that repeats a parameter's entries in every row."""
         cdef int index = self.add_field(VECTOR, units, gates, False)
         self.graph.fields[index].link = self.add_parameter(
-            name, Parameter(first_gate * units, gates, units, 1, False)
+            name, Parameter(first_gate * units, gates, units, 1, False, False)
         )
         return index
 
@@ -129,21 +134,22 @@ cdef class Program:
         cdef Phase *phase = self.open_phase()
         cdef Field *left = self.field(source)
         cdef Field *out = self.field(target)
-        self.field(start)
+        if self.field(start).kind == VECTOR:
+            self.graph.parameters[self.field(start).link].tight = out.tail > 0
         cdef bint one_hot = self.tokens and source == self.graph.input
         cdef Py_ssize_t depth = self.tokens if one_hot else left.units
         cdef int parameter = self.add_parameter(
-            name, Parameter(first_gate * out.units, out.gates, out.units, depth, True)
+            name, Parameter(first_gate * out.units, out.gates, out.units, depth, True, out.tail > 0)
         )
         phase.products[check_room(phase.product_count, MAX_PER_PHASE)] = Product(
-            source, target, start, parameter, depth, one_hot
+            source, target, start, parameter, depth, one_hot, False
         )
         left.kept = True
         if phase == &self.graph.hoisted:
             phase.vectors = out.vectors
-            self.graph.input_weights += left.units * out.vectors * out.gates
+            self.graph.input_weights += left.units * out.strips
         else:
-            self.graph.step_weights += left.units * out.vectors * out.gates
+            self.graph.step_weights += left.units * out.strips
             self.graph.meetings += phase.product_count + phase.norm_count == 0
         phase.product_count += 1
 
@@ -181,4 +187,14 @@ cdef class Program:
     def finish(self, int output):
         self.field(output)
         self.graph.output = output
+        cdef Phase *phase
+        cdef Product *product
+        written_later = set()
+        for number in reversed(range(-1, self.graph.phase_count)):
+            phase = &self.graph.hoisted if number < 0 else &self.graph.phases[<int>number]
+            for index in reversed(range(phase.product_count)):
+                product = &phase.products[<int>index]
+                if product.target not in written_later:
+                    product.loosens = self.graph.fields[product.target].tail > 0
+                written_later.add(product.target)
         return self

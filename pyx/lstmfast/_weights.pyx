@@ -45,7 +45,8 @@ cdef lf_matrix matrix_of(Program program, int index, dict arrays) except *:
         raise ValueError(f"parameter {name} does not have the layout that its cell needs")
     cdef Py_ssize_t offset = parameter.first_row * parameter.depth * program.graph.kernels.itemsize
     return lf_matrix(
-        cnp.PyArray_BYTES(array) + offset, parameter.gates, parameter.units, parameter.depth
+        cnp.PyArray_BYTES(array) + offset, parameter.gates, parameter.units, parameter.depth,
+        parameter.tight,
     )
 
 

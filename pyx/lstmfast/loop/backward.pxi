@@ -10,7 +10,7 @@ cdef inline void multiply_backward(
     p.rows, p.strips = rows.last - rows.first, vectors.last - vectors.first
     if p.rows == 0 or p.strips == 0:
         return
-    p.depth = target.vectors * target.gates * w.graph.kernels.lanes
+    p.depth = target.columns
     p.left = rows_from(gradients[product.target], rows.first)
     p.left_depth_stride = w.graph.kernels.itemsize
     p.right = w.direction.transposed[product.parameter]
@@ -32,6 +32,21 @@ cdef inline void apply_backward(
         equations[index].backward(&equations[index].op, &block)
 
 
+cdef inline void tighten_gradients(
+    Worker *w, const Phase *phase, const lf_rows *gradients, Py_ssize_t rows
+) noexcept nogil:
+    """Left to the thread with the last slice, which has the last vector of units."""
+    cdef const Field *target
+    cdef int index, field
+    for index in range(phase.product_count):
+        if phase.products[index].loosens and w.first_slice < w.last_slice == w.job.plan.slices:
+            field = phase.products[index].target
+            target = &w.graph.fields[field]
+            w.graph.kernels.tighten(
+                tails_of(w.graph, target, gradients[field]), rows, target.gates, target.tail
+            )
+
+
 cdef inline void unwind_phase(
     Worker *w, const Phase *phase, Py_ssize_t rows, bint descending
 ) noexcept nogil:
@@ -40,6 +55,7 @@ cdef inline void unwind_phase(
     apply_backward(w, phase.epilogue, phase.epilogue_count, rows, own_vectors(w, phase.vectors))
     if phase.product_count == 0 and phase.norm_count == 0:
         return
+    tighten_gradients(w, phase, w.gradients, rows)
     meet_crew(w)
     apply_backward(w, phase.norms, phase.norm_count, rows, own_vectors(w, phase.vectors))
     for piece in range(w.first_slice, w.last_slice):
@@ -122,16 +138,17 @@ cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcep
     cdef lf_strips totals
     cdef lf_rows source, gradient
     cdef lf_product p
-    cdef Py_ssize_t gates, offset
+    cdef Span strips
+    cdef Py_ssize_t offset
     cdef int index
     for index in range(phase.product_count if own.first < own.last else 0):
         product = &phase.products[index]
-        gates = graph.fields[product.target].gates
-        offset = own.first * gates * graph.vector_bytes
+        strips = strips_of(&graph.fields[product.target], own)
+        offset = strips.first * graph.vector_bytes
         source, gradient = w.chunk_values[product.source], w.chunk_gradients[product.target]
         totals = gradient_totals(w.job, w.lane, product.parameter)
         p.rows, p.depth = product.depth, w.chunk.rows
-        p.strips, p.descending, p.start_last = (own.last - own.first) * gates, False, True
+        p.strips, p.descending, p.start_last = strips.last - strips.first, False, True
         p.left, p.left_depth_stride = lf_rows(source.data, graph.kernels.itemsize), source.stride
         p.right = lf_strips(gradient.data + offset, gradient.stride, graph.vector_bytes)
         p.out = lf_rows(totals.data + offset, totals.depth_stride)
@@ -184,6 +201,7 @@ cdef void backward_chunk(Worker *w) noexcept nogil:
         for number in range(graph.phase_count - 1, -1, -1):
             unwind_phase(w, &graph.phases[number], rows, (w.chunk.first + step) & 1)
     move_entering_states(w, STORE, w.chunk_gradients)
+    tighten_gradients(w, &graph.hoisted, w.chunk_gradients, w.chunk.rows)
 
     for number in range(graph.phase_count if w.job.weight_gradients else 0):
         align_previous_states(w, &graph.phases[number])

@@ -4,20 +4,25 @@ cdef inline void multiply_forward(
     Worker *w, const Product *product, const lf_rows *fields, Py_ssize_t rows, Span vectors,
     bint descending,
 ) noexcept nogil:
-    cdef Py_ssize_t gates = w.graph.fields[product.target].gates, strip = vectors.first * gates
+    cdef const Field *target = &w.graph.fields[product.target]
+    cdef Span strips = strips_of(target, vectors)
     cdef lf_product p
-    p.rows, p.strips = rows, (vectors.last - vectors.first) * gates
+    p.rows, p.strips = rows, strips.last - strips.first
     p.depth = product.depth
     p.left, p.left_depth_stride = fields[product.source], w.graph.kernels.itemsize
     p.right = w.direction.weights[product.parameter]
-    p.right.data += strip * p.right.strip_stride
-    p.start = columns_from(fields[product.start], strip * w.graph.vector_bytes)
-    p.out = columns_from(fields[product.target], strip * w.graph.vector_bytes)
+    p.right.data += strips.first * p.right.strip_stride
+    p.start = columns_from(fields[product.start], strips.first * w.graph.vector_bytes)
+    p.out = columns_from(fields[product.target], strips.first * w.graph.vector_bytes)
     p.descending, p.start_last = descending, False
     if product.one_hot:
         w.graph.kernels.look_up(&p)
     else:
         w.job.multiply(w.graph.kernels, &p)
+    if product.loosens and vectors.last == target.vectors:
+        w.graph.kernels.loosen(
+            tails_of(w.graph, target, fields[product.target]), rows, target.gates, target.tail
+        )
 
 
 cdef inline void run_phase(

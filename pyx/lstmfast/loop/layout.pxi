@@ -77,6 +77,15 @@ cdef inline lf_rows columns_from(lf_rows rows, Py_ssize_t offset) noexcept nogil
     return rows
 
 
+cdef inline Span strips_of(const Field *field, Span vectors) noexcept nogil:
+    """The strips in which products see these vectors of units."""
+    return Span(vectors.first * field.gates, min(vectors.last * field.gates, field.strips))
+
+
+cdef inline lf_rows tails_of(const Graph *graph, const Field *field, lf_rows rows) noexcept nogil:
+    return columns_from(rows, (field.vectors - 1) * field.gates * graph.vector_bytes)
+
+
 cdef inline Span share(const Worker *w, Py_ssize_t count, int piece) noexcept nogil:
     cdef int slices = w.job.plan.slices
     if slices == 1:
