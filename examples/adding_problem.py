@@ -6,6 +6,7 @@ hundreds of steps.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from experiment import draw_curves, read_options, train
@@ -15,11 +16,23 @@ import lstmfast as lf
 from lstmfast import plots
 
 STEPS, UNITS, SOLVED = 500, 32, 0.01
+
+
+def identity_rnn(*sizes: int, **options: Any) -> lf.RNN:
+    """A relu RNN that starts out keeping its state, and adding little to it."""
+    rnn = lf.RNN(*sizes, nonlinearity="relu", **options)
+    weights = rnn.parameters()
+    start = {"weight_hh_l0": np.eye(UNITS), "weight_ih_l0": weights["weight_ih_l0"] / 100}
+    rnn.load_parameters(weights | start)
+    return rnn
+
+
 # Each cell with the initialisation that is meant for long gaps, and its learning rate.
 CELLS = {
     "LSTM": (partial(lf.LSTM, init="chrono", chrono_steps=STEPS), 0.02),
     "GRU": (partial(lf.GRU, init="chrono", chrono_steps=STEPS), 0.02),
     "RNN": (partial(lf.RNN, init="orthogonal"), 0.002),
+    "RNN, relu": (identity_rnn, 0.0001),
     "LSTM, default init": (lf.LSTM, 0.02),
     "GRU, default init": (lf.GRU, 0.02),
 }

@@ -14,6 +14,6 @@ import lstmfast as lf
 CELLS = {f"forget_bias={b}": (partial(lf.LSTM, forget_bias=b), 0.02) for b in (0, 1, 3, 5, 10)}
 
 if __name__ == "__main__":
-    options = read_options(__doc__, updates=2000, seeds=3)
+    options = read_options(__doc__, updates=2000, seeds=5)
     compare(CELLS, 100, options.updates, options.seeds)
     pyplot.savefig(options.output / "forget_bias.png", dpi=80)

@@ -30,33 +30,41 @@ def loss(logits: np.ndarray, spikes: np.ndarray) -> tuple[float, np.ndarray]:
     return value, gradient[..., None]
 
 
-def on_time(logits: np.ndarray, spikes: np.ndarray) -> float:
-    return float(np.mean(logits.argmax(axis=1) == spikes.argmax(axis=1)))
+def score(logits: np.ndarray, spikes: np.ndarray) -> float:
+    return loss(logits, spikes)[0]
+
+
+def on_time(model: lf.Layer) -> float:
+    pulses, spikes = timing(np.random.default_rng(0), 2000)
+    return float(np.mean(model(pulses)[0].argmax(axis=1) == spikes.argmax(axis=1)))
+
+
+def build(units: int, peephole: str | None, seed: int) -> lf.Sequential:
+    lstm = lf.LSTM(1, units, peephole=peephole, forget_bias=3, seed=seed)
+    return lf.Sequential(lstm, lf.Dense(units, 1, seed=seed))
 
 
 if __name__ == "__main__":
     options = read_options(__doc__, updates=4000, seeds=5)
-    figure, panels = pyplot.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
-    shown = None
-    for units, axes in zip((4, 16), panels, strict=True):
+    figure, panels = pyplot.subplots(1, 4, figsize=(11, 3.5), sharey=True, layout="constrained")
+    trained = {}
+    for units, axes in zip((1, 2, 4, 16), panels, strict=True):
         for peephole in (None, "diagonal", "full"):
-            runs = []
-            for seed in range(options.seeds):
-                lstm = lf.LSTM(1, units, peephole=peephole, forget_bias=3, seed=seed)
-                model = lf.Sequential(lstm, lf.Dense(units, 1, seed=seed))
-                runs.append(train(model, timing, loss, on_time, LR, options.updates, seed))
-                if peephole and shown is None:
-                    shown = model
-            curves, scores = zip(*runs, strict=True)
-            label = f"peephole={peephole}"
-            print(
-                f"{units:2} units, {label:18} on time:", *(f"{s:.0%}" for s in scores), flush=True
-            )
-            draw_curves(axes, label, curves)
-        axes.set_title(f"{units} units")
-    panels[0].set_ylabel("share of validation spikes on time")
-    panels[1].legend()
+            models = trained[units, peephole] = [
+                build(units, peephole, seed) for seed in range(options.seeds)
+            ]
+            curves = [
+                train(model, timing, loss, score, LR, options.updates, seed)[0]
+                for seed, model in enumerate(models)
+            ]
+            shares = " ".join(f"{on_time(model):4.0%}" for model in models)
+            print(f"{units:2} units, peephole={peephole!s:8} on time: {shares}", flush=True)
+            draw_curves(axes, f"peephole={peephole}", curves)
+        axes.set(title=f"hidden_size={units}", yscale="log")
+    panels[0].set_ylabel("validation cross-entropy")
+    panels[0].legend()
     figure.savefig(options.output / "peephole_timing.png", dpi=80)
 
     pulse = timing(np.random.default_rng(0), 1)[0][0]
-    plots.gates(shown, pulse).savefig(options.output / "peephole_gates.png", dpi=70)
+    figure = plots.gates(trained[4, "diagonal"][0], pulse)
+    figure.savefig(options.output / "peephole_gates.png", dpi=70)

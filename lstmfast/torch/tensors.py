@@ -54,7 +54,7 @@ class _Export:
         self.tensor = tensor
 
     def __dlpack__(self, **_: Any) -> Any:
-        return torch.to_dlpack(self.tensor)
+        return torch.to_dlpack(self.tensor)  # type: ignore[attr-defined]
 
 
 def as_array(tensor: Tensor) -> Array:
