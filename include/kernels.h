@@ -91,6 +91,15 @@ typedef struct {
     lf_pointwise forward, backward;
 } lf_equation;
 
+/* One sequence's arrays in include/attention.h, or their gradients, with at least one target and
+ * one source. `score` and `visible`, a flag for each source, may be absent. */
+typedef struct {
+    ptrdiff_t targets, sources, key_width, value_width;
+    lf_rows queries, keys, values, weights, outputs;
+    char *score;
+    const unsigned char *visible;
+} lf_attention;
+
 enum { LF_SQUARED, LF_ABSOLUTE, LF_HUBER, LF_QUANTILE, LF_LOGISTIC, LF_SOFTMAX };
 
 /* Contiguous arrays. LF_SOFTMAX has a label and a weight for each row of `classes` outputs, and the
@@ -140,6 +149,9 @@ typedef struct {
 
     /* Ends with an entry without a name. */
     const lf_equation *equations;
+
+    void (*attend)(const lf_attention *attention);
+    void (*attend_backward)(const lf_attention *attention, const lf_attention *gradients);
 
     void (*dropout)(char *to, const char *from, ptrdiff_t width, uint64_t seed, double rate);
     void (*mean)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);

@@ -5,7 +5,7 @@ Each function returns its figure, to be shown with `matplotlib.pyplot.show` or s
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["gates", "gradient_sizes", "gradients", "history"]
+__all__ = ["attention", "gates", "gradient_sizes", "gradients", "history"]
 
 _GATES = {"i": "input", "f": "forget", "o": "output", "r": "reset", "z": "update"}
 _VALUES = {"g": "candidate", "n": "candidate", "c": "cell state", "h": "output"}
@@ -160,9 +160,45 @@ def history(record: Mapping[str, Any]) -> Figure:
     return figure
 
 
+def attention(
+    weights: Any, inputs: Iterable[object] | None = None, outputs: Iterable[object] | None = None
+) -> Figure:
+    """A heat map of one sequence's (outputs, inputs) weights, from `Seq2Seq.attention_weights`.
+
+    `inputs` and `outputs` name the steps. A last row without a name is the end token's.
+
+    >>> figure = attention([[0.9, 0.1], [0.2, 0.8], [0.0, 1.0]], "at", ["AE", "T"])
+    """
+    weights = as_numbers("weights", weights)
+    if weights.ndim != 2 or not weights.size:
+        raise ValueError(f"weights must be one sequence's (outputs, inputs), got {weights.shape}")
+    rows, columns = (
+        [*map(str, names)] if names is not None else None for names in (outputs, inputs)
+    )
+    if rows is not None and len(rows) == len(weights) - 1:
+        rows.append("(end)")
+    for name, names, count in zip(
+        ("outputs", "inputs"), (rows, columns), weights.shape, strict=True
+    ):
+        if names is not None and len(names) != count:
+            raise ValueError(f"{name} must name the {count} steps of weights, got {len(names)}")
+
+    figure, (axes,) = _panels(1, height=4)
+    image = axes.imshow(weights, cmap="viridis", vmin=0, vmax=1, aspect="auto")
+    figure.colorbar(image, ax=axes, pad=0.01, label="weight")
+    axes.set(xlabel="input", ylabel="output")
+    axes.locator_params(integer=True, min_n_ticks=1)
+    for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
+        if names is not None:
+            axis.set_ticks(range(len(names)), names, parse_math=False)
+    return figure
+
+
 def _leaves(model: Layer) -> list[Layer]:
     if not isinstance(model, Layer):
         raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    if model.takes_targets:
+        raise TypeError("model must have one input, got a Seq2Seq: plot its `encoder`")
     return [layer for _, layer in model._leaves()]
 
 

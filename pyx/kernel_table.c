@@ -1,4 +1,5 @@
 /* Compiled once for each instruction set (LF_ISA) and dtype (LF_BITS). */
+#include "attention.h"
 #include "cells/gru.h"
 #include "cells/layer_norm.h"
 #include "cells/lstm.h"
@@ -55,6 +56,8 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .gather = gather,
     .scatter = scatter,
     .equations = equations,
+    .attend = attend,
+    .attend_backward = attend_backward,
     .dropout = dropout,
     .mean = mean,
     .maximum = maximum,

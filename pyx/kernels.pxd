@@ -60,6 +60,12 @@ cdef extern from "kernels.h" nogil:
         const char *name
         lf_pointwise forward, backward
 
+    ctypedef struct lf_attention:
+        ptrdiff_t targets, sources, key_width, value_width
+        lf_rows queries, keys, values, weights, outputs
+        char *score
+        const unsigned char *visible
+
     enum:
         LF_SQUARED, LF_ABSOLUTE, LF_HUBER, LF_QUANTILE, LF_LOGISTIC, LF_SOFTMAX
         LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, LF_ADAM
@@ -106,6 +112,9 @@ cdef extern from "kernels.h" nogil:
             lf_sequences, lf_rows, const lf_place *, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
 
         const lf_equation *equations
+
+        void (*attend)(const lf_attention *) noexcept nogil
+        void (*attend_backward)(const lf_attention *, const lf_attention *) noexcept nogil
 
         void (*dropout)(char *, const char *, ptrdiff_t, uint64_t, double) noexcept nogil
         void (*mean)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil

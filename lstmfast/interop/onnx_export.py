@@ -45,7 +45,7 @@ def fingerprint(graph: onnx.GraphProto, description: str) -> str:
 
 class OnnxExporter:
     def __init__(self, model: Layer, lengths: bool, state: bool) -> None:
-        for prefix, layer in model._leaves():
+        for prefix, layer in [("", model)] if model.takes_targets else model._leaves():
             name = type(layer).__name__
             if name not in EXPORTED or type(layer) is not getattr(layers, name):
                 raise ValueError(

@@ -10,6 +10,7 @@ from .pointwise import Activation, Dense, Softmax
 from .pooling import LastPool, MaxPool, MeanPool
 from .rearranging import Flip, Merge
 from .recurrent import GRU, LSTM, RNN
+from .seq2seq import Seq2Seq
 from .sequential import Sequential
 from .stream import Stream, step_many
 from .word_dropout import WordDropoutEmbedding
@@ -32,6 +33,7 @@ __all__ = [
     "MaxPool",
     "MeanPool",
     "Merge",
+    "Seq2Seq",
     "Sequential",
     "Softmax",
     "Stream",

@@ -45,6 +45,8 @@ class Layer:
     output_size: int | None = None
     batch_first = True
     takes_tokens = False
+    # Whether a call also needs the targets, as a decoder's inputs.
+    takes_targets = False
     # Whether the layer looks along time, and so has a layout.
     uses_time = False
     # Whether the output has no time axis.
@@ -108,19 +110,10 @@ class Layer:
             dy = np.zeros(shape, dtype) if dy is None else as_floats("dy", dy, dtype)
             dy = layout.to_stages(check_shape("dy", dy, shape), self.pools)
             dstate, dstates = self._own_state("dstate", dstate, size, layout.is_single)
-            skipped = {
-                position
-                for position, stage in (links if frozen else [])
-                if all(prefixes[position] + name in frozen for name in stage.parameter_names)
-            }
+            skipped = chain.frozen_positions(links, prefixes, frozen)
             found: list[Arrays] = [{} for _ in links]
             dx = chain_backward(dy, dstates, bool(input_grad), skipped, found)
-            grads = {
-                prefixes[position] + name: found[position][name]
-                for position, stage in links
-                for name in stage.parameter_names
-                if prefixes[position] + name not in frozen
-            }
+            grads = chain.named_gradients(links, prefixes, found, frozen)
             if dx is None or not input_grad:
                 return None, dstate, grads
             return layout.to_caller(dx.copy() if dx is dy else dx), dstate, grads

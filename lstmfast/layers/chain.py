@@ -87,6 +87,31 @@ def train(
     return x, backward_through_all
 
 
+def frozen_positions(
+    links: Sequence[Link], prefixes: list[str], frozen: Collection[str]
+) -> set[int]:
+    """The stages whose parameters, with their position's prefix, are all named in `frozen`."""
+    return {
+        position
+        for position, stage in (links if frozen else [])
+        if all(prefixes[position] + name in frozen for name in stage.parameter_names)
+    }
+
+
+def named_gradients(
+    links: Sequence[Link], prefixes: list[str], found: list[Arrays], frozen: Collection[str]
+) -> Arrays:
+    """Each position's gradients under the model's names."""
+    grads: Arrays = {}
+    for position, stage in links:
+        for name in stage.parameter_names:
+            if (key := prefixes[position] + name) not in frozen:
+                # A tied weight has a gradient from each of its uses.
+                gradient = found[position][name]
+                grads[key] = grads[key] + gradient if key in grads else gradient
+    return grads
+
+
 def _fused(links: Sequence[Link], x: Array, batch: Batch) -> Sequence[Link]:
     if len(links) == 1 or batch.mask is not None:
         return links

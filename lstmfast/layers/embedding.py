@@ -75,6 +75,10 @@ class EmbeddingStage(Stage):
 class TokenStage(EmbeddingStage):
     """What is left of an embedding that is folded into the next stage: it hands the ids on."""
 
+    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
+        ids = np.arange(len(self.table), dtype=self.table.dtype)[:, None]
+        return EmbeddingStage(ids).plan_step(plan, state)
+
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:

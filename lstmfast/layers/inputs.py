@@ -82,7 +82,7 @@ def read_batch(
     if lengths is not None:
         batch.lengths = as_lengths(lengths, len(x), x.shape[1])
     if resets is not None:
-        resets = layout.to_stages(check_shape("resets", _as_flags(resets), layout.leading))
+        resets = layout.to_stages(check_shape("resets", as_flags("resets", resets), layout.leading))
     if resets is not None or (truncate is not None and truncate < x.shape[1]):
         batch.boundaries = _boundaries(x, batch.lengths, resets, truncate, model.dtype)
     return x, batch, layout
@@ -114,10 +114,10 @@ def _pad_resets(resets: Any, lengths: Array, time_major: bool) -> Any:
     return padded.swapaxes(0, 1) if time_major else padded
 
 
-def _as_flags(resets: Any) -> Array:
-    flags = as_numbers("resets", resets)
+def as_flags(name: str, value: Any) -> Array:
+    flags = as_numbers(name, value)
     if flags.dtype != bool and (wrong := (flags != 0) & (flags != 1)).any():
-        raise ValueError(f"resets must hold booleans, or 0 and 1, got {flags[wrong][0]}")
+        raise ValueError(f"{name} must hold booleans, or 0 and 1, got {flags[wrong][0]}")
     return flags.astype(bool, copy=False)
 
 

@@ -33,6 +33,8 @@ class Sequential(Layer):
         for index, layer in enumerate(layers):
             if not isinstance(layer, Layer):
                 raise TypeError(f"layer {index} must be an lstmfast layer, got {layer!r:.80}")
+            if layer.takes_targets:
+                raise TypeError(f"layer {index} must have one input, got a {type(layer).__name__}")
         self.layers = layers
         leaves = [
             (f"{index}.{prefix}", leaf)

@@ -45,6 +45,7 @@ HOMES = {
     "MeanPool": "lstmfast.layers",
     "Merge": "lstmfast.layers",
     "RNN": "lstmfast.layers",
+    "Seq2Seq": "lstmfast.layers",
     "Sequential": "lstmfast.layers",
     "Softmax": "lstmfast.layers",
     "Vocabulary": "lstmfast.estimators",
@@ -106,7 +107,8 @@ def _describe_object(model: Any, prefix: str, arrays: dict[str, Array]) -> dict[
         return {"class": name, "layers": _describe(list(model), prefix, arrays)}
     if isinstance(model, Layer):
         fields = model.config()
-        arrays.update({prefix + key: array for key, array in model._weights.arrays.items()})
+        # A name with a dot belongs to a layer among the fields.
+        arrays.update({prefix + k: v for k, v in model.parameters().items() if "." not in k})
     else:
         fields = model._saved_fields()
     return {"class": name, "config": _describe(fields, prefix, arrays)["dict"]}

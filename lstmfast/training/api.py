@@ -58,8 +58,8 @@ def fit(
         one (given the epoch's number, if it takes an argument). A batch is (x, y), (x, y, lengths),
         a `Minibatch` or a dict of its fields.
     y: a target for each step, laid out like x, or for each sample if the model pools. For a
-        loss that takes `target_lengths`, such as "ctc": a list of sequences of their own lengths,
-        or (samples, longest) in either layout, with `target_lengths`.
+        `Seq2Seq`, or a loss that takes `target_lengths`, such as "ctc": a list of sequences of
+        their own lengths, or (samples, longest) in either layout, with `target_lengths`.
     loss: a name from `lstmfast.losses`, or a function like those.
     optimizer: `Adam(model)` by default.
     batch_size: 32 by default.

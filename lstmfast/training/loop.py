@@ -124,8 +124,8 @@ class Run:
 
     def _learn(self, batch: Minibatch, state: State) -> tuple[float, float, State]:
         outputs, state, backward = self.model.forward(
-            batch.x, state, batch.lengths, self._dropout,
-            resets=batch.resets, truncate=self.sweep.truncate, checkpoint=self.recompute,
+            batch.x, state, batch.lengths, self._dropout, truncate=self.sweep.truncate,
+            checkpoint=self.recompute, **self.sweep.objective.model_options(batch),
         )  # fmt: skip
         loss, gradient, weight = self.sweep.objective(outputs, batch)
         if weight:

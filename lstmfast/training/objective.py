@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from .. import losses
 from ..checks import Array, check_choice
-from ..layers import Layer
+from ..layers import Layer, Seq2Seq
 from .samples import Minibatch
 
 Loss: TypeAlias = str | Callable[..., tuple[Any, Any]]
@@ -25,9 +25,25 @@ class Objective:
         self.batch_first = model.batch_first or model.pools
         # Such a loss scores whole target sequences, of lengths that are not those of x.
         self.unaligned = "target_lengths" in inspect.signature(self.function).parameters
+        # Such a model reads its targets too, and has an output for each of their labels.
+        self.decoder = model if isinstance(model, Seq2Seq) else None
+        if self.decoder and (self.unaligned or not (callable(loss) or loss == "cross_entropy")):
+            raise ValueError(
+                f'loss must be "cross_entropy" or a function like it for a Seq2Seq, got {loss!r}'
+            )
+
+    def model_options(self, batch: Minibatch) -> dict[str, Any]:
+        """What the model takes from a minibatch besides x and its lengths."""
+        if self.decoder:
+            own = {"targets": batch.y, "target_lengths": batch.target_lengths}
+            return own | {"resets": batch.resets}
+        return {"resets": batch.resets}
 
     def __call__(self, outputs: Array, batch: Minibatch) -> tuple[float, Array, float]:
         """The mean loss, its gradient, and the total weight of the targets."""
+        if self.decoder:
+            labels, counts = self.decoder.labels(batch.y, batch.target_lengths)
+            batch = batch._replace(y=labels, lengths=counts)
         # A custom loss need only take the options that its data has.
         options: dict[str, Any] = {} if self.batch_first else {"batch_first": False}
         weight, shape, lengths = batch.y.size, batch.y.shape, None

@@ -49,6 +49,8 @@ class Sweep:
             truncate,
             stateful,
         )
+        if model.takes_targets and (truncate or stateful):
+            raise ValueError("truncate and stateful must be off: a Seq2Seq reads whole sequences")
         flows = {stage.flow for _, stage in model._links()} if truncate or stateful else set()
         looks_ahead = bool(flows & {Flow.REVERSE, Flow.BOTH})
         if stateful and looks_ahead:
@@ -61,7 +63,8 @@ class Sweep:
         self.window = None if is_whole else truncate
 
     def read(self, data: Minibatch, prefix: str) -> Samples:
-        return Samples(self.model, data, prefix, self.objective.unaligned)
+        unaligned = self.objective.unaligned or self.model.takes_targets
+        return Samples(self.model, data, prefix, unaligned)
 
     def run(
         self, source: Source, seed: int, epoch: int, cursor: Cursor, visit: Visit
@@ -87,7 +90,8 @@ class Sweep:
         """The mean loss, without dropout."""
 
         def visit(batch: Minibatch, state: State) -> tuple[float, float, State]:
-            outputs, state = self.model(batch.x, state, batch.lengths, resets=batch.resets)
+            options = self.objective.model_options(batch)
+            outputs, state = self.model(batch.x, state, batch.lengths, **options)
             loss, _, weight = self.objective(outputs, batch)
             return loss, weight, state
 

@@ -27,3 +27,4 @@ cdef class Pass:
 
 
 cdef Block take_scratch(Job *job)
+cdef Block execute(Job *job, Backend backend)

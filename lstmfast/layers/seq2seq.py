@@ -1,0 +1,352 @@
+"""An encoder and a decoder, with attention between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..checks import (
+    Array,
+    as_floats,
+    as_generator,
+    as_integers,
+    as_lengths,
+    check_choice,
+    check_count,
+    check_number,
+    check_shape,
+    is_ragged,
+    pad,
+)
+from .base import Backward, Layer, Seed, State
+from .decoding import Decoder, Source
+from .dropout import Dropout
+from .embedding import Embedding
+from .inputs import Layout, as_flags, read_batch
+from .pointwise import Activation, Dense
+from .recurrent import Recurrent
+from .stage import Arrays
+from .stream import Stream
+
+ATTENTIONS = ("additive", "dot", "bilinear", None)
+
+
+class Decoded(NamedTuple):
+    """What `Seq2Seq.decode` found for each sequence."""
+
+    tokens: Any
+    scores: Any
+
+
+class Seq2Seq(Layer):
+    """Turns a sequence of tokens or frames into a sequence of tokens, of another length.
+
+    encoder: any batch-first model that gives features for each step. Its first and last outputs
+        set the decoder's first state.
+    decoder: an LSTM, GRU or RNN that runs forward. It reads an embedding of the token before.
+    num_tokens: targets are ids below this. The id `num_tokens` is the model's own `end_token`.
+    attention: how the decoder's output h scores the encoder's output m: "dot" is h · m, "bilinear"
+        h · W m, and "additive" v · tanh(U h + W m + b), `attention_size` wide. None uses only the
+        first state.
+    dropout: the rate on the encoder's outputs and before the logits.
+    seed: of the weights that are neither the encoder's nor the decoder's.
+
+    >>> from lstmfast import LSTM, Sequential
+    >>> encoder = Sequential(Embedding(26, 8), LSTM(8, 16, bidirectional=True))
+    >>> model = Seq2Seq(encoder, LSTM(8, 32), num_tokens=40)
+    >>> model([[2, 0, 19], [0, 19]], targets=[[7, 1], [1]])[0].shape
+    (2, 3, 41)
+    >>> len(model.decode([[2, 0, 19], [0, 19]], max_length=10, beam_width=4).tokens)
+    2
+    """
+
+    uses_time = takes_targets = True
+    dtype: np.dtype[Any]
+
+    def __init__(
+        self,
+        encoder: Layer,
+        decoder: Recurrent,
+        num_tokens: int,
+        *,
+        attention: str | None = "bilinear",
+        attention_size: int | None = None,
+        dropout: float = 0.0,
+        seed: Seed = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        memory = _check_halves(encoder, decoder)
+        hidden = decoder.output_size
+        if attention_size is not None:
+            attention_size = check_count("attention_size", attention_size)
+        super().__init__(
+            encoder=encoder,
+            decoder=decoder,
+            num_tokens=check_count("num_tokens", num_tokens),
+            attention=check_choice("attention", attention, ATTENTIONS),
+            attention_size=attention_size,
+            dropout=check_number("dropout", dropout, minimum=0, below=1),
+        )
+        if attention_size and attention != "additive":
+            raise ValueError(f'attention_size needs attention="additive", got {attention!r}')
+        if attention == "dot" and memory != hidden:
+            raise ValueError(
+                f'attention="dot" needs an encoder as wide as the decoder, {hidden}, got {memory}; '
+                '"bilinear" takes any widths'
+            )
+        self.encoder, self.decoder, self.attention = encoder, decoder, attention
+        self.dtype, self.end_token = decoder.dtype, int(num_tokens)
+        self.input_size, self.takes_tokens = encoder.input_size, encoder.takes_tokens
+        self.output_size = self.end_token + 1
+
+        # Inputs, outputs and bias of each Dense part.
+        sizes = {"bridge": (2 * memory, decoder.num_layers * sum(decoder._state_sizes), True)}
+        if attention == "additive":
+            size = attention_size or hidden
+            sizes |= {"key": (memory, size, True), "query": (hidden, size, False)}
+            sizes["score"] = (size, 1, False)
+        elif attention == "bilinear":
+            sizes["key"] = (memory, hidden, False)
+        if attention:
+            sizes["value"] = (memory, hidden, False)
+        sizes |= {"mix": (hidden, hidden, True), "output": (hidden, self.output_size, True)}
+        self._parts = self._own_parts(sizes, as_generator("seed", seed), parameters)
+
+    def _own_parts(
+        self,
+        sizes: dict[str, tuple[int, int, bool]],
+        rng: np.random.Generator,
+        parameters: Mapping[str, Any] | None,
+    ) -> dict[str, Layer]:
+        table = (self.end_token + 1, self.decoder.input_size)
+        if parameters is not None:
+            shapes: dict[str, tuple[int, ...]] = {"embedding_weight": table}
+            for part, (inputs, outputs, bias) in sizes.items():
+                shapes[f"{part}_weight"] = (outputs, inputs)
+                shapes |= {f"{part}_bias": (outputs,)} if bias else {}
+            parameters = self._copies(parameters, shapes)
+
+        def options(part: str) -> dict[str, Any]:
+            given = parameters and {
+                name.removeprefix(f"{part}_"): array
+                for name, array in parameters.items()
+                if name.startswith(f"{part}_")
+            }
+            return {"dtype": self.dtype, "seed": rng, "parameters": given}
+
+        parts: dict[str, Layer] = {"embedding": Embedding(*table, **options("embedding"))}
+        for part, (inputs, outputs, bias) in sizes.items():
+            parts[part] = Dense(
+                inputs, outputs, bias=bias, backend=self.decoder.backend, **options(part)
+            )
+        rate = self._config["dropout"]
+        parts["tanh"] = Activation("tanh")
+        return parts | ({"memory": Dropout(rate), "drop": Dropout(rate)} if rate else {})
+
+    def __call__(
+        self,
+        x: Any,
+        state: State = None,
+        lengths: Any = None,
+        *,
+        resets: Any = None,
+        targets: Any = None,
+        target_lengths: Any = None,
+        mask: Any = None,
+    ) -> tuple[Array, State]:
+        """Teacher forcing: (batch, longest + 1, num_tokens + 1) logits of `labels`, and None.
+
+        `targets` is a list of sequences of ids, or (batch, longest) with `target_lengths`. `mask`
+        has a flag for each step of `x`, and attention sees only the steps where it is set.
+        """
+        _refuse(state=state, resets=resets)
+        source, layout = self._read_source(x, lengths, mask)
+        labels, counts = self._labels_for(source, layout, targets, target_lengths)
+        return _to_caller(Decoder(self).force(source, labels, counts)[0], layout), None
+
+    def forward(
+        self,
+        x: Any,
+        state: State = None,
+        lengths: Any = None,
+        rng: Seed = None,
+        *,
+        resets: Any = None,
+        truncate: int | None = None,
+        checkpoint: bool | int = False,
+        targets: Any = None,
+        target_lengths: Any = None,
+        mask: Any = None,
+    ) -> tuple[Array, State, Backward]:
+        """As a call, but with dropout, and also returns the backward function."""
+        _refuse(state=state, resets=resets, truncate=truncate)
+        if not isinstance(checkpoint, bool):
+            checkpoint = check_count("checkpoint", checkpoint)
+        source, layout = self._read_source(x, lengths, mask)
+        labels, counts = self._labels_for(source, layout, targets, target_lengths)
+        source.batch.key = int(as_generator("rng", rng).integers(2**63))
+        decoder = Decoder(self, keep=True, checkpoint=checkpoint)
+        logits, _, decoder_backward = decoder.force(source, labels, counts)
+        logits = _to_caller(logits, layout)
+        shape = logits.shape
+
+        def backward(
+            dy: Any, dstate: State = None, input_grad: bool = True, *, frozen: Any = ()
+        ) -> tuple[Array | None, State, Arrays]:
+            _refuse(dstate=dstate)
+            dy = np.zeros(shape, self.dtype) if dy is None else as_floats("dy", dy, self.dtype)
+            dy = check_shape("dy", dy, shape).reshape(*labels.shape, shape[-1])
+            dx, grads = decoder_backward(dy, bool(input_grad), frozen)
+            return None if dx is None or not input_grad else layout.to_caller(dx), None, grads
+
+        return logits, None, backward
+
+    def labels(self, targets: Any, target_lengths: Any = None) -> tuple[Array, Array]:
+        """What the logits predict, and its lengths: each target followed by `end_token`.
+
+        The loss is `cross_entropy(logits, *model.labels(targets))`.
+        """
+        if targets is None:
+            raise TypeError("targets must be given to a Seq2Seq; `decode` finds them instead")
+        if is_ragged(targets):
+            if target_lengths is not None:
+                raise ValueError("target_lengths must be None when targets have their own lengths")
+            targets, target_lengths = pad("targets", targets)
+        given = as_integers("targets", targets)
+        if given.ndim not in (1, 2):
+            raise ValueError(f"targets must have shape (batch, time) or (time,), got {given.shape}")
+        tokens = np.atleast_2d(given)
+        size, steps = tokens.shape
+        counts = np.full(size, steps, np.intp)
+        if target_lengths is not None:
+            counts = as_lengths(target_lengths, size, steps, "target_lengths")
+        labels = np.full((size, steps + 1), self.end_token, np.intp)
+        live = np.arange(steps) < counts[:, None]
+        if (wrong := live & (tokens.view(np.uintp) >= self.end_token)).any():
+            sequence, step = np.argwhere(wrong)[0]
+            raise ValueError(
+                f"targets must hold token ids from 0 to {self.end_token - 1}, got "
+                f"{tokens[sequence, step]} in sequence {sequence} at step {step}"
+            )
+        np.copyto(labels[:, :-1], tokens, where=live)
+        return labels, counts + 1
+
+    def attention_weights(
+        self,
+        x: Any,
+        targets: Any,
+        lengths: Any = None,
+        target_lengths: Any = None,
+        *,
+        mask: Any = None,
+    ) -> Array:
+        """(batch, longest + 1, time): how much each label draws on each step of `x`."""
+        if self.attention is None:
+            raise ValueError("attention_weights needs a model with attention, and this has none")
+        source, layout = self._read_source(x, lengths, mask)
+        labels, counts = self._labels_for(source, layout, targets, target_lengths)
+        return _to_caller(Decoder(self).force(source, labels, counts)[1], layout)
+
+    def decode(
+        self,
+        x: Any,
+        lengths: Any = None,
+        *,
+        max_length: int,
+        beam_width: int = 1,
+        length_penalty: float = 0.0,
+        n_best: int | None = None,
+        mask: Any = None,
+    ) -> Decoded:
+        """The best output for each sequence by beam search, which at a width of 1 is greedy.
+
+        `tokens` is a list of arrays of at most `max_length` ids, without `end_token`. A score is
+        the log-probability of the n tokens and the end, over (n + 1) ** `length_penalty`. With
+        `n_best`, each sequence has a list of up to that many outputs, and an array of scores.
+        For one sequence, the batch's level is left out. NaN input gives no tokens and a NaN score.
+        """
+        settings = (
+            check_count("max_length", max_length, 0, 2**62),
+            check_count("beam_width", beam_width),
+            check_number("length_penalty", length_penalty, minimum=0),
+            1 if n_best is None else check_count("n_best", n_best, maximum=beam_width),
+        )
+        source, layout = self._read_source(x, lengths, mask)
+        found = Decoder(self).search(source, *settings)
+        tokens: list[Any] = [[output for output, _ in own] for own in found]
+        scores: Any = [[score for _, score in own] for own in found]
+        if n_best is None:
+            tokens = [own[0] if own else np.empty(0, np.intp) for own in tokens]
+            scores = np.array([own[0] if own else np.nan for own in scores])
+        else:
+            scores = [np.array(own) for own in scores]
+        return Decoded(tokens[0], scores[0]) if layout.is_single else Decoded(tokens, scores)
+
+    def stream(self, state: State = None) -> Stream:
+        raise ValueError("a Seq2Seq cannot stream: it reads its whole input first; use `decode`")
+
+    def _leaves(self) -> Sequence[tuple[str, Layer]]:
+        return [
+            *((f"encoder.{prefix}", leaf) for prefix, leaf in self.encoder._leaves()),
+            ("decoder.", self.decoder),
+            *((f"{part}_", layer) for part, layer in self._parts.items()),
+        ]
+
+    def _read_source(self, x: Any, lengths: Any, mask: Any) -> tuple[Source, Layout]:
+        x, batch, layout = read_batch(self, x, lengths, None)
+        if mask is not None:
+            if self.attention is None:
+                raise ValueError("mask must be None in a model without attention")
+            if is_ragged(mask):
+                mask, own = pad("mask", mask)
+                if not np.array_equal(own, batch.lengths):  # type: ignore[arg-type]
+                    raise ValueError(f"mask must have the lengths of x, {batch.lengths}, got {own}")
+            mask = check_shape("mask", as_flags("mask", mask), layout.leading)
+            mask = np.array(layout.to_stages(mask), order="C")
+        return Source(x, batch, mask), layout
+
+    def _labels_for(
+        self, source: Source, layout: Layout, targets: Any, target_lengths: Any
+    ) -> tuple[Array, Array]:
+        labels, counts = self.labels(targets, target_lengths)
+        is_single = not is_ragged(targets) and np.ndim(targets) == 1
+        if len(labels) != len(source.x) or is_single != layout.is_single:
+            expected = (
+                "be one sequence like x" if layout.is_single else f"be {len(source.x)} sequences"
+            )
+            came = "one, without a batch axis" if is_single else f"a batch of {len(labels)}"
+            raise ValueError(f"targets must {expected}, got {came}")
+        return labels, counts
+
+
+def _to_caller(array: Array, layout: Layout) -> Array:
+    single: Array = array[0] if layout.is_single else array
+    return single
+
+
+def _refuse(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            hint = "; pass the outputs as targets=" if name == "state" else ""
+            raise ValueError(f"{name} must be None, as a Seq2Seq reads whole sequences{hint}")
+
+
+def _check_halves(encoder: Layer, decoder: Recurrent) -> int:
+    """Returns the width of the encoder's outputs."""
+    if not isinstance(encoder, Layer) or encoder.takes_targets:
+        raise TypeError(f"encoder must be an lstmfast layer with one input, got {encoder!r:.80}")
+    if not isinstance(decoder, Recurrent):
+        raise TypeError(f"decoder must be an LSTM, a GRU or an RNN, got {decoder!r:.80}")
+    if decoder.bidirectional or decoder.reverse or decoder.pools:
+        raise ValueError("decoder must run forward only, and return sequences")
+    if encoder.pools or encoder.output_size is None:
+        raise ValueError("encoder must give features of a known width for each step, not pool them")
+    if not (encoder.batch_first and decoder.batch_first):
+        raise ValueError("encoder and decoder must have batch_first=True")
+    if encoder.dtype != decoder.dtype:
+        raise ValueError(f"encoder must be {decoder.dtype} like the decoder, got {encoder.dtype}")
+    if any(leaf is decoder for _, leaf in encoder._leaves()):
+        raise ValueError("decoder is already in the encoder, and weights cannot be shared")
+    return encoder.output_size

@@ -1,0 +1,171 @@
+"""Beam search over a batch, with the whole loop compiled.
+
+The hypotheses that are still open fill the first rows of the decoder's matrices, sequence after
+sequence, so a step costs only what they need.
+"""
+
+cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY, pow
+from libc.string cimport memcpy
+
+from ._engine cimport Pass, execute
+
+import numpy as np
+
+cnp.import_array()
+
+
+# A hypothesis is its last token and the one that it extends, by which the rest is found.
+cdef struct Hypothesis:
+    double score
+    Py_ssize_t parent, token
+
+HYPOTHESIS = np.dtype([("score", np.double), ("parent", np.intp), ("token", np.intp)], align=True)
+
+
+cdef inline void rank(Hypothesis *best, Py_ssize_t size, Hypothesis new) noexcept:
+    """Put `new` into a full list, best first, if it beats the last. A NaN never does."""
+    cdef Py_ssize_t place = size - 1
+    if new.score > best[place].score:
+        while place and new.score > best[place - 1].score:
+            best[place] = best[place - 1]
+            place -= 1
+        best[place] = new
+
+
+cdef inline void clear(Hypothesis *best, Py_ssize_t size) noexcept:
+    cdef Py_ssize_t place
+    for place in range(size):
+        best[place] = Hypothesis(-INFINITY, -1, -1)
+
+
+cdef inline Hypothesis *listed(cnp.ndarray array) noexcept:
+    return <Hypothesis *>cnp.PyArray_DATA(array)
+
+
+cdef inline char *row_of(cnp.ndarray matrix, Py_ssize_t row) noexcept:
+    return cnp.PyArray_BYTES(matrix) + row * cnp.PyArray_STRIDE(matrix, 0)
+
+
+cdef inline void copy_row(cnp.ndarray to, Py_ssize_t row, cnp.ndarray source, Py_ssize_t at):
+    memcpy(row_of(to, row), row_of(source, at), cnp.PyArray_DIM(to, 1) * cnp.PyArray_ITEMSIZE(to))
+
+
+cdef class Search:
+    """`steps` lead from the rows of `x` and `state` to log-probabilities in those of `y`.
+
+    Each step is a Pass, or a function of each sequence's first row and count of rows. `x` takes
+    rows of `table`, whose last token starts and ends a sequence. `state` begins with a row for each
+    of the `batch` sequences.
+    """
+
+    cdef cnp.ndarray table, x, state, y, spare, candidates, finished, tree
+    cdef list steps
+    cdef Py_ssize_t batch, width, kept, rows, end, first_open, nodes
+    cdef Py_ssize_t[::1] starts, counts
+
+    def __cinit__(self, table, x, state, y, steps, Py_ssize_t batch, Py_ssize_t kept):
+        self.table, self.x, self.state, self.y, self.steps = table, x, state, y, list(steps)
+        for matrix in (table, x, state, y):
+            if matrix.ndim != 2 or matrix.dtype != y.dtype or not matrix.flags.c_contiguous:
+                raise ValueError("a search works on contiguous matrices of one type")
+        if not (
+            y.dtype in (np.float32, np.float64) and 0 < batch <= len(x) == len(state) == len(y)
+            and table.shape == (y.shape[1], x.shape[1]) and len(table) and kept > 0
+            and all([(<Pass>step).batch == len(x) for step in self.steps if type(step) is Pass])
+        ):
+            raise ValueError("a search's matrices and passes must fit each other")
+        self.batch, self.width, self.kept, self.end = batch, len(x) // batch, kept, len(table) - 1
+        self.spare, self.candidates = np.empty_like(state), np.empty(self.width, HYPOTHESIS)
+        self.finished = np.empty((batch, kept), HYPOTHESIS)
+        # Every hypothesis that was ever open. Those from `first_open` on are the rows, in order.
+        self.tree = np.empty(16 * len(x), HYPOTHESIS)
+        self.starts, self.counts = np.arange(batch, dtype=np.intp), np.ones(batch, np.intp)
+        clear(listed(self.finished), batch * kept)
+        self.rows = self.nodes = batch
+        for row in range(batch):
+            listed(self.tree)[row] = Hypothesis(0, -1, self.end)
+            copy_row(self.x, row, self.table, self.end)
+
+    def run(self, Py_ssize_t max_length, double penalty):
+        """For each sequence, a list of its best (tokens, score) pairs."""
+        cdef Py_ssize_t length = 0
+        spans = np.asarray(self.starts), np.asarray(self.counts)
+        while self.rows:
+            for step in self.steps:
+                if type(step) is Pass:
+                    (<Pass>step).batch = self.rows
+                    (<Pass>step).plan(None, False)
+                    execute(&(<Pass>step).job, (<Pass>step).backend)
+                else:
+                    step(spans[0].copy(), spans[1].copy())
+            self.advance(
+                length >= max_length, pow(length + 1, -penalty), pow(max_length + 1.0, -penalty)
+            )
+            length += 1
+            PyErr_CheckSignals()
+        return [self.results(sequence) for sequence in range(self.batch)]
+
+    cdef void choose(self, Py_ssize_t sequence, bint must_end) noexcept:
+        """Fill `candidates` with the best ways to extend a sequence's open hypotheses."""
+        cdef Hypothesis *best = listed(self.candidates)
+        cdef Py_ssize_t row, token, node, width = self.width
+        cdef bint is_double = cnp.PyArray_ITEMSIZE(self.y) == 8
+        cdef double score, before
+        cdef char *y
+        clear(best, width)
+        for row in range(self.starts[sequence], self.starts[sequence] + self.counts[sequence]):
+            y, node = row_of(self.y, row), self.first_open + row
+            before = listed(self.tree)[node].score
+            for token in range(self.end if must_end else 0, self.end + 1):
+                score = (<double *>y)[token] if is_double else (<float *>y)[token]
+                rank(best, width, Hypothesis(before + score, node, token))
+
+    cdef int advance(self, bint must_end, double scale, double least_scale) except -1:
+        """A score is the log-probability times `scale` now, and `least_scale` at the longest."""
+        if self.nodes + len(self.x) > len(self.tree):
+            self.tree = np.resize(self.tree, 2 * len(self.tree))
+        cdef Hypothesis *best = listed(self.candidates)
+        cdef Hypothesis *finished
+        cdef Hypothesis new
+        cdef Py_ssize_t sequence, place, rows = 0
+        for sequence in range(self.batch):
+            if self.counts[sequence] == 0:
+                continue
+            self.choose(sequence, must_end)
+            finished = listed(self.finished) + sequence * self.kept
+            for place in range(self.width):
+                if best[place].token == self.end:
+                    new = Hypothesis(best[place].score * scale, best[place].parent, self.end)
+                    rank(finished, self.kept, new)
+            self.starts[sequence] = rows
+            for place in range(self.width):
+                new = best[place]
+                # Log-probabilities only fall, so this one and those after it cannot be kept.
+                if not new.score * least_scale > finished[self.kept - 1].score:
+                    break
+                if new.token != self.end:
+                    listed(self.tree)[self.nodes + rows] = new
+                    copy_row(self.x, rows, self.table, new.token)
+                    copy_row(self.spare, rows, self.state, new.parent - self.first_open)
+                    rows += 1
+            self.counts[sequence] = rows - self.starts[sequence]
+        for place in range(rows):
+            copy_row(self.state, place, self.spare, place)
+        self.first_open, self.nodes, self.rows = self.nodes, self.nodes + rows, rows
+        return 0
+
+    cdef list results(self, Py_ssize_t sequence):
+        cdef Hypothesis *finished = listed(self.finished) + sequence * self.kept
+        cdef Py_ssize_t place, node
+        found = []
+        for place in range(self.kept):
+            tokens, node = [], finished[place].parent
+            if node < 0:
+                break
+            while node >= self.batch:
+                tokens.append(listed(self.tree)[node].token)
+                node = listed(self.tree)[node].parent
+            found.append((np.array(tokens[::-1], np.intp), finished[place].score))
+        return found
