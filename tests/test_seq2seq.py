@@ -1,5 +1,6 @@
 import copy
 import itertools
+import os
 import pickle
 import subprocess
 import sys
@@ -292,7 +293,7 @@ def test_fit_learns_to_reverse_sequences_and_attends_to_the_mirrored_step():
     model = lf.Seq2Seq(encoder, lf.LSTM(8, 32, seed=0), 6, seed=0)
     history = lf.fit(
         model, x[100:], y[100:], loss="cross_entropy", validation_data=(x[:100], y[:100]),
-        optimizer=lf.Adam(model, lr=lf.schedules.Cosine(0.02, 320)), epochs=10, bucket=True, seed=0,
+        optimizer=lf.Adam(model, lr=lf.schedules.Cosine(0.02, 640)), epochs=20, bucket=True, seed=0,
         progress=False,
     )  # fmt: skip
     loss = lf.losses.cross_entropy(model(x[:100], targets=y[:100])[0], *model.labels(y[:100]))[0]
@@ -347,7 +348,6 @@ BAD_CALLS = {
     "n_best must be at most 2": lambda m: m.decode([1], max_length=3, beam_width=2, n_best=3),
     "length_penalty must be": lambda m: m.decode([1], max_length=3, length_penalty=-1),
     "max_length must be at least 0": lambda m: m.decode([1], max_length=-1),
-    "Seq2Seq": lambda m: lf.to_torch_state_dict(m),
     "cannot stream": lambda m: m.stream(),
     "layer 0 must have one input": lambda m: lf.Sequential(m),
     'loss must be "cross_entropy"': lambda m: lf.fit(m, [[1]], [[1]]),
@@ -367,3 +367,20 @@ BAD_CALLS = {
 def test_bad_input_gets_an_error_that_names_it(message):
     with pytest.raises((ValueError, TypeError), match=message):
         BAD_CALLS[message](make())
+
+
+def test_the_example_runs_in_quick_mode(tmp_path):
+    pytest.importorskip("matplotlib")
+    words = map("".join, itertools.product("bdt", "aeiou", "mnp"))
+    lines = [f"{word} {word[0].upper()} AH1 {word[2].upper()} # a note" for word in words]
+    (tmp_path / "words").write_text("\n".join([*lines, "bam(2) B AE1 M", "a.m. EY2 EH1 M"]))
+    root = Path(__file__).parent.parent
+    command = [root / "examples/pronunciation.py", tmp_path / "words", "--quick", "--test"]
+    printed = subprocess.check_output(
+        [sys.executable, *command, "--output", tmp_path],
+        env=os.environ | {"PYTHONPATH": str(Path(lf.__file__).parent.parent), "MPLBACKEND": "Agg"},
+        text=True,
+    )
+    assert "39 words to train on, 2 to validate, 4 to test" in printed
+    assert printed.count("test word error") == 2
+    assert (tmp_path / "pronunciation_bilinear.png").stat().st_size

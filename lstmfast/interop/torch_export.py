@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
-from ..layers import GRU, LSTM, RNN, Layer, Sequential
+from ..layers import GRU, LSTM, RNN, Layer, Seq2Seq, Sequential
 
 # The values of each option that PyTorch's modules can compute.
 _IN_PYTORCH: dict[str, tuple[Any, ...]] = {
@@ -55,8 +55,9 @@ def to_torch_state_dict(model: Layer, *, prefix: str = "", cell: bool = False) -
 
 
 def _arrays(layer: Layer, prefix: str, cell: bool) -> dict[str, Array]:
-    if isinstance(layer, Sequential):
-        parts = (_arrays(child, f"{prefix}{k}.", cell) for k, child in enumerate(layer.layers))
+    if isinstance(layer, Sequential | Seq2Seq):
+        children = layer._children().items() if isinstance(layer, Seq2Seq) else enumerate(layer)
+        parts = (_arrays(child, f"{prefix}{k}.", cell) for k, child in children)
         return {key: array for part in parts for key, array in part.items()}
     if isinstance(layer, LSTM | GRU | RNN):
         _require_in_pytorch(layer, prefix, cell)

@@ -67,7 +67,7 @@ class Decoder:
         self.backwards: dict[str, chain.ChainBackward] = {}
         self.prefixes: list[str] = []
         order = ("encoder", "embedding", "decoder", "tanh", "drop")
-        parts = {"encoder": model.encoder, "decoder": model.decoder} | model._parts
+        parts = model._children()
         with swap_lock:
             for part in dict.fromkeys([*(name for name in order if name in parts), *parts]):
                 own: list[str] = []

@@ -287,6 +287,9 @@ class Seq2Seq(Layer):
     def stream(self, state: State = None) -> Stream:
         raise ValueError("a Seq2Seq cannot stream: it reads its whole input first; use `decode`")
 
+    def _children(self) -> dict[str, Layer]:
+        return {"encoder": self.encoder, "decoder": self.decoder} | self._parts
+
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
         return [
             *((f"encoder.{prefix}", leaf) for prefix, leaf in self.encoder._leaves()),

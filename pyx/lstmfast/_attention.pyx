@@ -34,12 +34,14 @@ cdef inline lf_rows rows_at(lf_sequences array, Py_ssize_t index, Py_ssize_t row
 
 cdef lf_attention part_of(const Job *job, const Arrays *arrays, Py_ssize_t index) noexcept nogil:
     cdef const Py_ssize_t *span = job.spans + 3 * index
-    cdef lf_attention part = lf_attention(
-        span[1], span[2], job.key_width, job.value_width,
-        rows_at(arrays.queries, 0, span[0]), rows_at(arrays.keys, index, 0),
-        rows_at(arrays.values, index, 0), rows_at(arrays.weights, 0, span[0]),
-        rows_at(arrays.outputs, 0, span[0]), rows_at(arrays.score, index, 0).data, NULL,
-    )
+    cdef lf_attention part
+    part.targets, part.sources = span[1], span[2]
+    part.key_width, part.value_width = job.key_width, job.value_width
+    part.keys, part.values = rows_at(arrays.keys, index, 0), rows_at(arrays.values, index, 0)
+    part.queries = rows_at(arrays.queries, 0, span[0])
+    part.weights = rows_at(arrays.weights, 0, span[0])
+    part.outputs = rows_at(arrays.outputs, 0, span[0])
+    part.score, part.visible = rows_at(arrays.score, index, 0).data, NULL
     if job.visible:
         part.visible = &job.visible[index * job.steps]
     return part
