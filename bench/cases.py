@@ -2,7 +2,7 @@
 
 import argparse
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,8 @@ class Case:
     checkpoint: bool = False
     signal: Literal["ordinary", "decaying", "denormal"] = "ordinary"
     weights_file: str | None = None  # An .npz file of trained weights, in place of random ones.
+
+    builder: ClassVar = "variants"  # The contestants' function for this kind of case.
 
     @property
     def directions(self) -> int:

@@ -38,7 +38,7 @@ class Stopwatch:
 
     def prepare(self, label: str, case: Case, want_results: bool) -> tuple[str, float, Any]:
         """Keep the fastest variant; give its name, its seconds and its first call's results."""
-        variants = self.module.variants(case, self.threads)
+        variants = self.ask(case.builder, case, self.threads)
         results, best = {}, {}
         for name, variant in variants.items():
             with variant.context():

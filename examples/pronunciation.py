@@ -32,6 +32,14 @@ def read_lexicon(path: Path) -> Lexicon:
     return lexicon
 
 
+def phonemes_of(lexicon: Lexicon) -> list[str]:
+    return sorted({sound for own in lexicon.values() for sounds in own for sound in sounds})
+
+
+def shuffled_words(lexicon: Lexicon) -> list[str]:
+    return np.random.default_rng(0).permutation(sorted(lexicon)).tolist()
+
+
 def spell(word: str) -> np.ndarray:
     return np.array([LETTERS.index(letter) for letter in word])
 
@@ -89,8 +97,7 @@ def main() -> None:
     lexicon = read_lexicon(options.dictionary)
     if len(lexicon) < 20:
         raise SystemExit(f"{options.dictionary} needs 20 lines like 'cat K AE1 T', or more")
-    phonemes = sorted({sound for own in lexicon.values() for sounds in own for sound in sounds})
-    words = np.random.default_rng(0).permutation(sorted(lexicon)).tolist()
+    phonemes, words = phonemes_of(lexicon), shuffled_words(lexicon)
     words = words[:500] if options.quick else words
     tenth = len(words) // 10
     test, validation, train = words[:tenth], words[tenth : tenth * 3 // 2], words[tenth * 3 // 2 :]

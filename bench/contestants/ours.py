@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_info
 import lstmfast as lf
 from bench.cases import LEARNING_RATE, STATES, Arrays, Case, make_data, make_weights
 from bench.contestants import Variant
+from bench.pairs import BEAM_WIDTH, PairsCase
 from bench.text import TEXT_CASE, Text
 from lstmfast import _runtime
 
@@ -135,3 +136,27 @@ def character_model(text: Text, threads: int) -> Variant:
 def method_call(owner: Any, name: str, arguments: tuple, threads: int) -> Variant:
     lf.set_num_threads(threads)
     return Variant(partial(getattr(owner, name), *arguments), lambda _: {})
+
+
+def seq2seq_variants(case: PairsCase, threads: int) -> dict[str, Variant]:
+    lf.set_num_threads(threads)
+    model, batches = lf.load(case.model_file), case.batches()
+    optimizer = lf.Adam(model, lr=LEARNING_RATE)
+
+    def search() -> list[Any]:
+        decode = partial(model.decode, max_length=case.max_length, beam_width=BEAM_WIDTH)
+        return [decode(own["x"], own["lengths"]).scores for own in batches]
+
+    def step(x: Any, lengths: Any, y: Any, target_lengths: Any) -> Arrays:
+        logits, _, backward = model.forward(
+            x, None, lengths, targets=y, target_lengths=target_lengths
+        )
+        loss, gradient = lf.losses.cross_entropy(logits, *model.labels(y, target_lengths))
+        optimizer.step(grads := backward(gradient, input_grad=False)[2])
+        # These two come last in the backward pass, so they depend on all the rest.
+        tables = {name: grads[name] for name in ("encoder.0.weight", "embedding_weight")}
+        return {"loss": np.asarray(loss)} | tables
+
+    if case.mode == "beam":
+        return {"auto": Variant(search, lambda found: {"scores": np.concatenate(found)})}
+    return {"auto": Variant(partial(step, **batches[0]), lambda results: results)}

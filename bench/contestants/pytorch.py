@@ -24,6 +24,7 @@ from bench.cases import (
 )
 from bench.contestants import Variant, equations
 from bench.contestants.pytorch_classifier import classifier_fit as classifier_fit
+from bench.contestants.pytorch_seq2seq import seq2seq_variants as seq2seq_variants
 from bench.text import TEXT_CASE, Text
 
 

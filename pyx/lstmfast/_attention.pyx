@@ -115,9 +115,9 @@ cdef class Attention:
             spans[index, 2] = length_of(self.lengths, index, job.steps)
             pairs += spans[index, 1] * spans[index, 2]
         job.spans = &spans[0, 0]
-        cdef double per_pair = (10 + vectors * (1 if self.score is None else 3)) * (1 + job.backward)
+        cdef double per_pair = 10 + vectors * (1 if self.score is None else 3)
         with nogil:
-            run_ranges(attend_range, job, job.batch, pairs * per_pair)
+            run_ranges(attend_range, job, job.batch, pairs * per_pair * (1 + job.backward))
         return 0
 
     def run(self, queries, weights, outputs, starts, counts):
