@@ -32,6 +32,11 @@ typedef struct {
     ptrdiff_t sequence, time;
 } lf_place;
 
+/* A frame of pixels, and the odd-sized kernel that slides over it. */
+typedef struct {
+    ptrdiff_t height, width, kernel_height, kernel_width;
+} lf_grid;
+
 /* The right side of a product, as strips of one vector's width that run down its depth. */
 typedef struct {
     char *data;
@@ -146,6 +151,10 @@ typedef struct {
                    ptrdiff_t width, int add);
     void (*scatter)(lf_sequences to, lf_rows from, const lf_place *places, ptrdiff_t rows,
                     ptrdiff_t width, ptrdiff_t gates);
+    void (*unfold)(lf_rows patches, lf_rows pixels, lf_grid grid, ptrdiff_t first, ptrdiff_t count,
+                   ptrdiff_t channels);
+    void (*fold)(lf_rows patches, lf_rows pixels, lf_grid grid, ptrdiff_t first, ptrdiff_t count,
+                 ptrdiff_t channels);
 
     /* Ends with an entry without a name. */
     const lf_equation *equations;

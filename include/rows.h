@@ -7,7 +7,9 @@
 
 INLINE real *row_of(lf_rows rows, ptrdiff_t row) { return (real *)(rows.data + row * rows.stride); }
 
-INLINE real *row_at(lf_sequences sequences, lf_place place) {
+/* Without places, the rows are the first sequence's, in order. */
+INLINE real *row_at(lf_sequences sequences, const lf_place *places, ptrdiff_t row) {
+    const lf_place place = places ? places[row] : (lf_place){0, row};
     return (real *)(sequences.data + place.sequence * sequences.sequence_stride +
                     place.time * sequences.time_stride);
 }
@@ -27,7 +29,7 @@ static void copy(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int 
 static void gather(lf_rows to, lf_sequences from, const lf_place *places, ptrdiff_t rows,
                    ptrdiff_t width, int add) {
     for (ptrdiff_t r = 0; r < rows; r++) {
-        const real *source = row_at(from, places[r]);
+        const real *source = row_at(from, places, r);
         real *target = row_of(to, r);
         for (ptrdiff_t k = 0; k < width; k += LANES) {
             vec value = v_load_first(source + k, width - k);
@@ -41,7 +43,7 @@ static void scatter(lf_sequences to, lf_rows from, const lf_place *places, ptrdi
                     ptrdiff_t width, ptrdiff_t gates) {
     for (ptrdiff_t r = 0; r < rows; r++) {
         const real *source = row_of(from, r);
-        real *target = row_at(to, places[r]);
+        real *target = row_at(to, places, r);
         for (ptrdiff_t k = 0; k < width; k += LANES)
             v_store_first(target + k, v_load(source + k * gates), width - k);
     }

@@ -11,6 +11,7 @@
 #include "losses.h"
 #include "optimizers.h"
 #include "packing.h"
+#include "patches.h"
 #include "pooling.h"
 #include "product.h"
 #include "rows.h"
@@ -55,6 +56,8 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .copy = copy,
     .gather = gather,
     .scatter = scatter,
+    .unfold = unfold,
+    .fold = fold,
     .equations = equations,
     .attend = attend,
     .attend_backward = attend_backward,

@@ -20,6 +20,9 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct lf_place:
         ptrdiff_t sequence, time
 
+    ctypedef struct lf_grid:
+        ptrdiff_t height, width, kernel_height, kernel_width
+
     ctypedef struct lf_strips:
         char *data
         ptrdiff_t depth_stride, strip_stride
@@ -110,6 +113,8 @@ cdef extern from "kernels.h" nogil:
             lf_rows, lf_sequences, const lf_place *, ptrdiff_t, ptrdiff_t, int) noexcept nogil
         void (*scatter)(
             lf_sequences, lf_rows, const lf_place *, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*unfold)(lf_rows, lf_rows, lf_grid, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*fold)(lf_rows, lf_rows, lf_grid, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
 
         const lf_equation *equations
 

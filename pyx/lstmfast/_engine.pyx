@@ -1,7 +1,7 @@
 """One pass of a program over a batch: from arrays to the time loop's job, and back.
 
 Sequences are (batch, time, features) with any strides on the first two axes. A state is
-(directions, batch, units), and is updated in place.
+(directions, batch, units), and is updated in place. A frame is flattened into the last axis.
 """
 
 from libc.stdlib cimport qsort
@@ -129,6 +129,8 @@ cdef class Pass:
         job.graph, job.direction_count = graph, len(weights)
         if not 1 <= len(weights) == len(reverse) <= 2:
             raise ValueError("a pass has one or two directions")
+        if graph.pixels > 1 and len(weights) > 1:
+            raise ValueError("a pass over frames has one direction")
         if lengths is not None and lengths.shape[0] != self.batch:
             raise ValueError("a pass needs one length for each sequence")
         for number in range(job.direction_count):
@@ -163,14 +165,14 @@ cdef class Pass:
         cdef Graph *graph = &self.program.graph
         return view_of(
             array, graph.kernels.itemsize, self.batch, self.job.steps,
-            copies * graph.fields[field].units,
+            copies * graph.fields[field].units * (1 if field == graph.resets else graph.pixels),
         )
 
     cdef lf_sequences state_view(self, array, int field, int direction) except *:
         cdef Graph *graph = &self.program.graph
         cdef lf_sequences view = view_of(
             array, graph.kernels.itemsize, self.job.direction_count, self.batch,
-            graph.fields[field].units,
+            graph.fields[field].units * graph.pixels,
         )
         return lf_sequences(view.data + direction * view.sequence_stride, view.time_stride, 0)
 
@@ -194,9 +196,10 @@ cdef class Pass:
         cdef Job *job = &self.job
         cdef Py_ssize_t batch = self.batch, index, tape_bytes
         cdef int threads = thread_limit()
+        cdef Py_ssize_t groups = threads + (batch // 32 if job.graph.pixels == 1 else batch)
         self.rows = 0
         self.schedule = take_block(
-            2 * batch * sizeof(Sequence) + (batch // 32 + threads) * sizeof(Group)
+            2 * batch * sizeof(Sequence) + groups * sizeof(Group)
             + (threads + 1) * sizeof(Py_ssize_t)
         )
         cdef Sequence *by_length = <Sequence *>self.schedule.data

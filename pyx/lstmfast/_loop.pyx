@@ -4,6 +4,9 @@ A group's sequences are sorted by length, so the rows of a step are a prefix of 
 before. Fields hold the rows of a chunk of steps one after the other, with no padding in time. A
 state's field has room in front for the step before the chunk. A reverse direction starts from each
 sequence's own end, so that only the places of its rows differ.
+
+Where steps are frames, each has a row for every pixel. Groups and plans count whole frames, and a
+chunk counts rows but has one place for each frame.
 """
 
 from libc.string cimport memset
@@ -21,6 +24,8 @@ cdef enum:
     POLL_NANOSECONDS = 100_000_000
     # The sums of a block of units should still be near when their epilogue runs.
     BLOCK_BYTES = 32 << 10
+    # A convolution unfolds this many at a time: whole tiles, and few enough to stay in cache.
+    PATCHES = 96
 
 cdef struct Chunk:
     Py_ssize_t first, steps, rows
@@ -55,6 +60,7 @@ cdef struct Span:
 include "loop/layout.pxi"
 include "loop/chunks.pxi"
 include "loop/moves.pxi"
+include "loop/convolution.pxi"
 include "loop/forward.pxi"
 include "loop/backward.pxi"
 
@@ -124,7 +130,7 @@ cdef void read_tape(
         begin_group(&w, &job.groups[index], False)
         while next_chunk(&w, False):
             locate_fields(&w)
-            graph.kernels.scatter(
-                target, columns_from(w.chunk_values[field], gate * graph.vector_bytes),
-                w.chunk.places, w.chunk.rows, graph.fields[field].units, graph.fields[field].gates,
+            move_whole_rows(
+                &w, STORE, field, columns_from(w.chunk_values[field], gate * graph.vector_bytes),
+                target, Span(0, w.chunk.rows),
             )

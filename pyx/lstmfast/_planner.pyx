@@ -48,6 +48,7 @@ cdef double read_cycles(const Graph *graph, double vectors) noexcept nogil:
 cdef double estimate(const Graph *graph, Work work, Plan plan, double meeting) noexcept nogil:
     cdef double lanes = work.directions * plan.parts
     cdef double rows = ceil(work.sequences / <double>plan.parts) * work.rows / work.sequences
+    rows *= graph.pixels
     cdef double passes = max(<double>work.steps, rows / MAX_GROUP_SIZE)
     cdef double step_weights = graph.step_weights / plan.slices
     cdef double input_weights = graph.input_weights / plan.slices
@@ -77,6 +78,9 @@ cdef Plan best_division(
     cdef Plan best = Plan(max(only_parts, 1), 1, 1, 0, 0, 0), plan = best
     cdef Py_ssize_t vectors = graph.fields[graph.output].vectors
     cdef int crews
+    if work.training and graph.taps > 1:
+        # A patch's gradient comes for all units at once.
+        vectors = 1
     if work.rows:
         best.cycles = estimate(graph, work, best, meeting)
     if work.rows == 0 or (split == PLANNED and best.cycles < TEAM_CYCLES):
@@ -133,14 +137,15 @@ cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noe
 
     for index in range(graph.field_count):
         if graph.fields[index].kind in (STEP, STATE):
-            row_bytes += graph.fields[index].stride
+            row_bytes += graph.fields[index].stride * graph.pixels
     # A chunk's rows should stay in cache, yet be many enough to pay for reading the input's
     # weights, and in training for updating the weights' gradients.
     best.chunk_rows = CHUNK_BYTES // row_bytes
     if work.training or not work.by_strips or graph.input_weights * graph.vector_bytes > L1_BYTES:
-        best.chunk_rows = max(best.chunk_rows, AMORTISING_ROWS)
+        best.chunk_rows = max(best.chunk_rows, AMORTISING_ROWS // graph.pixels)
     cdef Py_ssize_t sequences = max((work.sequences + best.parts - 1) // best.parts, 1)
-    best.group_size = min(sequences, MAX_GROUP_SIZE if graph.state_count else AMORTISING_ROWS)
+    cdef Py_ssize_t group_rows = MAX_GROUP_SIZE if graph.state_count else AMORTISING_ROWS
+    best.group_size = min(sequences, max(group_rows // graph.pixels, 1))
     best.chunk_rows = min(
         max(best.chunk_rows, best.group_size), best.group_size * max(work.steps, 1), MAX_CHUNK_ROWS
     )

@@ -1,4 +1,4 @@
-from kernels cimport lf_kernels, lf_op, lf_pointwise
+from kernels cimport lf_grid, lf_kernels, lf_op, lf_pointwise
 
 cdef enum:
     MAX_FIELDS = 32
@@ -62,6 +62,9 @@ cdef struct Phase:
 cdef struct Graph:
     const lf_kernels *kernels
     Py_ssize_t vector_bytes
+    # A step has a row for each pixel, and with more than one tap every product is a convolution.
+    lf_grid grid
+    Py_ssize_t pixels, taps
     int field_count, parameter_count, phase_count, state_count
     Field fields[MAX_FIELDS]
     Parameter parameters[MAX_PARAMETERS]

@@ -4,7 +4,8 @@ from libc.math cimport INFINITY
 from libc.string cimport strcmp
 
 from kernels cimport (
-    LF_LINEAR, LF_MAX_GATES, LF_MAX_OPERANDS, LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation
+    LF_LINEAR, LF_MAX_GATES, LF_MAX_OPERANDS, LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation,
+    lf_grid,
 )
 
 from ._runtime cimport kernels_for
@@ -30,8 +31,16 @@ cdef int check_room(int count, int limit) except -1:
 cdef class Program:
     """Built in the order in which it runs. Methods that declare a field return its index."""
 
-    def __cinit__(self, dtype, str isa, Py_ssize_t input_size, Py_ssize_t tokens=0):
-        """With `tokens`, the input is one id below that count, and has no gradient."""
+    def __cinit__(self, dtype, str isa, Py_ssize_t input_size, Py_ssize_t tokens=0, grid=None):
+        """With `tokens`, the input is one id below that count, and has no gradient.
+
+        With `grid`, a frame's height and width and then a kernel's, sizes count channels.
+        """
+        height, width, tall, wide = grid or (1, 1, 1, 1)
+        if min(height, width, tall, wide) < 1 or max(height * width, tall * wide) > MAX_WIDTH:
+            raise ValueError(f"a frame and a kernel must have 1 to {MAX_WIDTH} pixels, got {grid}")
+        self.graph.grid = lf_grid(height, width, tall, wide)
+        self.graph.pixels, self.graph.taps = height * width, tall * wide
         self.tokens = tokens
         self.dtype = dtype
         self.parameters = ()
@@ -45,8 +54,9 @@ cdef class Program:
         return self.graph.input
 
     cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1:
-        if not (0 < units <= MAX_WIDTH and 0 < gates <= LF_MAX_GATES):
-            raise ValueError(f"a layer's sizes must be from 1 to {MAX_WIDTH}, got {units}")
+        cdef Py_ssize_t most = MAX_WIDTH // max(self.graph.pixels, self.graph.taps)
+        if not (0 < units <= most and 0 < gates <= LF_MAX_GATES):
+            raise ValueError(f"a layer's sizes must be from 1 to {most}, got {units}")
         cdef int index = check_room(self.graph.field_count, MAX_FIELDS)
         cdef Field *field = &self.graph.fields[index]
         field.kind, field.units, field.gates, field.kept = kind, units, gates, kept
@@ -137,7 +147,7 @@ cdef class Program:
         if self.field(start).kind == VECTOR:
             self.graph.parameters[self.field(start).link].tight = out.tail > 0
         cdef bint one_hot = self.tokens and source == self.graph.input
-        cdef Py_ssize_t depth = self.tokens if one_hot else left.units
+        cdef Py_ssize_t depth = self.tokens if one_hot else left.units * self.graph.taps
         cdef int parameter = self.add_parameter(
             name, Parameter(first_gate * out.units, out.gates, out.units, depth, True, out.tail > 0)
         )
@@ -147,9 +157,9 @@ cdef class Program:
         left.kept = True
         if phase == &self.graph.hoisted:
             phase.vectors = out.vectors
-            self.graph.input_weights += left.units * out.strips
+            self.graph.input_weights += left.units * self.graph.taps * out.strips
         else:
-            self.graph.step_weights += left.units * out.strips
+            self.graph.step_weights += left.units * self.graph.taps * out.strips
             self.graph.meetings += phase.product_count + phase.norm_count == 0
         phase.product_count += 1
 

@@ -20,7 +20,10 @@ cdef inline void multiply_backward(
     )
     p.start = p.out if adds else lf_rows(NULL, 0)
     p.descending, p.start_last = descending, False
-    w.job.multiply(w.graph.kernels, &p)
+    if w.graph.taps > 1:
+        convolve_backward(w, product, p)
+    else:
+        w.job.multiply(w.graph.kernels, &p)
 
 
 cdef inline void apply_backward(
@@ -155,6 +158,8 @@ cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcep
         p.start = p.out if w.totals_started else lf_rows(NULL, 0)
         if product.one_hot:
             graph.kernels.add_to_hot_rows(&p)
+        elif graph.taps > 1:
+            add_kernel_gradient(w, product, p)
         else:
             w.job.multiply(graph.kernels, &p)
         if graph.fields[product.start].kind == VECTOR:

@@ -15,7 +15,7 @@ cdef void begin_group(Worker *w, const Group *group, bint at_end) noexcept nogil
     w.group = group
     w.chunk.steps = w.chunk.rows = 0
     w.chunk.first = group.sequences[0].length if at_end else 0
-    w.chunk.rows_before = group.rows if at_end else 0
+    w.chunk.rows_before = group.rows * w.graph.pixels if at_end else 0
 
 
 cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
@@ -23,7 +23,7 @@ cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
     cdef Chunk *chunk = &w.chunk
     cdef const Group *group = w.group
     cdef Py_ssize_t capacity = w.job.plan.chunk_rows, end = group.sequences[0].length
-    cdef Py_ssize_t active = group.live, rows = 0, step, row
+    cdef Py_ssize_t active = group.live, rows = 0, step, row, pixels = w.graph.pixels
     if backward:
         end = chunk.first
         while chunk.first:
@@ -32,12 +32,13 @@ cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
                 break
             rows += active
             chunk.first -= 1
-        chunk.rows_before -= rows
+        chunk.rows_before -= rows * pixels
     else:
         chunk.first += chunk.steps
         chunk.rows_before += chunk.rows
 
-    active = chunk.entering = active_at(group, chunk.first - 1, active)
+    active = active_at(group, chunk.first - 1, active)
+    chunk.entering = active * pixels
     rows = 0
     step = chunk.first
     while step < end:
@@ -49,10 +50,10 @@ cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
                 group.sequences[row].index,
                 group.sequences[row].length - 1 - step if w.direction.reverse else step,
             )
-        chunk.active[step - chunk.first] = active
+        chunk.active[step - chunk.first] = active * pixels
         rows += active
         step += 1
-    chunk.steps, chunk.rows = step - chunk.first, rows
+    chunk.steps, chunk.rows = step - chunk.first, rows * pixels
     chunk.active[chunk.steps] = 0
     return rows > 0
 

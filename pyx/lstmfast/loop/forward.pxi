@@ -17,6 +17,8 @@ cdef inline void multiply_forward(
     p.descending, p.start_last = descending, False
     if product.one_hot:
         w.graph.kernels.look_up(&p)
+    elif w.graph.taps > 1:
+        convolve(w, product, p)
     else:
         w.job.multiply(w.graph.kernels, &p)
     if product.loosens and vectors.last == target.vectors:
@@ -35,7 +37,8 @@ cdef inline void run_phase(
         return
     if w.job.by_strips and phase.product_count and phase.epilogue_count and not phase.norm_count:
         gates = w.graph.fields[phase.products[0].target].gates
-        if rows * size * gates * w.graph.vector_bytes > BLOCK_BYTES:
+        # A convolution would unfold its patches again for each block.
+        if rows * size * gates * w.graph.vector_bytes > BLOCK_BYTES and w.graph.taps == 1:
             # Whole tiles' worth of strips.
             size = max(BLOCK_BYTES // (rows * 4 * w.graph.vector_bytes), 1)
             size = size if gates == 4 else (size + 3) & ~3
@@ -63,7 +66,7 @@ cdef void load_chunk(Worker *w) noexcept nogil:
     if w.chunk.first == 0 and graph.dropout_mask:
         move_own_units(
             w, LOAD, graph.dropout_mask, w.chunk_values[graph.dropout_mask], direction.dropout_mask,
-            w.group.live,
+            w.group.live * graph.pixels,
         )
     if w.chunk.first == 0 or direction.tape == NULL:
         move_entering_states(w, LOAD, w.chunk_values)

@@ -21,7 +21,9 @@ cdef Py_ssize_t lay_out_tape(const Graph *graph, const Group *group, Py_ssize_t 
     for index in range(graph.field_count):
         field = &graph.fields[index]
         if field.kept and field.kind != PREVIOUS:
-            at[index] = reserve_rows(&end, field, field.stride, group.rows, group.live)
+            at[index] = reserve_rows(
+                &end, field, field.stride * graph.pixels, group.rows, group.live
+            )
     return end
 
 
@@ -29,10 +31,15 @@ cdef inline Py_ssize_t totals_stride(const Graph *graph, const Parameter *part) 
     return (((part.units - 1) // graph.kernels.lanes + 1) * part.gates | 1) * graph.vector_bytes
 
 
+cdef inline Py_ssize_t patch_stride(const Graph *graph, Py_ssize_t depth) noexcept nogil:
+    return ((depth - 1) // graph.kernels.lanes + 2 | 1) * graph.vector_bytes
+
+
 cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
     """Place each lane's working fields, and return the size of all lanes' scratch."""
     cdef const Graph *graph = job.graph
-    cdef Py_ssize_t end = 0, rows = job.plan.chunk_rows, sequences = job.plan.group_size
+    cdef Py_ssize_t end = 0, rows = job.plan.chunk_rows * graph.pixels
+    cdef Py_ssize_t sequences = job.plan.group_size * graph.pixels
     cdef bint has_tape = job.directions[0].tape != NULL
     cdef const Field *field
     cdef const Parameter *parameter
@@ -53,6 +60,12 @@ cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
     for index in range(graph.parameter_count if job.backward else 0):
         parameter = &graph.parameters[index]
         job.total_offsets[index] = reserve(&end, parameter.depth * totals_stride(graph, parameter))
+    job.patches_bytes = 0
+    for index in range(graph.parameter_count if graph.taps > 1 else 0):
+        job.patches_bytes = max(
+            job.patches_bytes, PATCHES * patch_stride(graph, graph.parameters[index].depth)
+        )
+    job.patches_offset = reserve(&end, job.plan.slices * job.patches_bytes)
     # Neighbouring lines are fetched in pairs, so lanes keep one apart.
     job.lane_bytes = end + CACHE_LINE
     return job.lane_bytes * job.direction_count * job.plan.parts

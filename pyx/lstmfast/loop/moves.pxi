@@ -4,6 +4,37 @@ cdef enum Move:
     LOAD, ADD, STORE
 
 
+cdef inline void move_rows(
+    Worker *w, Move how, int field, lf_rows rows, lf_sequences array, const lf_place *places,
+    Py_ssize_t count, Py_ssize_t width,
+) noexcept nogil:
+    if how == STORE:
+        w.graph.kernels.scatter(array, rows, places, count, width, w.graph.fields[field].gates)
+    else:
+        w.graph.kernels.gather(rows, array, places, count, width, how == ADD)
+
+
+cdef void move_pixels(
+    Worker *w, Move how, int field, lf_rows rows, lf_sequences array, Span wanted, Py_ssize_t width
+) noexcept nogil:
+    """Each frame moves as a sequence of pixels, which share one flag for resets."""
+    cdef Py_ssize_t pixels = w.graph.pixels, pixel, count
+    cdef lf_sequences frame = lf_sequences(NULL, 0, 0)
+    cdef lf_place place
+    if field != w.graph.resets:
+        frame.time_stride = w.graph.fields[field].units * w.graph.kernels.itemsize
+    while wanted.first < wanted.last:
+        place, pixel = w.chunk.places[wanted.first // pixels], wanted.first % pixels
+        count = min(pixels - pixel, wanted.last - wanted.first)
+        frame.data = (
+            array.data + place.sequence * array.sequence_stride + place.time * array.time_stride
+            + pixel * frame.time_stride
+        )
+        move_rows(w, how, field, rows, frame, NULL, count, width)
+        rows = rows_from(rows, count)
+        wanted.first += count
+
+
 cdef void move(
     Worker *w, Move how, int field, lf_rows rows, lf_sequences array, Span places, Span vectors
 ) noexcept nogil:
@@ -16,10 +47,10 @@ cdef void move(
         return
     array.data += offset
     rows.data += offset
-    if how == STORE:
-        w.graph.kernels.scatter(array, rows, &w.chunk.places[places.first], count, width, 1)
+    if w.graph.pixels == 1:
+        move_rows(w, how, field, rows, array, &w.chunk.places[places.first], count, width)
     else:
-        w.graph.kernels.gather(rows, array, &w.chunk.places[places.first], count, width, how == ADD)
+        move_pixels(w, how, field, rows, array, places, width)
 
 
 cdef void move_own_units(
@@ -73,5 +104,6 @@ cdef void zero_padding(Worker *w, lf_sequences array, int field) noexcept nogil:
                     + sequence.length * array.time_stride,
                     array.time_stride,
                 ),
-                lf_rows(NULL, 0), w.job.steps - sequence.length, w.graph.fields[field].units, False,
+                lf_rows(NULL, 0), w.job.steps - sequence.length,
+                w.graph.fields[field].units * w.graph.pixels, False,
             )
