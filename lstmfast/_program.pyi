@@ -9,7 +9,12 @@ class Program:
     input: int
     tokens: int
     def __init__(
-        self, dtype: np.dtype[Any], isa: str, input_size: int, tokens: int = 0
+        self,
+        dtype: np.dtype[Any],
+        isa: str,
+        input_size: int,
+        tokens: int = 0,
+        grid: tuple[int, int, int, int] | None = None,
     ) -> None: ...
     def sums(self, units: int, gates: int = 1, kept: bool = False) -> int: ...
     def value(self, units: int, kept: bool = False) -> int: ...

@@ -1,6 +1,7 @@
 """Layers: they check arguments and hold weights, and run as chains of compiled stages."""
 
 from .base import Layer
+from .convolutional import Conv2D, ConvLSTM
 from .crf import CRF
 from .dropout import Dropout
 from .embedding import Embedding
@@ -12,6 +13,7 @@ from .rearranging import Flip, Merge
 from .recurrent import GRU, LSTM, RNN
 from .seq2seq import Seq2Seq
 from .sequential import Sequential
+from .spatial import Flatten, SpatialPool
 from .stream import Stream, step_many
 from .word_dropout import WordDropoutEmbedding
 
@@ -22,9 +24,12 @@ __all__ = [
     "RNN",
     "Activation",
     "AttentionPool",
+    "Conv2D",
+    "ConvLSTM",
     "Dense",
     "Dropout",
     "Embedding",
+    "Flatten",
     "Flip",
     "JoinedPool",
     "LastPool",
@@ -36,6 +41,7 @@ __all__ = [
     "Seq2Seq",
     "Sequential",
     "Softmax",
+    "SpatialPool",
     "Stream",
     "WordDropoutEmbedding",
     "step_many",

@@ -11,9 +11,10 @@ from .. import _runtime
 from .._stream import Steppers, weights_changed
 from ..checks import Array, as_floats, as_generator, check_count, check_shape
 from . import chain
+from .frames import Frame, flattened, framed
 from .inputs import read_batch
 from .stage import Arrays, Stage, StageState
-from .stream import Stream
+from .stream import FrameStream, Stream
 from .weights import Weights, swap_lock
 
 # None; h; (h, c); or a list of those, one for each layer of a Sequential.
@@ -43,6 +44,9 @@ class Layer:
     # None where any width will do, and where the output is as wide as the input.
     input_size: int | None = None
     output_size: int | None = None
+    # (height, width, channels) where a step is a frame, and the size above is its product.
+    input_shape: Frame = None
+    output_shape: Frame = None
     batch_first = True
     takes_tokens = False
     # Whether a call also needs the targets, as a decoder's inputs.
@@ -70,7 +74,8 @@ class Layer:
         x, batch, layout = read_batch(self, x, lengths, resets)
         state, states = self._own_state("state", state, len(x), layout.is_single)
         y = chain.infer(self._links(), x, states, batch)
-        return layout.to_caller(y.copy() if y is x else y, self.pools), state
+        y = layout.to_caller(y.copy() if y is x else y, self.pools)
+        return framed(y, self.output_shape), state
 
     def forward(
         self,
@@ -101,14 +106,16 @@ class Layer:
         if any(stage.is_random for _, stage in links):
             batch.key = int(as_generator("rng", rng).integers(2**63))
         y, chain_backward = chain.train(links, x, states, batch, checkpoint)
-        y = layout.to_caller(y.copy() if y is x else y, self.pools)
+        y = framed(layout.to_caller(y.copy() if y is x else y, self.pools), self.output_shape)
         shape, dtype = y.shape, y.dtype
 
         def backward(
             dy: Any, dstate: State = None, input_grad: bool = True, *, frozen: Collection[str] = ()
         ) -> tuple[Array | None, State, Arrays]:
             dy = np.zeros(shape, dtype) if dy is None else as_floats("dy", dy, dtype)
-            dy = layout.to_stages(check_shape("dy", dy, shape), self.pools)
+            dy = layout.to_stages(
+                flattened(check_shape("dy", dy, shape), self.output_shape), self.pools
+            )
             dstate, dstates = self._own_state("dstate", dstate, size, layout.is_single)
             skipped = chain.frozen_positions(links, prefixes, frozen)
             found: list[Arrays] = [{} for _ in links]
@@ -116,13 +123,14 @@ class Layer:
             grads = chain.named_gradients(links, prefixes, found, frozen)
             if dx is None or not input_grad:
                 return None, dstate, grads
-            return layout.to_caller(dx.copy() if dx is dy else dx), dstate, grads
+            dx = layout.to_caller(dx.copy() if dx is dy else dx)
+            return framed(dx, self.input_shape), dstate, grads
 
         return y, state, backward
 
     def stream(self, state: State = None) -> Stream:
         """A state for one client, to be advanced step by step. The model must be causal."""
-        return Stream(self, state)
+        return (FrameStream if self.input_shape else Stream)(self, state)
 
     def parameters(self) -> Arrays:
         """The weights by name. They are read-only, and a later update leaves them as they are."""

@@ -14,6 +14,7 @@ from .._program import Program
 from .._weights import Backend, PackedWeights
 from ..checks import Array
 from .cells import Cell, Traced, compile_cell
+from .frames import as_kernel, as_matrix
 from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState, StepPlan
 
 FLOWS = {(False,): Flow.FORWARD, (True,): Flow.REVERSE, (False, True): Flow.BOTH}
@@ -41,7 +42,8 @@ class CellStage(Stage):
         recurrent_dropout: float,
         pools: bool,
     ) -> None:
-        self.dtype, self.input_size, self.units = dtype, input_size, cell.state_sizes[0]
+        self.dtype, self.pixels = dtype, cell.grid.pixels if cell.grid else 1
+        self.input_size, self.units = input_size * self.pixels, cell.state_sizes[0] * self.pixels
         self.pools, self.recurrent_dropout = pools, recurrent_dropout
         self.is_random = recurrent_dropout > 0
         self.compile = functools.partial(compile_cell, cell, input_size, dtype, isa)
@@ -63,7 +65,9 @@ class CellStage(Stage):
         return self.packed
 
     def _pack(self, suffix: str) -> PackedWeights:
-        own = {n: self.arrays[n + suffix] for n in self.names if n + suffix in self.arrays}
+        own = {
+            n: as_matrix(self.arrays[n + suffix]) for n in self.names if n + suffix in self.arrays
+        }
         return PackedWeights(self.plain[0], own, self.backend)
 
     def directions(self) -> list[Stage]:
@@ -124,7 +128,7 @@ class CellStage(Stage):
             dx = batch.empty(outline, self.input_size, self.dtype) if input_grad else None
             found = done.backward(None if self.pools else dy, dstate, dx, weight_grad)
             return dx, {
-                name + way.suffix: gradient
+                name + way.suffix: as_kernel(gradient, self.cell.grid)
                 for way, gradients in zip(self.ways, found, strict=True)
                 for name, gradient in gradients.items()
             }
@@ -134,7 +138,7 @@ class CellStage(Stage):
     def _read(self, done: Pass, traced: Traced, x: Array) -> Arrays:
         arrays = {}
         for name, (field, gate, width) in traced.items():
-            arrays[name] = np.zeros((len(self.ways), *x.shape[:2], width), self.dtype)
+            arrays[name] = np.zeros((len(self.ways), *x.shape[:2], width * self.pixels), self.dtype)
             for direction, target in enumerate(arrays[name]):
                 done.read(direction, field, gate, target)
         return arrays

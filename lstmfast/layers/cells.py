@@ -11,6 +11,7 @@ import numpy as np
 
 from .._program import Program
 from .activations import Curve
+from .frames import Grid
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 # For each name in a trace: the field, the gate within it, and its width.
@@ -33,6 +34,8 @@ class Wiring(NamedTuple):
 class Cell:
     hidden_size: int
     bias: bool
+    # With a grid, sizes count channels and each matrix is a kernel.
+    grid: Grid | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def gates(self) -> str:
@@ -52,6 +55,11 @@ class Cell:
         rows = len(self.gates) * self.hidden_size
         shapes: Shapes = {"weight_ih": (rows, input_size), "weight_hh": (rows, self.state_sizes[0])}
         return shapes | ({"bias": (rows,)} if self.bias else {})
+
+    def parameter_shapes(self, input_size: int) -> Shapes:
+        """`shapes`, with a kernel's height and width after those of each matrix."""
+        kernel = self.grid.kernel if self.grid else ()
+        return {k: s + kernel if len(s) == 2 else s for k, s in self.shapes(input_size).items()}
 
     def wire_input(self, p: Program) -> list[int]:
         """Declare the products of the input, and return the fields that they fill."""
@@ -243,7 +251,7 @@ def compile_cell(
     tokens: int = 0,
 ) -> tuple[Program, Traced]:
     """The variants with resets and recurrent dropout take the same packed weights."""
-    p = Program(dtype, isa, input_size, tokens)
+    p = Program(dtype, isa, input_size, tokens, cell.grid)
     inputs = cell.wire_input(p)
     sizes = cell.state_sizes
     before, after = map(list, zip(*map(p.state, sizes), strict=True))

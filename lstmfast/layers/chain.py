@@ -31,7 +31,8 @@ def infer(links: Sequence[Link], x: Array, states: States, batch: Batch) -> Arra
     if len(links) == 1 or x.shape[1] <= MIN_WINDOW_STEPS:
         return _infer_whole(links, x, states, batch)
     widest = max(x.shape[-1] if x.ndim == 3 else 1, *(stage.width for _, stage in links))
-    rows = max(WINDOW_ELEMENTS // widest, MIN_WINDOW_ROWS)
+    pixels = max(stage.pixels for _, stage in links)
+    rows = max(WINDOW_ELEMENTS // widest, MIN_WINDOW_ROWS // pixels)
     size = max(rows // max(len(x), 1), MIN_WINDOW_STEPS)
     if x.shape[1] <= size:
         return _infer_whole(links, x, states, batch)

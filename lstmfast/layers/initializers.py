@@ -22,17 +22,19 @@ def initial_weights(
     rng: np.random.Generator,
 ) -> Arrays:
     units, arrays = cell.hidden_size, {}
-    for name, shape in cell.shapes(input_size).items():
+    for name, shape in cell.parameter_shapes(input_size).items():
+        taps = math.prod(shape[2:])
         if name.startswith("gain"):
             arrays[name] = np.ones(shape)
         elif name.startswith("bias"):
             arrays[name] = np.zeros(shape)
         elif name == "weight_hh" and init == "orthogonal":
-            arrays[name] = np.vstack([_orthogonal(units, shape[1], rng) for _ in cell.gates])
+            blocks = [_orthogonal(units, shape[1] * taps, rng) for _ in cell.gates]
+            arrays[name] = np.vstack(blocks).reshape(shape)
         elif name.startswith("weight") and init in ("glorot", "orthogonal"):
-            arrays[name] = rng.uniform(-1, 1, shape) * math.sqrt(6 / sum(shape))
+            arrays[name] = rng.uniform(-1, 1, shape) * math.sqrt(6 / sum(shape[:2]) / taps)
         else:
-            arrays[name] = rng.uniform(-1, 1, shape) / math.sqrt(units)
+            arrays[name] = rng.uniform(-1, 1, shape) / math.sqrt(units * taps)
     if cell.bias:
         biases = dict(zip(cell.gates, arrays["bias"].reshape(-1, units), strict=True))
         keep: Array | float = forget_bias

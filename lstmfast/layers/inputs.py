@@ -18,6 +18,7 @@ from ..checks import (
     is_ragged,
     pad,
 )
+from .frames import flattened
 from .stage import Batch
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def read_batch(
         x, lengths = pad("x", x)
         x = x.swapaxes(0, 1) if time_major else x
         resets = _pad_resets(resets, lengths, time_major)
-    elif time_major and _lists_arrays(x, 1 if model.takes_tokens else 2):
+    elif time_major and _lists_arrays(x, 1 + len(step_axes(model))):
         # Sequences that happen to be equally long are still sequences, not time steps.
         x = as_numbers("x", x).swapaxes(0, 1)
         resets = as_numbers("resets", resets).T if _lists_arrays(resets, 1) else resets
@@ -74,10 +75,10 @@ def read_batch(
         layout = Layout(x.shape, time_major)
     else:
         x = as_floats("x", x, model.dtype)
-        layout = Layout(x.shape[:-1], time_major)
+        layout = Layout(x.shape[: -3 if model.input_shape else -1], time_major)
     _check_axes(model, x, layout, needs_time=model.uses_time or lengths is not None)
 
-    x = layout.to_stages(x)
+    x = layout.to_stages(flattened(x, model.input_shape))
     batch = Batch(None, time_major)
     if lengths is not None:
         batch.lengths = as_lengths(lengths, len(x), x.shape[1])
@@ -88,6 +89,11 @@ def read_batch(
     return x, batch, layout
 
 
+def step_axes(model: Layer) -> tuple[int | str, ...]:
+    """The shape of one step of the input, with a name where any width will do."""
+    return () if model.takes_tokens else model.input_shape or (model.input_size or "features",)
+
+
 def _lists_arrays(value: Any, ndim: int) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else None
     return getattr(first, "ndim", None) == ndim
@@ -95,10 +101,13 @@ def _lists_arrays(value: Any, ndim: int) -> bool:
 
 def _check_axes(model: Layer, x: Array, layout: Layout, needs_time: bool) -> None:
     has_axes = len(layout.leading) in (1, 2) if needs_time else model.takes_tokens or x.ndim > 0
-    if has_axes and (model.takes_tokens or x.shape[-1] == (model.input_size or x.shape[-1] or 1)):
+    if model.input_shape:
+        if has_axes and x.shape[-3:] == model.input_shape:
+            return
+    elif has_axes and (model.takes_tokens or x.shape[-1] == (model.input_size or x.shape[-1] or 1)):
         return
     axes = "time, batch" if layout.time_major else "batch, time"
-    features = "" if model.takes_tokens else f", {model.input_size or 'features'}"
+    features = "".join(f", {size}" for size in step_axes(model))
     expected = (
         f"({axes}{features}) or (time{features or ','})" if needs_time else f"(...{features})"
     )

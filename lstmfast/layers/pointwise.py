@@ -17,6 +17,7 @@ from ..checks import Array, as_generator, check_choice, check_count, check_dtype
 from ..config import BACKENDS, load_backend
 from .activations import ActivationSpec, check_activation
 from .base import Layer, Seed, Shapes
+from .frames import Grid, as_kernel, as_matrix
 from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
 
 Settings: TypeAlias = tuple[tuple[str, Any], ...]
@@ -24,9 +25,9 @@ Settings: TypeAlias = tuple[tuple[str, Any], ...]
 
 @functools.lru_cache(maxsize=256)
 def _compile_dense(
-    inputs: int, outputs: int, bias: bool, dtype: np.dtype[Any], isa: str
+    inputs: int, outputs: int, bias: bool, dtype: np.dtype[Any], isa: str, grid: Grid | None
 ) -> Program:
-    p = Program(dtype, isa, inputs)
+    p = Program(dtype, isa, inputs, 0, grid)
     y = p.sums(outputs)
     p.product(p.input, "weight", y, p.vector("bias", outputs) if bias else 0)
     return p.finish(y)
@@ -44,6 +45,8 @@ def _compile_equation(
 
 
 class StatelessStage(Stage):
+    grid: Grid | None = None
+
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
         raise NotImplementedError
 
@@ -91,15 +94,20 @@ class StatelessStage(Stage):
             dy: Array, dstate: StageState, input_grad: bool, weight_grad: bool
         ) -> tuple[Array | None, Arrays]:
             dx = batch.empty(dy, input_size, dtype) if input_grad else None
-            return dx, done.backward(rows(dy), (), None if dx is None else rows(dx), weight_grad)[0]
+            found = done.backward(rows(dy), (), None if dx is None else rows(dx), weight_grad)[0]
+            return dx, {name: as_kernel(gradient, self.grid) for name, gradient in found.items()}
 
         return y, backward
 
 
 class DenseStage(StatelessStage):
-    def __init__(self, arrays: Arrays, isa: str, backend: Backend) -> None:
-        self.width, inputs = arrays["weight"].shape
-        program = _compile_dense(inputs, self.width, "bias" in arrays, arrays["weight"].dtype, isa)
+    def __init__(
+        self, arrays: Arrays, isa: str, backend: Backend, grid: Grid | None = None
+    ) -> None:
+        weight, self.grid, self.pixels = arrays["weight"], grid, grid.pixels if grid else 1
+        outputs, inputs = weight.shape[:2]
+        program = _compile_dense(inputs, outputs, "bias" in arrays, weight.dtype, isa, grid)
+        self.width, arrays = outputs * self.pixels, arrays | {"weight": as_matrix(weight)}
         self.weights, self.parameter_names = PackedWeights(program, arrays, backend), tuple(arrays)
 
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
@@ -126,6 +134,8 @@ class Dense(Layer):
     dtype: np.dtype[Any]
     input_size: int
     output_size: int
+    # Where this is a convolution.
+    _grid: Grid | None = None
 
     def __init__(
         self,
@@ -149,18 +159,19 @@ class Dense(Layer):
             dtype=self.dtype.name,
             backend=self.backend,
         )
-        shapes: Shapes = {"weight": (self.output_size, self.input_size)}
+        kernel = self._grid.kernel if self._grid else ()
+        shapes: Shapes = {"weight": (self.output_size, self.input_size, *kernel)}
         if bias:
             shapes["bias"] = (self.output_size,)
 
         def initial() -> Arrays:
-            rng, bound = as_generator("seed", seed), 1 / math.sqrt(input_size)
+            rng, bound = as_generator("seed", seed), 1 / math.sqrt(math.prod(shapes["weight"][1:]))
             return {name: rng.uniform(-bound, bound, shape) for name, shape in shapes.items()}
 
         self._start(shapes, parameters, initial)
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [DenseStage(arrays, self._isa, load_backend(self.backend, self._isa))]
+        return [DenseStage(arrays, self._isa, load_backend(self.backend, self._isa), self._grid)]
 
 
 class Activation(Layer):

@@ -26,6 +26,7 @@ from .base import Layer, Seed, State
 from .cell_stage import CellStage, Direction
 from .cells import Cell, GruCell, LstmCell, RnnCell
 from .dropout import DropoutStage
+from .frames import framed
 from .initializers import INITS, initial_weights
 from .inputs import read_batch
 from .stage import Arrays, Stage, StageState
@@ -142,7 +143,10 @@ class Recurrent(Layer):
         for level in batch.traces:
             self._complete_trace(level, batch.lengths)
         return {
-            name: np.stack([layout.to_caller(way) for level in batch.traces for way in level[name]])
+            name: framed(
+                np.stack([layout.to_caller(way) for level in batch.traces for way in level[name]]),
+                self.output_shape,
+            )
             for name in batch.traces[0]
         }
 
@@ -156,8 +160,9 @@ class Recurrent(Layer):
     def _start_cell(
         self, cell: Cell, seed: Seed, parameters: Mapping[str, Any] | None, forget_bias: float = 0.0
     ) -> None:
-        self._cell, self._state_sizes = cell, cell.state_sizes
-        self.output_size = (1 + self.bidirectional) * cell.state_sizes[0]
+        self._cell, self._pixels = cell, cell.grid.pixels if cell.grid else 1
+        self._state_sizes = tuple(size * self._pixels for size in cell.state_sizes)
+        self.output_size = (1 + self.bidirectional) * self._state_sizes[0]
         ways = [(size, way.suffix) for size, directions in self._levels() for way in directions]
         init, steps = self._config["init"], self._config["chrono_steps"]
 
@@ -174,19 +179,19 @@ class Recurrent(Layer):
         shapes = {
             name + suffix: shape
             for size, suffix in ways
-            for name, shape in cell.shapes(size).items()
+            for name, shape in cell.parameter_shapes(size).items()
         }
         self._start(shapes, parameters, initial)
 
     def _levels(self) -> Iterator[tuple[int, list[Direction]]]:
-        """Each level's input size and directions."""
+        """Each level's input size, for one pixel, and directions."""
         for level in range(self.num_layers):
             directions = [
                 Direction(f"_l{level}", self.reverse),
                 Direction(f"_l{level}_reverse", True),
             ]
             yield (
-                self.output_size if level else self.input_size,
+                (self.output_size if level else self.input_size) // self._pixels,
                 directions[: 1 + self.bidirectional],
             )
 
@@ -217,6 +222,8 @@ class Recurrent(Layer):
         ways, sizes = 1 + self.bidirectional, self._state_sizes
         parts = tuple([np.zeros((self.num_layers * ways, size, n), self.dtype) for n in sizes])
         public = tuple([part[:, 0] for part in parts]) if single else parts
+        if self.output_shape:
+            public = tuple([framed(part, self.output_shape) for part in public])
         if state is not None:
             if len(sizes) == 2 and not (isinstance(state, tuple | list) and len(state) == 2):
                 came = type(state).__name__ + (

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .base import Layer, State
+from .frames import Frame
 from .masking import Masking
 from .pointwise import Dense, Softmax
 from .pooling import LastPool
@@ -64,7 +65,14 @@ class Sequential(Layer):
             if leaf.uses_time and self.pools:
                 raise ValueError(f"{name} needs a time axis, which an earlier layer has removed")
             if self.output_size is None:
-                self.input_size = leaf.input_size
+                self.input_size, self.input_shape = leaf.input_size, leaf.input_shape
+            elif leaf.input_shape != self.output_shape and leaf.input_size is not None:
+                takes, gets = (
+                    _step(leaf.input_shape, leaf.input_size),
+                    _step(self.output_shape, self.output_size),
+                )
+                hint = "" if leaf.input_shape else "; put a Flatten or a SpatialPool before it"
+                raise ValueError(f"{name} takes {takes}, but gets {gets}{hint}")
             elif leaf.input_size not in (None, self.output_size):
                 raise ValueError(
                     f"{name} takes {leaf.input_size} features, but gets {self.output_size}"
@@ -73,7 +81,13 @@ class Sequential(Layer):
                 raise ValueError(f"{name} is already in the model, and weights cannot be shared")
             if leaf._weights.arrays:
                 with_weights.add(id(leaf))
-            self.output_size = leaf.output_size or self.output_size
+            if isinstance(leaf, Softmax) and (
+                self.output_shape
+                or (self.output_size is None and any(later.input_shape for _, later in leaves))
+            ):
+                raise ValueError(f"{name} gets frames; losses.softmax takes it over their channels")
+            if leaf.output_size:
+                self.output_size, self.output_shape = leaf.output_size, leaf.output_shape
             self.pools |= leaf.pools
 
     def config(self) -> dict[str, Any]:
@@ -112,6 +126,10 @@ class Sequential(Layer):
             public.append(own)
             states += own_states
         return public, states
+
+
+def _step(frame: Frame, size: int) -> str:
+    return f"frames of shape {frame}" if frame else f"{size} features"
 
 
 def _shared(name: str, values: list[tuple[str, Any]]) -> Any:

@@ -112,6 +112,8 @@ class Stage:
     sets_mask = False
     # The output's width, or 0 for that of the input.
     width = 0
+    # The rows that the engine makes of one step.
+    pixels = 1
     parameter_names: tuple[str, ...] = ()
 
     def run(

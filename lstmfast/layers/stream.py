@@ -10,6 +10,7 @@ import numpy as np
 from .._stream import Stepper, StreamCore, step_together
 from ..checks import Array, as_floats, as_integers
 from . import chain
+from .frames import Frame, flattened, framed
 from .stage import Batch, StageState, StepPlan
 from .weights import swap_lock
 
@@ -83,24 +84,26 @@ class Stream(StreamCore):
 
     def copy(self) -> Stream:
         """A stream that goes on from the same state, on the same model."""
-        return Stream(self.model, self.state)
+        return type(self)(self.model, self.state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self.model, self.state)
+        return type(self), (self.model, self.state)
 
     def _flatten(self, state: State) -> Array:
         parts = self.model._own_state("state", state, 1, True)[1]
         rows = [part[0, 0] for own in parts for part in own]
         return np.concatenate(rows) if rows else np.empty(0, self.model.dtype)
 
-    def _clean(self, name: str, value: Any, axes: tuple[int | str, ...]) -> Array:
+    def _clean(
+        self, name: str, value: Any, axes: tuple[int | str, ...], frame: Frame = None
+    ) -> Array:
         """`axes` are those before the features; a name stands for any length."""
         if self.model.takes_tokens:
             array = as_integers(name, value)
         else:
             array, axes = (
                 as_floats(name, value, self.model.dtype),
-                (*axes, self.model.input_size or 0),
+                (*axes, *(frame or [self.model.input_size or 0])),
             )
         if array.ndim != len(axes) or any(
             isinstance(wanted, int) and wanted != found
@@ -108,7 +111,7 @@ class Stream(StreamCore):
         ):
             expected = str(axes).replace("'", "")
             raise ValueError(f"{name} must have shape {expected}, got {array.shape}")
-        return array
+        return flattened(array, frame)
 
     def _clean_step(self, x: Any, streams: int | None) -> Any:
         clean = self._clean("x", x, ()) if streams is None else self._clean("X", x, (streams,))
@@ -117,8 +120,8 @@ class Stream(StreamCore):
             chain.infer(self._current().links[:1], clean.reshape(-1, 1), [()], Batch())
         return np.array(clean, order="C")[()]
 
-    def _check_out(self, out: Any) -> None:
-        shape, dtype = (self.model.output_size,), self.model.dtype
+    def _check_out(self, out: Any, frame: Frame = None) -> None:
+        shape, dtype = frame or (self.model.output_size,), self.model.dtype
         if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
         if (out.shape, out.dtype, out.flags.writeable) != (shape, dtype, True):
@@ -164,6 +167,28 @@ class Stream(StreamCore):
         return Stepper(plan.table, plan.x[:, 0], state, plan.y[:, 0], plan.passes)
 
 
+class FrameStream(Stream):
+    """The stream of a model whose steps are (height, width, channels) frames."""
+
+    __slots__ = ()
+
+    def step(self, x: Any, out: Array | None = None) -> Array:
+        """Advance by one frame, and return the result, which is written to `out` if given."""
+        if out is not None:
+            self._check_out(out, self.model.output_shape)
+        y = super().step(self._clean("x", x, (), self.model.input_shape))
+        y = framed(y, self.model.output_shape)
+        if out is None:
+            return y
+        out[...] = y
+        return out
+
+    def run(self, chunk: Any) -> Array:
+        """Advance by (time, height, width, channels) frames, and return each step's result."""
+        y = super().run(self._clean("chunk", chunk, ("time",), self.model.input_shape))
+        return framed(y, self.model.output_shape)
+
+
 def step_many(streams: Iterable[Stream], X: Any) -> Array:
     """Advance streams of one model by a step each, in one batched call.
 
@@ -176,7 +201,10 @@ def step_many(streams: Iterable[Stream], X: Any) -> Array:
     (2, 8)
     """
     if streams := tuple(streams):
-        return step_together(streams, X)
+        if type(first := streams[0]) is not FrameStream:
+            return step_together(streams, X)
+        X = first._clean("X", X, (len(streams),), first.model.input_shape)
+        return framed(step_together(streams, X), first.model.output_shape)
     if len(X):
         raise ValueError(f"X must have a row for each of the 0 streams, got {len(X)}")
     return np.empty((0, 0), np.float32)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..checks import Array, as_lengths, as_numbers, is_ragged
 from ..layers import Layer
+from ..layers.inputs import step_axes
 from ..losses import target_weights
 
 # Which samples.
@@ -199,12 +200,13 @@ class Samples:
         return (*shape[1::-1], *shape[2:]) if per_step and self.time_major else shape
 
     def _check_inputs(self, model: Layer, has_time: bool) -> None:
-        shape, width = self.x.shape, None if model.takes_tokens else model.input_size
+        shape, step = self.x.shape, step_axes(model)
         # The layers would take a batch that lacks an axis for one sequence.
-        if len(shape) >= 1 + has_time + (not model.takes_tokens) and width in (None, shape[-1]):
+        leading = len(shape) - len(step)
+        if leading >= 1 + has_time and step in (("features",), shape[leading:]):
             return
         axes = ("time, samples" if self.time_major else "samples, time") if has_time else "samples"
-        features = "" if model.takes_tokens else f", {width or 'features'}"
+        features = "".join(f", {size}" for size in step)
         raise ValueError(
             f"{self.prefix}x must have shape ({axes}{features}), "
             f"got {self._as_given(shape, has_time)}"

@@ -1,0 +1,78 @@
+"""Steps that are (height, width, channels) frames. Stages see each one flattened into a row."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._program import MAX_WIDTH
+from ..checks import Array, check_count
+
+# None stands for steps that are plain vectors.
+Frame: TypeAlias = tuple[int, ...] | None
+
+
+class Grid(NamedTuple):
+    """A frame's size, and that of the kernel that slides over it."""
+
+    height: int
+    width: int
+    kernel_height: int
+    kernel_width: int
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def kernel(self) -> tuple[int, int]:
+        return self.kernel_height, self.kernel_width
+
+
+def check_sizes(name: str, value: Any, axes: tuple[str, ...]) -> tuple[int, ...]:
+    """A size for each axis, where one number stands for a square."""
+    sizes = (value, value) if len(axes) == 2 and not np.iterable(value) else value
+    if not np.iterable(sizes) or len(sizes := tuple(sizes)) != len(axes):
+        raise ValueError(f"{name} must be ({', '.join(axes)}), got {value!r:.60}")
+    sizes = tuple(check_count(f"{name}'s {axis}", n) for axis, n in zip(axes, sizes, strict=True))
+    if math.prod(sizes) > MAX_WIDTH:
+        raise ValueError(f"{name} must have a product of at most {MAX_WIDTH}, got {sizes}")
+    return sizes
+
+
+def check_frame(input_shape: Any) -> tuple[int, ...]:
+    return check_sizes("input_shape", input_shape, ("height", "width", "channels"))
+
+
+def check_grid(frame: tuple[int, ...], kernel_size: Any) -> Grid:
+    tall, wide = check_sizes("kernel_size", kernel_size, ("height", "width"))
+    if not tall % 2 or not wide % 2:
+        raise ValueError(f"kernel_size must be odd, so that it has a centre, got {kernel_size}")
+    return Grid(frame[0], frame[1], tall, wide)
+
+
+def flattened(array: Array, frame: Frame) -> Array:
+    if frame is None:
+        return array
+    rows = array.reshape(*array.shape[: -len(frame)], math.prod(frame))
+    return rows if rows.strides[-1] == rows.itemsize else rows.copy()
+
+
+def framed(array: Array, frame: Frame) -> Array:
+    return array.reshape(*array.shape[:-1], *frame) if frame else array
+
+
+def as_matrix(weight: Array) -> Array:
+    """An (out, in, height, width) kernel as the matrix that multiplies patches."""
+    if weight.ndim < 4:
+        return weight
+    return np.ascontiguousarray(weight.transpose(0, 2, 3, 1)).reshape(len(weight), -1)
+
+
+def as_kernel(matrix: Array, grid: Grid | None) -> Array:
+    """The inverse of `as_matrix`."""
+    if grid is None or matrix.ndim < 2:
+        return matrix
+    return np.ascontiguousarray(matrix.reshape(len(matrix), *grid.kernel, -1).transpose(0, 3, 1, 2))
