@@ -9,7 +9,9 @@
 
 #include "rows.h"
 
-INLINE ptrdiff_t within(ptrdiff_t value, ptrdiff_t end) { return value < 0 ? 0 : smaller(value, end); }
+INLINE ptrdiff_t within(ptrdiff_t value, ptrdiff_t end) {
+    return value < 0 ? 0 : smaller(value, end);
+}
 
 INLINE void move_patches(const int folds, lf_rows patches, lf_rows pixels, lf_grid grid,
                          ptrdiff_t first, ptrdiff_t count, ptrdiff_t channels) {
@@ -25,16 +27,18 @@ INLINE void move_patches(const int folds, lf_rows patches, lf_rows pixels, lf_gr
                 const ptrdiff_t dx = folds ? -turn : turn, shift = first + dy * grid.width + dx;
                 const ptrdiff_t tap = ((dy + up) * grid.kernel_width + dx + left) * channels;
                 const ptrdiff_t live = y + dy >= 0 && y + dy < grid.height ? run : 0;
-                const ptrdiff_t begin = within(-x - dx, live), end = within(grid.width - x - dx, live);
+                const ptrdiff_t begin = within(-x - dx, live);
+                const ptrdiff_t end = within(grid.width - x - dx, live);
                 for (ptrdiff_t k = 0; k < channels; k += LANES) {
+                    const lf_rows parts = {(char *)(row_of(patches, 0) + tap + k), patches.stride};
                     for (ptrdiff_t r = begin; r < end; r++) {
-                        real *pixel = row_of(pixels, shift + r) + k, *part = row_of(patches, r) + tap + k;
+                        real *pixel = row_of(pixels, shift + r) + k, *part = row_of(parts, r);
                         if (folds) v_store(pixel, v_load(pixel) + v_load_first(part, channels - k));
                         else v_store(part, v_load(pixel));
                     }
                     if (folds) continue;
-                    for (ptrdiff_t r = 0; r < begin; r++) v_store(row_of(patches, r) + tap + k, v_zero());
-                    for (ptrdiff_t r = end; r < run; r++) v_store(row_of(patches, r) + tap + k, v_zero());
+                    for (ptrdiff_t r = 0; r < begin; r++) v_store(row_of(parts, r), v_zero());
+                    for (ptrdiff_t r = end; r < run; r++) v_store(row_of(parts, r), v_zero());
                 }
             }
         patches.data += run * patches.stride;

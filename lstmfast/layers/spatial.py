@@ -30,8 +30,8 @@ class SpatialStage(Stage):
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
         (tall, wide), channels, leading = self.size, self.channels, x.shape[:2]
-        blocks = batch.unpadded(x).reshape(-1, tall, self.across, wide * channels).swapaxes(1, 2)
-        blocks = np.ascontiguousarray(blocks).reshape(-1, tall * wide, channels)
+        lines = batch.unpadded(x).reshape(-1, tall, self.across, wide * channels).swapaxes(1, 2)
+        blocks = np.ascontiguousarray(lines).reshape(-1, tall * wide, channels)
         y, pool_backward = self.pool.run(blocks, (), Batch(), position, keep)
 
         def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:

@@ -80,7 +80,8 @@ class Stream(StreamCore):
         """Advance by (time, features) inputs or (time,) token ids, and return (time, outputs)."""
         x = self._clean("chunk", chunk, ("time",))
         with self:
-            return self._advance([self], x[None])[0]
+            y: Array = self._advance([self], x[None])[0]
+        return y
 
     def copy(self) -> Stream:
         """A stream that goes on from the same state, on the same model."""
