@@ -118,6 +118,16 @@ typedef struct {
     double uniform_weight, setting;
 } lf_loss;
 
+/* One sequence: contiguous (frames, classes) logits and their gradient, and `count` labels. The
+ * scratch has room for (2 · frames + 3) · (count + lanes) elements. */
+typedef struct {
+    ptrdiff_t frames, classes, blank, count;
+    const ptrdiff_t *labels;
+    const char *logits;
+    char *gradient, *scratch;
+    double weight;
+} lf_ctc;
+
 enum { LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, LF_ADAM };
 
 /* g = clamp(gradient_scale · gradient, ±gradient_limit) + decay · weights moves the rule's moments
@@ -168,6 +178,7 @@ typedef struct {
 
     double (*pointwise_loss)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
     double (*cross_entropy)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
+    double (*ctc)(const lf_ctc *task);
     double (*norm)(const char *values, ptrdiff_t count);
     void (*update)(const lf_update *update, ptrdiff_t first, ptrdiff_t last);
 } lf_kernels;

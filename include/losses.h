@@ -155,20 +155,31 @@ INLINE softmax_sums wide_softmax(real *out, const real *logits, ptrdiff_t rows, 
     return (softmax_sums){v_load(largest), v_load(total)};
 }
 
+INLINE softmax_sums softmax_of(real *out, const real *logits, ptrdiff_t rows, ptrdiff_t classes,
+                               vec weight) {
+    return classes < LANES ? narrow_softmax(out, logits, rows, classes, weight)
+                           : wide_softmax(out, logits, rows, classes, weight);
+}
+
+/* How many rows to take at once: their logits and gradients should stay in L1 between the passes. */
+INLINE ptrdiff_t softmax_group(ptrdiff_t classes) {
+    return classes * sizeof(real) * LANES > 16384 ? 1 : LANES;
+}
+
+INLINE vec log_total_of(softmax_sums sums) { return v_log1p(v_at_least(sums.total - 1, v_zero())); }
+
 /* The range counts rows. Without targets, the gradient is the weighted softmax itself. A label out
  * of range makes the sum NaN. */
 static double cross_entropy(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last) {
     const ptrdiff_t classes = loss->classes, *labels = (const ptrdiff_t *)loss->targets;
-    /* A group's logits and gradients should stay in L1 between the passes. */
-    const ptrdiff_t group = classes * sizeof(real) * LANES > 16384 ? 1 : LANES;
+    const ptrdiff_t group = softmax_group(classes);
     vec sum = v_zero();
     for (ptrdiff_t row = first; row < last; row += group) {
         ptrdiff_t rows = smaller(group, last - row);
         const real *logits = (const real *)loss->outputs + row * classes;
         real *out = (real *)loss->gradient + row * classes, chosen[LANES] = {0};
         vec weight = weights_at(loss, row, rows);
-        softmax_sums sums = classes < LANES ? narrow_softmax(out, logits, rows, classes, weight)
-                                            : wide_softmax(out, logits, rows, classes, weight);
+        softmax_sums sums = softmax_of(out, logits, rows, classes, weight);
         for (ptrdiff_t r = 0; labels && r < rows; r++) {
             size_t label = labels[row + r];
             chosen[r] = NAN;
@@ -176,7 +187,7 @@ static double cross_entropy(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last
             chosen[r] = logits[r * classes + label];
             out[r * classes + label] -= weight[r];
         }
-        vec value = sums.largest - v_load(chosen) + v_log1p(v_at_least(sums.total - 1, v_zero()));
+        vec value = sums.largest - v_load(chosen) + log_total_of(sums);
         sum += v_keep(weight > 0, weight * value);
     }
     return v_total(sum)[0];

@@ -15,10 +15,30 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _losses
-from .checks import Array, as_floats, as_integers, as_lengths, as_numbers, check_number
+from . import _ctc, _losses
+from .checks import (
+    Array,
+    as_floats,
+    as_integers,
+    as_lengths,
+    as_numbers,
+    check_count,
+    check_flag,
+    check_number,
+    is_ragged,
+    pad,
+)
 
-__all__ = ["binary_cross_entropy", "cross_entropy", "huber", "mae", "mse", "quantile", "softmax"]
+__all__ = [
+    "binary_cross_entropy",
+    "cross_entropy",
+    "ctc",
+    "huber",
+    "mae",
+    "mse",
+    "quantile",
+    "softmax",
+]
 
 Result: TypeAlias = tuple[float, Array]
 
@@ -156,6 +176,53 @@ def cross_entropy(
     return loss, gradient
 
 
+def ctc(
+    logits: Any,
+    targets: Any,
+    lengths: Any = None,
+    target_lengths: Any = None,
+    blank: int = 0,
+    *,
+    sample_weight: Any = None,
+    batch_first: bool = True,
+    skipped: list[int] | None = None,
+) -> Result:
+    """Connectionist temporal classification: the mean over sequences of −log P(target), in nats.
+
+    logits: (batch, time, classes).
+    targets: a list of label sequences, or (batch, longest) in either layout with `target_lengths`.
+    blank: the class that stands for no label. -1 is the last.
+    sample_weight: (batch,).
+    skipped: a target needs a frame for each label, and one more between equal neighbours. A
+        sequence with fewer is an error, unless this list is given: then it is left out of the
+        mean, and its index in the batch is appended.
+
+    >>> round(ctc(np.zeros((1, 2, 2)), [[1]])[0], 4)  # 3 of the 4 paths spell it.
+    0.2877
+    """
+    frames, lengths, blank = read_frames(logits, lengths, blank, batch_first)
+    size = len(frames)
+    weights = target_weights((size,), None, sample_weight, True)
+    weights = np.ones(size) if weights is None else weights
+    labels, counts, needed = _read_labels(targets, target_lengths, weights, frames.shape[2], blank)
+    if not isinstance(skipped, list | None):
+        raise TypeError(f"skipped must be a list to append to, or None, got {skipped!r:.60}")
+    if short := np.flatnonzero(lengths < needed).tolist():
+        if skipped is None:
+            raise ValueError(
+                f"sequence {short[0]} has {lengths[short[0]]} frames, but its target needs "
+                f"{needed[short[0]]}: one for each label, and one between equal neighbours; "
+                "pass skipped=[] to leave such sequences out"
+            )
+        skipped += short
+        weights[short] = 0
+    weights /= weights.sum() or 1
+    each, gradient = _ctc.loss(
+        np.ascontiguousarray(frames), lengths, labels, counts, weights, blank
+    )
+    return math.fsum(each * weights), gradient if batch_first else gradient.swapaxes(0, 1)
+
+
 def softmax(logits: Any) -> Array:
     """Probabilities along the last axis of (..., classes).
 
@@ -198,6 +265,45 @@ def target_weights(
     if weights is not None and not (allowed := (weights >= 0) & (weights < np.inf)).all():
         raise ValueError(f"sample_weight must be finite and at least 0, got {weights[~allowed][0]}")
     return weights
+
+
+def read_frames(
+    logits: Any, lengths: Any, blank: int, batch_first: bool
+) -> tuple[Array, Array, int]:
+    """CTC's logits as (batch, time, classes), with a length for each, and the blank's index."""
+    frames, batch_first = as_floats("logits", logits, None), check_flag("batch_first", batch_first)
+    if frames.ndim != 3 or not frames.shape[2]:
+        axes = "batch, time" if batch_first else "time, batch"
+        raise ValueError(f"logits must have shape ({axes}, classes), got {frames.shape}")
+    frames = frames if batch_first else frames.swapaxes(0, 1)
+    size, steps, classes = frames.shape
+    lengths = np.full(size, steps) if lengths is None else as_lengths(lengths, size, steps)
+    return frames, lengths, check_count("blank", blank, -classes, classes - 1) % classes
+
+
+def _read_labels(
+    targets: Any, counts: Any, weights: Array, classes: int, blank: int
+) -> tuple[Array, Array, Array]:
+    """Private copies of CTC's padded targets and their lengths, and the frames that each needs."""
+    if is_ragged(targets):
+        if counts is not None:
+            raise ValueError("target_lengths must be None when targets have their own lengths")
+        targets, counts = pad("targets", targets)
+    labels, size = as_numbers("targets", targets), len(weights)
+    if labels.ndim != 2 or len(labels) != size:
+        raise ValueError(
+            f"targets must be {size} label sequences, as a list or as ({size}, longest), "
+            f"got shape {labels.shape}"
+        )
+    longest = labels.shape[1]
+    counts = np.full(size, longest) if counts is None else counts
+    counts = as_lengths(counts, size, longest, "target_lengths") * (weights > 0)
+    live = np.arange(longest) < counts[:, None]
+    labels = as_integers("targets", np.where(live, labels, 0))
+    allowed = (labels >= 0) & (labels < classes) & (labels != blank)
+    _check_targets(labels, allowed, live, f"from 0 to {classes - 1} and not the blank, {blank}")
+    repeats = (labels[:, 1:] == labels[:, :-1]) & live[:, 1:]
+    return labels, counts, counts + repeats.sum(axis=1)
 
 
 def _as_logits(logits: Any) -> Array:

@@ -6,6 +6,7 @@
 #include "cells/masks.h"
 #include "cells/rnn.h"
 #include "cells/softmax.h"
+#include "ctc.h"
 #include "dropout.h"
 #include "one_hot.h"
 #include "losses.h"
@@ -66,6 +67,7 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .maximum = maximum,
     .pointwise_loss = pointwise_loss,
     .cross_entropy = cross_entropy,
+    .ctc = ctc,
     .norm = norm,
     .update = update,
 };

@@ -83,6 +83,14 @@ cdef extern from "kernels.h" nogil:
         char *gradient
         double uniform_weight, setting
 
+    ctypedef struct lf_ctc:
+        ptrdiff_t frames, classes, blank, count
+        const ptrdiff_t *labels
+        const char *logits
+        char *gradient
+        char *scratch
+        double weight
+
     ctypedef struct lf_update:
         int rule
         const char *weights
@@ -127,5 +135,6 @@ cdef extern from "kernels.h" nogil:
 
         double (*pointwise_loss)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
         double (*cross_entropy)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
+        double (*ctc)(const lf_ctc *) noexcept nogil
         double (*norm)(const char *, ptrdiff_t) noexcept nogil
         void (*update)(const lf_update *, ptrdiff_t, ptrdiff_t) noexcept nogil

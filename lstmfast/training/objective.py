@@ -13,7 +13,7 @@ from ..layers import Layer, Seq2Seq
 from .samples import Minibatch
 
 Loss: TypeAlias = str | Callable[..., tuple[Any, Any]]
-NAMES = ("mse", "mae", "huber", "quantile", "cross_entropy", "binary_cross_entropy")
+NAMES = ("mse", "mae", "huber", "quantile", "cross_entropy", "binary_cross_entropy", "ctc")
 
 
 class Objective:
