@@ -92,15 +92,6 @@ class Coach(lf.Callback):
         )
 
 
-def write(model: lf.Layer, prompt: np.ndarray, count: int, temperature: float = 0.6) -> list[int]:
-    rng, stream = np.random.default_rng(0), model.stream()
-    logits, tokens = stream.run(prompt)[-1], []
-    for _ in range(count):
-        tokens.append(rng.choice(len(logits), p=lf.losses.softmax(logits / temperature)))
-        logits = stream.step(tokens[-1])
-    return tokens
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a UTF-8 file (Python's help topics)")
@@ -134,7 +125,8 @@ def main() -> None:
     else:
         print(f"\nA sample at the best validation loss, {coach.best_loss:.3f} nats a character:\n")
     sys.stdout.reconfigure(errors="replace")
-    print("".join(alphabet[token] for token in write(model, tokens[-held_out:][:WINDOW], 500)))
+    sample = lf.generate(model, tokens[-held_out:][:WINDOW], 500, temperature=0.6, seed=0)
+    print("".join(alphabet[token] for token in sample))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,29 @@ def read_options(description: str | None, updates: int, seeds: int) -> argparse.
     return options
 
 
+def data_parser(description: str | None, data: str, epochs: int) -> argparse.ArgumentParser:
+    """The options of an example that trains on a public data set."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path, help=data)
+    parser.add_argument("--epochs", type=int, default=epochs, help="at most (%(default)s)")
+    parser.add_argument("--quick", action="store_true", help="a few updates, to see that it runs")
+    parser.add_argument("--output", type=Path, default="build", help="the folder for the results")
+    return parser
+
+
+def read_data_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    options = parser.parse_args()
+    if not options.data.exists():
+        parser.error(f"{options.data} does not exist; --help says where the data comes from")
+    if options.epochs < 1:
+        parser.error(f"--epochs must be at least 1, got {options.epochs}")
+    options.epochs = 1 if options.quick else options.epochs
+    options.output.mkdir(parents=True, exist_ok=True)
+    return options
+
+
 def train(
     model: lf.Layer, task: Task, loss: Callable, score: Score, lr: float, updates: int, seed: int
 ) -> tuple[dict[int, float], float]:

@@ -1,8 +1,9 @@
 """Fast recurrent networks for CPUs."""
 
-from . import losses, plots, schedules
+from . import ctc, losses, plots, schedules
 from .config import __version__, get_config, show_config
 from .interop import from_keras, from_onnx, from_torch, to_onnx, to_torch_state_dict
+from .language import generate, perplexity
 from .layers import (
     CRF,
     GRU,
@@ -29,6 +30,7 @@ from .layers import (
     Softmax,
     SpatialPool,
     Stream,
+    TiedDense,
     WordDropoutEmbedding,
     step_many,
 )
@@ -69,17 +71,21 @@ __all__ = [
     "Softmax",
     "SpatialPool",
     "Stream",
+    "TiedDense",
     "WordDropoutEmbedding",
     "__version__",
+    "ctc",
     "evaluate",
     "fit",
     "from_keras",
     "from_onnx",
     "from_torch",
+    "generate",
     "get_config",
     "get_num_threads",
     "load",
     "losses",
+    "perplexity",
     "plots",
     "save",
     "schedules",

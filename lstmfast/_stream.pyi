@@ -24,3 +24,13 @@ class StreamCore:
     def step(self, x: Any, out: Array | None = None) -> Array: ...
 
 def step_together(streams: tuple[StreamCore, ...], x: Any) -> Array: ...
+def continue_tokens(
+    stream: StreamCore,
+    last: int,
+    count: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    stops: Array,
+    bits: Any,
+) -> Array: ...

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .checks import Array, as_generator, as_numbers, check_count, is_ragged
-from .layers import Layer
+from .layers import Layer, Sequential
 from .layers.base import Seed
 from .layers.recurrent import Recurrent
 
@@ -199,6 +199,7 @@ def _leaves(model: Layer) -> list[Layer]:
         raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
     if model.takes_targets:
         raise TypeError("model must have one input, got a Seq2Seq: plot its `encoder`")
+    model = model.untied() if isinstance(model, Sequential) else model
     return [layer for _, layer in model._leaves()]
 
 

@@ -55,6 +55,7 @@ def to_torch_state_dict(model: Layer, *, prefix: str = "", cell: bool = False) -
 
 
 def _arrays(layer: Layer, prefix: str, cell: bool) -> dict[str, Array]:
+    layer = layer.untied() if isinstance(layer, Sequential) else layer
     if isinstance(layer, Sequential | Seq2Seq):
         children = layer._children().items() if isinstance(layer, Seq2Seq) else enumerate(layer)
         parts = (_arrays(child, f"{prefix}{k}.", cell) for k, child in children)

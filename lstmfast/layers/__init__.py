@@ -15,6 +15,7 @@ from .seq2seq import Seq2Seq
 from .sequential import Sequential
 from .spatial import Flatten, SpatialPool
 from .stream import Stream, step_many
+from .tying import TiedDense
 from .word_dropout import WordDropoutEmbedding
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "Softmax",
     "SpatialPool",
     "Stream",
+    "TiedDense",
     "WordDropoutEmbedding",
     "step_many",
 ]

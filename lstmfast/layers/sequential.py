@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .base import Layer, State
+from .chain import Link
+from .embedding import Embedding, EmbeddingStage
 from .frames import Frame
 from .masking import Masking
 from .pointwise import Dense, Softmax
@@ -13,6 +15,7 @@ from .pooling import LastPool
 from .rearranging import Flip, Merge
 from .recurrent import Recurrent
 from .stage import StageState
+from .tying import NEEDS_EMBEDDING, LooseStage, TiedDense
 
 
 class Sequential(Layer):
@@ -49,6 +52,7 @@ class Sequential(Layer):
         layouts = [(prefix, leaf._config.get("batch_first")) for prefix, leaf in leaves]
         self.batch_first = _shared("batch_first", layouts) is not False
         self._connect(leaves)
+        self._tied = _tied_table(leaves)
 
     def _connect(self, leaves: list[tuple[str, Layer]]) -> None:
         with_weights: set[int] = set()
@@ -93,6 +97,19 @@ class Sequential(Layer):
     def config(self) -> dict[str, Any]:
         return {"layers": self.layers}
 
+    def untied(self) -> Sequential:
+        """A model with the same outputs, where each `TiedDense` is a `Dense` with its own copy."""
+        if self._tied is None:
+            return self
+        table = self.parameters()[self._tied]
+
+        def untie(layer: Layer) -> Layer:
+            if isinstance(layer, Sequential):
+                return Sequential(*map(untie, layer))
+            return layer._as_dense(table) if isinstance(layer, TiedDense) else layer
+
+        return Sequential(*map(untie, self))
+
     def __len__(self) -> int:
         return len(self.layers)
 
@@ -107,6 +124,18 @@ class Sequential(Layer):
 
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
         return self._flat
+
+    def _links(self, prefixes: list[str] | None = None) -> list[Link]:
+        if self._tied is None:
+            return super()._links(prefixes)
+        prefixes = [] if prefixes is None else prefixes
+        links = super()._links(prefixes)
+        table = next(stage.table for _, stage in links if isinstance(stage, EmbeddingStage))
+        for position, stage in links:
+            if isinstance(stage, LooseStage):
+                names = {"weight": self._tied, "bias": f"{prefixes[position]}bias"}
+                links[position], prefixes[position] = (position, stage.tie(table, names)), ""
+        return links
 
     def _own_state(
         self, name: str, state: State, size: int, single: bool
@@ -141,13 +170,29 @@ def _shared(name: str, values: list[tuple[str, Any]]) -> Any:
     return next(iter(given.values()), None)
 
 
+def _tied_table(leaves: list[tuple[str, Layer]]) -> str | None:
+    """The name of the parameter that the TiedDense layers use, if there are any."""
+    name = tied = sizes = None
+    for prefix, leaf in leaves:
+        if isinstance(leaf, Embedding):
+            name, sizes = f"{prefix}weight", (leaf.output_size, leaf.num_embeddings)
+        elif isinstance(leaf, TiedDense):
+            if (own := (leaf.input_size, leaf.output_size)) != sizes:
+                cause = f"must have its Embedding's sizes, {sizes}, got {own}"
+                raise ValueError(
+                    f"layer {prefix[:-1]} (TiedDense) {cause if name else NEEDS_EMBEDDING}"
+                )
+            tied = name
+    return tied
+
+
 def _with_directions(leaves: list[tuple[str, Layer]]) -> list[tuple[str, Layer]]:
     """Tell each LastPool which way its features ran."""
     direction, resolved = None, []
     for prefix, leaf in leaves:
         if isinstance(leaf, Recurrent):
             direction = "both" if leaf.bidirectional else "reverse" if leaf.reverse else "forward"
-        elif isinstance(leaf, Dense | Merge | Softmax | Flip) and direction == "both":
+        elif isinstance(leaf, Dense | TiedDense | Merge | Softmax | Flip) and direction == "both":
             direction = "mixed"
         elif isinstance(leaf, Flip) and direction in ("forward", "reverse"):
             direction = "reverse" if direction == "forward" else "forward"

@@ -54,6 +54,7 @@ HOMES = {
     "SpatialPool": "lstmfast.layers",
     "Vocabulary": "lstmfast.estimators",
     "WordDropoutEmbedding": "lstmfast.layers",
+    "TiedDense": "lstmfast.layers",
 }
 
 

@@ -324,3 +324,7 @@ def step_together(tuple streams not None, x):
             (<StreamCore>streams[row]).busy = False
         if stepper is not None:
             first._steppers.give_back(stepper)
+
+
+include "stream/sampling.pxi"
+include "stream/generation.pxi"

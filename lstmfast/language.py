@@ -1,0 +1,141 @@
+"""Scoring and sampling language models: models from token ids to the next token's logits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ._stream import continue_tokens
+from .checks import (
+    Array,
+    as_generator,
+    as_integers,
+    as_lengths,
+    as_numbers,
+    check_count,
+    check_number,
+)
+from .layers import Embedding, Layer, Sequential, Softmax, Stream
+from .layers.base import Seed
+from .layers.stage import Flow
+from .training import evaluate
+
+# A long text is read in windows of about this many logits.
+WINDOW_LOGITS = 1 << 21
+BATCH_SIZE = 32
+
+
+def perplexity(model: Layer, tokens: Any, lengths: Any = None) -> float:
+    """exp of the mean cross-entropy of each token but the first, given all those before it.
+
+    `tokens` is one (time,) text of any length, a list of texts, or a padded batch in the model's
+    layout with `lengths`. Each text starts from a zero state, and each token counts equally.
+
+    >>> from lstmfast import Dense
+    >>> model = Sequential(Embedding(5, 2, std=0), Dense(2, 5, bias=False))
+    >>> round(perplexity(model, [0, 3, 1, 4]), 4)
+    5.0
+    """
+    model, known, classes = _language_model(model)
+    if model.pools:
+        raise ValueError("model must give logits at every step, so return_sequences must be on")
+    texts = [_token_ids("tokens", text, known) for text in _texts(model, tokens, lengths)]
+    if not any(len(text) > 1 for text in texts):
+        raise ValueError("tokens must hold a text of at least 2 tokens, as the first is not scored")
+    x, y = [text[:-1] for text in texts], [text[1:] for text in texts]
+    window = max(WINDOW_LOGITS // (classes * min(len(texts), BATCH_SIZE)), 16)
+    loss = evaluate(model, x, y, loss="cross_entropy", batch_size=BATCH_SIZE, truncate=window)
+    with np.errstate(over="ignore"):
+        return float(np.exp(loss))
+
+
+def generate(
+    model: Layer | Stream,
+    prompt: Any,
+    count: int,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    stop: Any = (),
+    seed: Seed = None,
+) -> Array:
+    """Continue the (time,) token ids of `prompt` by at most `count` more, and return those.
+
+    temperature: divides the logits. 0 takes the likeliest token.
+    top_k: draws from only this many of the likeliest tokens.
+    top_p: and then from only the fewest likeliest that have this share of the probability.
+    stop: a token id, or several. The result ends with the first that is drawn.
+
+    Given a stream, it starts from that state and leaves it having read all but the last token,
+    so that token is the next call's prompt. After an error or Ctrl-C, the stream has not moved.
+
+    >>> from lstmfast import GRU, Dense
+    >>> model = Sequential(Embedding(65, 16), GRU(16, 32), Dense(32, 65))
+    >>> generate(model, [7, 3], 100, temperature=0.8, top_k=10, seed=0).shape
+    (100,)
+    """
+    layer, known, classes = _language_model(model.model if isinstance(model, Stream) else model)
+    prompt = _token_ids("prompt", prompt, known)
+    if not len(prompt):
+        raise ValueError("prompt must hold at least one token, such as the one that starts a text")
+    count = min(check_count("count", count), np.iinfo(np.intp).max)
+    temperature = check_number("temperature", temperature, minimum=0)
+    top_k = classes if top_k is None else min(check_count("top_k", top_k), classes)
+    if check_number("top_p", top_p, above=0) > 1:
+        raise ValueError(f"top_p must be at most 1, got {top_p}")
+    stops = np.zeros(classes, np.uint8)
+    stop = () if stop is None else list(stop) if isinstance(stop, set | frozenset) else stop
+    stops[_token_ids("stop", stop, classes)] = True
+    bits = as_generator("seed", seed).bit_generator
+
+    own, given = layer.stream(), model if isinstance(model, Stream) else layer.stream()
+    with given:
+        own._flat_state[...] = given._flat_state
+        window = max(WINDOW_LOGITS // classes, 16)
+        for start in range(0, len(prompt) - 1, window):
+            own.run(prompt[:-1][start : start + window])
+        tokens = continue_tokens(own, prompt[-1], count, temperature, top_k, top_p, stops, bits)
+        given._flat_state[...] = own._flat_state
+    return tokens
+
+
+def _language_model(model: object) -> tuple[Layer, int, int]:
+    """The model up to its logits, and how many tokens it can read and write."""
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    leaves = [leaf for _, leaf in model._leaves()]
+    known = next((leaf.num_embeddings for leaf in leaves if isinstance(leaf, Embedding)), 0)
+    if not 0 < (classes := model.output_size or 0) <= known:
+        raise ValueError(
+            "model must start with an Embedding that has a row for each of its outputs, got "
+            f"{known or 'no'} rows and {classes} outputs"
+        )
+    if any(stage.flow not in (Flow.SAME_STEP, Flow.FORWARD) for _, stage in model._links()):
+        raise ValueError("model must only run forward in time, or it sees what it is to predict")
+    return Sequential(*leaves[:-1]) if isinstance(leaves[-1], Softmax) else model, known, classes
+
+
+def _texts(model: Layer, tokens: Any, lengths: Any) -> list[Any]:
+    if isinstance(tokens, list | tuple) and tokens and np.ndim(tokens[0]):
+        texts = list(tokens)
+    elif (array := as_numbers("tokens", tokens)).ndim in (1, 2):
+        texts = [array] if array.ndim == 1 else list(array if model.batch_first else array.T)
+    else:
+        raise ValueError(f"tokens must be a text or a batch of them, got shape {array.shape}")
+    if lengths is None:
+        return texts
+    ends = as_lengths(lengths, len(texts), max(map(len, texts), default=0))
+    return [text[:end] for text, end in zip(texts, ends, strict=True)]
+
+
+def _token_ids(name: str, value: Any, known: int) -> Array:
+    tokens = np.atleast_1d(as_integers(name, value))
+    if tokens.ndim > 1:
+        raise ValueError(f"{name} must be a token id or a list of them, got shape {tokens.shape}")
+    if (wrong := (tokens < 0) | (tokens >= known)).any():
+        raise ValueError(
+            f"{name} must hold token ids from 0 to {known - 1}, got {tokens[wrong][0]}"
+        )
+    return tokens
