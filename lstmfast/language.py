@@ -105,6 +105,8 @@ def _language_model(model: object) -> tuple[Layer, int, int]:
     """The model up to its logits, and how many tokens it can read and write."""
     if not isinstance(model, Layer):
         raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    if model.takes_targets:
+        raise TypeError("model must have one input, got a Seq2Seq, which has its own decoding")
     leaves = [leaf for _, leaf in model._leaves()]
     known = next((leaf.num_embeddings for leaf in leaves if isinstance(leaf, Embedding)), 0)
     if not 0 < (classes := model.output_size or 0) <= known:
