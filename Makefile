@@ -45,7 +45,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve peers ## Run every ben
 	$(RUN) -m bench.soak --requests 400
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.pretrained --threads 1 $(QUICK))
 
-lint: build $(VENV)/extra-lint $(VENV)/extra-onnx $(VENV)/extra-plot ## Run ruff, cython-lint and mypy
+lint: build $(VENV)/extra-lint $(VENV)/extra-forecast $(VENV)/extra-onnx $(VENV)/extra-plot ## Run ruff, cython-lint and mypy
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(VENV)/bin/cython-lint pyx

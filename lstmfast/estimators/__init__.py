@@ -7,8 +7,9 @@ except ImportError as error:
         "lstmfast.estimators needs scikit-learn: install the 'sklearn' extra"
     ) from error
 
+from .forecasting import LSTMForecaster
 from .pooled import LSTMClassifier, LSTMRegressor
 from .tagger import LSTMTagger
 from .vocabulary import Vocabulary
 
-__all__ = ["LSTMClassifier", "LSTMRegressor", "LSTMTagger", "Vocabulary"]
+__all__ = ["LSTMClassifier", "LSTMForecaster", "LSTMRegressor", "LSTMTagger", "Vocabulary"]

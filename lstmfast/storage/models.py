@@ -40,6 +40,7 @@ HOMES = {
     "JoinedPool": "lstmfast.layers",
     "LSTM": "lstmfast.layers",
     "LSTMClassifier": "lstmfast.estimators",
+    "LSTMForecaster": "lstmfast.estimators",
     "LSTMRegressor": "lstmfast.estimators",
     "LSTMTagger": "lstmfast.estimators",
     "LastPool": "lstmfast.layers",

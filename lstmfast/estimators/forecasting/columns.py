@@ -1,0 +1,232 @@
+"""Which column plays which part, and how its values become numbers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...checks import Array
+from .tables import Series
+from .windows import Shape
+
+# For each covariate: a tuple of its mean and deviation, or a list of its categories.
+Codes: TypeAlias = dict[Any, Any]
+MOST_CATEGORIES = 256
+# Squares of larger values overflow.
+LARGEST = 1e150
+
+
+class Roles(NamedTuple):
+    """A track is what the model forecasts as one: (time, targets + covariates).
+
+    A series is one track if its targets are `joint`, and otherwise a track for each target.
+    """
+
+    targets: list[Any]
+    # Whether the targets were named, or are just the columns that have no other part.
+    named: bool
+    joint: bool
+    past: Codes
+    future: Codes
+    static: Codes
+
+    @classmethod
+    def learn(
+        cls, series: Sequence[Series], targets: Any, covariates: Sequence[Any], joint: bool
+    ) -> Roles:
+        groups = [as_names(given) for given in (targets, *covariates)]
+        taken = [name for group in groups for name in group]
+        if twice := [name for name in taken if taken.count(name) > 1]:
+            raise ValueError(f"column {twice[0]!r} can have only one part, but is named twice")
+        names = groups[0] or [name for name in series[0].columns if name not in taken]
+        return cls(names, bool(groups[0]), joint, *(learn_codes(series, g) for g in groups[1:]))
+
+    def tracks(self, series: Series) -> tuple[dict[Any, Array], list[Array]]:
+        """The targets by name, and the tracks."""
+        covariates = [encode(series, codes) for codes in (self.past, self.future) if codes]
+        covariates += [encode_static(series, self.static)] if self.static else []
+        targets = {name: numbers(series, name) for name in self._target_names(series)}
+        own = [values[:, None] for values in targets.values()]
+        groups = [own] if self.joint else [[values] for values in own]
+        return targets, [np.concatenate(group + covariates, axis=1) for group in groups]
+
+    def end(self, series: Series, shape: Shape) -> tuple[Series, Array]:
+        """The targets' last window, and for each track the span of what follows the series."""
+        targets, tracks = self.tracks(series)
+        window = shape.window
+        spans = np.full((len(tracks), window + shape.horizon, tracks[0].shape[1]), np.nan)
+        for span, track in zip(spans, tracks, strict=True):
+            span[max(window - len(track), 0) : window] = track[-window:]
+        if shape.static:
+            spans[..., -shape.static :] = tracks[0][-1, -shape.static :]
+        tail = series._replace(
+            columns={name: values[-window:].copy() for name, values in targets.items()},
+            times=None if series.times is None else series.times[-window:].copy(),
+            first=max(series.steps - window, 0),
+        )
+        return tail, spans
+
+    def with_future(
+        self, tails: list[Series], spans: list[Array], known: list[Series], shape: Shape
+    ) -> list[Array]:
+        """Copies of the spans, with the future covariates of their horizons."""
+        if known[0].id is not None and tails[0].id is not None:
+            by_id = {one.id: one for one in known}
+            if absent := [tail.id for tail in tails if tail.id not in by_id]:
+                raise ValueError(f"future has no rows for the series {absent}")
+            known = [by_id[tail.id] for tail in tails]
+        elif len(known) not in (1, len(tails)):
+            raise ValueError(f"future must have 1 or {len(tails)} series, got {len(known)}")
+        first, filled = shape.targets + shape.past, [span.copy() for span in spans]
+        for tail, span, one in zip(tails, filled, itertools.cycle(known)):
+            if list(one.columns) == list(range(len(self.future))) and (
+                one.columns.keys() != self.future.keys()
+            ):
+                one = one._replace(
+                    columns=dict(zip(self.future, one.columns.values(), strict=True))
+                )
+            rows = _rows_after(tail, one, shape.horizon)
+            for name, code in self.future.items():
+                if (missing := np.isnan(encode(one, {name: code})[rows, 0])).any():
+                    raise ValueError(f"a value is missing at {one.place(name, rows[missing][0])}")
+            span[:, shape.window :, first : first + shape.future] = encode(one, self.future)[rows]
+        return filled
+
+    def _target_names(self, series: Series) -> list[Any]:
+        covariates = self.past | self.future | self.static
+        free = [name for name in series.columns if name not in covariates]
+        if not free:
+            raise ValueError(f"{series.label} must have a target besides {list(covariates)}")
+        if not (self.named or self.joint):
+            return free
+        # Where one side has positions for names, as arrays do, the order tells.
+        if len(free) == len(self.targets) and not set(self.targets) <= set(free):
+            sides = [free] if self.named else [free, self.targets]
+            if any(isinstance(name, int) for side in sides for name in side[:1]):
+                return free
+        check_present(series, self.targets)
+        return self.targets
+
+
+def side_by_side(forecasts: Array) -> Array:
+    """One series' (tracks, ..., targets) as (..., all its targets)."""
+    return np.concatenate(list(forecasts), axis=-1)
+
+
+def check_observed(tail: Series) -> None:
+    for name, values in tail.columns.items():
+        if np.isnan(values).all():
+            raise ValueError(
+                f"{tail.label} has nothing to forecast from: column {name!r} is missing "
+                f"in all of its last {len(values)} steps"
+            )
+
+
+def as_names(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+
+
+def check_present(series: Series, names: Sequence[Any]) -> None:
+    if absent := [name for name in names if name not in series.columns]:
+        raise ValueError(f"{series.label} lacks the columns {absent}; it has {[*series.columns]}")
+
+
+def numbers(series: Series, name: Any) -> Array:
+    """A column as floats, with NaN where it is missing."""
+    values = series.columns[name]
+    if values.dtype.kind not in "fiubOU":
+        raise TypeError(f"{series.label} must hold real numbers, got dtype {values.dtype}")
+    try:
+        floats = values.astype(np.float64, copy=False)
+    except (ValueError, TypeError):
+        step = next(step for step, value in enumerate(values) if not _is_number(value))
+        raise ValueError(
+            f"expected a number at {series.place(name, step)}, got {values[step]!r:.60}; a column "
+            "of text must be the time_column, the id_column or a covariate, or be left out of "
+            "target_columns"
+        ) from None
+    if (wrong := np.abs(floats) > LARGEST).any():
+        step = int(wrong.argmax())
+        raise ValueError(
+            f"expected a number within ±{LARGEST:g}, or NaN for a missing one, "
+            f"at {series.place(name, step)}, got {floats[step]}"
+        )
+    return floats
+
+
+def learn_codes(series: Sequence[Series], names: Sequence[Any]) -> Codes:
+    codes: Codes = {}
+    for one in series:
+        check_present(one, names)
+    for name in names:
+        values = np.concatenate([one.columns[name] for one in series])
+        kinds = {v for v in values.tolist() if v is not None} if values.dtype.kind in "OU" else ()
+        # A few words among numbers are typing errors, which `numbers` names.
+        if kinds and 2 * sum(map(_is_number, kinds)) < len(kinds):
+            if len(kinds) > MOST_CATEGORIES:
+                raise ValueError(
+                    f"column {name!r} must have numbers or at most {MOST_CATEGORIES} categories, "
+                    f"got {len(kinds)}, such as {min(map(str, kinds))!r}"
+                )
+            codes[name] = sorted(map(str, kinds))
+            continue
+        values = np.concatenate([numbers(one, name) for one in series])
+        if not len(values := values[~np.isnan(values)]):
+            raise ValueError(f"column {name!r} has only missing values")
+        codes[name] = float(values.mean()), float(values.std()) if np.ptp(values) else 1.0
+    return codes
+
+
+def width(codes: Codes) -> int:
+    return sum(len(code) if isinstance(code, list) else 1 for code in codes.values())
+
+
+def encode(series: Series, codes: Codes) -> Array:
+    """(time, width): standardised or one-hot, and NaN where missing. A new category is zeros."""
+    check_present(series, list(codes))
+    parts = [np.empty((series.steps, 0))]
+    for name, code in codes.items():
+        if isinstance(code, list):
+            values = series.columns[name][:, None]
+            missing = np.equal(values.astype(object), np.array(None)) | (values != values)
+            parts.append(np.where(missing, np.nan, values.astype(str) == code))
+        else:
+            parts.append((numbers(series, name)[:, None] - code[0]) / code[1])
+    return np.concatenate(parts, axis=1)
+
+
+def encode_static(series: Series, codes: Codes) -> Array:
+    """Like `encode`, for columns that hold one value, in any of their rows."""
+    values = encode(series, codes)
+    for name, code in codes.items():
+        own = encode(series, {name: code})
+        if (changed := (own > np.fmin.accumulate(own)) | (own < np.fmax.accumulate(own))).any():
+            place = series.place(name, int(changed.any(axis=1).argmax()))
+            raise ValueError(f"a static column must not change, but does at {place}")
+    return np.broadcast_to(np.fmax.reduce(values), values.shape)
+
+
+def _rows_after(tail: Series, known: Series, horizon: int) -> Array:
+    if tail.times is None or known.times is None:
+        if known.steps != horizon:
+            raise ValueError(
+                f"without times to match, {known.label} must have {horizon} rows, got {known.steps}"
+            )
+        return np.arange(horizon)
+    wanted = tail.stamps(horizon)
+    rows: Array = known.stamps().get_indexer(wanted)
+    if rows.min() < 0:
+        raise ValueError(f"{known.label} has no row for the time {wanted[rows.argmin()]}")
+    return rows
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        return value is None or isinstance(float(value), float)
+    except (ValueError, TypeError):
+        return False

@@ -1,0 +1,100 @@
+"""Any input as a list of series with named columns, and forecasts back in the input's form."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...checks import Array
+
+# What came in, in plain values that a model file can hold.
+Form: TypeAlias = dict[str, Any]
+
+
+class Series(NamedTuple):
+    label: str
+    columns: dict[Any, Array]
+    # Sorted and evenly spaced on the calendar; None where the input has only positions.
+    times: Array | None = None
+    calendar: dict[str, Any] | None = None
+    id: Any = None
+    # The position of its first step, if it is the end of a longer series.
+    first: int = 0
+
+    @property
+    def steps(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def head(self, steps: int) -> Series:
+        columns = {name: values[:steps] for name, values in self.columns.items()}
+        return self._replace(
+            columns=columns, times=None if self.times is None else self.times[:steps]
+        )
+
+    def stamps(self, ahead: int = 0) -> Any:
+        """Its times, or else those of the `ahead` steps that follow it, as users know them."""
+        if self.times is None or self.calendar is None:
+            return self.first + (self.steps + np.arange(ahead) if ahead else np.arange(self.steps))
+        from .calendars import following, to_index
+
+        if ahead:
+            return following(self.times[-1:], self.calendar, ahead)
+        return to_index(self.times, self.calendar)
+
+    def place(self, column: Any, step: int) -> str:
+        when = f" ({self.stamps()[step]})" if self.times is not None else ""
+        return f"{self.label}, step {step}{when}, column {column!r}"
+
+
+class Reading(NamedTuple):
+    """The forecaster's options for frames, and the frequency that it was fitted on."""
+
+    time_column: Any
+    id_column: Any
+    date_format: str | None
+    freq: Any
+    usual_freq: Any
+    # Rows to be looked up by time, which need not be evenly spaced.
+    lookup: bool = False
+
+
+def read(name: str, data: Any, reading: Reading) -> tuple[list[Series], Form]:
+    if isinstance(data, list | tuple) and data and np.iterable(data[0]):
+        parts = [read(f"{name}[{index}]", item, reading) for index, item in enumerate(data)]
+        if any(len(series) != 1 or "items" in form for series, form in parts):
+            raise ValueError(f"each item of the list {name} must be one series")
+        return [series[0] for series, _ in parts], {"items": [form for _, form in parts]}
+    if not isinstance(data, np.ndarray | list | tuple):
+        from .frames import read_frame
+
+        if found := read_frame(name, data, reading):
+            return found
+    array = np.asarray(data)
+    if np.ma.is_masked(data):
+        array = np.where(data.mask, np.nan, array)
+    if not 1 <= array.ndim <= 3 or not array.size:
+        came = f"shape {array.shape}" if array.ndim else f"{type(data).__name__} {data!r:.60}"
+        raise ValueError(
+            f"{name} must be a frame, a list of series, or an array of shape (time,), "
+            f"(time, columns) or (series, time, columns), got {came}"
+        )
+    if array.ndim == 3:
+        series = [Series(f"{name}[{i}]", dict(enumerate(a.T))) for i, a in enumerate(array)]
+        return series, {"axes": 3}
+    return [Series(name, dict(enumerate(np.atleast_2d(array.T))))], {"axes": array.ndim}
+
+
+def write(forecasts: Sequence[Array], series: Sequence[Series], form: Form) -> Any:
+    """A (horizon, targets) array for each series, whose columns are those targets."""
+    if "items" in form:
+        parts = zip(forecasts, series, form["items"], strict=True)
+        return [write([forecast], [one], item) for forecast, one, item in parts]
+    if "axes" in form:
+        if form["axes"] == 3:
+            return np.stack(forecasts)
+        return forecasts[0] if form["axes"] == 2 else forecasts[0][:, 0]
+    from .frames import write_frame
+
+    return write_frame(forecasts, series, form)
