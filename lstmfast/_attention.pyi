@@ -1,17 +1,12 @@
 from .checks import Array
 
-class Attention:
-    def __init__(
-        self,
-        keys: Array,
-        values: Array,
-        score: Array | None,
-        lengths: Array | None,
-        visible: Array | None,
-    ) -> None: ...
-    def run(
-        self, queries: Array, weights: Array, outputs: Array, starts: Array, counts: Array
-    ) -> None: ...
-    def backward(
-        self, queries: Array, weights: Array, d_outputs: Array, starts: Array, counts: Array
-    ) -> tuple[Array, Array, Array, Array | None]: ...
+def forward(x: Array, lengths: Array | None, query: Array, shares: Array, y: Array) -> None: ...
+def backward(
+    x: Array,
+    lengths: Array | None,
+    query: Array,
+    shares: Array,
+    dy: Array,
+    dx: Array,
+    dquery: Array,
+) -> None: ...

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._attention import Attention
 from .._beam import Search
+from .._cross_attention import Attention
 from .._engine import Pass
 from ..checks import Array
 from . import chain

@@ -1,144 +1,92 @@
-"""Runs the attention kernels over a batch, each sequence on one thread.
+"""Attention pooling: y = Σ share · x over time, where the shares are softmax(x · query)."""
 
-A sequence's targets are the rows from `starts[sequence]` on, `counts[sequence]` of them, of every
-(rows, width) matrix: the steps of a known output, or the hypotheses of one step of a search.
-"""
+from libc.math cimport INFINITY, exp
 
-from kernels cimport lf_attention, lf_kernels, lf_rows, lf_sequences
-
-from ._runtime cimport kernels_for, run_ranges
-from ._views cimport length_of, view_of
-
-import numpy as np
+from ._views cimport checked_view, length_of, real
 
 
-# The arrays of lf_attention for a whole batch, or their gradients.
-cdef struct Arrays:
-    lf_sequences queries, keys, values, weights, outputs, score
-
-cdef struct Job:
-    const lf_kernels *kernels
-    Py_ssize_t batch, steps, key_width, value_width
-    # For each sequence: its first row, its rows, and its sources.
-    const Py_ssize_t *spans
-    const unsigned char *visible
-    Arrays arrays, gradients
-    bint backward
+cdef int check(
+    const real[:, :, :] x, const Py_ssize_t[::1] lengths, const real[::1] query,
+    const real[:, ::1] shares, const real[:, :] pooled,
+) except -1:
+    checked_view(x, shares.shape[0], shares.shape[1], query.shape[0])
+    checked_view(pooled[:, None, :], x.shape[0], 1, x.shape[2])
+    if lengths is not None and lengths.shape[0] != x.shape[0]:
+        raise ValueError("expected one length for each sequence")
+    return 0
 
 
-cdef inline lf_rows rows_at(lf_sequences array, Py_ssize_t index, Py_ssize_t row) noexcept nogil:
-    return lf_rows(
-        array.data + index * array.sequence_stride + row * array.time_stride, array.time_stride
-    )
+cdef inline real dot(const real *a, const real *b, Py_ssize_t width) noexcept nogil:
+    # Separate sums, as one would make every addition wait for the last.
+    cdef real sums[8]
+    cdef real total = 0
+    cdef Py_ssize_t block, k
+    for k in range(8):
+        sums[k] = 0
+    for block in range(width // 8):
+        for k in range(8):
+            sums[k] += a[8 * block + k] * b[8 * block + k]
+    for k in range(width - width % 8, width):
+        total += a[k] * b[k]
+    for k in range(8):
+        total += sums[k]
+    return total
 
 
-cdef lf_attention part_of(const Job *job, const Arrays *arrays, Py_ssize_t index) noexcept nogil:
-    cdef const Py_ssize_t *span = job.spans + 3 * index
-    cdef lf_attention part
-    part.targets, part.sources = span[1], span[2]
-    part.key_width, part.value_width = job.key_width, job.value_width
-    part.keys, part.values = rows_at(arrays.keys, index, 0), rows_at(arrays.values, index, 0)
-    part.queries = rows_at(arrays.queries, 0, span[0])
-    part.weights = rows_at(arrays.weights, 0, span[0])
-    part.outputs = rows_at(arrays.outputs, 0, span[0])
-    part.score, part.visible = rows_at(arrays.score, index, 0).data, NULL
-    if job.visible:
-        part.visible = &job.visible[index * job.steps]
-    return part
+def forward(
+    const real[:, :, :] x not None, const Py_ssize_t[::1] lengths, const real[::1] query not None,
+    real[:, ::1] shares not None, real[:, ::1] y not None,
+):
+    """Fills `shares`, (batch, time), and `y`, (batch, features), which start as zeros."""
+    check[real](x, lengths, query, shares, y)
+    cdef Py_ssize_t b, t, k, length, width = x.shape[2]
+    cdef const real *row
+    cdef real share
+    cdef double top, total
+    with nogil:
+        for b in range(x.shape[0]):
+            length, top, total = length_of(lengths, b, x.shape[1]), -INFINITY, 0
+            for t in range(length):
+                shares[b, t] = dot(&x[b, t, 0], &query[0], width)
+                top = max(top, shares[b, t])
+            for t in range(length):
+                shares[b, t] = exp(shares[b, t] - top)
+                total += shares[b, t]
+            for t in range(length):
+                row, share = &x[b, t, 0], shares[b, t] / total
+                shares[b, t] = share
+                for k in range(width):
+                    y[b, k] += share * row[k]
 
 
-cdef void attend_range(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
-    cdef const Job *job = <Job *>argument
-    cdef lf_attention own, gradients
-    cdef Py_ssize_t index
-    for index in range(first, last):
-        own = part_of(job, &job.arrays, index)
-        if own.targets == 0 or own.sources == 0:
-            continue
-        if job.backward:
-            gradients = part_of(job, &job.gradients, index)
-            job.kernels.attend_backward(&own, &gradients)
-        else:
-            job.kernels.attend(&own)
-
-
-cdef class Attention:
-    """Over (batch, time, width) keys and values. An additive one has a (1, key width) `score`."""
-
-    cdef Job job
-    cdef object keys, values, score
-    cdef const Py_ssize_t[::1] lengths
-    cdef const unsigned char[:, ::1] visible
-
-    def __cinit__(self, keys, values, score, lengths, visible):
-        cdef Job *job = &self.job
-        job.kernels = kernels_for(keys.itemsize)
-        job.batch, job.steps, job.key_width = keys.shape
-        job.value_width = values.shape[2]
-        self.keys, self.values, self.score, self.lengths = keys, values, score, lengths
-        self.view_sources(&job.arrays, keys, values)
-        if lengths is not None and len(lengths) != job.batch:
-            raise ValueError("expected one length for each sequence")
-        if score is not None:
-            job.arrays.score = view_of(score[None], job.kernels.itemsize, 1, 1, job.key_width)
-            job.arrays.score.sequence_stride = 0
-        self.visible = None if visible is None else visible.view(np.uint8)
-        if visible is not None:
-            if (self.visible.shape[0], self.visible.shape[1]) != (job.batch, job.steps):
-                raise ValueError("expected one flag for each source step")
-            job.visible = &self.visible[0, 0]
-
-    cdef int view_sources(self, Arrays *arrays, keys, values) except -1:
-        cdef Job *job = &self.job
-        arrays.keys = view_of(keys, job.kernels.itemsize, job.batch, job.steps, job.key_width)
-        arrays.values = view_of(values, job.kernels.itemsize, job.batch, job.steps, job.value_width)
-        return 0
-
-    cdef int view_targets(self, Arrays *arrays, Py_ssize_t rows, queries, weights, out) except -1:
-        cdef Py_ssize_t itemsize = self.job.kernels.itemsize
-        arrays.queries = view_of(queries[None], itemsize, 1, rows, self.job.key_width)
-        arrays.weights = view_of(weights[None], itemsize, 1, rows, self.job.steps)
-        arrays.outputs = view_of(out[None], itemsize, 1, rows, self.job.value_width)
-        return 0
-
-    cdef int execute(
-        self, Job *job, Py_ssize_t rows, const Py_ssize_t[::1] starts, const Py_ssize_t[::1] counts
-    ) except -1:
-        if starts is None or counts is None or not len(starts) == len(counts) == job.batch:
-            raise ValueError("expected a start and a count for each sequence")
-        cdef Py_ssize_t[:, ::1] spans = np.empty((job.batch, 3), np.intp)
-        cdef Py_ssize_t index
-        cdef double pairs = 0, vectors = (job.key_width + job.value_width) / job.kernels.lanes
-        for index in range(job.batch):
-            spans[index, 0] = length_of(starts, index, rows)
-            spans[index, 1] = length_of(counts, index, rows - spans[index, 0])
-            spans[index, 2] = length_of(self.lengths, index, job.steps)
-            pairs += spans[index, 1] * spans[index, 2]
-        job.spans = &spans[0, 0]
-        cdef double per_pair = 10 + vectors * (1 if self.score is None else 3)
-        with nogil:
-            run_ranges(attend_range, job, job.batch, pairs * per_pair * (1 + job.backward))
-        return 0
-
-    def run(self, queries, weights, outputs, starts, counts):
-        """Write the live `weights`, and add each target's weighted values to `outputs`."""
-        cdef Job job = self.job
-        self.view_targets(&job.arrays, len(queries), queries, weights, outputs)
-        self.execute(&job, len(queries), starts, counts)
-
-    def backward(self, queries, weights, d_outputs, starts, counts):
-        """The gradients of the queries, the keys, the values and the score vector."""
-        cdef Job job = self.job
-        job.backward, dtype = True, queries.dtype
-        d_queries, d_keys, d_values = [
-            np.zeros(array.shape, dtype) for array in (queries, self.keys, self.values)
-        ]
-        slopes = np.empty(weights.shape, dtype)
-        # A row for each sequence, so that the sum does not depend on the threads.
-        d_score = np.zeros((job.batch, 1, job.key_width), dtype)
-        self.view_targets(&job.arrays, len(queries), queries, weights, d_outputs)
-        self.view_targets(&job.gradients, len(queries), d_queries, slopes, d_outputs)
-        self.view_sources(&job.gradients, d_keys, d_values)
-        job.gradients.score = view_of(d_score, job.kernels.itemsize, job.batch, 1, job.key_width)
-        self.execute(&job, len(queries), starts, counts)
-        return d_queries, d_keys, d_values, None if self.score is None else d_score.sum(axis=0)
+def backward(
+    const real[:, :, :] x not None, const Py_ssize_t[::1] lengths, const real[::1] query not None,
+    const real[:, ::1] shares not None, const real[:, :] dy not None, real[:, :, :] dx not None,
+    double[::1] dquery not None,
+):
+    """Fills `dx`, and adds to `dquery`."""
+    check[real](x, lengths, query, shares, dy)
+    checked_view[real](dx, x.shape[0], x.shape[1], dquery.shape[0])
+    checked_view[real](dx, x.shape[0], x.shape[1], x.shape[2])
+    cdef Py_ssize_t b, t, k, length, width = x.shape[2]
+    cdef const real *row
+    cdef const real *pooled
+    cdef real *out
+    cdef real share, dscore
+    cdef double mean
+    with nogil:
+        for b in range(x.shape[0]):
+            length, pooled, mean = length_of(lengths, b, x.shape[1]), &dy[b, 0], 0
+            for t in range(length):
+                # The gradient of each share waits in its row of dx.
+                dx[b, t, 0] = dot(&x[b, t, 0], pooled, width)
+                mean += shares[b, t] * dx[b, t, 0]
+            for t in range(length):
+                row, out, share = &x[b, t, 0], &dx[b, t, 0], shares[b, t]
+                dscore = share * (out[0] - mean)
+                for k in range(width):
+                    out[k] = share * pooled[k] + dscore * query[k]
+                    dquery[k] += dscore * row[k]
+            for t in range(length, x.shape[1]):
+                for k in range(width):
+                    dx[b, t, k] = 0
