@@ -32,11 +32,11 @@ def assert_same(model, other):
         np.testing.assert_allclose(weights, other.parameters()[name], rtol=0, atol=1e-12)
 
 
-def update(optimizer, x, y, state=None, lengths=None, sample_weight=None, **options):
+def update(optimizer, x, y, state=None, lengths=None, **options):
     """One step written by hand."""
     outputs, state, backward = optimizer.model.forward(x, state, lengths, **options)
     lengths = None if optimizer.model.pools else lengths
-    gradient = lf.losses.mse(outputs, y, lengths, sample_weight=sample_weight)[1]
+    gradient = lf.losses.mse(outputs, y, lengths)[1]
     optimizer.step(backward(gradient)[2])
     return state
 
@@ -86,8 +86,16 @@ def test_every_form_of_data_equals_a_loop_by_hand(form, pools):
     y = Y[:, 0] if pools else Y
     by_hand = lf.Adam(make_model(return_sequences=not pools))
     cuts = [slice(0, 4), slice(4, 8), slice(8, 10)]
+    seen = []
     for rows in cuts * 2:
-        update(by_hand, X[rows], y[rows], None, LENGTHS[rows], weights[rows], resets=resets[rows])
+        live = weights[rows] if pools else weights[rows][np.arange(7) < LENGTHS[rows, None]]
+        seen.extend(live)
+        outputs, _, backward = by_hand.model.forward(
+            X[rows], None, LENGTHS[rows], resets=resets[rows]
+        )
+        lengths = None if pools else LENGTHS[rows]
+        gradient = lf.losses.mse(outputs, y[rows], lengths, sample_weight=weights[rows])[1]
+        by_hand.step(backward(gradient * live.mean() / np.mean(seen))[2])
 
     def arranged(array):
         if "lists" in form:
@@ -371,3 +379,15 @@ def test_bad_arguments_are_named_before_any_update(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(**arguments)
     assert_same(arguments["model"], make_model())
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 40])
+def test_sample_weights_count_at_any_batch_size(batch_size):
+    # The best constant is the weighted mean of the targets: 0.9, where the plain mean is 0.5.
+    y = np.tile([[0.0], [1.0]], (20, 1))
+    model = lf.Dense(1, 1, bias=False, parameters={"weight": [[0.5]]})
+    lf.fit(
+        model, np.ones((40, 1)), y, sample_weight=1 + 8 * y[:, 0], loss="mse", epochs=30,
+        optimizer=lf.SGD(model, lr=0.0025 * batch_size), batch_size=batch_size, seed=0,
+    )  # fmt: skip
+    assert model.parameters()["weight"][0, 0] == pytest.approx(0.9, abs=0.02)

@@ -61,3 +61,13 @@ def test_gates_stay_within_their_ranges(backend, dtype):
         assert 0 <= traced[gate].min() < 1e-30
         assert traced[gate].max() == 1
     assert (traced["g"].min(), traced["g"].max()) == (-1, 1)
+
+
+@pytest.mark.parametrize("backend", ["packed", "blas"])
+def test_float32_gradients_do_not_drift_over_a_million_steps(backend):
+    x = np.random.default_rng(0).random((1, 1_000_000, 2), np.float32)
+    single = lf.LSTM(2, 2, peephole="diagonal", backend=backend, seed=0)
+    double = lf.LSTM(2, 2, peephole="diagonal", dtype="float64", parameters=single.parameters())
+    found, expected = (layer.forward(x)[2](x)[2] for layer in (single, double))
+    for name, gradient in expected.items():
+        assert np.abs(found[name] - gradient).max() < 2e-5 * np.abs(gradient).max()

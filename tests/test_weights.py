@@ -266,3 +266,8 @@ def test_a_refused_load_names_the_weight_and_changes_nothing(make):
         with pytest.raises((ValueError, TypeError, KeyError), match=culprit):
             layer.load_parameters(weights)
         assert_same(layer.parameters(), case.weights)
+
+
+def test_repr_shows_the_sizes_and_what_differs_from_the_defaults():
+    expected = "LSTM(input_size=3, hidden_size=5, num_layers=1, bidirectional=True, proj_size=2)"
+    assert repr(lf.LSTM(3, 5, bidirectional=True, proj_size=2)) == expected

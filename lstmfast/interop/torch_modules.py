@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..layers import Activation, Dropout, Layer, Sequential
+from ..layers import Activation, Dropout, Layer, Sequential, Softmax
 from .torch_weights import (
     Weights,
     dense_layer,
@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, Any] = {
 _SUPPORTED = (
     *_STACKS,
     *_CELLS,
-    *("Sequential", "Linear", "Embedding", "Dropout", "LeakyReLU"),
+    *("Sequential", "Linear", "Embedding", "Dropout", "LeakyReLU", "Softmax", "LogSoftmax"),
     *_ACTIVATIONS,
 )
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -62,6 +62,10 @@ class ModuleImporter:
             return self._embedding(module, prefix, where)
         if kind == "Dropout":
             return Dropout(module.p)
+        if kind.endswith("Softmax"):
+            if module.dim != -1:
+                raise ValueError(f"cannot reproduce {where}: dim must be -1, got {module.dim}")
+            return Softmax(log=kind == "LogSoftmax")
         if kind == "LeakyReLU":
             return Activation(("leaky_relu", module.negative_slope))
         return Activation(_ACTIVATIONS[kind])
@@ -128,8 +132,10 @@ def _supported_kind(module: Any, prefix: str, where: str) -> str:
             f"cannot reproduce {where}: the supported modules are {', '.join(_SUPPORTED)}"
             + (hint if inside else "")
         )
+    # `accelerate` gives a module a class that computes what its old one did.
+    own_class = vars(type(module)).get("_original", type(module))
     for method in ("forward", "__call__"):
-        inherited = getattr(type(module), method) is getattr(getattr(nn, kind), method)
+        inherited = getattr(own_class, method) is getattr(getattr(nn, kind), method)
         if not inherited or method in vars(module):
             raise ValueError(
                 f"cannot reproduce {where}: it overrides nn.{kind}.{method}. "

@@ -151,7 +151,9 @@ class Layer:
         return dict(self._config)
 
     def __repr__(self) -> str:
-        defaults = type(self).__init__.__kwdefaults__ or {}
+        defaults: dict[str, Any] = {}
+        for cls in type(self).__mro__[::-1]:
+            defaults |= getattr(vars(cls).get("__init__"), "__kwdefaults__", None) or {}
         shown = {k: v for k, v in self._config.items() if k not in defaults or v != defaults[k]}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 

@@ -1,6 +1,5 @@
 """A stack as an operator of autograd. Its tensors are the input, the state's parts, the weights."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,8 +17,6 @@ from .tensors import are_plain, as_array, is_eager
 Result = TypeVar("Result")
 Tensors = Sequence[Tensor | None]
 
-_lowering = threading.Lock()
-
 
 def run(stack: Stack, layout: Padded, x: Tensor, state: Tensors, weights: Tensors) -> list[Tensor]:
     """The output and the parts of the final state. A part of None stands for zeros."""
@@ -32,18 +29,11 @@ def run(stack: Stack, layout: Padded, x: Tensor, state: Tensors, weights: Tensor
 
 
 def _within_torch_threads(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Our limit is the whole process's, so one caller at a time lowers it and puts it back."""
-    theirs = torch.get_num_threads()
-    if theirs >= _runtime.get_thread_limit() or not _lowering.acquire(blocking=False):
-        return function(*arguments)
-    ours = _runtime.get_thread_limit()
+    before = _runtime.cap_own_threads(torch.get_num_threads())
     try:
-        _runtime.set_thread_limit(theirs)
         return function(*arguments)
     finally:
-        if _runtime.get_thread_limit() == theirs:
-            _runtime.set_thread_limit(ours)
-        _lowering.release()
+        _runtime.cap_own_threads(before)
 
 
 def _as_state(parts: Tensors) -> State:

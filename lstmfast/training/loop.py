@@ -31,6 +31,9 @@ class Position:
     # The rate that this epoch began with, and its time so far.
     lr: float = 0.0
     seconds: float = 0.0
+    # The weighted targets so far, and their total weight.
+    targets: int = 0
+    weight: float = 0.0
     stopping: bool = False
     history: History = dataclasses.field(default_factory=dict)
 
@@ -128,9 +131,18 @@ class Run:
             checkpoint=self.recompute, **self.sweep.objective.model_options(batch),
         )  # fmt: skip
         loss, gradient, weight = self.sweep.objective(outputs, batch)
+        if weight and batch.sample_weight is not None:
+            gradient = gradient * self._relative_weight(weight, self.sweep.objective.count(batch))
         if weight:
             self.optimizer.step(backward(gradient, input_grad=False, frozen=self.frozen)[2])
         return loss, weight, state
+
+    def _relative_weight(self, weight: float, targets: int) -> float:
+        """A loss is a mean within its batch, which alone would make all batches count alike."""
+        position = self.position
+        position.weight += weight
+        position.targets += targets
+        return weight * position.targets / (targets * position.weight)
 
     def _end_epoch(self, began: float) -> None:
         position = self.position

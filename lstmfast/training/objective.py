@@ -39,6 +39,14 @@ class Objective:
             return own | {"resets": batch.resets}
         return {"resets": batch.resets}
 
+    def count(self, batch: Minibatch) -> int:
+        """The targets that are not padding."""
+        if self.unaligned:
+            return len(batch.y)
+        if self.per_step and batch.lengths is not None:
+            return int(batch.lengths.sum()) * math.prod(batch.y.shape[2:])
+        return int(batch.y.size)
+
     def __call__(self, outputs: Array, batch: Minibatch) -> tuple[float, Array, float]:
         """The mean loss, its gradient, and the total weight of the targets."""
         if self.decoder:
@@ -46,13 +54,13 @@ class Objective:
             batch = batch._replace(y=labels, lengths=counts)
         # A custom loss need only take the options that its data has.
         options: dict[str, Any] = {} if self.batch_first else {"batch_first": False}
-        weight, shape, lengths = batch.y.size, batch.y.shape, None
+        weight: float = self.count(batch)
+        shape, lengths = batch.y.shape, None
         if self.per_step and batch.lengths is not None:
             lengths = options["lengths"] = batch.lengths
-            weight = int(lengths.sum()) * math.prod(shape[2:])
         if self.unaligned:
             options["target_lengths"] = batch.target_lengths
-            weight, shape, lengths = len(batch.y), shape[:1], None
+            shape, lengths = shape[:1], None
         if batch.sample_weight is not None and weight:
             options["sample_weight"] = batch.sample_weight
             each = losses.target_weights(shape, lengths, batch.sample_weight, self.batch_first)

@@ -339,3 +339,20 @@ def test_tensors_are_input_like_any_array():
     listed = [x[:length] for x, length in zip(tensors.x, case.lengths, strict=True)]
     assert_same(layer(listed), layer(case.x, lengths=case.lengths))
     assert isinstance(layer(tensors.x)[0], np.ndarray)
+
+
+@pytest.mark.parametrize("kind", ["Softmax", "LogSoftmax"])
+def test_a_softmax_over_features_imports_and_one_over_another_axis_is_refused(kind):
+    source = torch.nn.Sequential(torch.nn.Linear(3, 21), getattr(torch.nn, kind)(dim=-1))
+    x = torch.linspace(-9, 9, 30).reshape(2, 5, 3)
+    np.testing.assert_allclose(lf.from_torch(source)(x)[0], source(x).detach(), atol=1e-5)
+    with pytest.raises(ValueError, match="dim must be -1, got 1"):
+        lf.from_torch(getattr(torch.nn, kind)(dim=1))
+
+
+def test_an_accelerated_module_imports():
+    from lstmfast.torch import GRU, accelerate
+
+    x = torch.linspace(-1, 1, 30).reshape(5, 2, 3)
+    for source in accelerate(torch.nn.LSTM(3, 4)), GRU(3, 4):
+        np.testing.assert_allclose(lf.from_torch(source)(x)[0], source(x)[0].detach(), atol=1e-6)
