@@ -50,7 +50,7 @@ def draw(rolls: dict[str, np.ndarray]) -> Figure:
 
 
 def main() -> None:
-    parser = data_parser(__doc__, "jsb-chorales-quarter.json", epochs=60)
+    parser = data_parser(__doc__, "jsb-chorales-quarter.json", epochs=40)
     parser.add_argument("--test", action="store_true", help="score the test set too")
     options = read_data_options(parser)
     splits = json.loads(options.data.read_text(encoding="utf-8"))
@@ -60,11 +60,13 @@ def main() -> None:
     share = np.concatenate(rolls["train"]).mean(axis=0).clip(1e-5, 0.5)
     output = lf.Dense(UNITS, KEYS, seed=1)
     output.load_parameters(output.parameters() | {"bias": np.log(share / (1 - share))})
-    model = lf.Sequential(lf.LSTM(KEYS, UNITS, seed=0), lf.Dropout(0.4), output)
+    model = lf.Sequential(
+        lf.LSTM(KEYS, UNITS, recurrent_dropout=0.4, seed=0), lf.Dropout(0.4), output
+    )
     rate = lf.schedules.Cosine(5e-3, options.epochs * (len(rolls["train"]) // 8 + 1))
     lf.fit(
         model, *shifted(rolls["train"]), loss=LOSS, epochs=options.epochs, batch_size=8, seed=0,
-        optimizer=lf.Adam(model, rate, weight_decay=0.2, decoupled=True),
+        optimizer=lf.Adam(model, rate, weight_decay=0.1, decoupled=True),
         validation_data=shifted(rolls["valid"]), callbacks=[lf.EarlyStopping(patience=15)],
         steps_per_epoch=2 if options.quick else None,
     )  # fmt: skip

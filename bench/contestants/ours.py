@@ -10,6 +10,8 @@ from threadpoolctl import threadpool_info
 import lstmfast as lf
 from bench.cases import LEARNING_RATE, STATES, Arrays, Case, make_data, make_weights
 from bench.contestants import Variant
+from bench.contestants.ours_language import ctc_variants as ctc_variants
+from bench.contestants.ours_language import generation_variants as generation_variants
 from bench.pairs import BEAM_WIDTH, PairsCase
 from bench.text import TEXT_CASE, Text
 from lstmfast import _runtime

@@ -24,7 +24,10 @@ from bench.cases import (
 )
 from bench.contestants import Variant, equations
 from bench.contestants.pytorch_classifier import classifier_fit as classifier_fit
+from bench.contestants.pytorch_language import ctc_variants as ctc_variants
+from bench.contestants.pytorch_language import generation_loops
 from bench.contestants.pytorch_seq2seq import seq2seq_variants as seq2seq_variants
+from bench.language_cases import GenerationCase
 from bench.text import TEXT_CASE, Text
 
 
@@ -220,6 +223,13 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
         plain = module_variants(case, recurrent_module(case), onednn=False)
         found["module without oneDNN"] = plain["module"]
     return found
+
+
+def generation_variants(case: GenerationCase, threads: int) -> dict[str, Variant]:
+    torch.set_num_threads(threads)
+    found = generation_loops(case, recurrent_module(case.recurrent))
+    plain = _with_settings(found, case.recurrent, onednn=False)
+    return _with_settings(found, case.recurrent, True) | {"module without oneDNN": plain["module"]}
 
 
 def character_model(text: Text, threads: int) -> Variant:
