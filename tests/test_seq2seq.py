@@ -235,6 +235,21 @@ def test_steps_that_the_encoder_masks_are_left_out():
     assert_close(masking([0, 3, 0, 2, 5, 0], targets=[1, 2]), plain([3, 2, 5], targets=[1, 2]))
 
 
+def test_a_convolutional_encoder_takes_frames_and_gives_their_gradient():
+    encoder = lf.Sequential(
+        lf.ConvLSTM((3, 4, 2), 2, dtype="float64", seed=0), lf.Flatten((3, 4, 2))
+    )
+    model = lf.Seq2Seq(encoder, lf.GRU(3, 5, dtype="float64", seed=0), 4, seed=0)
+    x, direction = generator("frames").standard_normal((2, 2, 6, 3, 4, 2))
+    y, dy = [[1, 2], [3]], some_dy()[:2, :3]
+    above, below = (np.vdot(model(x + s * direction, targets=y)[0], dy) for s in (1e-6, -1e-6))
+    dx = train(model, x, y, dy)["dx"]
+    assert dx.shape == x.shape
+    assert np.vdot(dx, direction) == pytest.approx((above - below) / 2e-6, rel=1e-5)
+    history = lf.fit(model, x, y, loss="cross_entropy", sample_weight=[0, 1], progress=False)
+    assert lf.evaluate(model, x[1:], y[1:], loss="cross_entropy") < history["loss"][0]
+
+
 def test_frozen_parameters_are_left_out_and_backward_can_run_again():
     model = make("additive")
     (x, y), dy = data(model), some_dy()

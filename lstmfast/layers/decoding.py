@@ -127,7 +127,9 @@ class Decoder:
             d_ends = back("bridge", dstate[:, None])[encoded.rows, 0]
             for steps, part in zip(encoded.ends, np.split(d_ends, 2, axis=1), strict=True):
                 d_memory[encoded.rows, steps] += part
-            dx = self.backwards["encoder"](d_memory, dstates, input_grad, skipped, found)
+            dx = None
+            if input_grad or any(position not in skipped for position, _ in self.chains["encoder"]):
+                dx = self.backwards["encoder"](d_memory, dstates, input_grad, skipped, found)
             return dx, chain.named_gradients(links, self.prefixes, found, frozen)
 
         return logits, weights, backward

@@ -24,6 +24,7 @@ from .base import Backward, Layer, Seed, State
 from .decoding import Decoder, Source
 from .dropout import Dropout
 from .embedding import Embedding
+from .frames import framed
 from .inputs import Layout, as_flags, read_batch
 from .pointwise import Activation, Dense
 from .recurrent import Recurrent
@@ -99,7 +100,7 @@ class Seq2Seq(Layer):
         self.encoder, self.decoder, self.attention = encoder, decoder, attention
         self.dtype, self.end_token = decoder.dtype, int(num_tokens)
         self.input_size, self.takes_tokens = encoder.input_size, encoder.takes_tokens
-        self.output_size = self.end_token + 1
+        self.input_shape, self.output_size = encoder.input_shape, self.end_token + 1
 
         # Inputs, outputs and bias of each Dense part.
         sizes = {"bridge": (2 * memory, decoder.num_layers * sum(decoder._state_sizes), True)}
@@ -199,7 +200,9 @@ class Seq2Seq(Layer):
             dy = np.zeros(shape, self.dtype) if dy is None else as_floats("dy", dy, self.dtype)
             dy = check_shape("dy", dy, shape).reshape(*labels.shape, shape[-1])
             dx, grads = decoder_backward(dy, bool(input_grad), frozen)
-            return None if dx is None or not input_grad else layout.to_caller(dx), None, grads
+            if dx is None or not input_grad:
+                return None, None, grads
+            return framed(layout.to_caller(dx), self.input_shape), None, grads
 
         return logits, None, backward
 
