@@ -91,6 +91,7 @@ def generate(
     bits = as_generator("seed", seed).bit_generator
 
     own, given = layer.stream(), model if isinstance(model, Stream) else layer.stream()
+    own._fold_embedding()
     with given:
         own._flat_state[...] = given._flat_state
         window = max(WINDOW_LOGITS // classes, 16)

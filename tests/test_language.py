@@ -134,6 +134,16 @@ def test_generation_is_the_same_on_any_path_through_the_engine(backend):
         assert lf.generate(same, 4, 30, seed=0).tolist() == expected
 
 
+def test_streams_give_the_same_outputs_after_generation_has_folded_the_embedding():
+    model, tokens = language_model(), [3, 10, 0]
+    stream, expected = model.stream(), model(tokens)[0]
+    first = stream.step(3)
+    lf.generate(model, 1, 5)
+    assert_close(np.array([first, lf.step_many([stream], [10])[0], stream.run([0])[0]]), expected)
+    with pytest.raises(ValueError, match="from 0 to 10, got 11"):
+        stream.step(11)
+
+
 def test_tokens_come_as_often_as_their_probability_says():
     model = constant_model([*np.log([0.1, 0.4, 0.2, 0.3]), -np.inf])
     for options, expected in [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -156,6 +157,16 @@ class Stream(StreamCore):
                 spans.append([slice(end, end := end + part.shape[2]) for part in parts])
             self._steppers.bound = Bound(own, links, spans)
             self._steppers.discard()
+
+    def _fold_embedding(self) -> None:
+        """For many steps on these weights: a small embedding's products are then taken once."""
+        with swap_lock:
+            bound = self._current()
+            if len(bound.links) > 1:
+                (_, first), (_, second), *rest = bound.links
+                if (fused := first.fuse(second, sys.maxsize)) != (first, second):
+                    self._steppers.bound = bound._replace(links=[*enumerate(fused), *rest])
+                    self._steppers.discard()
 
     def _new_stepper(self, streams: int) -> Stepper | None:
         bound, capacity = self._current(), 1 << (streams - 1).bit_length()
