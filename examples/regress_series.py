@@ -22,12 +22,8 @@ def main() -> None:
     X, y = read_ts(arguments.folder, "TRAIN")
     X_test, y_test = read_ts(arguments.folder, "TEST")
 
-    options = {"epochs": 3 if arguments.quick else "auto", "random_state": 0}
-    for name, model in {
-        "the training mean": DummyRegressor(),
-        "LSTMRegressor": LSTMRegressor(**options),
-        "with early stopping": LSTMRegressor(early_stopping=True, **options),
-    }.items():
+    regressor = LSTMRegressor(epochs=3 if arguments.quick else "auto", random_state=0)
+    for name, model in ("the training mean", DummyRegressor()), ("LSTMRegressor", regressor):
         predicted = model.fit(X, y.astype(float)).predict(X_test)
         print(f"{name}: RMSE {root_mean_squared_error(y_test.astype(float), predicted):.4f}")
 

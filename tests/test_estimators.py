@@ -68,6 +68,7 @@ def test_the_seed_fixes_the_weights():
         (lambda X: [pd.DataFrame(x) for x in X], {}),
         (lambda X: X.swapaxes(1, 2), {"channels_first": True}),
         (lambda X: [x.T for x in X], {"channels_first": True}),
+        (lambda X: X.swapaxes(1, 2).tolist(), {"channels_first": True}),
         (lambda X: X * [1e-6, 1e6] + [100, 1e12], {}),
     ],
 )
@@ -161,6 +162,31 @@ def test_texts_word_lists_and_ids_give_the_same_model():
     ids, new_ids = ([row.tolist() for row in pipeline[0].transform(part)] for part in (X, new))
     new_ids = [[token or 999 for token in row] for row in new_ids]
     assert_array_equal(classifier(embedding_dim=64).fit(ids, y).predict_proba(new_ids), expected)
+
+
+def test_a_word_that_was_never_trained_on_counts_as_unknown():
+    X, y = texts()
+    model = classifier().fit([*X, "unused"], [*y, 0], sample_weight=[1] * len(y) + [0])
+    assert_array_equal(model.predict_proba(["unused"]), model.predict_proba(["unseen"]))
+    assert_allclose(model.predict_proba([""]).sum(), 1)
+
+
+def test_one_step_of_many_channels_gets_a_hint():
+    with pytest.warns(UserWarning, match="set channels_first=True"):
+        classifier().fit(X[:, None, :, 0], Y)
+
+
+def test_finely_aligned_series_are_not_warped():
+    rng, curve = np.random.default_rng(0), np.sin(np.arange(200) / 3)
+    aligned = curve + rng.normal(0, 0.01, (20, 200))
+    for X, is_warped in (aligned, False), (rng.normal(size=(20, 200)), True):
+        on, off = (classifier(time_warp=warp, epochs=1).fit(X, Y[:20]) for warp in (0.1, 0))
+        assert (on.loss_curve_ != off.loss_curve_) == is_warped
+
+
+def test_the_regressor_by_default_stops_before_it_learns_noise_by_heart():
+    noise = np.random.default_rng(1).standard_normal(64)
+    assert LSTMRegressor(hidden_size=16, random_state=0).fit(X, noise).score(X, noise) < 0.5
 
 
 def test_the_vocabulary_keeps_the_frequent_words():

@@ -7,9 +7,10 @@ subclass adds options, or changes a default, by declaring a field.
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.utils import check_random_state
@@ -32,6 +33,8 @@ from .saving import SavableEstimator
 CELLS = {"lstm": LSTM, "gru": GRU, "rnn": RNN}
 SCHEDULES = ("cosine", "constant", "plateau")
 WARMUP_SHARE = 0.05
+
+Estimator = TypeVar("Estimator", bound="RecurrentEstimator")
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -65,7 +68,7 @@ class RecurrentEstimator(SavableEstimator):
     batch_size: int | str = "auto"
     learning_rate: float = 5e-3
     schedule: str | Callable[[int], float] = "cosine"
-    weight_decay: float = 0.0
+    weight_decay: float | str = 0.0
     clip_norm: float | None = 1.0
     early_stopping: bool = False
     validation_fraction: float = 0.1
@@ -87,7 +90,7 @@ class RecurrentEstimator(SavableEstimator):
             check_flag(name, getattr(self, name))
         check_number("dropout", self.dropout, minimum=0, below=1)
         check_number("learning_rate", self.learning_rate, above=0)
-        check_number("weight_decay", self.weight_decay, minimum=0)
+        self._weight_decay(1)
         check_number("validation_fraction", self.validation_fraction, above=0, below=1)
         if self.clip_norm is not None:
             check_number("clip_norm", self.clip_norm, above=0)
@@ -123,8 +126,12 @@ class RecurrentEstimator(SavableEstimator):
         )
         return layer
 
-    def _new_optimizer(self, model: Layer, kind: type[Adam] = Adam) -> Optimizer:
-        return kind(model, weight_decay=self.weight_decay, decoupled=True, clip_norm=self.clip_norm)
+    def _weight_decay(self, samples: int) -> float:
+        return check_number("weight_decay", self.weight_decay, minimum=0)
+
+    def _new_optimizer(self, model: Layer, samples: int = 1, kind: type[Adam] = Adam) -> Optimizer:
+        decay = self._weight_decay(samples)
+        return kind(model, weight_decay=decay, decoupled=True, clip_norm=self.clip_norm)
 
     def _rate(self, updates: int | None) -> Rate:
         if callable(self.schedule):
@@ -163,6 +170,13 @@ class RecurrentEstimator(SavableEstimator):
         for name, key in (("loss_curve_", "loss"), ("validation_loss_curve_", "val_loss")):
             setattr(self, name, getattr(self, name, []) + history.get(key, []))
         self.n_iter_: int = len(self.loss_curve_)
+
+
+def with_inherited_options(cls: type[Estimator]) -> type[Estimator]:
+    """Append the options that the bases document, so that `help` shows them all."""
+    bases = [base for base in cls.__mro__ if issubclass(base, RecurrentEstimator)]
+    cls.__doc__ = "\n\n".join(inspect.cleandoc(base.__doc__ or "") for base in bases)
+    return cls
 
 
 def count_or_auto(name: str, value: object, automatic: int) -> int:

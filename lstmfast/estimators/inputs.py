@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -86,6 +87,12 @@ class SequenceInputs(RecurrentEstimator):
         channels = series.values.shape[1]
         if first:
             self.n_channels_: int = channels
+            if channels > 1 and series.lengths.max() == 1:
+                warnings.warn(
+                    f"each sample of X has 1 step of {channels} channels; if that is 1 channel of "
+                    f"{channels} steps, set channels_first={not self.channels_first}",
+                    stacklevel=4,
+                )
         elif channels != self.n_channels_ and len(series.values):
             table = getattr(given, "ndim", 0) == 2
             hint = ": a 2-D X is (samples, time), so pass one sample as [x]" if table else ""
@@ -125,18 +132,22 @@ class SequenceInputs(RecurrentEstimator):
         counts = np.bincount(data.values, minlength=size or 0)
         if size and len(counts) > size:
             raise ValueError(f"X must hold ids below vocabulary_size={size}, got {len(counts) - 1}")
-        self.vocabulary_size_, width = len(counts), self.embedding_dim or EMBEDDING_DIM
+        self.seen_tokens_: Array = counts > 0
+        width = self.embedding_dim or EMBEDDING_DIM
         rates = np.maximum(self.rare_word_dropout / np.maximum(counts, 1), self.word_dropout)
         embedding = WordDropoutEmbedding(
             len(counts), width, rates, std=EMBEDDING_STD, dtype=self.dtype, seed=rng
         )
         return [embedding, Dropout(self.dropout)], width
 
-    def _prepare(self, data: Sequences, dtype: Any) -> Sequences:
-        """What the network takes, before patching."""
+    def _prepare(self, data: Sequences, dtype: Any, training: bool = False) -> Sequences:
+        """What the network takes, before patching. A token that it never trained on is unknown."""
         if self.input_kind_ != "numbers":
-            known = data.values < self.vocabulary_size_
-            return Sequences(np.where(known, data.values, UNKNOWN), data.lengths)
+            ids = np.where(data.values < len(self.seen_tokens_), data.values, UNKNOWN)
+            if training:
+                counts = np.bincount(ids, minlength=len(self.seen_tokens_))
+                self.seen_tokens_ = self.seen_tokens_ | (counts > 0)
+            return Sequences(np.where(self.seen_tokens_[ids], ids, UNKNOWN), data.lengths)
         values = np.empty((len(data.values), *self.input_mean_.shape), dtype)
         for index, view in enumerate(self.views_ if len(values) else ()):
             mean, scale = self.input_mean_[index], self.input_scale_[index]

@@ -25,6 +25,7 @@ from ..optimizers import Optimizer
 from ..training import Minibatch
 from ..training.objective import Loss
 from .augmentation import mix, mixed_loss, usable_warp, warped_steps
+from .base import with_inherited_options
 from .labels import LabelEstimator
 from .scaling import moments
 from .sequences import Sequences
@@ -32,7 +33,7 @@ from .supervised import Examples, SupervisedEstimator
 
 # What automatic patching brings a sample of the mean length down to.
 PATCHES = 24
-# Up to this many samples, every batch is augmented.
+# Up to this many samples, augmentation and automatic weight decay are at full strength.
 FEW_SAMPLES = 400
 
 
@@ -87,13 +88,12 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
         return tags
 
 
+@with_inherited_options
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type: ignore[misc]
     """A label for each sequence or text. y is (samples,), with labels of any one type.
 
-    X is (samples, time, channels), (samples, time), a list of arrays of any lengths, or texts.
-    docs/estimators.md lists the options. Two vary the series in training, less often with more
-    samples, and 0 turns each off:
+    Two options vary the series in training, less often with more samples, and 0 turns each off:
 
     time_warp: moves each end of a series by up to this share of its length.
     mixup: blends pairs of series and their labels, in shares drawn from Beta(mixup, mixup).
@@ -156,13 +156,13 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
         return self._pool_and_dense(width, len(self.classes_), rng)
 
 
+@with_inherited_options
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type: ignore[misc]
     """Numbers for each sequence or text. y is (samples,) or (samples, outputs).
 
-    X is (samples, time, channels), (samples, time), a list of arrays of any lengths, or texts.
     The loss ("mse", "mae" or "huber") sees targets standardised by `target_mean_` and
-    `target_scale_`. docs/estimators.md lists the options.
+    `target_scale_`. Early stopping is on, and weight_decay="auto" is stronger with fewer samples.
 
     >>> X = np.random.default_rng(0).standard_normal((60, 20, 3))
     >>> LSTMRegressor(random_state=0).fit(X, X[:, -1, :2]).predict(X[:5]).shape
@@ -171,6 +171,10 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
 
     pooling: str | Sequence[str] = ("last", "mean", "max")
     loss: Loss = "mse"
+    weight_decay: float | str = "auto"
+    early_stopping: bool = True
+    validation_fraction: float = 0.15
+    patience: int = 50
 
     _LOSSES: ClassVar[tuple[str, ...]] = ("mse", "mae", "huber")
 
@@ -198,6 +202,11 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
         self.target_mean_: Array = mean
         self.target_scale_: Array = scale
         return self._pool_and_dense(width, len(mean), rng)
+
+    def _weight_decay(self, samples: int) -> float:
+        if self.weight_decay == "auto":
+            return min(FEW_SAMPLES / samples, 1)
+        return super()._weight_decay(samples)
 
     def _training_targets(self, y: Array) -> Array:
         return np.asarray((y - self.target_mean_) / self.target_scale_)

@@ -62,8 +62,11 @@ class Sequences:
 def as_list(X: Any) -> list[Any] | None:
     """The samples, if they come one by one and not as a table or one array of numbers."""
     if isinstance(X, list | tuple):
-        separate = len(X) and (isinstance(X[0], str) or hasattr(X[0], "shape") or is_ragged(X))
-        return list(X) if (separate and np.shape(X[0]) != ()) or _is_text(X) else None
+        if not X:
+            return None
+        nested = isinstance(X[0], list | tuple) and any(isinstance(v, list) for v in X[0][:1])
+        separate = nested or getattr(X[0], "ndim", 0) or is_ragged(X) or _is_text(X)
+        return list(X) if separate else None
     if len(getattr(X, "shape", ())) == 1 and np.asarray(X).dtype.kind in "OUT" and len(X):
         return list(np.asarray(X))
     return list(X) if isinstance(X, np.ndarray) and X.dtype.kind in "UT" and X.ndim == 2 else None

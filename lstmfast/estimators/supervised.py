@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -48,7 +49,7 @@ class SupervisedEstimator(SequenceInputs):
     hidden_size: int = 48
     bidirectional: bool = True
     learning_rate: float = 0.01
-    weight_decay: float = 0.1
+    weight_decay: float | str = 0.1
     loss: Loss = "cross_entropy"
     warm_start: bool = False
 
@@ -65,17 +66,15 @@ class SupervisedEstimator(SequenceInputs):
         if self.early_stopping:
             data, held_out = self._split(data, rng)
         model = self._start(data, rng) if first else self._resume()
-        self._optimizer = self._new_optimizer(model)
+        self._optimizer = self._new_optimizer(model, len(data.x))
         self._run(model, data, held_out, rng, partial=False)
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """One epoch at a constant rate. The first call fixes the scales and the vocabulary, and
-        needs all the `classes` where there are any.
+        """One epoch at a constant rate, with nothing held out. The first call fixes the scales
+        and the vocabulary, and needs all the `classes` where there are any.
         """
         self._check_options()
-        if self.early_stopping:
-            raise ValueError("early_stopping must be False for partial_fit, which is one epoch")
         first = not self.__sklearn_is_fitted__()
         if first:
             self._forget()
@@ -85,8 +84,11 @@ class SupervisedEstimator(SequenceInputs):
         seeds = int(self._generator().integers(2**63)), 0 if first else self.n_iter_
         rng = np.random.default_rng(seeds)
         model = self._start(data, rng) if first else self._resume()
-        if not hasattr(self, "_optimizer"):
-            self._optimizer = self._new_optimizer(model)
+        # The data has no known end, so it counts as large.
+        fresh = self._new_optimizer(model, sys.maxsize)
+        if hasattr(self, "_optimizer"):
+            fresh.load_state(self._optimizer.state())
+        self._optimizer = fresh
         self._run(model, data, None, rng, partial=True)
         return self
 
@@ -157,7 +159,10 @@ class SupervisedEstimator(SequenceInputs):
         rng: np.random.Generator,
         partial: bool,
     ) -> None:
-        count, data = len(data.x), data._replace(x=self._prepare(data.x, model.dtype))
+        count, data = (
+            len(data.x),
+            data._replace(x=self._prepare(data.x, model.dtype, training=True)),
+        )
         size = count_or_auto("batch_size", self.batch_size, self._automatic_batch_size(data.x))
         batches = math.ceil(count / size)
         automatic = math.ceil(self._automatic_updates(data.x, count / batches) / batches)

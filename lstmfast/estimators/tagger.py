@@ -15,7 +15,7 @@ from ..losses import cross_entropy, softmax
 from ..optimizers import Adam, Optimizer
 from ..training import Minibatch
 from ..training.objective import Loss
-from .base import patch
+from .base import patch, with_inherited_options
 from .labels import LabelEstimator
 from .sequences import Sequences
 from .supervised import Examples
@@ -39,14 +39,13 @@ class ChainAdam(Adam):
         super().step({**grads, **self._chain_grads})
 
 
+@with_inherited_options
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class LSTMTagger(LabelEstimator):
     """A label for each step or word. y is (samples, time), or a list of lists as long as X's.
 
-    X is (samples, time, channels), (samples, time), a list of arrays of any lengths, or texts.
     Predictions are one array if X is an array of numbers, and otherwise a list of arrays.
     With `crf`, the tagger also learns which tag follows which, and predicts the best whole path.
-    docs/estimators.md lists the other options.
 
     >>> X = [["the", "dog", "barks"], ["dogs", "bark"]]
     >>> y = [["DET", "NOUN", "VERB"], ["NOUN", "VERB"]]
@@ -128,8 +127,8 @@ class LSTMTagger(LabelEstimator):
         tags = patch(data.y.padded(rows, PADDING)[..., None] - PADDING, self.patch_size_) + PADDING
         return Minibatch(x, tags, lengths)
 
-    def _new_optimizer(self, model: Layer, kind: type[Adam] = Adam) -> Optimizer:
-        return super()._new_optimizer(model, ChainAdam if self.crf else kind)
+    def _new_optimizer(self, model: Layer, samples: int = 1, kind: type[Adam] = Adam) -> Optimizer:
+        return super()._new_optimizer(model, samples, ChainAdam if self.crf else kind)
 
     def _loss(self, optimizer: Optimizer) -> Loss:
         function = self.loss if callable(self.loss) else cross_entropy
