@@ -10,9 +10,9 @@ from collections import Counter
 from itertools import chain
 from pathlib import Path
 
-from lstmfast.estimators import LSTMTagger, Vocabulary
+from lstmfast.estimators import LSTMTagger
 
-SETTINGS = {"dropout": 0.5, "epochs": 20, "crf": True, "vocabulary": Vocabulary()}
+SETTINGS = {"dropout": 0.5, "epochs": 20, "crf": True}
 
 Sentences = list[list[str]]
 
