@@ -65,7 +65,7 @@ def as_list(X: Any) -> list[Any] | None:
         if not X:
             return None
         nested = isinstance(X[0], list | tuple) and any(isinstance(v, list) for v in X[0][:1])
-        separate = nested or getattr(X[0], "ndim", 0) or is_ragged(X) or _is_text(X)
+        separate = nested or getattr(X[0], "ndim", 0) > 0 or is_ragged(X) or _is_text(X)
         return list(X) if separate else None
     if len(getattr(X, "shape", ())) == 1 and np.asarray(X).dtype.kind in "OUT" and len(X):
         return list(np.asarray(X))
