@@ -85,6 +85,10 @@ def test_a_sample_gets_the_same_answer_alone_as_among_others():
     assert_allclose(model.predict_proba(ragged * 8), alone * 8, atol=1e-5)
 
 
+def test_a_wild_value_still_gets_probabilities():
+    assert_allclose(classifier().fit(X, Y).predict_proba(1e100 * X).sum(axis=1), 1)
+
+
 def test_the_shape_of_a_series_shows_at_any_level():
     rng, y = np.random.default_rng(0), np.arange(128) % 2
     X = np.linspace(-1, 1, 20) * (2 * y[:, None] - 1) + rng.normal(0, 1, (128, 20))
@@ -157,6 +161,7 @@ def test_texts_word_lists_and_ids_give_the_same_model():
     expected = model.predict_proba(new)
     assert_array_equal(classifier().fit(list(map(str.split, X)), y).predict_proba(new), expected)
     assert_array_equal(classifier().fit(pd.Series(X), y).predict_proba(pd.Series(new)), expected)
+    assert_array_equal(model.predict_proba(pd.DataFrame({"text": new})), expected)
     pipeline = make_pipeline(Vocabulary(), classifier()).fit(X, y)
     assert_array_equal(pipeline.predict_proba(new), expected)
     ids, new_ids = ([row.tolist() for row in pipeline[0].transform(part)] for part in (X, new))
@@ -184,9 +189,15 @@ def test_finely_aligned_series_are_not_warped():
         assert (on.loss_curve_ != off.loss_curve_) == is_warped
 
 
-def test_the_regressor_by_default_stops_before_it_learns_noise_by_heart():
-    noise = np.random.default_rng(1).standard_normal(64)
-    assert LSTMRegressor(hidden_size=16, random_state=0).fit(X, noise).score(X, noise) < 0.5
+def test_the_regressor_by_default_invents_less_from_noise_than_without_early_stopping():
+    def invented(seed, **options):
+        noise = np.random.default_rng(seed).standard_normal(64)
+        model = LSTMRegressor(hidden_size=16, epochs=60, random_state=seed, **options)
+        return np.var(model.fit(X, noise).predict(levels(seed=9)[0]))
+
+    # Ten held-out samples can mislead one fit.
+    default = np.mean([invented(seed) for seed in range(4)])
+    assert default < np.mean([invented(seed, early_stopping=False) for seed in range(4)]) / 2
 
 
 def test_the_vocabulary_keeps_the_frequent_words():
@@ -279,6 +290,7 @@ def with_nan():
         (lambda: classifier(epochs="many").fit(X, Y), "epochs must be an integer or 'auto'"),
         (lambda: classifier(class_weight={"1": 2}).fit(X, Y), "class_weight must have the classes"),
         (lambda: classifier(embedding_dim=4).fit([[1, -1]], [0]), "-1 in sample 0 at step 1"),
+        (lambda: LSTMRegressor().fit(X, X), r"y must be \(samples,\) or"),
         (lambda: LSTMTagger().fit([["a", "b"]], [["X"]]), r"y\[0\] must have a tag for each"),
     ],
 )

@@ -188,7 +188,11 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
         return super().partial_fit(X, y, sample_weight=sample_weight)
 
     def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
-        values = _one_each(check_array(y, dtype=np.float64, ensure_2d=False, input_name="y"), x)
+        values = check_array(y, dtype=np.float64, ensure_2d=False, allow_nd=True, input_name="y")
+        if _one_each(values, x).ndim > 2:
+            raise ValueError(
+                f"y must be (samples,) or (samples, outputs), got shape {values.shape}"
+            )
         if first:
             self.target_shape_ = values.shape[1:]
         elif values[0].size != len(self.target_mean_):

@@ -9,6 +9,9 @@ import numpy as np
 from ..checks import Array
 from .sequences import Sequences
 
+# Far beyond what saturates a gate, and far below what overflows float32.
+LARGEST = 1e15
+
 
 def moments(values: Array) -> tuple[Array, Array]:
     """Each column's mean and deviation, which is 1 for a column that is constant."""
@@ -23,7 +26,8 @@ def standardize(values: Array, mean: Array, scale: Array, out: Array) -> None:
     """Subtracts in float64, where a small signal on a large level survives."""
     rows = max((1 << 16) // values.shape[1], 1)
     for start in range(0, len(values), rows):
-        out[start : start + rows] = (values[start : start + rows] - mean) / scale
+        scaled = (values[start : start + rows] - mean) / scale
+        out[start : start + rows] = scaled.clip(-LARGEST, LARGEST, out=scaled)
 
 
 def differences(series: Sequences) -> Array:

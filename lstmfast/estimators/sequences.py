@@ -67,6 +67,8 @@ def as_list(X: Any) -> list[Any] | None:
         nested = isinstance(X[0], list | tuple) and any(isinstance(v, list) for v in X[0][:1])
         separate = nested or getattr(X[0], "ndim", 0) > 0 or is_ragged(X) or _is_text(X)
         return list(X) if separate else None
+    if hasattr(X, "columns") and X.shape[1:] == (1,) and np.asarray(X).dtype.kind in "OUT":
+        return as_list(np.asarray(X)[:, 0].tolist())
     if len(getattr(X, "shape", ())) == 1 and np.asarray(X).dtype.kind in "OUT" and len(X):
         return list(np.asarray(X))
     return list(X) if isinstance(X, np.ndarray) and X.dtype.kind in "UT" and X.ndim == 2 else None
