@@ -7,7 +7,6 @@ data/tinyshakespeare/input.txt in https://github.com/karpathy/char-rnn. Its last
 import math
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from demo import ROWS, WINDOW, as_rows, read_text, tokenize
@@ -19,9 +18,7 @@ UNITS = 256
 
 
 def main() -> None:
-    parser = data_parser(__doc__, "input.txt, or any UTF-8 text", epochs=10)
-    parser.add_argument("--checkpoint", type=Path, help="a file to save the run to and resume from")
-    options = read_data_options(parser)
+    options = read_data_options(data_parser(__doc__, "input.txt, or any UTF-8 text", epochs=4))
     alphabet, tokens = tokenize(read_text(options.data))
     tokens = tokens[: 2 * ROWS * WINDOW] if options.quick else tokens
     training, held_out = np.split(tokens, [round(0.9 * len(tokens))])
@@ -41,7 +38,7 @@ def main() -> None:
     history = lf.fit(
         model, text, loss="cross_entropy", epochs=options.epochs, truncate=WINDOW, seed=0,
         optimizer=lf.Adam(model, rate, weight_decay=0.1, decoupled=True, clip_norm=1.0),
-        validation_data=as_rows(held_out), checkpoint_path=options.checkpoint,
+        validation_data=as_rows(held_out),
     )  # fmt: skip
     lf.plots.history(history).savefig(options.output / "shakespeare.png")
     lf.save(model, options.output / "shakespeare.safetensors")
