@@ -8,7 +8,7 @@ QUICK := --seconds 0.002 --repeats 1
 # Some tools start others by name.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: help build test test-peers demo bench bench-suite bench-smoke lint peers clean
+.PHONY: help build test test-install test-peers demo bench bench-suite bench-smoke lint peers clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -17,6 +17,9 @@ build: $(VENV)/built ## Compile the extensions in place
 
 test: build $(VENV)/extra-test $(VENV)/extra-serve ## Run the tests that need no other framework
 	$(RUN) -m pytest -m "not peer" $(ARGS)
+
+test-install: ## Install the source distribution afresh, with a compiler that has no OpenMP
+	PYTHON="$(PYTHON)" tools/check_install.sh
 
 test-peers: build $(VENV)/extra-test peers ## Compare results with the other frameworks
 	$(RUN) -m pytest -m peer $(ARGS)
