@@ -14,24 +14,37 @@ Array: TypeAlias = NDArray[Any]
 Choice = TypeVar("Choice")
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+PLAIN_TYPES = {bool, int, float, np.int32, np.int64, np.float32, np.float64, np.ndarray}
 
 
 def as_numbers(name: str, value: object) -> Array:
     """Any array-like of booleans, integers or floats, in the dtype that it came in."""
-    if type(value) is not np.ndarray:
-        items = value if isinstance(value, list | tuple) else [value]
-        if any(hasattr(item, "_mask") and np.ma.is_masked(item) for item in items):
-            raise ValueError(f"{name} must not have masked values: fill them, or pass lengths")
-        if hasattr(value, "detach"):
-            value = value.detach()
     try:
-        array = np.asarray(value)
+        array = np.asarray(value if type(value) is np.ndarray else _readable(value))
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from error
     if array.dtype.kind not in "fiub":
         came = f"dtype {array.dtype}" if array.ndim else f"{type(value).__name__} {value!r:.60}"
         raise TypeError(f"{name} must hold real numbers, got {came}")
     return array
+
+
+def _readable(value: Any) -> Any:
+    """Deals with what NumPy would refuse or misread, at any depth of lists."""
+    if isinstance(value, list | tuple):
+        return value if set(map(type, value)) <= PLAIN_TYPES else list(map(_readable, value))
+    kind = type(value)
+    if hasattr(kind, "mask") and np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        raise ValueError("it has masked values; fill them, or pass lengths")
+    if hasattr(kind, "detach"):
+        # NumPy has no bfloat16.
+        is_narrow = value.is_floating_point() and value.element_size() < 4
+        return value.detach().float() if is_narrow else value.detach()
+    if hasattr(kind, "select_dtypes") and all(dtype.kind in "fiub" for dtype in value.dtypes):
+        # A DataFrame gives objects if it has nullable columns, or booleans beside numbers.
+        array = np.asarray(value)
+        return array.astype(FLOAT64) if array.dtype == object else array
+    return value
 
 
 def as_floats(name: str, value: object, dtype: np.dtype[Any] | None) -> Array:

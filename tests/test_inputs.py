@@ -136,6 +136,22 @@ def test_a_dataframe_is_one_sequence():
     assert_same(gru(frame), gru(np.array([[1, 0.5], [2, 0.25], [3, 1]])))
 
 
+def test_a_dataframe_may_mix_flags_and_nullable_columns_with_numbers():
+    pandas = pytest.importorskip("pandas")
+    frame, gru = pandas.DataFrame({"level": [0.5, 2.0], "holiday": [True, False]}), lf.GRU(2, 3)
+    clean = np.array([[0.5, 1], [2, 0]])
+    assert_same(gru(frame), gru(clean))
+    assert_same(gru([frame.convert_dtypes(), frame]), gru([clean, clean]))
+    assert_refused(lambda: gru(frame.convert_dtypes().shift()), "x")
+    assert_refused(lambda: gru(frame.astype(str)), "x")
+
+
+def test_masked_values_are_refused_at_any_depth_of_lists():
+    row, gru = np.ma.array([1.0, 2.0], mask=[False, True]), lf.GRU(2, 3)
+    assert_refused(lambda: gru([[row, row]]), "x", "masked")
+    assert_refused(lambda: gru([[list(row)]]), "x", "masked")
+
+
 def assert_refused(call, *words):
     """`call` raises, and the message holds each of `words`: the argument, and sizes or values."""
     with pytest.raises((ValueError, TypeError)) as caught:

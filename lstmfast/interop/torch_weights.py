@@ -72,8 +72,6 @@ def _to_array(value: Any, key: str) -> Array:
         if value.is_meta:
             raise ValueError(f"{key!r} must hold values, got a tensor on the meta device")
         value = value.detach().cpu()
-        if value.is_floating_point() and value.element_size() < 4:
-            value = value.float()  # exact, and NumPy has no bfloat16
     array = as_numbers(repr(key), value)
     if array.dtype.kind != "f":
         raise TypeError(f"{key!r} must hold floating-point numbers, got {array.dtype}")
