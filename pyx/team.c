@@ -20,7 +20,7 @@ typedef struct {
     lf_task task;
     void *job;
     lf_waiting_task while_waiting;
-    int granted;
+    int size, granted;
     int64_t started;
     atomic_int arrived;
     atomic_char taken_cores[1024];
@@ -76,8 +76,8 @@ static void run_region(region *r) {
     static int setbacks;
     int64_t lost = 0;
     take_own_core(r);
-    /* Always the full size: libgomp destroys threads when a team shrinks. */
-#pragma omp parallel num_threads(thread_limit) reduction(max : lost)
+    /* Always the caller's full size: libgomp destroys threads when a team shrinks. */
+#pragma omp parallel num_threads(r->size) reduction(max : lost)
     {
         int team = omp_get_num_threads(), member = omp_get_thread_num();
         int members = team < r->granted ? team : r->granted;
@@ -191,7 +191,7 @@ void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_
     int64_t now = wanted > 1 ? lf_nanoseconds() : 0;
     int granted = wanted > 1 ? threads_to_grant(wanted, cycles, now) : 1;
     if (granted > 1 && !atomic_exchange(&team_taken, 1)) {
-        region r = {task, job, while_waiting, granted, .started = now};
+        region r = {task, job, while_waiting, lf_thread_limit(), granted, .started = now};
         (was_forked ? relay_region : run_region)(&r);
         team_taken = 0;
     } else {

@@ -35,8 +35,9 @@ def from_torch(
         One of these. Only the first needs PyTorch, and no file is ever unpickled.
 
         - A module: `nn.LSTM`, `GRU`, `RNN` or their cells, `Linear`, `Embedding`, `Dropout`,
-          `Identity`, `Tanh`, `Sigmoid`, `ReLU`, `LeakyReLU`, `Softsign`, `Hardsigmoid`, or an
-          `nn.Sequential` of them. A cell becomes a layer that runs it over whole sequences.
+          `Identity`, `Tanh`, `Sigmoid`, `ReLU`, `LeakyReLU`, `Softsign`, `Hardsigmoid`, `Softmax`,
+          `LogSoftmax`, or an `nn.Sequential` of them.
+          A cell becomes a layer that runs it over whole sequences.
         - A state dict of tensors or arrays. It gives one layer, without dropout.
         - The path of a safetensors file that holds a state dict.
     prefix

@@ -535,21 +535,42 @@ def test_threads_share_a_module():
         assert_close(list(pool.map(ours, batches)), list(map(theirs, batches)))
 
 
-def test_a_call_keeps_within_pytorchs_thread_count(monkeypatch):
+def test_a_call_keeps_within_pytorchs_thread_count_and_limits_no_other_caller(monkeypatch):
     seen, forward = [], function._forward
-    monkeypatch.setattr(
-        function, "_forward", lambda *a: seen.append(lf.get_num_threads()) or forward(*a)
-    )
+
+    def watched(*arguments):
+        with ThreadPoolExecutor(1) as other:
+            seen.extend([lf.get_num_threads(), other.submit(lf.get_num_threads).result()])
+        return forward(*arguments)
+
+    monkeypatch.setattr(function, "_forward", watched)
     before = lf.get_num_threads(), torch.get_num_threads()
     try:
         lf.set_num_threads(2)
         limit = lf.get_num_threads()
         torch.set_num_threads(1)
         trained(pair()[0])
-        assert seen == [1] and lf.get_num_threads() == limit
+        assert seen == [1, limit] and lf.get_num_threads() == limit
     finally:
         lf.set_num_threads(before[0])
         torch.set_num_threads(before[1])
+
+
+def test_an_accelerated_model_imports_unless_it_overrides_forward():
+    class Named(nn.GRU):
+        pass
+
+    class Doubling(nn.GRU):
+        def forward(self, x):
+            return super().forward(2 * x)
+
+    x = torch.randn(5, 2, 3)
+    for module in nn.LSTM(3, 4), nn.RNN(3, 4), Named(3, 4):
+        expected = module(x)[0].detach()
+        imported = lf.from_torch(fast.accelerate(module))
+        torch.testing.assert_close(torch.from_numpy(imported(x)[0]), expected)
+    with pytest.raises(ValueError, match="overrides"):
+        lf.from_torch(fast.accelerate(Doubling(3, 4)))
 
 
 class Tagger(nn.Module):

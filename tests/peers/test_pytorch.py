@@ -356,3 +356,10 @@ def test_an_accelerated_module_imports():
     x = torch.linspace(-1, 1, 30).reshape(5, 2, 3)
     for source in accelerate(torch.nn.LSTM(3, 4)), GRU(3, 4):
         np.testing.assert_allclose(lf.from_torch(source)(x)[0], source(x)[0].detach(), atol=1e-6)
+
+
+def test_tensors_are_read_in_bfloat16_and_in_lists_that_require_gradients():
+    gru, x = lf.GRU(3, 4), torch.randn(2, 5, 3).bfloat16()
+    expected = gru(x.float().numpy())
+    assert_same(gru(x), expected)
+    assert_same(gru(list(x.float().requires_grad_())), expected)
