@@ -88,3 +88,9 @@ def test_a_dropped_backward_frees_what_it_kept():
 
     train(1)
     assert peak_bytes(lambda: train(30)) < 1.5 * peak_bytes(lambda: train(3))
+
+
+@pytest.mark.parametrize("pool", [lf.LastPool, lf.MeanPool, lf.MaxPool])
+def test_pooled_inference_does_not_grow_with_length(pool):
+    model = lf.Sequential(lf.LSTM(INPUT, HIDDEN), pool(), lf.Dense(HIDDEN, 2))
+    assert floats_per_unit_and_step(model) < 0.1

@@ -332,3 +332,16 @@ def test_huge_inputs_saturate_the_gates_without_overflow(name, backend, dtype):
     layer = case.layer(backend=backend)
     assert_close(case.infer(layer), case.infer(case.reference()), TOLERANCE[dtype])
     assert all(np.isfinite(array).all() for array in arrays(case.train(layer)).values())
+
+
+@pytest.mark.parametrize("pool", [lf.LastPool, lf.MeanPool, lf.MaxPool])
+@pytest.mark.parametrize("options", [{}, {"reverse": True}, {"batch_first": False}], ids=str)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_pooling_window_by_window_equals_pooling_the_whole(pool, options, ragged):
+    rnn = lf.GRU(2, 128, dtype="float64", seed=0, **options)
+    model = lf.Sequential(rnn, lf.Dropout(0.0), pool())
+    # Inference takes these in windows of 32 steps, and training whole.
+    x = np.random.default_rng(0).standard_normal((64, 70, 2))
+    x = x if rnn.batch_first else x.swapaxes(0, 1)
+    lengths = np.r_[0:34, 41:71] if ragged else None
+    assert_close(model(x, lengths=lengths), model.forward(x, lengths=lengths)[:2])

@@ -205,6 +205,22 @@ def test_backward_survives_the_caller_reusing_every_buffer(make, shape, checkpoi
     assert_same(backward(case.dy, case.dstate), [expected[k] for k in ("dx", "dstate", "grads")])
 
 
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        ([lf.Dropout(0.0), lf.GRU(3, 4, bidirectional=True)], (2, 5, 3)),
+        ([lf.Masking(tokens=True), lf.Embedding(5, 3), lf.GRU(3, 4)], (2, 5)),
+    ],
+)
+def test_a_checkpoint_keeps_its_own_copy_of_an_input_that_a_layer_hands_on(layers, shape):
+    model = lf.Sequential(*layers)
+    x = np.full(shape, 2, np.intp if model.takes_tokens else np.float32)
+    y, _, backward = model.forward(x, checkpoint=2)
+    expected = backward(y)
+    x[...] = 1
+    assert_same(backward(y), expected)
+
+
 @every_layer
 @pytest.mark.parametrize("ragged", [False, True])
 def test_calls_leave_their_arguments_alone_and_return_fresh_arrays(make, ragged, backend):

@@ -36,7 +36,7 @@ def infer(links: Sequence[Link], x: Array, states: States, batch: Batch) -> Arra
     size = max(rows // max(len(x), 1), MIN_WINDOW_STEPS)
     if x.shape[1] <= size:
         return _infer_whole(links, x, states, batch)
-    for run, flow in _runs(links):
+    for run, flow in _runs(links, not any(stage.sets_mask for _, stage in links)):
         if len(run) > 1 and x.shape[1] > size:
             x = _infer_in_windows(run, x, states, batch, _windows(x, size, flow))
         else:
@@ -51,7 +51,7 @@ def train(
 ) -> tuple[Array, ChainBackward]:
     """With `checkpoint`, backward recomputes windows of that many steps (about √time for True)."""
     parts: list[tuple[list[Link], ChainBackward]] = []
-    links = links if checkpoint else _fused(links, x, batch)
+    links, given = links if checkpoint else _fused(links, x, batch), x
     for run, flow in _runs(links) if checkpoint else [([link], Flow.SAME_STEP) for link in links]:
         if flow in (Flow.FORWARD, Flow.REVERSE, Flow.BOTH) and x.shape[1]:
             size = checkpoint
@@ -61,7 +61,7 @@ def train(
                 )
             # The caller may overwrite its input before backward.
             x, backward = _train_checkpointed(
-                run, x if parts else x.copy(), states, batch, size, flow
+                run, x.copy() if np.may_share_memory(x, given) else x, states, batch, size, flow
             )
             parts.append((run, backward))
         else:
@@ -126,19 +126,23 @@ def _needs_gradient(link: Link, frozen: Collection[int]) -> bool:
     return has_state or (bool(stage.parameter_names) and position not in frozen)
 
 
-def _runs(links: Sequence[Link]) -> Iterator[tuple[list[Link], Flow]]:
-    """The longest runs of stages that can all go through time the same way."""
+def _runs(links: Sequence[Link], merging: bool = False) -> Iterator[tuple[list[Link], Flow]]:
+    """The longest runs of stages that can all go through time the same way.
+
+    With `merging`, a pooling that can merge its windows' results counts as going forward.
+    """
     run: list[Link] = []
     flow = Flow.SAME_STEP
     for link in links:
         stage = link[1]
-        alone = stage.sets_mask or stage.flow in (Flow.BOTH, Flow.ALL_STEPS)
-        if run and (alone or (Flow.SAME_STEP not in (flow, stage.flow) and flow != stage.flow)):
+        own = Flow.FORWARD if merging and stage.merges_windows else stage.flow
+        alone = stage.sets_mask or own in (Flow.BOTH, Flow.ALL_STEPS)
+        if run and (alone or (Flow.SAME_STEP not in (flow, own) and flow != own)):
             yield run, flow
             run, flow = [], Flow.SAME_STEP
         run.append(link)
-        if stage.flow != Flow.SAME_STEP:
-            flow = stage.flow
+        if own != Flow.SAME_STEP:
+            flow = own
         if alone or stage.pools:
             yield run, flow
             run, flow = [], Flow.SAME_STEP
@@ -169,14 +173,18 @@ def _infer_in_windows(
     entering: list[States] | None = None,
 ) -> Array:
     """Writes to `y` if given, and appends the states at each window's start to `entering`."""
-    pools = links[-1][1].pools
+    last = links[-1][1]
     for window in windows:
         if entering is not None:
             entering.append(_copy_states(links, states))
         piece = _infer_whole(links, x[:, window], states, batch.window(window.start, window.stop))
         if y is None:
-            y = batch.empty(piece if pools else x, piece.shape[2], piece.dtype)
-        y[:, slice(None) if pools else window] = piece
+            y = batch.empty(piece if last.pools else x, piece.shape[2], piece.dtype)
+        elif last.merges_windows:
+            lengths = np.full(len(x), x.shape[1]) if batch.lengths is None else batch.lengths
+            steps = lengths.clip(window.start, window.stop)[:, None, None] - window.start
+            piece = np.where(steps > 0, last.merge(y, window.start, piece, steps), y)
+        y[:, slice(None) if last.pools else window] = piece
     assert y is not None
     return y
 

@@ -23,6 +23,14 @@ def _live_lengths(x: Array, batch: Batch) -> Array:
 
 
 class MeanStage(PoolStage):
+    merges_windows = True
+
+    @np.errstate(invalid="ignore")
+    def merge(self, earlier: Array, earlier_steps: int, later: Array, later_steps: Array) -> Array:
+        share = later_steps / (earlier_steps + later_steps)
+        mean: Array = earlier * (1 - share) + later * share
+        return mean
+
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
@@ -68,6 +76,12 @@ class PickingStage(PoolStage):
 
 
 class MaxStage(PickingStage):
+    merges_windows = True
+
+    def merge(self, earlier: Array, earlier_steps: int, later: Array, later_steps: Array) -> Array:
+        largest: Array = np.maximum(earlier, later)
+        return largest
+
     def pick(self, x: Array, lengths: Array) -> tuple[Array, Array]:
         y = np.empty((len(x), x.shape[2]), x.dtype)
         return y, _rowwise.pool(x, lengths, y, True)
@@ -75,7 +89,10 @@ class MaxStage(PickingStage):
 
 class LastStage(PickingStage):
     def __init__(self, direction: str) -> None:
-        self.direction = direction
+        self.direction, self.merges_windows = direction, direction == "forward"
+
+    def merge(self, earlier: Array, earlier_steps: int, later: Array, later_steps: Array) -> Array:
+        return later
 
     def for_streams(self) -> Stage:
         # Each step in turn is the last one.

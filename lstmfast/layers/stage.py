@@ -107,6 +107,8 @@ class Stage:
     flow = Flow.SAME_STEP
     # Whether the output has one step for the whole sequence.
     pools = False
+    # Whether it pools, and has `merge`.
+    merges_windows = False
     is_random = False
     # Whether `run` sets `batch.mask`, which must then be the whole call's batch and not a window's.
     sets_mask = False
@@ -125,6 +127,10 @@ class Stage:
     def fuse(self, following: Stage, rows: int) -> tuple[Stage, Stage]:
         """A first stage and the next, or two that do their work faster on this many rows."""
         return self, following
+
+    def merge(self, earlier: Array, earlier_steps: int, later: Array, later_steps: Array) -> Array:
+        """The pooled output of two windows together, from that of each."""
+        raise NotImplementedError
 
     def directions(self) -> list[Stage]:
         """A stage for each direction, where the flow is both ways."""
