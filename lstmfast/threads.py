@@ -12,9 +12,9 @@ MAX_THREADS = 1024
 FORKED_WITHOUT_EXEC = 0x40
 
 
-def set_num_threads(count: int) -> None:
-    """Let each call use up to `count` threads. Small calls stay on the calling thread."""
-    _runtime.set_thread_limit(check_count("the thread count", count, maximum=MAX_THREADS))
+def set_num_threads(n: int) -> None:
+    """Let each call use up to `n` threads. Small calls stay on the calling thread."""
+    _runtime.set_thread_limit(check_count("the thread count", n, maximum=MAX_THREADS))
 
 
 def get_num_threads() -> int:

@@ -358,7 +358,7 @@ def test_the_progress_bar_shows_loss_rate_and_time_left(capsys):
         ({"lengths": [0] * 10}, "no target that counts"),
         ({"sample_weight": [1] * 9 + [-1], "batch_size": 1}, "sample_weight must be finite"),
         ({"validation_data": (Y, Y)}, "validation_data's x must have shape"),
-        ({"validation_data": [X, Y]}, r"batch 1 of validation_data must be \(x, y\)"),
+        ({"validation_data": [(X,)]}, r"batch 1 of validation_data must be \(x, y\)"),
         ({"seed": -1}, "seed must be"),
         ({"validation_data": iter(batches()), "epochs": 2}, "validation_data is an iterator"),
         ({"x": batches(), "y": None, "shuffle": True}, "shuffle applies to arrays"),
@@ -391,3 +391,9 @@ def test_sample_weights_count_at_any_batch_size(batch_size):
         optimizer=lf.SGD(model, lr=0.0025 * batch_size), batch_size=batch_size, seed=0,
     )  # fmt: skip
     assert model.parameters()["weight"][0, 0] == pytest.approx(0.9, abs=0.02)
+
+
+def test_arguments_may_come_as_keras_takes_them():
+    options = {"validation_data": [X, Y], "callbacks": None, "frozen": None}
+    listed = fit(lf.Sequential(list(make_model())), X, Y, seed=0, **options)
+    assert listed["val_loss"] == fit(make_model(), X, Y, seed=0, validation_data=(X, Y))["val_loss"]

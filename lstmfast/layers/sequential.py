@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from .base import Layer, State
 from .chain import Link
@@ -19,7 +19,7 @@ from .tying import NEEDS_EMBEDDING, LooseStage, TiedDense
 
 
 class Sequential(Layer):
-    """Feeds each layer's output to the next.
+    """Feeds each layer's output to the next. The layers may also come as one list.
 
     The state is a list with an entry for each layer, None where it has none. Parameters are named
     by the layer's index: "1.weight_ih_l0". The layers share one dtype and one layout.
@@ -30,8 +30,10 @@ class Sequential(Layer):
     (1, 3, 65)
     """
 
-    def __init__(self, *layers: Layer) -> None:
+    def __init__(self, *given: Layer | Sequence[Layer]) -> None:
         super().__init__()
+        is_listed = len(given) == 1 and isinstance(given[0], list | tuple)
+        layers: tuple[Layer, ...] = tuple(cast(Any, given[0] if is_listed else given))
         if not layers:
             raise ValueError("Sequential needs at least one layer")
         for index, layer in enumerate(layers):

@@ -46,7 +46,7 @@ def fit(
     truncate: int | None = None,
     stateful: bool = False,
     checkpoint: bool | int = False,
-    callbacks: Iterable[Callback | Callable[[Run, dict[str, float]], object]] = (),
+    callbacks: Iterable[Callback | Callable[[Run, dict[str, float]], object]] | None = (),
     checkpoint_path: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     progress: bool = True,
@@ -112,9 +112,12 @@ def fit(
         source,
         _validation(sweep, validation_data, batch_size, epochs),
         epochs,
-        _frozen_names(model, frozen),
+        _frozen_names(model, () if frozen is None else frozen),
         checkpoint,
-        [*_callbacks(callbacks), *([bar] if check_flag("progress", progress) else [])],
+        [
+            *_callbacks(() if callbacks is None else callbacks),
+            *([bar] if check_flag("progress", progress) else []),
+        ],
         Position(int(as_generator("seed", seed).integers(2**63))),
     )
     for callback in run.callbacks:
@@ -194,7 +197,9 @@ def _source(
 def _validation(sweep: Sweep, data: Any, batch_size: int | None, epochs: int) -> Source | None:
     if data is None:
         return None
-    if not isinstance(data, tuple | Mapping):
+    # No batch is an array, so a list that starts with one is [x, y].
+    lists_arrays = isinstance(data, list) and data and hasattr(data[0], "__array__")
+    if not (isinstance(data, tuple | Mapping) or lists_arrays):
         return IterableSource(sweep.read, "validation_data", data, None, epochs)
     arrays = as_minibatch("validation_data", data)
     return _source(sweep, arrays, batch_size, prefix="validation_data's ")
