@@ -287,3 +287,16 @@ def test_a_refused_load_names_the_weight_and_changes_nothing(make):
 def test_repr_shows_the_sizes_and_what_differs_from_the_defaults():
     expected = "LSTM(input_size=3, hidden_size=5, num_layers=1, bidirectional=True, proj_size=2)"
     assert repr(lf.LSTM(3, 5, bidirectional=True, proj_size=2)) == expected
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_made_during_an_update_has_the_weights_of_one_moment(copier, monkeypatch):
+    model = lf.Sequential(lf.GRU(3, 4), lf.Dense(4, 2))
+    before = model.parameters()
+
+    def update_midway(layer):
+        model.load_parameters({name: 2 * weight for name, weight in before.items()})
+        return lf.Layer.__getstate__(layer)
+
+    monkeypatch.setattr(lf.Dense, "__getstate__", update_midway)
+    assert_same(copier(model).parameters(), before)

@@ -158,10 +158,21 @@ class Layer:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_weights": self._weights.arrays, "_isa": None, "_steppers": None}
+        state = {**vars(self), "_weights": self._weights.arrays, "_isa": None, "_steppers": None}
+        # Inner layers are copied one by one, and another thread may train between two of them.
+        with swap_lock:
+            inner = {
+                prefix + name: array
+                for prefix, layer in self._leaves()
+                for name, array in layer._weights.arrays.items()
+                if layer is not self
+            }
+        return state | {"_inner_weights": inner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _isa=_runtime.current_isa(), _steppers=Steppers())
+        if inner := vars(self).pop("_inner_weights", None):
+            self._adopt({name: array.copy() for name, array in inner.items()})
         self._weights = Weights({name: array.copy() for name, array in state["_weights"].items()})
 
     def _start(
