@@ -48,6 +48,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve peers ## Run every ben
 	$(RUN) -m bench.architectures bench/race.py --seconds 0.1 --widths 8 32
 	$(RUN) -m bench.estimators --epochs 1 --repeats 1 --threads 1
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.accuracy "$(LSTMFAST_DATA)/data" BasicMotions --seeds 1)
+	$(RUN) -m bench.convlstm 2,3,5,2,4,3,2 --mode train inference --threads 1 $(QUICK)
 	$(RUN) -m bench.startup --repeats 1
 	$(RUN) -m bench.soak --requests 400
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.pretrained --threads 1 $(QUICK))

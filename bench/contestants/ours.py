@@ -12,6 +12,7 @@ from bench.cases import LEARNING_RATE, STATES, Arrays, Case, make_data, make_wei
 from bench.contestants import Variant
 from bench.contestants.ours_language import ctc_variants as ctc_variants
 from bench.contestants.ours_language import generation_variants as generation_variants
+from bench.frames import FrameCase
 from bench.pairs import BEAM_WIDTH, PairsCase
 from bench.text import TEXT_CASE, Text
 from lstmfast import _runtime
@@ -110,6 +111,23 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
     lf.set_num_threads(threads)
     build = {"inference": _inference, "train": _train, "fit": _fit}[case.mode]
     return {case.backend: build(case, recurrent_layer(case), make_data(case))}
+
+
+def frame_variants(case: FrameCase, threads: int) -> dict[str, Variant]:
+    lf.set_num_threads(threads)
+    (x, targets), shape = case.frames(), case.shape
+    options: dict[str, Any] = {"kernel_size": shape.kernel, "backend": case.backend}
+    lstm = lf.ConvLSTM(x.shape[2:], shape.hidden, shape.layers, **options)
+    model = lf.Sequential(lstm, lf.Conv2D(lstm.output_shape, shape.channels, **options))
+    model.load_parameters(weights := case.weights())
+
+    def train() -> Arrays:
+        model.load_parameters(weights)  # An update would make it pack them again.
+        y, _, backward = model.forward(x)
+        return backward(lf.losses.mse(y, targets)[1], input_grad=False)[2] | {"y": y}
+
+    call = train if case.mode == "train" else lambda: {"y": model(x)[0]}
+    return {case.backend: Variant(call, dict)}
 
 
 def character_model(text: Text, threads: int) -> Variant:

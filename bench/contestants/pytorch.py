@@ -24,6 +24,7 @@ from bench.cases import (
 )
 from bench.contestants import Variant, equations
 from bench.contestants.pytorch_classifier import classifier_fit as classifier_fit
+from bench.contestants.pytorch_frames import frame_variants as frame_variants
 from bench.contestants.pytorch_language import ctc_variants as ctc_variants
 from bench.contestants.pytorch_language import generation_loops
 from bench.contestants.pytorch_seq2seq import seq2seq_variants as seq2seq_variants

@@ -343,12 +343,14 @@ def _check_halves(encoder: Layer, decoder: Recurrent) -> int:
     """Returns the width of the encoder's outputs."""
     if not isinstance(encoder, Layer) or encoder.takes_targets:
         raise TypeError(f"encoder must be an lstmfast layer with one input, got {encoder!r:.80}")
-    if not isinstance(decoder, Recurrent):
+    if not isinstance(decoder, Recurrent) or decoder.input_shape:
         raise TypeError(f"decoder must be an LSTM, a GRU or an RNN, got {decoder!r:.80}")
     if decoder.bidirectional or decoder.reverse or decoder.pools:
         raise ValueError("decoder must run forward only, and return sequences")
     if encoder.pools or encoder.output_size is None:
         raise ValueError("encoder must give features of a known width for each step, not pool them")
+    if encoder.output_shape:
+        raise ValueError("encoder must give features, not frames; end it in Flatten or SpatialPool")
     if not (encoder.batch_first and decoder.batch_first):
         raise ValueError("encoder and decoder must have batch_first=True")
     if encoder.dtype != decoder.dtype:
