@@ -13,8 +13,9 @@ INLINE ptrdiff_t within(ptrdiff_t value, ptrdiff_t end) {
     return value < 0 ? 0 : smaller(value, end);
 }
 
-INLINE void move_patches(const int folds, lf_rows patches, lf_rows pixels, lf_grid grid,
-                         ptrdiff_t first, ptrdiff_t count, ptrdiff_t channels) {
+/* Unfolding copies `bytes` at a time. */
+INLINE void move_patches(const int folds, const size_t bytes, lf_rows patches, lf_rows pixels,
+                         lf_grid grid, ptrdiff_t first, ptrdiff_t count, ptrdiff_t channels) {
     const ptrdiff_t up = grid.kernel_height / 2, left = grid.kernel_width / 2;
     ptrdiff_t y = first / grid.width % grid.height, x = first % grid.width;
     while (count) {
@@ -31,14 +32,14 @@ INLINE void move_patches(const int folds, lf_rows patches, lf_rows pixels, lf_gr
                 const ptrdiff_t end = within(grid.width - x - dx, live);
                 for (ptrdiff_t k = 0; k < channels; k += LANES) {
                     const lf_rows parts = {(char *)(row_of(patches, 0) + tap + k), patches.stride};
-                    for (ptrdiff_t r = begin; r < end; r++) {
+                    _Pragma("GCC unroll 4") for (ptrdiff_t r = begin; r < end; r++) {
                         real *pixel = row_of(pixels, shift + r) + k, *part = row_of(parts, r);
                         if (folds) v_store(pixel, v_load(pixel) + v_load_first(part, channels - k));
-                        else v_store(part, v_load(pixel));
+                        else memcpy(part, pixel, bytes);
                     }
                     if (folds) continue;
-                    for (ptrdiff_t r = 0; r < begin; r++) v_store(row_of(parts, r), v_zero());
-                    for (ptrdiff_t r = end; r < run; r++) v_store(row_of(parts, r), v_zero());
+                    for (ptrdiff_t r = 0; r < begin; r++) memset(row_of(parts, r), 0, bytes);
+                    for (ptrdiff_t r = end; r < run; r++) memset(row_of(parts, r), 0, bytes);
                 }
             }
         patches.data += run * patches.stride;
@@ -50,13 +51,17 @@ INLINE void move_patches(const int folds, lf_rows patches, lf_rows pixels, lf_gr
 /* Each tap overwrites the padding of the one before, so a patch needs a vector of room after it. */
 static void unfold(lf_rows patches, lf_rows pixels, lf_grid grid, ptrdiff_t first, ptrdiff_t count,
                    ptrdiff_t channels) {
-    move_patches(0, patches, pixels, grid, first, count, channels);
+    /* A whole vector for a few channels would mostly straddle two cache lines. */
+    if (channels == 1) move_patches(0, sizeof(real), patches, pixels, grid, first, count, 1);
+    else if (channels <= LANES / 2)
+        move_patches(0, VECTOR_BYTES / 2, patches, pixels, grid, first, count, channels);
+    else move_patches(0, VECTOR_BYTES, patches, pixels, grid, first, count, channels);
 }
 
-/* The transpose of unfold, for gradients: adds to the pixels. */
+/* The transpose of unfold: adds to the pixels. */
 static void fold(lf_rows patches, lf_rows pixels, lf_grid grid, ptrdiff_t first, ptrdiff_t count,
                  ptrdiff_t channels) {
-    move_patches(1, patches, pixels, grid, first, count, channels);
+    move_patches(1, 0, patches, pixels, grid, first, count, channels);
 }
 
 #endif

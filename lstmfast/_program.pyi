@@ -25,7 +25,13 @@ class Program:
     def vector(self, name: str, units: int, gates: int = 1, first_gate: int = 0) -> int: ...
     def phase(self, units: int) -> None: ...
     def product(
-        self, source: int, name: str, target: int, start: int = 0, first_gate: int = 0
+        self,
+        source: int,
+        name: str,
+        target: int,
+        start: int = 0,
+        first_gate: int = 0,
+        folds: bool = False,
     ) -> None: ...
     def equation(
         self,

@@ -66,6 +66,7 @@ MODELS = {
     "one tap": conv_lstm((3, 5, 2), 18, kernel_size=1, peephole="diagonal"),
     "reverse": conv_lstm((4, 1, 2), 8, reverse=True, gate_activation="hard_sigmoid", gate_clip=1.0),
     "convolution": lambda lib, **options: lib.Conv2D((11, 10, 17), 21, kernel_size=5, **options),
+    "narrowing": lambda lib, **options: lib.Conv2D((11, 10, 21), 18, kernel_size=(3, 5), **options),
     "predictor": predictor,
     "classifier": classifier,
     "pooled frames": pooled_frames,

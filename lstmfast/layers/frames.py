@@ -64,15 +64,21 @@ def framed(array: Array, frame: Frame) -> Array:
     return array.reshape(*array.shape[:-1], *frame) if frame else array
 
 
-def as_matrix(weight: Array) -> Array:
-    """An (out, in, height, width) kernel as the matrix that multiplies patches."""
+def as_matrix(weight: Array, folds: bool = False) -> Array:
+    """An (out, in, height, width) kernel as the matrix that takes patches, or else gives them."""
     if weight.ndim < 4:
         return weight
+    if folds:
+        flipped = weight.transpose(2, 3, 0, 1)[::-1, ::-1]
+        return np.ascontiguousarray(flipped).reshape(-1, weight.shape[1])
     return np.ascontiguousarray(weight.transpose(0, 2, 3, 1)).reshape(len(weight), -1)
 
 
-def as_kernel(matrix: Array, grid: Grid | None) -> Array:
+def as_kernel(matrix: Array, grid: Grid | None, folds: bool = False) -> Array:
     """The inverse of `as_matrix`."""
     if grid is None or matrix.ndim < 2:
         return matrix
+    if folds:
+        flipped = matrix.reshape(*grid.kernel, -1, matrix.shape[1])
+        return flipped[::-1, ::-1].transpose(2, 3, 0, 1).copy()
     return np.ascontiguousarray(matrix.reshape(len(matrix), *grid.kernel, -1).transpose(0, 3, 1, 2))

@@ -25,11 +25,17 @@ Settings: TypeAlias = tuple[tuple[str, Any], ...]
 
 @functools.lru_cache(maxsize=256)
 def _compile_dense(
-    inputs: int, outputs: int, bias: bool, dtype: np.dtype[Any], isa: str, grid: Grid | None
+    inputs: int,
+    outputs: int,
+    bias: bool,
+    dtype: np.dtype[Any],
+    isa: str,
+    grid: Grid | None,
+    folds: bool,
 ) -> Program:
     p = Program(dtype, isa, inputs, 0, grid)
     y = p.sums(outputs)
-    p.product(p.input, "weight", y, p.vector("bias", outputs) if bias else 0)
+    p.product(p.input, "weight", y, p.vector("bias", outputs) if bias else 0, folds=folds)
     return p.finish(y)
 
 
@@ -46,6 +52,7 @@ def _compile_equation(
 
 class StatelessStage(Stage):
     grid: Grid | None = None
+    folds = False
 
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
         raise NotImplementedError
@@ -95,7 +102,9 @@ class StatelessStage(Stage):
         ) -> tuple[Array | None, Arrays]:
             dx = batch.empty(dy, input_size, dtype) if input_grad else None
             found = done.backward(rows(dy), (), None if dx is None else rows(dx), weight_grad)[0]
-            return dx, {name: as_kernel(gradient, self.grid) for name, gradient in found.items()}
+            return dx, {
+                name: as_kernel(gradient, self.grid, self.folds) for name, gradient in found.items()
+            }
 
         return y, backward
 
@@ -106,8 +115,15 @@ class DenseStage(StatelessStage):
     ) -> None:
         weight, self.grid, self.pixels = arrays["weight"], grid, grid.pixels if grid else 1
         outputs, inputs = weight.shape[:2]
-        program = _compile_dense(inputs, outputs, "bias" in arrays, weight.dtype, isa, grid)
-        self.width, arrays = outputs * self.pixels, arrays | {"weight": as_matrix(weight)}
+        # Patches of the narrower side are less to move, and waste fewer lanes.
+        self.folds = outputs < inputs and weight.size > outputs * inputs
+        program = _compile_dense(
+            inputs, outputs, "bias" in arrays, weight.dtype, isa, grid, self.folds
+        )
+        self.width, arrays = (
+            outputs * self.pixels,
+            arrays | {"weight": as_matrix(weight, self.folds)},
+        )
         self.weights, self.parameter_names = PackedWeights(program, arrays, backend), tuple(arrays)
 
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:

@@ -51,7 +51,7 @@ cdef struct Job:
     Py_ssize_t gradient_offsets[MAX_FIELDS]
     Py_ssize_t total_offsets[MAX_PARAMETERS]
     # Each slice has room of its own for a convolution's patches.
-    Py_ssize_t patches_offset, patches_bytes
+    Py_ssize_t patches_offset
     lf_barrier *barriers
 
     # The calling thread asks `interrupted` now and then whether to stop.

@@ -78,8 +78,8 @@ cdef Plan best_division(
     cdef Plan best = Plan(max(only_parts, 1), 1, 1, 0, 0, 0), plan = best
     cdef Py_ssize_t vectors = graph.fields[graph.output].vectors
     cdef int crews
-    if work.training and graph.taps > 1:
-        # A patch's gradient comes for all units at once.
+    if graph.folds or (work.training and graph.taps > 1):
+        # Patches fold into all units at once.
         vectors = 1
     if work.rows:
         best.cycles = estimate(graph, work, best, meeting)

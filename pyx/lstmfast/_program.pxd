@@ -45,6 +45,9 @@ cdef struct Product:
     bint one_hot
     # It is the last product into a target that is tight.
     bint loosens
+    # A convolution multiplies the source's patches, or gives patches that fold into the target.
+    bint folds
+    Py_ssize_t patch_channels
 
 cdef struct Equation:
     lf_op op
@@ -65,6 +68,9 @@ cdef struct Graph:
     # A step has a row for each pixel, and with more than one tap every product is a convolution.
     lf_grid grid
     Py_ssize_t pixels, taps
+    # The most of any product, and whether any folds.
+    Py_ssize_t patch_channels
+    bint folds
     int field_count, parameter_count, phase_count, state_count
     Field fields[MAX_FIELDS]
     Parameter parameters[MAX_PARAMETERS]

@@ -139,27 +139,39 @@ cdef class Program:
         self.graph.phase_count += 1
         self.open_phase().vectors = (units - 1) // self.graph.kernels.lanes + 1
 
-    def product(self, int source, str name, int target, int start=0, Py_ssize_t first_gate=0):
-        """target = start + source · Wᵀ, where W is the target's gates of parameter `name`."""
+    def product(
+        self, int source, str name, int target, int start=0, Py_ssize_t first_gate=0,
+        bint folds=False,
+    ):
+        """target = start + source · Wᵀ, where W is the target's gates of parameter `name`.
+
+        A kernel is (units, taps × source's), or if it `folds`, (reversed taps × units, source's).
+        """
         cdef Phase *phase = self.open_phase()
         cdef Field *left = self.field(source)
         cdef Field *out = self.field(target)
         if self.field(start).kind == VECTOR:
             self.graph.parameters[self.field(start).link].tight = out.tail > 0
         cdef bint one_hot = self.tokens and source == self.graph.input
-        cdef Py_ssize_t depth = self.tokens if one_hot else left.units * self.graph.taps
+        cdef Py_ssize_t taps = self.graph.taps, channels = out.units if folds else left.units
+        cdef Py_ssize_t depth = self.tokens if one_hot else left.units * (1 if folds else taps)
+        cdef Py_ssize_t units = out.units * (taps if folds else 1)
+        if folds and out.gates > 1:
+            raise ValueError("patches fold into one gate")
+        self.graph.patch_channels = max(self.graph.patch_channels, channels)
+        self.graph.folds |= folds
         cdef int parameter = self.add_parameter(
-            name, Parameter(first_gate * out.units, out.gates, out.units, depth, True, out.tail > 0)
+            name, Parameter(first_gate * units, out.gates, units, depth, True, out.tail > 0)
         )
         phase.products[check_room(phase.product_count, MAX_PER_PHASE)] = Product(
-            source, target, start, parameter, depth, one_hot, False
+            source, target, start, parameter, depth, one_hot, False, folds, channels
         )
         left.kept = True
         if phase == &self.graph.hoisted:
             phase.vectors = out.vectors
-            self.graph.input_weights += left.units * self.graph.taps * out.strips
+            self.graph.input_weights += left.units * taps * out.strips
         else:
-            self.graph.step_weights += left.units * self.graph.taps * out.strips
+            self.graph.step_weights += left.units * taps * out.strips
             self.graph.meetings += phase.product_count + phase.norm_count == 0
         phase.product_count += 1
 

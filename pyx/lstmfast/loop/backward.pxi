@@ -21,7 +21,7 @@ cdef inline void multiply_backward(
     p.start = p.out if adds else lf_rows(NULL, 0)
     p.descending, p.start_last = descending, False
     if w.graph.taps > 1:
-        convolve_backward(w, product, p)
+        convolve(w, product, p, True)
     else:
         w.job.multiply(w.graph.kernels, &p)
 

@@ -18,7 +18,7 @@ cdef inline void multiply_forward(
     if product.one_hot:
         w.graph.kernels.look_up(&p)
     elif w.graph.taps > 1:
-        convolve(w, product, p)
+        convolve(w, product, p, False)
     else:
         w.job.multiply(w.graph.kernels, &p)
     if product.loosens and vectors.last == target.vectors:

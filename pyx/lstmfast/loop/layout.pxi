@@ -31,8 +31,12 @@ cdef inline Py_ssize_t totals_stride(const Graph *graph, const Parameter *part) 
     return (((part.units - 1) // graph.kernels.lanes + 1) * part.gates | 1) * graph.vector_bytes
 
 
-cdef inline Py_ssize_t patch_stride(const Graph *graph, Py_ssize_t depth) noexcept nogil:
-    return ((depth - 1) // graph.kernels.lanes + 2 | 1) * graph.vector_bytes
+cdef inline Py_ssize_t patch_stride(const Graph *graph, Py_ssize_t channels) noexcept nogil:
+    return ((graph.taps * channels - 1) // graph.kernels.lanes + 2 | 1) * graph.vector_bytes
+
+
+cdef inline Py_ssize_t patches_bytes(const Graph *graph) noexcept nogil:
+    return PATCHES * patch_stride(graph, graph.patch_channels) if graph.taps > 1 else 0
 
 
 cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
@@ -60,12 +64,7 @@ cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
     for index in range(graph.parameter_count if job.backward else 0):
         parameter = &graph.parameters[index]
         job.total_offsets[index] = reserve(&end, parameter.depth * totals_stride(graph, parameter))
-    job.patches_bytes = 0
-    for index in range(graph.parameter_count if graph.taps > 1 else 0):
-        job.patches_bytes = max(
-            job.patches_bytes, PATCHES * patch_stride(graph, graph.parameters[index].depth)
-        )
-    job.patches_offset = reserve(&end, job.plan.slices * job.patches_bytes)
+    job.patches_offset = reserve(&end, job.plan.slices * patches_bytes(graph))
     # Neighbouring lines are fetched in pairs, so lanes keep one apart.
     job.lane_bytes = end + CACHE_LINE
     return job.lane_bytes * job.direction_count * job.plan.parts
