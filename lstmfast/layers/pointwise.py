@@ -140,16 +140,36 @@ class EquationStage(StatelessStage):
         return _compile_equation(self.name, self.settings, width, dtype, self.isa)
 
 
-class Dense(Layer):
+class Affine(Layer):
+    """The settings of a dense layer, whether or not it owns its weight."""
+
+    dtype: np.dtype[Any]
+    input_size: int
+    output_size: int
+
+    def __init__(
+        self, input_size: int, output_size: int, bias: bool, dtype: DTypeLike, backend: str
+    ) -> None:
+        self.dtype = check_dtype(dtype)
+        self.input_size = check_count("input_size", input_size, maximum=MAX_WIDTH)
+        self.output_size = check_count("output_size", output_size, maximum=MAX_WIDTH)
+        self.backend = check_choice("backend", backend, BACKENDS)
+        super().__init__(
+            input_size=self.input_size,
+            output_size=self.output_size,
+            bias=check_flag("bias", bias),
+            dtype=self.dtype.name,
+            backend=self.backend,
+        )
+
+
+class Dense(Affine):
     """y = x · weightᵀ + bias over the last axis. Both start as uniform in ±1/√input_size.
 
     >>> Dense(8, 2)(np.zeros((4, 10, 8)))[0].shape
     (4, 10, 2)
     """
 
-    dtype: np.dtype[Any]
-    input_size: int
-    output_size: int
     # Where this is a convolution.
     _grid: Grid | None = None
 
@@ -164,17 +184,7 @@ class Dense(Layer):
         seed: Seed = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        self.dtype = check_dtype(dtype)
-        self.input_size = check_count("input_size", input_size, maximum=MAX_WIDTH)
-        self.output_size = check_count("output_size", output_size, maximum=MAX_WIDTH)
-        self.backend = check_choice("backend", backend, BACKENDS)
-        super().__init__(
-            input_size=self.input_size,
-            output_size=self.output_size,
-            bias=check_flag("bias", bias),
-            dtype=self.dtype.name,
-            backend=self.backend,
-        )
+        super().__init__(input_size, output_size, bias, dtype, backend)
         kernel = self._grid.kernel if self._grid else ()
         shapes: Shapes = {"weight": (self.output_size, self.input_size, *kernel)}
         if bias:

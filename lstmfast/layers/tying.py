@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._program import MAX_WIDTH
 from .._weights import Backend
-from ..checks import Array, check_choice, check_count, check_dtype, check_flag
-from ..config import BACKENDS, load_backend
-from .base import Layer, Shapes
-from .pointwise import Dense, DenseStage
+from ..checks import Array
+from ..config import load_backend
+from .base import Shapes
+from .pointwise import Affine, Dense, DenseStage
 from .stage import Arrays, Batch, Stage, StageBackward, StageState
 
 NEEDS_EMBEDDING = "must be in a Sequential, after the Embedding whose weight it uses"
@@ -63,7 +62,7 @@ class LooseStage(Stage):
     for_streams = run
 
 
-class TiedDense(Layer):
+class TiedDense(Affine):
     """A `Dense` layer whose weight is that of the `Embedding` at the start of its `Sequential`.
 
     It maps (..., embedding_dim) to a logit for each token, and owns only a bias, which starts at
@@ -86,17 +85,7 @@ class TiedDense(Layer):
         backend: str = "auto",
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        self.dtype = check_dtype(dtype)
-        self.input_size = check_count("input_size", input_size, maximum=MAX_WIDTH)
-        self.output_size = check_count("output_size", output_size, maximum=MAX_WIDTH)
-        self.backend = check_choice("backend", backend, BACKENDS)
-        super().__init__(
-            input_size=self.input_size,
-            output_size=self.output_size,
-            bias=check_flag("bias", bias),
-            dtype=self.dtype.name,
-            backend=self.backend,
-        )
+        super().__init__(input_size, output_size, bias, dtype, backend)
         shapes: Shapes = {"bias": (self.output_size,)} if bias else {}
         self._start(shapes, parameters, lambda: dict.fromkeys(shapes, np.zeros(output_size)))
 
