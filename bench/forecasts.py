@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.signal import lfilter
 
 from bench.report import print_row
 from lstmfast.estimators import LSTMForecaster
@@ -46,6 +47,20 @@ def single(path: Path, seed: int, validate: bool) -> Scores:
         "MAE of least squares on 36 lags": np.abs(linear - ahead[-count:]).mean(),
         "share within the 90% interval": result.coverage,
         "network's weight": result.forecaster.network_weight_,
+    }
+
+
+def stationary(seed: int) -> Scores:
+    """Defaults, fitted on 1,500 steps of an AR(1) process or a noisy wave and scored on 6,000."""
+    noise = np.random.default_rng(seed).standard_normal((2, 7500))
+    series = {
+        "AR(1)": lfilter([1], [1, -0.7], noise[0]),
+        "wave": np.sin(np.arange(7500) * np.pi / 12) + 0.5 * noise[1],
+    }
+    forecaster = LSTMForecaster(12, random_state=seed)
+    return {
+        f"{name}: share within the 90% interval": forecaster.backtest(y, 6000, stride=5).coverage
+        for name, y in series.items()
     }
 
 
@@ -89,6 +104,8 @@ def standardised(y: np.ndarray, ends: tuple[int, int, int], validate: bool, **ow
 def run(task: str, data: Path, seed: int, validate: bool, **changes: Any) -> Scores:
     if task in SINGLE:
         return single(data / SINGLE[task], seed, validate)
+    if task == "stationary":
+        return stationary(seed)
     settings = SETTINGS[task] | changes | {"random_state": seed}
     if task == "m4":
         return m4(data, validate, **settings)
@@ -107,7 +124,7 @@ def timed(task: str, data: Path, seeds: int, validate: bool) -> Iterator[Scores]
 
 
 def main() -> None:
-    tasks = [*SINGLE, *SETTINGS]
+    tasks = [*SINGLE, "stationary", *SETTINGS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)

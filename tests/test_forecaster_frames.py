@@ -233,3 +233,8 @@ def test_the_plot_shows_the_chosen_target(fitted):
     np.testing.assert_array_equal(past.get_ydata(), OTHER[-fitted.window_ :])
     np.testing.assert_array_equal(forecast.get_ydata(), fitted.predict(history)["b"])
     assert pd.Timestamp(forecast.get_xdata()[0]) == datetime.datetime(2005, 1, 1)
+
+
+def test_an_empty_column_is_named_before_any_training():
+    with pytest.raises(ValueError, match="column 'notes' has only missing values"):
+        quick().fit(pd.DataFrame({"y": Y, "notes": np.nan}))

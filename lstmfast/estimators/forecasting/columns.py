@@ -42,6 +42,10 @@ class Roles(NamedTuple):
         if twice := [name for name in taken if taken.count(name) > 1]:
             raise ValueError(f"column {twice[0]!r} can have only one part, but is named twice")
         names = groups[0] or [name for name in series[0].columns if name not in taken]
+        for name in names:
+            own = [numbers(one, name) for one in series if name in one.columns]
+            if own and all(np.isnan(values).all() for values in own):
+                raise ValueError(f"column {name!r} has only missing values")
         return cls(names, bool(groups[0]), joint, *(learn_codes(series, g) for g in groups[1:]))
 
     def tracks(self, series: Series) -> tuple[dict[Any, Array], list[Array]]:

@@ -19,7 +19,7 @@ from .backtest import Backtest, run_backtest
 from .columns import Roles, as_names
 from .intervals import Calibration, calibrate, check_levels, roughness
 from .linear import fit_linear
-from .model import Blend
+from .model import SCORED_WINDOWS, Blend
 from .objective import LOSSES, Objective
 from .plot import plot_forecast
 from .seasons import choose_window, find_season
@@ -31,8 +31,8 @@ Plain: TypeAlias = tuple[Any, ...]
 # How many patches an automatic patch size leaves of a window.
 PATCHES = 18
 BATCH_SIZE = 32
-# The most windows that score each epoch, and that set the blend and the intervals.
-CURVE_WINDOWS, SCORED_WINDOWS = 256, 4096
+# The most windows that score each epoch, unless early stopping depends on it.
+CURVE_WINDOWS = 256
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -210,7 +210,7 @@ class LSTMForecaster(RecurrentEstimator):
                 f"longest has {count}"
                 + (f" (it was read as {len(tracks)} series)" if len(tracks) > 1 else "")
             )
-        every, later = np.concatenate(cutoffs), thin(later, SCORED_WINDOWS)
+        every = np.concatenate(cutoffs)
         quantiles, rng = check_levels("quantiles", self.quantiles), self._generator()
         objective = Objective(self.loss, quantiles, shape)
         epochs = count_or_auto("epochs", self.epochs, int(np.clip(len(every) // 200, 24, 60)))
@@ -226,7 +226,7 @@ class LSTMForecaster(RecurrentEstimator):
             final = self._train_blend(objective, panel, every, None, epochs, rng)
             blend = final._replace(weight=blend.weight)
             seen = blend.errors(panel, later)
-            errors = blend.errors(panel, thin(every, SCORED_WINDOWS))
+            errors = blend.errors(panel, every)
 
         self.linear_, self.network_weight_ = blend.linear, blend.weight
         self.shape_: Plain = tuple(shape)
@@ -234,7 +234,8 @@ class LSTMForecaster(RecurrentEstimator):
         self.freq_ = (series[0].calendar or {}).get("freq")
         ends = [roles.end(one, shape) for one in series]
         self.history_: Plain = [tuple(tail) for tail, _ in ends], [spans for _, spans in ends], form
-        self.calibration_: Plain = tuple(calibrate(unseen, seen, errors, quantiles))
+        share = len(earlier) / len(every)
+        self.calibration_: Plain = tuple(calibrate(unseen, seen, errors, share, quantiles))
         return self
 
     def _choose_shape(self, tracks: list[Array], roles: Roles) -> Shape:

@@ -66,14 +66,19 @@ def roughness(spans: Array, shape: Shape) -> Array:
     return units[:, None]
 
 
-def calibrate(unseen: Errors, seen: Errors, every: Errors, quantiles: list[float]) -> Calibration:
+def calibrate(
+    unseen: Errors, seen: Errors, every: Errors, share: float, quantiles: list[float]
+) -> Calibration:
     """Take the errors' distribution from all the data, and their size from the held-out part.
 
-    `unseen` and `seen` are errors on that part, of a model that was not trained on it and of the
-    final one. Their ratio is far steadier than a quantile of so few errors would be.
+    `unseen` and `seen` are errors on that part, of a model that was trained on the `share` of the
+    data before it, and of the final one. Their ratio is far steadier than a quantile of so few
+    errors would be.
     """
     honest, flattered = (mean_of_present(np.abs(part.errors), 0)[0] for part in (unseen, seen))
     stretch = np.divide(honest, flattered, np.ones_like(honest), where=flattered > 0).clip(1)
+    # Some of the difference is that the first model had less data.
+    stretch = 1 + (stretch - 1) * 2 * share / (1 + share)
 
     def offsets(part: Errors, weight: float) -> Array:
         found = np.zeros(part.spreads.shape[1:])

@@ -11,7 +11,12 @@ from ...layers import Dense, Layer
 from .intervals import WEIGHTS, Errors, roughness
 from .linear import predict_linear
 from .objective import Objective
-from .windows import Panel, Shape, from_tokens, scale, to_tokens
+from .windows import Panel, Shape, from_tokens, scale, thin, to_tokens
+
+# The most windows that set the blend or the intervals.
+SCORED_WINDOWS = 4096
+# Over one horizon, two equally good forecasts differ by about this share of their loss.
+LUCK = 0.25
 
 
 class Blend(NamedTuple):
@@ -38,19 +43,22 @@ class Blend(NamedTuple):
         return ahead, np.empty((*ahead.shape, 0))
 
     def best_weight(self, objective: Objective, panel: Panel, cutoffs: Array) -> float:
+        """The weight with the least loss, shrunk as far as its gain could be luck."""
         totals = np.zeros(len(WEIGHTS))
-        for spans, deviations in panel.spans(cutoffs):
+        for spans, deviations in panel.spans(thin(cutoffs, SCORED_WINDOWS)):
             scaled = scale(spans, self.shape)
             goals = objective.goals(spans, deviations, scaled)
             heads, linear = self._parts(scaled.x)
             blends = (linear + weight * (heads[..., 0] - linear) for weight in WEIGHTS)
             means = [objective.point_loss(blend, goals)[0] for blend in blends]
             totals += goals[..., 1].sum() * np.array(means)
-        return round(float(WEIGHTS[totals.argmin()]), 2)
+        gain = 1 - totals.min() / totals[0] if totals[0] else 0
+        evidence = (gain / LUCK) ** 2 * max(len(cutoffs) / self.shape.steps, 1)
+        return round(float(WEIGHTS[totals.argmin()] * evidence / (1 + evidence)), 2)
 
     def errors(self, panel: Panel, cutoffs: Array) -> Errors:
         errors, spreads = [], []
-        for spans, _ in panel.spans(cutoffs):
+        for spans, _ in panel.spans(thin(cutoffs, SCORED_WINDOWS)):
             point, spread = self.forecast(spans)
             units = roughness(spans, self.shape)
             units[units == 0] = np.nan

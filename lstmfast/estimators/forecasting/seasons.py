@@ -38,9 +38,10 @@ def _season(values: Array) -> int:
     if variances.max() <= 1e-20 * np.mean(values**2):
         return 1
     depths = 1 - variances / np.maximum.accumulate(variances).clip(1e-9 * variances.max())
-    # Noise alone makes shallow dips, the deeper the fewer pairs a lag has.
+    # Noise alone makes shallow dips, the deeper the fewer pairs or cycles a lag has.
     lags = np.arange(1, len(depths) + 1)
-    clear = depths > np.clip(8 / np.sqrt(len(values) - lags), 0.15, 0.6)
+    chance = np.sqrt(np.maximum(64 / (len(values) - lags), lags / len(values)))
+    clear = depths > np.clip(chance, 0.15, 0.6)
     dips = [
         lag
         for lag in range(2, longest + 1)
