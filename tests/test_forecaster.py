@@ -216,6 +216,12 @@ def test_the_season_is_found_under_a_trend(season):
     assert abs(find_season([y[:, None]]) - season) <= season // 50
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_chance_dips_in_autocorrelated_noise_are_no_season(seed):
+    y = lfilter([1], [1, -0.7], np.random.default_rng(seed).standard_normal(1500))
+    assert find_season([y[:, None]]) == 1
+
+
 def test_noise_and_lines_have_no_season():
     noise = np.random.default_rng(0).standard_normal((500, 1))
     assert [find_season([y]) for y in (noise, noise.cumsum(0), np.c_[:500] * 0.1)] == [1, 1, 1]
@@ -272,6 +278,7 @@ def test_windows_are_never_all_in_memory():
     [
         ({"horizon": 0}, "horizon must be at least 1"),
         ({"window": 1}, "window must be at least 2"),
+        ({"freq": 0}, "freq must be at least 1"),
         ({"loss": "mape"}, "loss must be one of"),
         ({"quantiles": [5, 95]}, "quantiles must be numbers between 0 and 1"),
         ({"network_weight": 2}, "network_weight must be"),

@@ -160,6 +160,7 @@ def test_gaps_are_named_or_become_missing_values(freq):
         (pd.DataFrame({"y": ["1", "?0.2"]}, DAYS[:2]), r"step 1 \(2021-01-02.*'y', got '\?0.2'"),
         ([Y, [1, np.inf]], r"history\[1\], step 1, column 0, got inf"),
         (np.append(Y, np.full(50, np.nan)), "nothing to forecast from: column 0"),
+        (pd.DataFrame([[1, 2]], columns=["y", "y"]), "'y' 2 times"),
         ([], r"history must be .* got shape \(0,\)"),
         ("sales.csv", "history must be .* got str"),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -54,7 +55,7 @@ class LSTMForecaster(RecurrentEstimator):
     steps_per_epoch: an epoch is this many batches of windows, drawn at random.
     target_columns: by name, or by position in arrays. By default, all that have no other part.
     past_columns, future_columns, static_columns: covariates that are known up to the cutoff, known
-        over the horizon too, or constant in each series. They hold numbers or categories.
+        over the horizon too, or constant in each series. Text in them is categories.
     time_column, id_column: in frames. Dates are found unaided, in the index or in one column.
     date_format: such as "%d/%m/%Y", for text that is ambiguous.
     freq: such as "D". Times that lack a row are then missing values, rather than an error.
@@ -176,6 +177,8 @@ class LSTMForecaster(RecurrentEstimator):
         count_or_auto("season", self.season, 1)
         check_count("steps_per_epoch", self.steps_per_epoch)
         check_choice("loss", self.loss, LOSSES)
+        if isinstance(self.freq, numbers.Real):
+            check_count("freq", self.freq)
         check_flag("joint", self.joint)
         check_flag("refit", self.refit)
         weight = self.network_weight
