@@ -22,9 +22,8 @@ EXCEPTIONS = {
 }
 
 
-# The checks want a sample's result within 1e-7 in any batch, which is below float32's rounding.
 @parametrize_with_checks(
-    [kind(**SMALL, patch_size=4, dtype="float64") for kind in (LSTMClassifier, LSTMRegressor)],
+    [kind(**SMALL, patch_size=4) for kind in (LSTMClassifier, LSTMRegressor)],
     expected_failed_checks=lambda estimator: EXCEPTIONS,
 )
 def test_common_checks(estimator, check):
