@@ -17,7 +17,7 @@ from sklearn.datasets import load_digits
 
 import lstmfast as lf
 
-SIDE, STEPS, BATCH_SIZE = 24, 7, 16
+SIDE, STEPS, BATCH_SIZE, LR = 24, 7, 16, 0.01
 FRAME = (SIDE, SIDE, 1)
 MOTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -54,13 +54,11 @@ def make_clips(digits: np.ndarray, count: int, rng: np.random.Generator) -> Clip
     return Clips(frames, motions, np.column_stack(words))
 
 
-def train(
-    model: lf.Layer, pair: Callable, loss: str, lr: float, digits: np.ndarray, updates: int
-) -> None:
+def train(model: lf.Layer, pair: Callable, loss: str, digits: np.ndarray, updates: int) -> None:
     """Adam on fresh clips. `pair` takes a batch's inputs and targets from them."""
     rng = np.random.default_rng(0)
     batches = (pair(make_clips(digits, BATCH_SIZE, rng)) for _ in range(updates))
-    optimizer = lf.Adam(model, lr=lf.schedules.Cosine(lr, updates), clip_norm=1.0)
+    optimizer = lf.Adam(model, lr=lf.schedules.Cosine(LR, updates), clip_norm=1.0)
     lf.fit(model, batches, loss=loss, optimizer=optimizer, seed=0, progress=False)
 
 
@@ -94,14 +92,14 @@ def captioner() -> lf.Seq2Seq:
     return lf.Seq2Seq(encoder, lf.LSTM(16, 64, seed=0), len(WORDS), seed=0)
 
 
-def predict(model: lf.Layer, lr: float, digits: np.ndarray, updates: int, x: np.ndarray):
+def predict(model: lf.Layer, digits: np.ndarray, updates: int, x: np.ndarray) -> np.ndarray:
     """Train a predictor, and give its guess at each frame of `x` after the first."""
 
     def pair(clips: Clips) -> tuple[np.ndarray, np.ndarray]:
         following = clips.frames[:, 1:].reshape(BATCH_SIZE, STEPS - 1, *model.output_shape or [-1])
         return clips.frames[:, :-1], following
 
-    train(model, pair, "mse", lr, digits, updates)
+    train(model, pair, "mse", digits, updates)
     return model(x[:, :-1])[0].reshape(x[:, 1:].shape)
 
 
@@ -129,7 +127,7 @@ def main() -> None:
     parser.add_argument("--validation", action="store_true", help="score these, not the test clips")
     parser.add_argument("--output", type=Path, default="build", help="the folder for the plot")
     options = parser.parse_args()
-    updates, count = (10, 16) if options.quick else (1000, 1000)
+    updates, count = (4, 8) if options.quick else (1000, 1000)
     digits, validation, test = read_digits(options.data)
     held = make_clips(validation if options.validation else test, count, np.random.default_rng(1))
 
@@ -137,20 +135,20 @@ def main() -> None:
     units = next(n for n in range(1, 99) if size_of(dense_predictor(n)) >= size_of(convolutional))
     guesses = {"the last frame": held.frames[:, :-1]}
     print(f"the last frame: error {error(held.frames[:, :-1], held.frames):.2f}")
-    for name, model, lr in [
-        (f"LSTM of {units} units", dense_predictor(units), 0.01),
-        ("LSTM of 256 units", dense_predictor(256), 0.01),
-        ("ConvLSTM", convolutional, 0.01),
+    for name, model in [
+        (f"LSTM of {units} units", dense_predictor(units)),
+        ("LSTM of 256 units", dense_predictor(256)),
+        ("ConvLSTM", convolutional),
     ]:
-        guesses[name] = predict(model, lr, digits, updates, held.frames)
+        guesses[name] = predict(model, digits, updates, held.frames)
         print(f"{name}: error {error(guesses[name], held.frames):.2f}, {size_of(model):,} weights")
 
     model = classifier()
-    train(model, lambda c: (c.frames, c.motions), "cross_entropy", 0.01, digits, updates // 4)
+    train(model, lambda c: (c.frames, c.motions), "cross_entropy", digits, updates // 4)
     print(f"motions named: {np.mean(model(held.frames)[0].argmax(1) == held.motions):.1%}")
 
     model = captioner()
-    train(model, lambda c: (c.frames, c.captions), "cross_entropy", 0.01, digits, updates * 2)
+    train(model, lambda c: (c.frames, c.captions), "cross_entropy", digits, updates)
     captions = model.decode(held.frames, max_length=5).tokens
     print(f"captions right: {np.mean([*map(np.array_equal, captions, held.captions)]):.1%}")
 

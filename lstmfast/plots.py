@@ -13,6 +13,7 @@ import numpy as np
 from .checks import Array, as_generator, as_numbers, check_count, is_ragged
 from .layers import Layer, Sequential
 from .layers.base import Seed
+from .layers.frames import Frame, flattened
 from .layers.recurrent import Recurrent
 
 if TYPE_CHECKING:
@@ -90,16 +91,18 @@ def gradient_sizes(model: Layer, x: Any, *, seed: Seed = 0) -> Array:
         x, _, backward = layer.forward(x, rng=rng)
         backwards += [] if layer.takes_tokens else [backward]
 
-    def by_time(array: Array) -> Array:
+    def by_time(array: Array, frame: Frame) -> Array:
+        array = flattened(array, frame)
         return array.swapaxes(0, 1) if array.ndim == 3 and model.batch_first else array
 
-    gradient: Any = np.zeros_like(x)
-    last = gradient if model.pools else by_time(gradient)[-1]
+    gradient: Any = np.zeros(x.shape, x.dtype)
+    frame = model.output_shape
+    last = flattened(gradient, frame) if model.pools else by_time(gradient, frame)[-1]
     last[...] = rng.standard_normal(last.shape)
     last /= np.linalg.norm(last, axis=-1, keepdims=True)
     for backward in reversed(backwards):
         gradient = backward(gradient)[0]
-    squares = np.square(by_time(gradient), dtype=np.float64).sum(axis=-1)
+    squares = np.square(by_time(gradient, model.input_shape), dtype=np.float64).sum(axis=-1)
     sizes: Array = np.sqrt(squares.reshape(len(squares), -1).mean(axis=1))
     return sizes[::-1]
 

@@ -187,12 +187,37 @@ def test_chunks_and_streams_give_what_the_whole_gives(make, backend):
     assert_close(stream.state, model(x[0])[1])
 
 
+def test_seq2seq_reads_frames_as_it_reads_their_features():
+    options = {"dtype": "float64", "seed": 0}
+    front = lf.Sequential(lf.ConvLSTM((3, 4, 2), 5, **options), lf.SpatialPool((3, 4, 5)))
+    on_frames, on_features = (
+        lf.Seq2Seq(
+            lf.Sequential(*first, lf.Dense(5, 6, **options)), lf.GRU(2, 6, **options), 4, seed=0
+        )
+        for first in (front, [])
+    )
+    x, lengths, targets = generator("caption").random((2, 5, 3, 4, 2)), [5, 3], [[1, 2], [3]]
+    features, _, front_backward = front.forward(x, lengths=lengths)
+    y, _, backward = on_frames.forward(x, lengths=lengths, targets=targets)
+    wanted, _, rest_backward = on_features.forward(features, lengths=lengths, targets=targets)
+    assert_close([y, backward(y)[0]], [wanted, front_backward(rest_backward(y)[0])[0]])
+    assert_close(
+        on_frames.decode(x[0], max_length=3), on_features.decode(features[0], max_length=3)
+    )
+
+
 def test_the_trace_has_frames_of_every_gate():
     case = problem(conv_lstm((3, 4, 2), 5, 2))
     trace, model = case.layer().trace(case.x), case.make(reference_frames)
     model.load_parameters(case.weights)
     wanted = model.trace(case.x.reshape(3, 4, -1))
     assert_close(trace, {name: a.reshape(2, 3, 4, 3, 4, 5) for name, a in wanted.items()})
+
+
+def test_gradient_sizes_follow_the_time_axis_of_frames():
+    model, x = lf.ConvLSTM((1, 1, 2), 3, kernel_size=1), generator("sizes").random((4, 6, 1, 1, 2))
+    lstm = lf.LSTM(2, 3, parameters={k: w.squeeze() for k, w in model.parameters().items()})
+    assert_same(lf.plots.gradient_sizes(model, x), lf.plots.gradient_sizes(lstm, x.squeeze()))
 
 
 def test_any_layout_of_x_and_dy_gives_the_same():
@@ -286,6 +311,8 @@ MISTAKES = {
     ),
     "takes 48 features, but gets frames.*Flatten": lambda: lf.Sequential(LAYER, lf.Dense(48, 1)),
     r"takes frames of shape \(6, 4, 2\)": lambda: lf.Sequential(LAYER, lf.Conv2D((6, 4, 2), 1)),
+    "encoder must give features, not frames": lambda: lf.Seq2Seq(LAYER, lf.GRU(2, 3), 4),
+    "decoder must be an LSTM": lambda: lf.Seq2Seq(lf.GRU(2, 3), LAYER, 4),
     "but gets 24 features": lambda: lf.Sequential(lf.Dense(1, 24), LAYER),
     r"layer 1 \(Softmax\) gets frames": lambda: lf.Sequential(LAYER, lf.Softmax()),
     r"layer 0 \(Softmax\) gets frames": lambda: lf.Sequential(lf.Softmax(), LAYER),
