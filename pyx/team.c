@@ -197,6 +197,7 @@ void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_
     } else {
         run_member(task, job, 0, 1);
     }
-    if (wanted > 1) warm_until = lf_nanoseconds() + WARM_FOR;
+    /* A job without work, which only measures the team, is no reason to keep it awake. */
+    if (wanted > 1 && cycles > 0) warm_until = lf_nanoseconds() + WARM_FOR;
     callers--;
 }

@@ -377,3 +377,9 @@ def test_threads_on_one_stream_take_turns_or_get_an_error(backend):
         counts = np.sort(np.concatenate(list(pool.map(work, feeds))), axis=0)
     assert (counts == np.arange(1, len(counts) + 1)[:, None]).all()
     assert (stream.step(ones[0]) == len(counts) + 1).all()
+
+
+def test_a_stream_takes_the_state_of_a_batch_of_one():
+    model, x = model_and_sequences("everything", 1)
+    stream = model.stream(model(x[:, :3])[1])
+    assert_close(stream.run(x[0, 3:]), model(x)[0][0, 3:], CLOSE)

@@ -92,7 +92,14 @@ class Stream(StreamCore):
         return type(self), (self.model, self.state)
 
     def _flatten(self, state: State) -> Array:
-        parts = self.model._own_state("state", state, 1, True)[1]
+        try:
+            parts = self.model._own_state("state", state, 1, True)[1]
+        except ValueError as error:
+            # The state of a batch of one says the same.
+            try:
+                parts = self.model._own_state("state", state, 1, False)[1]
+            except ValueError:
+                raise error from None
         rows = [part[0, 0] for own in parts for part in own]
         return np.concatenate(rows) if rows else np.empty(0, self.model.dtype)
 

@@ -119,7 +119,9 @@ cdef double current_meeting_cycles(int threads) noexcept nogil:
     if nanoseconds() > next_measurement:
         memset(&barrier, 0, sizeof(barrier))
         run_team(time_meetings, &barrier, threads, 0, NULL)
-    return meeting_cycles
+    # Only a team that is awake gets measured, so an old figure must not keep it asleep for good.
+    cdef bint is_old = nanoseconds() > next_measurement + 10 * MEASUREMENT_LIFETIME
+    return NEAR_MEETING_CYCLES if is_old else meeting_cycles
 
 
 cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noexcept nogil:
