@@ -32,11 +32,11 @@ SETTINGS: dict[str, dict[str, Any]] = {
 Scores = dict[str, float]
 
 
-def single(path: Path, seed: int, validate: bool) -> Scores:
+def single(path: Path, validate: bool, **settings: Any) -> Scores:
     """Defaults; the mean absolute error 12 steps ahead, from each cutoff in the last fifth."""
     y = pd.read_csv(path).iloc[:, -1].to_numpy(float)
     y = y[: int(0.8 * len(y))] if validate else y
-    result = LSTMForecaster(12, random_state=seed).backtest(y, 0.2)
+    result = LSTMForecaster(12, **settings).backtest(y, 0.2)
     spans, count = sliding_window_view(y, 36 + 12), len(result.actual)
     lags, ahead = np.column_stack([spans[:, :36], np.ones(len(spans))]), spans[:, 36:]
     train = slice(-count - 11)
@@ -50,14 +50,14 @@ def single(path: Path, seed: int, validate: bool) -> Scores:
     }
 
 
-def stationary(seed: int) -> Scores:
+def stationary(seed: int, **settings: Any) -> Scores:
     """Defaults, fitted on 1,500 steps of an AR(1) process or a noisy wave and scored on 6,000."""
     noise = np.random.default_rng(seed).standard_normal((2, 7500))
     series = {
         "AR(1)": lfilter([1], [1, -0.7], noise[0]),
         "wave": np.sin(np.arange(7500) * np.pi / 12) + 0.5 * noise[1],
     }
-    forecaster = LSTMForecaster(12, random_state=seed)
+    forecaster = LSTMForecaster(12, random_state=seed, **settings)
     return {
         f"{name}: share within the 90% interval": forecaster.backtest(y, 6000, stride=5).coverage
         for name, y in series.items()
@@ -103,9 +103,9 @@ def standardised(y: np.ndarray, ends: tuple[int, int, int], validate: bool, **ow
 
 def run(task: str, data: Path, seed: int, validate: bool, **changes: Any) -> Scores:
     if task in SINGLE:
-        return single(data / SINGLE[task], seed, validate)
+        return single(data / SINGLE[task], validate, random_state=seed, **changes)
     if task == "stationary":
-        return stationary(seed)
+        return stationary(seed, **changes)
     settings = SETTINGS[task] | changes | {"random_state": seed}
     if task == "m4":
         return m4(data, validate, **settings)
@@ -117,10 +117,12 @@ def run(task: str, data: Path, seed: int, validate: bool, **changes: Any) -> Sco
     return standardised(y, ends, validate, **settings)
 
 
-def timed(task: str, data: Path, seeds: int, validate: bool) -> Iterator[Scores]:
+def timed(task: str, data: Path, seeds: int, validate: bool, **changes: Any) -> Iterator[Scores]:
     for seed in range(seeds):
         began = time.process_time()
-        yield run(task, data, seed, validate) | {"CPU seconds": time.process_time() - began}
+        yield run(task, data, seed, validate, **changes) | {
+            "CPU seconds": time.process_time() - began
+        }
 
 
 def main() -> None:
@@ -130,9 +132,13 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--validate", action="store_true", help="score before the test part")
+    parser.add_argument("--network-alone", action="store_true", help="leave out the regression")
     arguments = parser.parse_args()
+    changes = {"network_weight": 1} if arguments.network_alone else {}
     for task in arguments.tasks:
-        runs = pd.DataFrame(timed(task, arguments.data, arguments.seeds, arguments.validate))
+        runs = pd.DataFrame(
+            timed(task, arguments.data, arguments.seeds, arguments.validate, **changes)
+        )
         print_row(task, "mean", "least", "most")
         for name, values in runs.items():
             print_row(f"  {name}", *(f"{x:.4g}" for x in values.agg(["mean", "min", "max"])))
