@@ -117,7 +117,7 @@ def draw(rows: dict[str, np.ndarray], title: str, path: Path) -> None:
         axes.set_ylabel(name, rotation=0, ha="right", va="center")
     figure.suptitle(title)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=80)
+    figure.savefig(path, dpi=80, bbox_inches="tight")
 
 
 def main() -> None:

@@ -157,9 +157,10 @@ typedef struct {
     void (*tighten)(lf_rows tails, ptrdiff_t rows, ptrdiff_t gates, ptrdiff_t live);
 
     void (*copy)(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int add);
-    void (*gather)(lf_rows to, lf_sequences from, const lf_place *places, ptrdiff_t rows,
+    /* By address: copying a struct that was just filled in would stall. */
+    void (*gather)(lf_rows to, const lf_sequences *from, const lf_place *places, ptrdiff_t rows,
                    ptrdiff_t width, int add);
-    void (*scatter)(lf_sequences to, lf_rows from, const lf_place *places, ptrdiff_t rows,
+    void (*scatter)(const lf_sequences *to, lf_rows from, const lf_place *places, ptrdiff_t rows,
                     ptrdiff_t width, ptrdiff_t gates);
     void (*unfold)(lf_rows patches, lf_rows pixels, lf_grid grid, ptrdiff_t first, ptrdiff_t count,
                    ptrdiff_t channels);

@@ -26,8 +26,9 @@ static void copy(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int 
     }
 }
 
-static void gather(lf_rows to, lf_sequences from, const lf_place *places, ptrdiff_t rows,
+static void gather(lf_rows to, const lf_sequences *array, const lf_place *places, ptrdiff_t rows,
                    ptrdiff_t width, int add) {
+    const lf_sequences from = *array;
     for (ptrdiff_t r = 0; r < rows; r++) {
         const real *source = row_at(from, places, r);
         real *target = row_of(to, r);
@@ -39,8 +40,9 @@ static void gather(lf_rows to, lf_sequences from, const lf_place *places, ptrdif
 }
 
 /* Takes one gate from rows that hold `gates` of them. */
-static void scatter(lf_sequences to, lf_rows from, const lf_place *places, ptrdiff_t rows,
+static void scatter(const lf_sequences *array, lf_rows from, const lf_place *places, ptrdiff_t rows,
                     ptrdiff_t width, ptrdiff_t gates) {
+    const lf_sequences to = *array;
     for (ptrdiff_t r = 0; r < rows; r++) {
         const real *source = row_of(from, r);
         real *target = row_at(to, places, r);

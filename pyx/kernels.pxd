@@ -118,9 +118,11 @@ cdef extern from "kernels.h" nogil:
 
         void (*copy)(lf_rows, lf_rows, ptrdiff_t, ptrdiff_t, int) noexcept nogil
         void (*gather)(
-            lf_rows, lf_sequences, const lf_place *, ptrdiff_t, ptrdiff_t, int) noexcept nogil
+            lf_rows, const lf_sequences *, const lf_place *, ptrdiff_t, ptrdiff_t, int
+        ) noexcept nogil
         void (*scatter)(
-            lf_sequences, lf_rows, const lf_place *, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
+            const lf_sequences *, lf_rows, const lf_place *, ptrdiff_t, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
         void (*unfold)(lf_rows, lf_rows, lf_grid, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*fold)(lf_rows, lf_rows, lf_grid, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
 

@@ -75,7 +75,7 @@ class Layer:
         state, states = self._own_state("state", state, len(x), layout.is_single)
         y = chain.infer(self._links(), x, states, batch)
         y = layout.to_caller(y.copy() if y is x else y, self.pools)
-        return framed(y, self.output_shape), state
+        return framed(y, self.output_shape) if self.output_shape else y, state
 
     def forward(
         self,

@@ -78,7 +78,7 @@ def read_batch(
         layout = Layout(x.shape[: -3 if model.input_shape else -1], time_major)
     _check_axes(model, x, layout, needs_time=model.uses_time or lengths is not None)
 
-    x = layout.to_stages(flattened(x, model.input_shape))
+    x = layout.to_stages(flattened(x, model.input_shape) if model.input_shape else x)
     batch = Batch(None, time_major)
     if lengths is not None:
         batch.lengths = as_lengths(lengths, len(x), x.shape[1])

@@ -132,5 +132,5 @@ cdef void read_tape(
             locate_fields(&w)
             move_whole_rows(
                 &w, STORE, field, columns_from(w.chunk_values[field], gate * graph.vector_bytes),
-                target, Span(0, w.chunk.rows),
+                &target, Span(0, w.chunk.rows),
             )

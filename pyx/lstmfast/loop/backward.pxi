@@ -92,7 +92,7 @@ cdef void seed_gradients(Worker *w) noexcept nogil:
         is_given = index == graph.output and w.direction.outputs.data != NULL
         if is_given:
             move_own_units(
-                w, LOAD, index, w.chunk_gradients[index], w.direction.outputs, w.chunk.rows
+                w, LOAD, index, w.chunk_gradients[index], &w.direction.outputs, w.chunk.rows
             )
         if field.kind == VECTOR:
             copy_own_units(w, field, w.chunk_gradients[index], lf_rows(NULL, 0), 1)
@@ -189,7 +189,9 @@ cdef void store_input_gradient(Worker *w, int piece) noexcept nogil:
             w, &graph.hoisted.products[index], w.chunk_gradients, rows,
             Span(0, graph.fields[graph.input].vectors), index > 0, False,
         )
-    move_whole_rows(w, STORE, graph.input, w.chunk_gradients[graph.input], w.direction.inputs, rows)
+    move_whole_rows(
+        w, STORE, graph.input, w.chunk_gradients[graph.input], &w.direction.inputs, rows
+    )
 
 
 cdef void backward_chunk(Worker *w) noexcept nogil:

@@ -60,13 +60,15 @@ cdef void load_chunk(Worker *w) noexcept nogil:
     cdef const Graph *graph = w.graph
     cdef const Direction *direction = w.direction
     cdef Span rows = own_vectors(w, w.chunk.rows)
-    move_whole_rows(w, LOAD, graph.input, w.chunk_values[graph.input], direction.inputs, rows)
+    move_whole_rows(w, LOAD, graph.input, w.chunk_values[graph.input], &direction.inputs, rows)
     if graph.resets:
-        move_whole_rows(w, LOAD, graph.resets, w.chunk_values[graph.resets], direction.resets, rows)
+        move_whole_rows(
+            w, LOAD, graph.resets, w.chunk_values[graph.resets], &direction.resets, rows
+        )
     if w.chunk.first == 0 and graph.dropout_mask:
         move_own_units(
-            w, LOAD, graph.dropout_mask, w.chunk_values[graph.dropout_mask], direction.dropout_mask,
-            w.group.live * graph.pixels,
+            w, LOAD, graph.dropout_mask, w.chunk_values[graph.dropout_mask],
+            &direction.dropout_mask, w.group.live * graph.pixels,
         )
     if w.chunk.first == 0 or direction.tape == NULL:
         move_entering_states(w, LOAD, w.chunk_values)
@@ -98,7 +100,7 @@ cdef void forward_chunk(Worker *w) noexcept nogil:
 
     if w.direction.outputs.data:
         move_own_units(
-            w, STORE, graph.output, w.chunk_values[graph.output], w.direction.outputs, w.chunk.rows
+            w, STORE, graph.output, w.chunk_values[graph.output], &w.direction.outputs, w.chunk.rows
         )
     move_leaving_states(w, STORE, w.chunk_values)
     meet_crew(w)

@@ -4,63 +4,45 @@ cdef enum Move:
     LOAD, ADD, STORE
 
 
-cdef inline void move_rows(
-    Worker *w, Move how, int field, lf_rows rows, lf_sequences array, const lf_place *places,
-    Py_ssize_t count, Py_ssize_t width,
-) noexcept nogil:
-    if how == STORE:
-        w.graph.kernels.scatter(array, rows, places, count, width, w.graph.fields[field].gates)
-    else:
-        w.graph.kernels.gather(rows, array, places, count, width, how == ADD)
-
-
-cdef void move_pixels(
-    Worker *w, Move how, int field, lf_rows rows, lf_sequences array, Span wanted, Py_ssize_t width
-) noexcept nogil:
-    """Each frame moves as a sequence of pixels, which share one flag for resets."""
-    cdef Py_ssize_t pixels = w.graph.pixels, pixel, count
-    cdef lf_sequences frame = lf_sequences(NULL, 0, 0)
-    cdef lf_place place
-    if field != w.graph.resets:
-        frame.time_stride = w.graph.fields[field].units * w.graph.kernels.itemsize
-    while wanted.first < wanted.last:
-        place, pixel = w.chunk.places[wanted.first // pixels], wanted.first % pixels
-        count = min(pixels - pixel, wanted.last - wanted.first)
-        frame.data = (
-            array.data + place.sequence * array.sequence_stride + place.time * array.time_stride
-            + pixel * frame.time_stride
-        )
-        move_rows(w, how, field, rows, frame, NULL, count, width)
-        rows = rows_from(rows, count)
-        wanted.first += count
-
-
 cdef void move(
-    Worker *w, Move how, int field, lf_rows rows, lf_sequences array, Span places, Span vectors
+    Worker *w, Move how, int field, lf_rows rows, const lf_sequences *array, Span places,
+    Span vectors,
 ) noexcept nogil:
     """Move some units between `rows`, from its first on, and the chunk's `places` in an array."""
+    cdef const Field *own = &w.graph.fields[field]
     cdef Py_ssize_t lanes = w.graph.kernels.lanes, offset = vectors.first * w.graph.vector_bytes
-    cdef Py_ssize_t width = min(vectors.last * lanes, w.graph.fields[field].units)
-    cdef Py_ssize_t count = places.last - places.first
-    width -= vectors.first * lanes
-    if width <= 0 or count == 0:
-        return
-    array.data += offset
+    cdef Py_ssize_t width = min(vectors.last * lanes, own.units) - vectors.first * lanes
+    cdef Py_ssize_t row = places.first, pixels = w.graph.pixels, count
+    cdef const lf_place *place
+    cdef lf_sequences part
     rows.data += offset
-    if w.graph.pixels == 1:
-        move_rows(w, how, field, rows, array, &w.chunk.places[places.first], count, width)
-    else:
-        move_pixels(w, how, field, rows, array, places, width)
+    while width > 0 and row < places.last:
+        part = lf_sequences(array.data + offset, array.sequence_stride, array.time_stride)
+        if pixels == 1:
+            place, count = &w.chunk.places[row], places.last - row
+        else:
+            # One frame, as a sequence of pixels. They share one flag for resets.
+            place = &w.chunk.places[row // pixels]
+            part.data += place.sequence * part.sequence_stride + place.time * part.time_stride
+            part.time_stride = (field != w.graph.resets) * own.units * w.graph.kernels.itemsize
+            part.data += row % pixels * part.time_stride
+            place, count = NULL, min(pixels - row % pixels, places.last - row)
+        if how == STORE:
+            w.graph.kernels.scatter(&part, rows, place, count, width, own.gates)
+        else:
+            w.graph.kernels.gather(rows, &part, place, count, width, how == ADD)
+        rows.data += count * rows.stride
+        row += count
 
 
 cdef void move_own_units(
-    Worker *w, Move how, int field, lf_rows rows, lf_sequences array, Py_ssize_t count
+    Worker *w, Move how, int field, lf_rows rows, const lf_sequences *array, Py_ssize_t count
 ) noexcept nogil:
     move(w, how, field, rows, array, Span(0, count), own_vectors(w, w.graph.fields[field].vectors))
 
 
 cdef void move_whole_rows(
-    Worker *w, Move how, int field, lf_rows rows, lf_sequences array, Span places
+    Worker *w, Move how, int field, lf_rows rows, const lf_sequences *array, Span places
 ) noexcept nogil:
     cdef Span vectors = Span(0, w.graph.fields[field].vectors)
     move(w, how, field, rows_from(rows, places.first), array, places, vectors)
@@ -72,7 +54,7 @@ cdef void move_entering_states(Worker *w, Move how, const lf_rows *fields) noexc
     for number in range(w.graph.state_count):
         state = w.graph.states[number]
         rows = rows_from(fields[state], -w.chunk.entering)
-        move_own_units(w, how, state, rows, w.direction.states[number], w.chunk.active[0])
+        move_own_units(w, how, state, rows, &w.direction.states[number], w.chunk.active[0])
 
 
 cdef void move_leaving_states(Worker *w, Move how, const lf_rows *fields) noexcept nogil:
@@ -86,8 +68,8 @@ cdef void move_leaving_states(Worker *w, Move how, const lf_rows *fields) noexce
         for number in range(w.graph.state_count if leaving.first < leaving.last else 0):
             state = w.graph.states[number]
             move(
-                w, how, state, rows_from(fields[state], leaving.first), w.direction.states[number],
-                leaving, own_vectors(w, w.graph.fields[state].vectors),
+                w, how, state, rows_from(fields[state], leaving.first),
+                &w.direction.states[number], leaving, own_vectors(w, w.graph.fields[state].vectors),
             )
 
 
