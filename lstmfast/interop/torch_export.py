@@ -40,8 +40,8 @@ def to_torch_state_dict(model: Layer, *, prefix: str = "", cell: bool = False) -
 
     Examples
     --------
-    >>> import torch, lstmfast as lf  # doctest: +SKIP
-    >>> torch.nn.GRU(2, 3).load_state_dict(lf.to_torch_state_dict(lf.GRU(2, 3)))  # doctest: +SKIP
+    >>> import torch, lstmfast as lf
+    >>> torch.nn.GRU(2, 3).load_state_dict(lf.to_torch_state_dict(lf.GRU(2, 3)))
     <All keys matched successfully>
     """
     if not isinstance(model, Layer):
