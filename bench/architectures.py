@@ -59,7 +59,7 @@ def main() -> None:
     add("--models", nargs="+", choices=kinds, default=kinds)
     add("--seconds", type=float, default=60, help="of CPU time for each model (%(default)s)")
     add("--layers", type=positive, default=2)
-    add("--widths", type=positive, nargs=2, default=[128, 96], metavar=("RECURRENT", "TRANSFORMER"))
+    add("--widths", type=positive, nargs=2, default=[128, 64], metavar=("RECURRENT", "TRANSFORMER"))
     add("--lr", type=float, default=8e-3, help="at its peak (%(default)s)")
     add("--json", type=Path, metavar="FILE", help="write the results here")
     options = parser.parse_args()
