@@ -54,7 +54,10 @@ def test_pipelines_cross_validation_and_parallel_search_work(kind, form):
     assert clone(search.best_estimator_).fit(X, y).score(X, y) == search.score(X, y)
 
 
-def test_parallel_workers_share_the_cores():
+def test_parallel_workers_share_the_cores(monkeypatch):
+    # joblib would hand a count that the user has set on to every worker.
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
     def threads(estimator, X, y):
         import lstmfast
 
