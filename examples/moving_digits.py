@@ -89,7 +89,7 @@ def captioner() -> lf.Seq2Seq:
     lstm = lf.ConvLSTM(halve.output_shape, 32, seed=0)
     pool = lf.SpatialPool(lstm.output_shape, "max")
     encoder = lf.Sequential(strokes, halve, lf.Activation("relu"), lstm, pool)
-    return lf.Seq2Seq(encoder, lf.LSTM(16, 64, seed=0), len(WORDS), seed=0)
+    return lf.Seq2Seq(encoder, lf.LSTM(16, 64, seed=0), len(WORDS), attention="bilinear", seed=0)
 
 
 def predict(model: lf.Layer, digits: np.ndarray, updates: int, x: np.ndarray) -> np.ndarray:

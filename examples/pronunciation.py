@@ -75,7 +75,7 @@ def read_options() -> argparse.Namespace:
     add = parser.add_argument
     add("dictionary", type=Path, help="the path of cmudict.dict")
     kinds = ["additive", "dot", "bilinear", "none"]
-    add("--attention", nargs="+", choices=kinds, default=["bilinear", "none"])
+    add("--attention", nargs="+", choices=kinds, default=["additive", "none"])
     add("--epochs", type=int, default=5)
     add("--hidden", type=int, default=256, help="the decoder's width (%(default)s)")
     add("--dropout", type=float, default=0.1)

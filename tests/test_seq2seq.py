@@ -231,7 +231,7 @@ def test_steps_that_the_encoder_masks_are_left_out():
     plain = make()
     encoder = lf.Sequential(lf.Masking(0, tokens=True), *plain.encoder)
     own = {name: array for name, array in plain.parameters().items() if "." not in name}
-    masking = lf.Seq2Seq(encoder, plain.decoder, 4, parameters=own)
+    masking = lf.Seq2Seq(encoder, plain.decoder, 4, attention=plain.attention, parameters=own)
     assert_close(masking([0, 3, 0, 2, 5, 0], targets=[1, 2]), plain([3, 2, 5], targets=[1, 2]))
 
 
@@ -398,4 +398,4 @@ def test_the_example_runs_in_quick_mode(tmp_path):
     )
     assert "39 words to train on, 2 to validate, 4 to test" in printed
     assert printed.count("test word error") == 2
-    assert (tmp_path / "pronunciation_bilinear.png").stat().st_size
+    assert (tmp_path / "pronunciation_additive.png").stat().st_size

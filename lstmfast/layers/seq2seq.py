@@ -72,7 +72,7 @@ class Seq2Seq(Layer):
         decoder: Recurrent,
         num_tokens: int,
         *,
-        attention: str | None = "bilinear",
+        attention: str | None = "additive",
         attention_size: int | None = None,
         dropout: float = 0.0,
         seed: Seed = None,
