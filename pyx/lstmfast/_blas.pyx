@@ -24,6 +24,9 @@ cdef enum:
     SMALL_PRODUCT = 1_000_000
     BLOCK_DEPTH = 256
     BLOCK_WIDTH_BYTES = 256
+    # Elsewhere, repacking pays only for more rows than this.
+    FEW_ROWS = 12
+    CACHED_BYTES = 256 << 10
 
 ctypedef fused real:
     float
@@ -73,15 +76,13 @@ cdef inline Py_ssize_t even_share(Py_ssize_t total, Py_ssize_t most) noexcept no
     return (total - 1) // ((total - 1) // most + 1) + 1
 
 
-cdef void multiply_in_blocks(const lf_kernels *kernels, const lf_product *whole) noexcept nogil:
-    cdef Py_ssize_t vector = kernels.lanes * kernels.itemsize, strips = BLOCK_WIDTH_BYTES // vector
-    cdef Py_ssize_t depth = even_share(whole.depth, BLOCK_DEPTH)
-    cdef Py_ssize_t rows = even_share(whole.rows, SMALL_PRODUCT // (depth * strips * kernels.lanes))
+cdef void multiply_by_blocks(
+    const lf_kernels *kernels, const lf_product *whole, Py_ssize_t rows, Py_ssize_t depth,
+    Py_ssize_t strips,
+) noexcept nogil:
+    cdef Py_ssize_t vector = kernels.lanes * kernels.itemsize
     cdef Py_ssize_t level = 0, strip, row, turn, panels = (whole.strips - 1) // strips + 1
     cdef lf_product p = whole[0]
-    if whole.rows == 1 or whole.rows * whole.depth * whole.strips * kernels.lanes <= SMALL_PRODUCT:
-        multiply(kernels, whole)
-        return
     while level < whole.depth:
         p.depth = min(depth, whole.depth - level)
         for turn in range(panels):
@@ -102,6 +103,25 @@ cdef void multiply_in_blocks(const lf_kernels *kernels, const lf_product *whole)
         level += depth
 
 
+cdef void multiply_as_small(const lf_kernels *kernels, const lf_product *whole) noexcept nogil:
+    if whole.rows == 1 or whole.rows * whole.depth * whole.strips * kernels.lanes <= SMALL_PRODUCT:
+        multiply(kernels, whole)
+        return
+    cdef Py_ssize_t columns = BLOCK_WIDTH_BYTES // kernels.itemsize
+    cdef Py_ssize_t depth = even_share(whole.depth, BLOCK_DEPTH)
+    cdef Py_ssize_t rows = even_share(whole.rows, SMALL_PRODUCT // (depth * columns))
+    multiply_by_blocks(kernels, whole, rows, depth, columns // kernels.lanes)
+
+
+cdef void multiply_by_height(const lf_kernels *kernels, const lf_product *whole) noexcept nogil:
+    """A few rows go one by one through gemv, on a part of the weights that stays in cache."""
+    cdef Py_ssize_t depth = max(CACHED_BYTES // whole.right.depth_stride, 16)
+    if 1 < whole.rows <= FEW_ROWS and whole.left_depth_stride == kernels.itemsize:
+        multiply_by_blocks(kernels, whole, 1, even_share(whole.depth, depth), whole.strips)
+    else:
+        multiply(kernels, whole)
+
+
 def thread_controls(libraries):
     """The functions that get and set the thread count of the BLAS that SciPy calls."""
     linked = ctypes.PyDLL(cython_blas.__file__)
@@ -119,11 +139,11 @@ cdef class BlasBackend(Backend):
     cdef readonly object lock
 
     def __cinit__(self):
-        self.multiply, self.by_strips = multiply, False
+        self.multiply, self.by_strips = multiply_by_height, False
         self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
         kernels = {getattr(library, "architecture", None) for library in self.libraries}
         if kernels and kernels <= SMALL_PRODUCT_KERNELS:
-            self.multiply = multiply_in_blocks
+            self.multiply = multiply_as_small
         self.controls, self.host_limits, self.lock = thread_controls(self.libraries), [], RLock()
 
     cdef int enter(self) except -1:
