@@ -7,6 +7,8 @@ import os
 import pickle
 import signal
 import stat
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -395,3 +397,9 @@ def test_loading_and_predicting_import_nothing_heavy(path):
     modules = processes.run("hosts.print_modules_after_a_prediction", str(path)).split()
     assert "lstmfast" in modules
     assert not {"scipy", "tqdm", "threadpoolctl", "matplotlib", "torch", "onnx"} & set(modules)
+
+
+def test_import_leaves_numpys_random_package_alone():
+    # It alone would take most of the memory that start-up may add.
+    script = "import sys, lstmfast; sys.exit('numpy.random' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

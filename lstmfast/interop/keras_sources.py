@@ -11,15 +11,17 @@ import json
 import os
 import re
 import sys
-import zipfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..checks import Array
 from ..storage.atomic import as_path, check_regular
 from .common import Unsupported, reproducing, require
+
+if TYPE_CHECKING:
+    import zipfile
 
 PACKAGES = ("keras", "tf_keras", "tensorflow")
 # No real weights shrink by more than this, and a file that claims so is not unpacked.
@@ -225,6 +227,8 @@ def opened(source: Any) -> Iterator[Source]:
                     legacy = any(key.startswith(("layer_names", "model_c")) for key in file.attrs)
                     yield LegacySource(file) if legacy else VariablesSource(file)
                 return
+            import zipfile  # Slow to import, and only .keras files need it.
+
             with zipfile.ZipFile(handle) as archive:
                 config, metadata, weights = (
                     _member(archive, name, size)

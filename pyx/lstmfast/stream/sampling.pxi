@@ -1,12 +1,17 @@
 # Drawing a token from a row of logits.
 
 from libc.math cimport INFINITY
-from numpy.random cimport bitgen_t
 
 from kernels cimport LF_SOFTMAX, lf_kernels, lf_loss
 
 from ._views cimport real
 
+
+# Declared here, since a cimport from numpy.random would load that whole package at import.
+cdef extern from "numpy/random/bitgen.h":
+    ctypedef struct bitgen_t:
+        void *state
+        double (*next_double)(void *state) noexcept nogil
 
 cdef struct Sampler:
     const lf_kernels *kernels
