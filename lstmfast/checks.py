@@ -102,8 +102,10 @@ def is_ragged(value: object) -> bool:
         return False
 
 
-def pad(name: str, sequences: Sequence[object]) -> tuple[Array, Array]:
-    """A list of (time, ...) arrays as one zero-padded (batch, time, ...) array, and lengths."""
+def as_sequences(
+    name: str, sequences: Sequence[object]
+) -> tuple[list[Array], Array, tuple[int, ...], np.dtype[Any]]:
+    """A list of (time, ...) arrays, their lengths, and the shape and dtype that hold them all."""
     arrays = [as_numbers(f"{name}[{index}]", item) for index, item in enumerate(sequences)]
     filled = [array for array in arrays if array.shape != (0,)] or arrays
     for index, array in enumerate(arrays):
@@ -114,11 +116,33 @@ def pad(name: str, sequences: Sequence[object]) -> tuple[Array, Array]:
             )
     lengths = np.array([len(array) for array in arrays], np.intp)
     dtype = np.result_type(*{array.dtype for array in filled})
-    padded = np.zeros((len(arrays), lengths.max(), *filled[0].shape[1:]), dtype)
+    return arrays, lengths, (len(arrays), int(lengths.max()), *filled[0].shape[1:]), dtype
+
+
+def pad(name: str, sequences: Sequence[object]) -> tuple[Array, Array]:
+    """A list of (time, ...) arrays as one zero-padded (batch, time, ...) array, and lengths."""
+    arrays, lengths, shape, dtype = as_sequences(name, sequences)
+    padded = np.zeros(shape, dtype)
     for row, array in zip(padded, arrays, strict=True):
         if len(array):
             row[: len(array)] = array
     return padded, lengths
+
+
+def check_tokens(
+    name: str, tokens: Array, count: int, lengths: Array | None, first_step: int = 0
+) -> None:
+    """(batch, time) indices must be below `count`, except in the padding."""
+    # Seen as unsigned, negative ids are too large as well.
+    wrong = tokens.view(np.uintp) >= count
+    if lengths is not None:
+        wrong &= np.arange(tokens.shape[1]) < lengths[:, None]
+    if wrong.any():
+        sequence, step = np.argwhere(wrong)[0]
+        raise ValueError(
+            f"{name} must hold token ids from 0 to {count - 1}, got "
+            f"{tokens[sequence, step]} in sequence {sequence} at step {first_step + step}"
+        )
 
 
 def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> Array:

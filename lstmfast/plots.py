@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .checks import Array, as_generator, as_numbers, check_count, is_ragged
+from .extras import require
 from .layers import Layer, Sequential
 from .layers.base import Seed
 from .layers.frames import Frame, flattened
@@ -207,10 +208,9 @@ def _leaves(model: Layer) -> list[Layer]:
 
 
 def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("lstmfast.plots needs matplotlib: install the 'plot' extra") from error
+    require("matplotlib", "plot", "lstmfast.plots")
+    from matplotlib import pyplot
+
     figure, grid = pyplot.subplots(
         count, sharex=True, squeeze=False, figsize=(7, 0.5 + count * height), layout="constrained"
     )

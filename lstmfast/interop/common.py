@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,13 +33,6 @@ def reproducing(what: str) -> Iterator[None]:
         if isinstance(error, Unsupported) and str(error).startswith("cannot reproduce"):
             raise
         raise Unsupported(f"cannot reproduce {what}: {error}") from error
-
-
-def require(module: str, extra: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"{purpose} needs {module}: install the {extra!r} extra") from error
 
 
 def regroup(rows: Array, source: str, target: str) -> Array:

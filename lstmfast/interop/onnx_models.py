@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 
 from ..checks import check_choice, check_dtype, check_flag
 from ..config import BACKENDS
+from ..extras import require
 from ..layers import Layer
 from ..storage.atomic import FilePath, replace_file
-from .common import require
 
 
 def from_onnx(

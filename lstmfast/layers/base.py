@@ -13,14 +13,13 @@ from ..checks import Array, as_floats, as_generator, check_count, check_shape
 from . import chain
 from .frames import Frame, flattened, framed
 from .inputs import read_batch
-from .stage import Arrays, Stage, StageState
+from .stage import Arrays, Shapes, Stage, StageState
 from .stream import FrameStream, Stream
 from .weights import Weights, swap_lock
 
 # None; h; (h, c); or a list of those, one for each layer of a Sequential.
 State: TypeAlias = Any
 Seed: TypeAlias = "int | np.random.Generator | None"
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 class Backward(Protocol):

@@ -12,8 +12,8 @@ import numpy as np
 from .._program import Program
 from .activations import Curve
 from .frames import Grid
+from .stage import Shapes
 
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
 # For each name in a trace: the field, the gate within it, and its width.
 Traced: TypeAlias = dict[str, tuple[int, int, int]]
 

@@ -181,7 +181,7 @@ def _infer_in_windows(
         if y is None:
             y = batch.empty(piece if last.pools else x, piece.shape[2], piece.dtype)
         elif last.merges_windows:
-            lengths = np.full(len(x), x.shape[1]) if batch.lengths is None else batch.lengths
+            lengths = batch.live_lengths(x)
             steps = lengths.clip(window.start, window.stop)[:, None, None] - window.start
             piece = np.where(steps > 0, last.merge(y, window.start, piece, steps), y)
         y[:, slice(None) if last.pools else window] = piece

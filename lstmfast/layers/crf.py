@@ -19,9 +19,9 @@ from ..checks import (
     check_shape,
 )
 from ..losses import target_weights
-from .base import Layer, Shapes
+from .base import Layer
 from .dropout import DropoutStage
-from .stage import Arrays, Batch, Stage, StageBackward, StageState
+from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
 
 
 class CarryingStage(DropoutStage):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import _rowwise
-from ..checks import Array, as_generator, check_count, check_dtype, check_number
+from ..checks import Array, as_generator, check_count, check_dtype, check_number, check_tokens
 from .base import Layer, Seed
 from .cell_stage import CellStage
 from .folding import FoldedCellStage, is_worth_folding
@@ -60,16 +60,7 @@ class EmbeddingStage(Stage):
         return y, backward
 
     def _check_range(self, tokens: Array, batch: Batch) -> None:
-        # Seen as unsigned, negative ids are too large as well.
-        wrong = tokens.view(np.uintp) >= len(self.table)
-        if batch.lengths is not None:
-            wrong &= np.arange(tokens.shape[1]) < batch.lengths[:, None]
-        if wrong.any():
-            sequence, step = np.argwhere(wrong)[0]
-            raise ValueError(
-                f"x must hold token ids from 0 to {len(self.table) - 1}, got "
-                f"{tokens[sequence, step]} in sequence {sequence} at step {batch.first_step + step}"
-            )
+        check_tokens("x", tokens, len(self.table), batch.lengths, batch.first_step)
 
 
 class TokenStage(EmbeddingStage):

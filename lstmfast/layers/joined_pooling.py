@@ -10,9 +10,8 @@ from numpy.typing import DTypeLike
 
 from .. import _attention
 from ..checks import Array, check_choice, check_choices, check_count, check_dtype
-from .base import Shapes
 from .pooling import LastStage, MaxStage, MeanStage, Pool, PoolStage
-from .stage import Arrays, Batch, Stage, StageBackward, StageState
+from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
 
 POOLINGS = ("last", "mean", "max", "attention")
 

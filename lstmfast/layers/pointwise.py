@@ -16,9 +16,9 @@ from .._weights import PACKED, Backend, PackedWeights
 from ..checks import Array, as_generator, check_choice, check_count, check_dtype, check_flag
 from ..config import BACKENDS, load_backend
 from .activations import ActivationSpec, check_activation
-from .base import Layer, Seed, Shapes
+from .base import Layer, Seed
 from .frames import Grid, as_kernel, as_matrix
-from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
+from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState, StepPlan
 
 Settings: TypeAlias = tuple[tuple[str, Any], ...]
 

@@ -18,10 +18,6 @@ class PoolStage(Stage):
     pools = True
 
 
-def _live_lengths(x: Array, batch: Batch) -> Array:
-    return np.full(len(x), x.shape[1]) if batch.lengths is None else batch.lengths
-
-
 class MeanStage(PoolStage):
     merges_windows = True
 
@@ -38,7 +34,7 @@ class MeanStage(PoolStage):
             return batch.mask.run(self, x, state, batch, position, keep)
         y = np.empty((len(x), x.shape[2]), x.dtype)
         _rowwise.pool(x, batch.lengths, y, False)
-        outline, lengths = np.empty((*x.shape[:2], 0)), _live_lengths(x, batch)
+        outline, lengths = np.empty((*x.shape[:2], 0)), batch.live_lengths(x)
 
         def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
             dx = batch.empty(outline, dy.shape[2], dy.dtype)
@@ -60,7 +56,7 @@ class PickingStage(PoolStage):
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
-        outline, lengths = np.empty((*x.shape[:2], 0)), _live_lengths(x, batch)
+        outline, lengths = np.empty((*x.shape[:2], 0)), batch.live_lengths(x)
         y, steps = self.pick(x, lengths)
 
         def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:

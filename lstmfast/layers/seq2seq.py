@@ -17,6 +17,7 @@ from ..checks import (
     check_count,
     check_number,
     check_shape,
+    check_tokens,
     is_ragged,
     pad,
 )
@@ -226,14 +227,8 @@ class Seq2Seq(Layer):
         if target_lengths is not None:
             counts = as_lengths(target_lengths, size, steps, "target_lengths")
         labels = np.full((size, steps + 1), self.end_token, np.intp)
-        live = np.arange(steps) < counts[:, None]
-        if (wrong := live & (tokens.view(np.uintp) >= self.end_token)).any():
-            sequence, step = np.argwhere(wrong)[0]
-            raise ValueError(
-                f"targets must hold token ids from 0 to {self.end_token - 1}, got "
-                f"{tokens[sequence, step]} in sequence {sequence} at step {step}"
-            )
-        np.copyto(labels[:, :-1], tokens, where=live)
+        check_tokens("targets", tokens, self.end_token, counts)
+        np.copyto(labels[:, :-1], tokens, where=np.arange(steps) < counts[:, None])
         return labels, counts + 1
 
     def attention_weights(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .masking import Mask
 
 Arrays: TypeAlias = dict[str, Array]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
 # A stage's (directions, batch, units) arrays, which it updates in place.
 StageState: TypeAlias = tuple[Array, ...]
 # (dy, dstate, whether dx is wanted, whether weight gradients are) -> dx, weight gradients
@@ -57,6 +58,9 @@ class Batch:
         if self.time_major:
             return np.empty((like.shape[1], like.shape[0], width), dtype).swapaxes(0, 1)
         return np.empty((like.shape[0], like.shape[1], width), dtype)
+
+    def live_lengths(self, like: Array) -> Array:
+        return np.full(len(like), like.shape[1]) if self.lengths is None else self.lengths
 
     def live(self, like: Array) -> Array:
         """(batch, time): the steps that are not padding."""

@@ -11,9 +11,8 @@ from numpy.typing import DTypeLike
 from .._weights import Backend
 from ..checks import Array
 from ..config import load_backend
-from .base import Shapes
 from .pointwise import Affine, Dense, DenseStage
-from .stage import Arrays, Batch, Stage, StageBackward, StageState
+from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
 
 NEEDS_EMBEDDING = "must be in a Sequential, after the Embedding whose weight it uses"
 

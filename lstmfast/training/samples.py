@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..checks import Array, as_lengths, as_numbers, is_ragged
+from ..checks import Array, as_lengths, as_numbers, as_sequences, is_ragged
 from ..layers import Layer
 from ..layers.inputs import step_axes
 from ..losses import target_weights
@@ -55,18 +55,8 @@ class ListedColumn(Column):
     """A list of sequences, with the shape that it would have if it were padded."""
 
     def __init__(self, name: str, sequences: Any) -> None:
-        self.items = [as_numbers(f"{name}[{index}]", item) for index, item in enumerate(sequences)]
-        filled = [item for item in self.items if item.shape != (0,)] or self.items
-        for index, item in enumerate(self.items):
-            if not item.ndim or (item.shape != (0,) and item.shape[1:] != filled[0].shape[1:]):
-                raise ValueError(
-                    f"{name}[{index}] must be a sequence with steps of shape "
-                    f"{filled[0].shape[1:]}, like the others, got shape {item.shape}"
-                )
-        self.lengths = np.array([len(item) for item in self.items], np.intp)
-        self.dtype = np.result_type(*{item.dtype for item in filled})
+        self.items, self.lengths, self.shape, self.dtype = as_sequences(name, sequences)
         self.per_step = True
-        self.shape = (len(self.items), int(self.lengths.max()), *filled[0].shape[1:])
 
     def take(self, rows: Rows, steps: slice) -> Array:
         items = self.items[rows] if isinstance(rows, slice) else [self.items[row] for row in rows]

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...checks import Array
+from ...extras import require
 from .tables import Series
 
 
 def plot_forecast(tail: Series, name: Any, lines: Sequence[Array], coverage: float, ax: Any) -> Any:
     if ax is None:
-        try:
-            import matplotlib.pyplot as plt
-        except ImportError as error:
-            raise ImportError("plotting needs matplotlib: install the 'plot' extra") from error
+        require("matplotlib", "plot", "plotting")
+        import matplotlib.pyplot as plt
+
         ax = plt.subplots(figsize=(9, 4), layout="constrained")[1]
     forecast, lower, upper = lines
     before, after = (
