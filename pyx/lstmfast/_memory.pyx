@@ -101,9 +101,3 @@ cdef Block take_block(Py_ssize_t size):
         block.data, block.size = <char *>data, needed
     PyTraceMalloc_Track(TRACE_DOMAIN, <uintptr_t>block.data, needed)
     return block
-
-
-def release_idle():
-    """Give every idle workspace back to the system."""
-    while idle_count:
-        free(remove_idle(0).data)
