@@ -13,24 +13,23 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bench.cases import Arrays, Case
-from bench.contestants import CONTESTANTS
+from bench.cases import Arrays, Work
 
 # Relative to the largest value of each array. These catch different work, not lost digits.
-_TOLERANCE = {"float32": 2e-4, "float64": 1e-9}
+_TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "int16": 2e-3, "int8": 8e-2}
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _WAKING_SECONDS = 0.02  # The first few calls after a pause are slow, unless each is this long.
 
 
 class Entry(NamedTuple):
     contestant: str
-    case: Case
+    case: Work
 
 
 @dataclass
 class Timing:
     variant: str
-    error: float | None  # Against the first entry with the same case.
+    error: float | None  # Against the first entry with the same plain case.
     samples: list[float]
 
     @property
@@ -102,11 +101,14 @@ class Arena:
         for worker in self.workers.values():
             worker.close()
 
-    def race(self, entries: dict[str, Entry]) -> dict[str, Timing]:
-        """Time labelled entries in turns. Those that cannot do their case are left out."""
+    def clear(self) -> None:
+        """Drop the workers' cases, and wait until all are imported and suspended."""
         for worker in self.workers.values():
-            worker.request("clear")  # This also waits until all are imported and suspended.
-        entries = {k: e for k, e in entries.items() if CONTESTANTS[e.contestant].enters(e.case)}
+            worker.request("clear")
+
+    def race(self, entries: dict[str, Entry]) -> dict[str, Timing]:
+        """Time labelled entries in turns."""
+        self.clear()
         timings, estimates = self._prepare(entries)
         labels = list(timings)
         for repeat in range(self.repeats):
@@ -119,24 +121,25 @@ class Arena:
         return timings
 
     def _prepare(self, entries: dict[str, Entry]) -> tuple[dict[str, Timing], dict[str, float]]:
-        cases = [entry.case for entry in entries.values()]
-        expected: dict[Case, Arrays] = {}
+        cases = [entry.case.plain for entry in entries.values()]
+        expected: dict[Work, Arrays] = {}
         timings, estimates = {}, {}
         for label, (contestant, case) in entries.items():
             # Each contestant draws its own dropout masks, so those results cannot be compared.
-            compare = cases.count(case) > 1 and not case.is_random
+            compare = cases.count(case.plain) > 1 and not case.is_random
             worker = self.workers[contestant]
             variant, estimates[label], results = worker.request("prepare", label, case, compare)
             error = None
-            if case in expected:
-                error = checked_error(f"{contestant} ({variant})", case, results, expected[case])
+            if case.plain in expected:
+                who = f"{contestant} ({variant})"
+                error = checked_error(who, case, results, expected[case.plain])
             elif compare:
-                expected[case] = results
+                expected[case.plain] = results
             timings[label] = Timing(variant, error, [])
         return timings, estimates
 
 
-def checked_error(who: str, case: Case, results: Arrays, expected: Arrays) -> float:
+def checked_error(who: str, case: Work, results: Arrays, expected: Arrays) -> float:
     """The worst relative difference; raises unless the two did the same work."""
     shapes = [{name: a.shape for name, a in arrays.items()} for arrays in (results, expected)]
     if shapes[0] != shapes[1]:
@@ -144,7 +147,7 @@ def checked_error(who: str, case: Case, results: Arrays, expected: Arrays) -> fl
     errors = []
     for name, values in expected.items():
         errors.append(float(np.abs(results[name] - values).max() / (np.abs(values).max() or 1)))
-        if not errors[-1] <= _TOLERANCE[case.dtype]:
+        if not errors[-1] <= _TOLERANCE[case.precision or case.dtype]:
             raise RuntimeError(f"{case}: {name} of {who} differs by {errors[-1]:.1e}")
     return max(errors)
 

@@ -1,13 +1,14 @@
 """What is timed: shapes, cases, and the seeded arrays that every contestant gets."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
+CELLS = ("lstm", "gru")  # Those that have targets.
 GATES = {"lstm": 4, "gru": 3}
 STATES = {"lstm": ("h", "c"), "gru": ("h",)}
 FIT_BATCHES = 8
@@ -34,9 +35,28 @@ class Shape(NamedTuple):
         return ",".join(map(str, self if self.layers > 1 else self[:4]))
 
 
+class Work:
+    """What the arena knows of any kind of case."""
+
+    builder: ClassVar[str]  # The contestants' function for this kind.
+    peers: ClassVar[tuple[str, ...]] = ("pytorch",)  # Those that can do it.
+    dtype: ClassVar = "float32"
+    precision: ClassVar = None
+    interface: ClassVar = "default"
+    is_random: ClassVar = False
+
+    @property
+    def plain(self) -> "Work":
+        """The same work as the peers do it, whose results every contestant must match."""
+        return self
+
+    def flops(self) -> float | None:
+        return None
+
+
 @dataclass(frozen=True)
-class Case:
-    """One piece of work. "train" is forward plus backward to the input and every weight."""
+class Case(Work):
+    """A recurrent layer's work. "train" is forward plus backward to the input and every weight."""
 
     shape: Shape
     cell: str = "lstm"
@@ -52,8 +72,26 @@ class Case:
     checkpoint: bool = False
     signal: Literal["ordinary", "decaying", "denormal"] = "ordinary"
     weights_file: str | None = None  # An .npz file of trained weights, in place of random ones.
+    precision: Literal["int16", "int8"] | None = None
 
-    builder: ClassVar = "variants"  # The contestants' function for this kind of case.
+    builder: ClassVar = "variants"
+
+    @property
+    def plain(self) -> "Case":
+        return replace(self, precision=None)
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        onnx = self.mode == "inference" and self.dtype == "float32"
+        onnx = onnx and not (self.has_custom_cell or self.ragged)
+        able = {
+            "pytorch": True,
+            "ort": onnx,
+            "openvino": onnx,
+            "jax": self.mode != "fit" and not self.ragged,
+            "ort-int8": onnx and (self.precision, self.cell) == ("int8", "lstm"),
+        }
+        return tuple(name for name in able if able[name])
 
     @property
     def directions(self) -> int:
@@ -104,7 +142,7 @@ class Case:
 
     def __str__(self) -> str:
         words = ["ragged" if self.ragged else self.mode, "bi" * self.bidirectional + self.cell]
-        words += [self.dtype] * (self.dtype != "float32")
+        words += [self.precision or self.dtype] * ((self.precision or self.dtype) != "float32")
         words += [self.backend] * (self.backend != "auto")
         return " ".join([*words, str(self.shape)])
 

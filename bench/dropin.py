@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 from bench.arena import Arena, Entry
 from bench.cases import Case
-from bench.contestants import DROP_IN, OURS, entrants
+from bench.contestants import DROP_IN, OURS
 from bench.race import add_case_arguments, list_cases
 from bench.report import describe_machine, microseconds, print_row, times, write_json
 
@@ -20,10 +20,10 @@ def group_of(case: Case) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.dropin", description=__doc__)
     add_case_arguments(parser)
-    parser.set_defaults(mode=["inference", "train", "ragged"], backend=["auto"])
+    parser.set_defaults(mode=["inference", "train", "ragged"], backend=["auto"], precision=None)
     arguments = parser.parse_args()
     cases = list_cases(arguments)
-    names = entrants([DROP_IN, "pytorch"], cases)
+    names = [OURS, DROP_IN, "pytorch"]
     rows, groups = [], {}
     for threads in arguments.threads:
         with Arena(names, threads, arguments.seconds, arguments.repeats) as arena:

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from bench.cases import Arrays
+from bench.cases import Arrays, Work
 
 
 class FrameShape(NamedTuple):
@@ -31,14 +31,12 @@ class FrameShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FrameCase:
+class FrameCase(Work):
     """Next-frame prediction. "train" is forward, squared error, and backward to every weight."""
 
     shape: FrameShape
     mode: str
     backend: str
-    dtype: ClassVar = "float32"
-    is_random: ClassVar = False
     builder: ClassVar = "frame_variants"
 
     def __str__(self) -> str:

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from bench.cases import Arrays, Case, Shape
+from bench.cases import Arrays, Case, Shape, Work
 
 
 @dataclass(frozen=True)
-class CtcCase:
+class CtcCase(Work):
     """From logits to the mean loss and its gradient."""
 
     batch: int
@@ -18,8 +18,6 @@ class CtcCase:
     labels: int
 
     builder: ClassVar = "ctc_variants"
-    dtype: ClassVar = "float32"
-    is_random: ClassVar = False
 
     def data(self) -> Arrays:
         """Lengths go from half the most to the most."""
@@ -37,7 +35,7 @@ class CtcCase:
 
 
 @dataclass(frozen=True)
-class GenerationCase:
+class GenerationCase(Work):
     """`count` tokens after token 0, from an embedding, an LSTM and a dense layer."""
 
     tokens: int
@@ -49,7 +47,6 @@ class GenerationCase:
     count: int = 50
 
     builder: ClassVar = "generation_variants"
-    dtype: ClassVar = "float32"
 
     @property
     def is_random(self) -> bool:

@@ -5,13 +5,13 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from bench.cases import Arrays
+from bench.cases import Arrays, Work
 
 BEAM_WIDTH = 5
 
 
 @dataclass(frozen=True)
-class PairsCase:
+class PairsCase(Work):
     """A call goes through all the pairs. "train" is forward, loss, backward and Adam's update."""
 
     mode: Literal["train", "beam"]
@@ -22,8 +22,6 @@ class PairsCase:
     max_length: int
 
     builder: ClassVar = "seq2seq_variants"
-    dtype: ClassVar = "float32"
-    is_random: ClassVar = False
 
     def batches(self) -> list[Arrays]:
         """Each is cut to its own longest source and target."""

@@ -37,7 +37,7 @@ def times(ratio: float | None) -> str:
 
 
 def print_row(title: str, *cells: object, width: int = 14) -> None:
-    print(f"{title:<46}" + "".join(f"{cell!s:>{width}}" for cell in cells), flush=True)
+    print(f"{title:<52}" + "".join(f"{cell!s:>{width}}" for cell in cells), flush=True)
 
 
 def write_json(path: Path | None, **content: Any) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import lstmfast as lf
 from bench.arena import Arena, Entry, add_timing_arguments, positive
 from bench.cases import GATES, STATES, Arrays, Case, Shape, make_data
-from bench.contestants import OURS, PEERS, Variant, entrants, ours
+from bench.contestants import FLOAT_PEERS, OURS, Variant, entrants, ours
 from bench.report import describe_machine, microseconds, print_row, times, write_json
 from bench.worker import Stopwatch
 
@@ -82,7 +82,7 @@ def main() -> None:
     add("--random", type=positive, default=0, metavar="N", help="N fresh sizes, up to 128")
     add("--seed", type=int, default=0, help="of the fresh sizes")
     add("--cell", nargs="+", choices=list(GATES), default=list(GATES))
-    add("--peers", nargs="+", choices=PEERS, default=["pytorch", "ort", "openvino"])
+    add("--peers", nargs="+", choices=FLOAT_PEERS, default=["pytorch", "ort", "openvino"])
     add_timing_arguments(parser)
     arguments = parser.parse_args()
     rng = np.random.default_rng(arguments.seed)

@@ -1,6 +1,7 @@
 """The guarantees that the benchmarks' figures rest on."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from bench.arena import Arena, Entry, checked_error
 from bench.cases import Case, Shape
 from bench.contestants import OURS
-from bench.regimes import REGIMES, random_shapes
+from bench.regimes import REGIMES
 
 CASE = Case(Shape(2, 3, 4, 5))
 
@@ -30,8 +31,24 @@ def test_an_idle_worker_is_suspended_and_ends_with_its_arena():
     assert timings["second"].error == 0 and len(timings["second"].samples) == 2
 
 
-def test_fresh_shapes_follow_their_seed_and_cover_the_inference_regimes():
-    shapes = random_shapes(5, 0, "inference")
-    assert shapes == random_shapes(5, 0, "inference") != random_shapes(5, 1, "inference")
-    for regime in REGIMES[:4]:
-        assert any(regime.holds(Case(shape)) for shape in shapes), regime.name
+def test_integer_results_get_the_tolerance_of_their_precision():
+    results, expected = {"y": np.full(3, 1.01)}, {"y": np.ones(3)}
+    assert checked_error("peer", replace(CASE, precision="int8"), results, expected) < 0.011
+    with pytest.raises(RuntimeError, match="peer"):
+        checked_error("peer", replace(CASE, precision="int16"), results, expected)
+
+
+def test_peak_memory_counts_the_arrays_of_this_case_and_of_no_earlier_one():
+    large = Case(Shape(10, 10_000, 4, 64))
+    arrays = 10 * 10_000 * (4 + 64) * 4
+    with Arena([OURS], threads=1) as scales:
+        peaks = [scales.workers[OURS].request("weigh", case, "auto") for case in (large, CASE)]
+    assert 0.95 * arrays < peaks[0] < 1.25 * arrays and peaks[1] < 1e6
+
+
+@pytest.mark.parametrize("regime", REGIMES.values(), ids=REGIMES)
+def test_fresh_cases_follow_their_seed_and_suit_their_regime(regime):
+    assert regime.fresh_cases(6, 0) == regime.fresh_cases(6, 0) != regime.fresh_cases(6, 1)
+    for seed in range(20):
+        cases = regime.fresh_cases(6, seed)
+        assert all(map(regime.holds, cases)) and any(case.shape.hidden % 2 for case in cases)

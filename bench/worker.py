@@ -9,8 +9,9 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bench.cases import Arrays, Case
+from bench.cases import Arrays, Case, Work
 from bench.contestants import CONTESTANTS, Variant
+from bench.memory import peak_resident_bytes
 
 _PROBE_SECONDS = 0.002
 _PROBE_ROUNDS = 3
@@ -36,7 +37,7 @@ class Stopwatch:
     def clear(self) -> None:
         self.variants.clear()
 
-    def prepare(self, label: str, case: Case, want_results: bool) -> tuple[str, float, Any]:
+    def prepare(self, label: str, case: Work, want_results: bool) -> tuple[str, float, Any]:
         """Keep the fastest variant; give its name, its seconds and its first call's results."""
         variants = self.ask(case.builder, case, self.threads)
         results, best = {}, {}
@@ -69,6 +70,11 @@ class Stopwatch:
 
     def results(self, label: str) -> Arrays:
         return self.variants[label].results(None)
+
+    def weigh(self, case: Case, variant: str) -> int:
+        return peak_resident_bytes(
+            lambda own: self.module.variants(own, self.threads), case, variant
+        )
 
     def peak_bytes(self, case: Case) -> int:
         """The peak of a first call, beyond the arrays it returns. Later calls reuse workspaces."""

@@ -11,9 +11,9 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from bench.cases import Arrays, Case
+from bench.cases import Arrays, Work
 
-OURS, DROP_IN = "lstmfast", "lstmfast.torch"
+OURS, DROP_IN, ORT_INT8 = "lstmfast", "lstmfast.torch", "ort-int8"
 
 
 class Variant(NamedTuple):
@@ -25,29 +25,31 @@ class Variant(NamedTuple):
 class Contestant(NamedTuple):
     module: str
     package: str
-    enters: Callable[[Case], bool]
-
-
-def _onnx_runs(case: Case) -> bool:
-    plain = not (case.has_custom_cell or case.ragged)
-    return plain and case.mode == "inference" and case.dtype == "float32"
 
 
 CONTESTANTS = {
-    OURS: Contestant("ours", "lstmfast", lambda case: True),
-    DROP_IN: Contestant("accelerated", "torch", lambda case: not case.has_custom_cell),
-    "pytorch": Contestant("pytorch", "torch", lambda case: True),
-    "ort": Contestant("ort", "onnxruntime", _onnx_runs),
-    "openvino": Contestant("vino", "openvino", _onnx_runs),
-    "jax": Contestant("xla", "jax", lambda case: case.mode != "fit" and not case.ragged),
+    OURS: Contestant("ours", "lstmfast"),
+    DROP_IN: Contestant("accelerated", "torch"),
+    "pytorch": Contestant("pytorch", "torch"),
+    "ort": Contestant("ort", "onnxruntime"),
+    "openvino": Contestant("vino", "openvino"),
+    "jax": Contestant("xla", "jax"),
+    ORT_INT8: Contestant("ort_int8", "onnxruntime"),
 }
 PEERS = [name for name in CONTESTANTS if name not in (OURS, DROP_IN)]
+FLOAT_PEERS = [name for name in PEERS if name != ORT_INT8]
 
 
-def entrants(peers: Iterable[str], cases: Iterable[Case]) -> list[str]:
+def our_contestant(case: Work) -> str:
+    """lstmfast's own process never loads PyTorch."""
+    return DROP_IN if case.interface in ("drop-in", "from_keras") else OURS
+
+
+def entrants(peers: Iterable[str], cases: Iterable[Work]) -> list[str]:
     """lstmfast, then those of the peers that can do any of the cases."""
     cases = list(cases)
-    names = [name for name in peers if any(map(CONTESTANTS[name].enters, cases))]
+    names = [*dict.fromkeys([OURS, *map(our_contestant, cases)])]
+    names += [name for name in peers if any(name in case.peers for case in cases)]
     if missing := [name for name in names if not find_spec(CONTESTANTS[name].package)]:
         raise SystemExit(f"not installed: {', '.join(missing)}; run `make peers` or use --peers")
-    return [OURS, *names]
+    return names

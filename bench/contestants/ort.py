@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import onnxruntime
 
-from bench.cases import Case
+from bench.cases import Arrays, Case
 from bench.contestants import Variant, onnx_graph
 
 
@@ -14,7 +14,12 @@ def version() -> str:
 
 
 def variants(case: Case, threads: int) -> dict[str, Variant]:
-    model, inputs, shapes = onnx_graph.build(case)
+    return session_variants(case, threads, *onnx_graph.build(case))
+
+
+def session_variants(
+    case: Case, threads: int, model: bytes, inputs: Arrays, shapes: dict[str, tuple[int, ...]]
+) -> dict[str, Variant]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1

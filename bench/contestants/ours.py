@@ -53,7 +53,7 @@ def recurrent_layer(case: Case) -> Any:
         **options,
     )
     layer.load_parameters(make_weights(case))
-    return layer
+    return lf.quantize(layer, case.precision) if case.precision else layer
 
 
 def _step(case: Case, layer: Any, data: Arrays) -> Variant:

@@ -1,0 +1,111 @@
+"""Races lists of cases on each thread count, and prints each result as it comes."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from bench.arena import Arena, Entry, Timing
+from bench.cases import Work
+from bench.contestants import FLOAT_PEERS, ORT_INT8, OURS, entrants, our_contestant
+from bench.report import describe_machine, microseconds, print_row, times
+
+UNQUANTIZED = "float32"  # lstmfast's own, which integer results are checked against.
+
+
+class Heat(NamedTuple):
+    """Cases that are printed together, and the peers that are invited to them."""
+
+    name: str
+    cases: list[Work]
+    peers: list[str]
+
+
+@dataclass
+class Result:
+    heat: str
+    title: str
+    case: Work
+    threads: int
+    timings: dict[str, Timing]
+    share_of_limit: float | None
+    peak_bytes: dict[str, int]
+
+    @property
+    def fastest(self) -> str | None:
+        """Of the floating-point peers."""
+        peers = [name for name in self.timings if name in FLOAT_PEERS]
+        return min(peers, key=lambda name: self.timings[name].median, default=None)
+
+    def ratio(self, against: str | None = None) -> float | None:
+        """A peer's time over ours, by default the fastest's; None if it did not run."""
+        theirs = self.timings.get(against or self.fastest or "")
+        return theirs and theirs.median / self.timings[OURS].median
+
+
+class Run(NamedTuple):
+    machine: dict[str, Any]
+    limits: dict[str, float]  # Of one core, in 10⁹ operations a second.
+    results: list[Result]
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [vars(r) | {"fastest": r.fastest, "ratio": r.ratio()} for r in self.results]
+        return self._asdict() | {"results": rows}
+
+
+def _entries(case: Work, peers: list[str]) -> dict[str, Entry]:
+    entries = {UNQUANTIZED: Entry(OURS, case.plain)} if case.precision else {}
+    entries[OURS] = Entry(our_contestant(case), case)
+    able = [name for name in peers if name in case.peers]
+    return entries | {name: Entry(name, case if name == ORT_INT8 else case.plain) for name in able}
+
+
+def _measure_limits(arena: Arena, cases: list[Work]) -> dict[str, float]:
+    kinds = sorted({case.precision or case.dtype for case in cases if case.flops()})
+    limits = {k: arena.workers[OURS].request("ask", "multiply_add_limit", k) for k in kinds}
+    for kind, limit in limits.items():
+        print(f"{kind} multiply-add limit: {limit:.0f} GOP/s a core")
+    return limits
+
+
+def _race(arena: Arena, scales: Arena, heat: Heat, limits: dict[str, float]) -> list[Result]:
+    everyone = {case: _entries(case, heat.peers) for case in heat.cases}
+    labels = [n for n in (OURS, UNQUANTIZED, *heat.peers) if any(n in e for e in everyone.values())]
+    print(f"\n{heat.name}")
+    print_row(f"{arena.threads} thread(s), µs a call", *labels, "over fastest", "of the limit")
+    results = []
+    for case, entries in everyone.items():
+        timings, share = arena.race(entries), None
+        if flops := case.flops():
+            limit = 1e9 * limits[case.precision or case.dtype] * arena.threads
+            share = flops / timings[OURS].median / limit
+        peaks = {
+            label: scales.workers[contestant].request("weigh", own, timings[label].variant)
+            for label, (contestant, own) in entries.items()
+            if scales.workers
+        }
+        results.append(Result(heat.name, str(case), case, arena.threads, timings, share, peaks))
+        spent = [microseconds(timings.get(label)) for label in labels]
+        print_row(str(case), *spent, times(results[-1].ratio()), f"{share:.0%}" if share else "-")
+        if peaks:
+            print_row(
+                "  peak MB", *(f"{peaks[n] / 1e6:.1f}" if n in peaks else "-" for n in labels)
+            )
+    return results
+
+
+def race_heats(heats: list[Heat], arguments: argparse.Namespace, memory: bool = False) -> Run:
+    names = [*dict.fromkeys(name for heat in heats for name in entrants(heat.peers, heat.cases))]
+    run = Run({}, {}, [])
+    for threads in arguments.threads:
+        with (
+            Arena(names, threads, arguments.seconds, arguments.repeats) as arena,
+            Arena(names * memory, threads) as scales,
+        ):
+            arena.clear()
+            scales.clear()
+            if not run.machine:
+                limits = _measure_limits(arena, [case for heat in heats for case in heat.cases])
+                run = Run(describe_machine(arena), limits, [])
+            for heat in heats:
+                run.results.extend(_race(arena, scales, heat, run.limits))
+    return run
