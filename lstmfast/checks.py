@@ -83,6 +83,18 @@ def as_lengths(value: object, batch: int, steps: int, name: str = "lengths") -> 
     return lengths
 
 
+def live_steps(lengths: Array, steps: int) -> Array:
+    """(batch, steps) flags of the steps that are not padding."""
+    return np.arange(steps) < lengths[:, None]
+
+
+def as_flags(name: str, value: object) -> Array:
+    flags = as_numbers(name, value)
+    if flags.dtype != bool and (wrong := (flags != 0) & (flags != 1)).any():
+        raise ValueError(f"{name} must hold booleans, or 0 and 1, got {flags[wrong][0]}")
+    return flags.astype(bool, copy=False)
+
+
 def as_generator(name: str, value: Any) -> np.random.Generator:
     try:
         return np.random.default_rng(value)
@@ -129,6 +141,15 @@ def pad(name: str, sequences: Sequence[object]) -> tuple[Array, Array]:
     return padded, lengths
 
 
+def pad_targets(targets: Any, lengths: Any) -> tuple[Any, Any]:
+    """Targets and `target_lengths` as they came, or those of a ragged list once padded."""
+    if not is_ragged(targets):
+        return targets, lengths
+    if lengths is not None:
+        raise ValueError("target_lengths must be None when targets have their own lengths")
+    return pad("targets", targets)
+
+
 def check_tokens(
     name: str, tokens: Array, count: int, lengths: Array | None, first_step: int = 0
 ) -> None:
@@ -136,7 +157,7 @@ def check_tokens(
     # Seen as unsigned, negative ids are too large as well.
     wrong = tokens.view(np.uintp) >= count
     if lengths is not None:
-        wrong &= np.arange(tokens.shape[1]) < lengths[:, None]
+        wrong &= live_steps(lengths, tokens.shape[1])
     if wrong.any():
         sequence, step = np.argwhere(wrong)[0]
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _ctc
-from .checks import Array, check_count
+from .checks import Array, check_count, live_steps
 from .layers import Softmax
 from .losses import read_frames
 
@@ -73,7 +73,7 @@ def beam_search(
 
 def _likeliest(frames: Array, lengths: Array) -> tuple[Array, Array]:
     """Each frame's best class, and whether it is live. Refuses one without a distribution."""
-    best, live = frames.argmax(axis=2), np.arange(frames.shape[1]) < lengths[:, None]
+    best, live = frames.argmax(axis=2), live_steps(lengths, frames.shape[1])
     largest = np.take_along_axis(frames, best[..., None], axis=2)[..., 0]
     if (wrong := live & ~np.isfinite(largest)).any():
         row, step = np.argwhere(wrong)[0]

@@ -25,8 +25,8 @@ from .checks import (
     check_count,
     check_flag,
     check_number,
-    is_ragged,
-    pad,
+    live_steps,
+    pad_targets,
 )
 
 __all__ = [
@@ -257,7 +257,7 @@ def target_weights(
         if len(shape) < 2:
             raise ValueError(f"lengths needs targets with batch and time axes, got shape {shape}")
         steps = shape[1 - batch_axis]
-        live = np.arange(steps) < as_lengths(lengths, shape[batch_axis], steps)[:, None]
+        live = live_steps(as_lengths(lengths, shape[batch_axis], steps), steps)
         live = (live.T if batch_axis else live).reshape(shape[:2] + (1,) * (len(shape) - 2))
         if weights is None:
             return live.astype(np.float64)
@@ -285,10 +285,7 @@ def _read_labels(
     targets: Any, counts: Any, weights: Array, classes: int, blank: int
 ) -> tuple[Array, Array, Array]:
     """Private copies of CTC's padded targets and their lengths, and the frames that each needs."""
-    if is_ragged(targets):
-        if counts is not None:
-            raise ValueError("target_lengths must be None when targets have their own lengths")
-        targets, counts = pad("targets", targets)
+    targets, counts = pad_targets(targets, counts)
     labels, size = as_numbers("targets", targets), len(weights)
     if labels.ndim != 2 or len(labels) != size:
         raise ValueError(
@@ -298,7 +295,7 @@ def _read_labels(
     longest = labels.shape[1]
     counts = np.full(size, longest) if counts is None else counts
     counts = as_lengths(counts, size, longest, "target_lengths") * (weights > 0)
-    live = np.arange(longest) < counts[:, None]
+    live = live_steps(counts, longest)
     labels = as_integers("targets", np.where(live, labels, 0))
     allowed = (labels >= 0) & (labels < classes) & (labels != blank)
     _check_targets(labels, allowed, live, f"from 0 to {classes - 1} and not the blank, {blank}")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from .. import _runtime
 from .._stream import Steppers, weights_changed
-from ..checks import Array, as_floats, as_generator, check_count, check_shape
+from ..checks import Array, as_floats, check_count, check_shape
 from . import chain
 from .frames import Frame, flattened, framed
-from .inputs import read_batch
+from .inputs import dropout_key, read_batch, read_checkpoint, read_gradient
 from .stage import Arrays, Shapes, Stage, StageState
 from .stream import FrameStream, Stream
 from .weights import Weights, swap_lock
@@ -36,6 +36,15 @@ class Backward(Protocol):
         """
 
 
+class Place(NamedTuple):
+    """What a layer of a Sequential comes after."""
+
+    follows_time: bool
+    gets_frames: bool
+    # Which way its features ran: "forward", "reverse", "both" as two halves, "mixed", or None.
+    direction: str | None
+
+
 class Layer:
     """Holds weights and nothing else, so any number of threads can share one."""
 
@@ -47,13 +56,15 @@ class Layer:
     input_shape: Frame = None
     output_shape: Frame = None
     batch_first = True
-    takes_tokens = False
+    takes_tokens = gives_tokens = False
     # Whether a call also needs the targets, as a decoder's inputs.
     takes_targets = False
     # Whether the layer looks along time, and so has a layout.
     uses_time = False
     # Whether the output has no time axis.
     pools = False
+    # Whether a feature of the output draws on several of the input.
+    mixes_features = False
 
     def __init__(self, **config: Any) -> None:
         self._config = config
@@ -95,15 +106,14 @@ class Layer:
         """
         if truncate is not None:
             truncate = check_count("truncate", truncate)
-        if not isinstance(checkpoint, bool):
-            checkpoint = check_count("checkpoint", checkpoint)
+        checkpoint = read_checkpoint(checkpoint)
         x, batch, layout = read_batch(self, x, lengths, resets, truncate)
         size = len(x)
         state, states = self._own_state("state", state, size, layout.is_single)
         prefixes: list[str] = []
         links = self._links(prefixes)
         if any(stage.is_random for _, stage in links):
-            batch.key = int(as_generator("rng", rng).integers(2**63))
+            batch.key = dropout_key(rng)
         y, chain_backward = chain.train(links, x, states, batch, checkpoint)
         y = framed(layout.to_caller(y.copy() if y is x else y, self.pools), self.output_shape)
         shape, dtype = y.shape, y.dtype
@@ -111,10 +121,8 @@ class Layer:
         def backward(
             dy: Any, dstate: State = None, input_grad: bool = True, *, frozen: Collection[str] = ()
         ) -> tuple[Array | None, State, Arrays]:
-            dy = np.zeros(shape, dtype) if dy is None else as_floats("dy", dy, dtype)
-            dy = layout.to_stages(
-                flattened(check_shape("dy", dy, shape), self.output_shape), self.pools
-            )
+            dy = flattened(read_gradient(dy, shape, dtype), self.output_shape)
+            dy = layout.to_stages(dy, self.pools)
             dstate, dstates = self._own_state("dstate", dstate, size, layout.is_single)
             skipped = chain.frozen_positions(links, prefixes, frozen)
             found: list[Arrays] = [{} for _ in links]
@@ -207,6 +215,14 @@ class Layer:
             for layer, weights in changed:
                 layer._weights = weights
             weights_changed()
+
+    def _placed(self, place: Place) -> Layer:
+        """The layer to run at this place. A ValueError continues the sentence "layer 1 ..."."""
+        return self
+
+    def _direction_after(self, direction: str | None) -> str | None:
+        """`Place.direction` for the next layer."""
+        return "mixed" if self.mixes_features and direction == "both" else direction
 
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
         """The layers that do the work, each with the prefix of its parameters' names."""

@@ -17,18 +17,19 @@ from ..checks import (
     check_count,
     check_dtype,
     check_shape,
+    live_steps,
 )
 from ..losses import target_weights
 from .base import Layer
-from .dropout import DropoutStage
+from .dropout import IdentityStage
 from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
 
 
-class CarryingStage(DropoutStage):
+class CarryingStage(IdentityStage):
     """Passes its input on. The weights play no part in that, so their gradients are zero."""
 
     def __init__(self, arrays: Arrays) -> None:
-        super().__init__(0, False)
+        super().__init__()
         self.arrays, self.parameter_names = arrays, tuple(arrays)
 
     def run(
@@ -78,7 +79,7 @@ class CRF(Layer):
         is (batch,).
         """
         scores, lengths, into = self._read(scores, lengths)
-        live = np.arange(scores.shape[1]) < lengths[:, None]
+        live = live_steps(lengths, scores.shape[1])
         tags = check_shape("tags", as_numbers("tags", tags), live.shape)
         tags = as_integers("tags", np.where(live, tags, 0))
         if (wrong := (tags < 0) | (tags >= self.num_tags)).any():
@@ -126,7 +127,7 @@ class CRF(Layer):
             )
         size, steps = scores.shape[:2]
         lengths = as_lengths(np.full(size, steps) if lengths is None else lengths, size, steps)
-        scores[np.arange(steps) >= lengths[:, None]] = 0
+        scores[~live_steps(lengths, steps)] = 0
         weights = self.parameters()
         for place, name in zip(_ends(lengths), ("start", "end"), strict=True):
             scores[place] += weights[name]

@@ -31,6 +31,13 @@ class DropoutStage(Stage):
         return drop(x), lambda dy, dstate, input_grad, _: (drop(dy) if input_grad else None, {})
 
 
+class IdentityStage(DropoutStage):
+    """Hands its input on, with zeros for padding."""
+
+    def __init__(self) -> None:
+        super().__init__(0, False)
+
+
 class Dropout(Layer):
     """In `forward`, zeroes each feature with probability `p` and scales the rest by 1 / (1 − p).
 

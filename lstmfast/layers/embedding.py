@@ -21,19 +21,6 @@ class EmbeddingStage(Stage):
 
     def __init__(self, table: Array) -> None:
         self.table, self.width = table, table.shape[1]
-        self.folded: tuple[Stage, Stage] | None = None
-
-    def fuse(self, following: Stage, rows: int) -> tuple[Stage, Stage]:
-        if self.is_random:
-            return self, following
-        folded = self.folded
-        if folded is None or folded[0] is not following:
-            if type(following) is not CellStage or not is_worth_folding(
-                self.table, following, rows
-            ):
-                return self, following
-            folded = self.folded = following, FoldedCellStage(following, self.table)
-        return TokenStage(self.table), folded[1]
 
     def plan_step(self, plan: StepPlan, state: StageState) -> bool:
         plan.table = self.table
@@ -61,6 +48,22 @@ class EmbeddingStage(Stage):
 
     def _check_range(self, tokens: Array, batch: Batch) -> None:
         check_tokens("x", tokens, len(self.table), batch.lengths, batch.first_step)
+
+
+class FoldingStage(EmbeddingStage):
+    """An embedding that does nothing but look up, so that the cell after it can do that instead."""
+
+    folded: tuple[Stage, Stage] | None = None
+
+    def fuse(self, following: Stage, rows: int) -> tuple[Stage, Stage]:
+        folded = self.folded
+        if folded is None or folded[0] is not following:
+            if type(following) is not CellStage or not is_worth_folding(
+                self.table, following, rows
+            ):
+                return self, following
+            folded = self.folded = following, FoldedCellStage(following, self.table)
+        return TokenStage(self.table), folded[1]
 
 
 class TokenStage(EmbeddingStage):
@@ -116,4 +119,4 @@ class Embedding(Layer):
         )
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [EmbeddingStage(arrays["weight"])]
+        return [FoldingStage(arrays["weight"])]

@@ -10,10 +10,13 @@ import numpy as np
 
 from ..checks import (
     Array,
+    as_flags,
     as_floats,
+    as_generator,
     as_integers,
     as_lengths,
     as_numbers,
+    check_count,
     check_shape,
     is_ragged,
     pad,
@@ -89,6 +92,20 @@ def read_batch(
     return x, batch, layout
 
 
+def read_gradient(dy: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """The gradient of an output of this shape, where None stands for zeros."""
+    dy = np.zeros(shape, dtype) if dy is None else as_floats("dy", dy, dtype)
+    return check_shape("dy", dy, shape)
+
+
+def read_checkpoint(value: bool | int) -> bool | int:
+    return value if isinstance(value, bool) else check_count("checkpoint", value)
+
+
+def dropout_key(rng: Any) -> int:
+    return int(as_generator("rng", rng).integers(2**63))
+
+
 def step_axes(model: Layer) -> tuple[int | str, ...]:
     """The shape of one step of the input, with a name where any width will do."""
     return () if model.takes_tokens else model.input_shape or (model.input_size or "features",)
@@ -121,13 +138,6 @@ def _pad_resets(resets: Any, lengths: Array, time_major: bool) -> Any:
     if not np.array_equal(own_lengths, lengths):
         raise ValueError(f"resets must have the lengths of x, {lengths}, got {own_lengths}")
     return padded.swapaxes(0, 1) if time_major else padded
-
-
-def as_flags(name: str, value: Any) -> Array:
-    flags = as_numbers(name, value)
-    if flags.dtype != bool and (wrong := (flags != 0) & (flags != 1)).any():
-        raise ValueError(f"{name} must hold booleans, or 0 and 1, got {flags[wrong][0]}")
-    return flags.astype(bool, copy=False)
 
 
 def _boundaries(

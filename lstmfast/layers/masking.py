@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array, check_choice, check_flag, check_number
-from .base import Layer
+from ..checks import Array, check_choice, check_flag, check_number, live_steps
+from .base import Layer, Place
 from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
 
 
@@ -32,7 +32,7 @@ class Mask:
         if self.live.all() or (self.owner and self.owner[0] != position):
             return stage.run(x, state, dataclasses.replace(batch, mask=None), position, keep)
         live, counts = self.live, self.live.sum(1)
-        front = np.arange(live.shape[1]) < counts[:, None]
+        front = live_steps(counts, live.shape[1])
 
         def moved(array: Array, source: Array, target: Array) -> Array:
             out = batch.empty(array, array.shape[2], array.dtype)
@@ -128,13 +128,18 @@ class Masking(Layer):
         fill: str = "previous",
         first_only: bool = False,
     ) -> None:
-        self.takes_tokens = check_flag("tokens", tokens)
+        self.takes_tokens = self.gives_tokens = check_flag("tokens", tokens)
         super().__init__(
             value=check_number("value", value),
             tokens=self.takes_tokens,
             fill=check_choice("fill", fill, ("previous", "zeros")),
             first_only=check_flag("first_only", first_only),
         )
+
+    def _placed(self, place: Place) -> Layer:
+        if place.follows_time:
+            raise ValueError("must come before every layer that looks along time")
+        return self
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
         config: dict[str, Any] = self._config

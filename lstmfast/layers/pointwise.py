@@ -16,7 +16,7 @@ from .._weights import PACKED, Backend, PackedWeights
 from ..checks import Array, as_generator, check_choice, check_count, check_dtype, check_flag
 from ..config import BACKENDS, load_backend
 from .activations import ActivationSpec, check_activation
-from .base import Layer, Seed
+from .base import Layer, Place, Seed
 from .frames import Grid, as_kernel, as_matrix
 from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState, StepPlan
 
@@ -143,6 +143,7 @@ class EquationStage(StatelessStage):
 class Affine(Layer):
     """The settings of a dense layer, whether or not it owns its weight."""
 
+    mixes_features = True
     dtype: np.dtype[Any]
     input_size: int
     output_size: int
@@ -225,8 +226,15 @@ class Softmax(Layer):
     array([0.5, 0.5])
     """
 
+    mixes_features = True
+
     def __init__(self, *, log: bool = False) -> None:
         super().__init__(log=check_flag("log", log))
+
+    def _placed(self, place: Place) -> Layer:
+        if place.gets_frames:
+            raise ValueError("gets frames; losses.softmax takes it over their channels")
+        return self
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
         return [EquationStage("softmax", self._isa, variant=self._config["log"], whole_rows=True)]

@@ -8,8 +8,8 @@ import numpy as np
 
 from .. import _rowwise
 from ..checks import Array, check_choice
-from .base import Layer
-from .dropout import DropoutStage
+from .base import Layer, Place
+from .dropout import IdentityStage
 from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
 
 
@@ -92,7 +92,7 @@ class LastStage(PickingStage):
 
     def for_streams(self) -> Stage:
         # Each step in turn is the last one.
-        return DropoutStage(0, False) if self.direction == "forward" else super().for_streams()
+        return IdentityStage() if self.direction == "forward" else super().for_streams()
 
     def pick(self, x: Array, lengths: Array) -> tuple[Array, Array]:
         width = x.shape[2]
@@ -151,6 +151,16 @@ class LastPool(Pool):
         super().__init__(batch_first=batch_first)
         self.direction = check_choice("direction", direction, (None, "forward", "reverse", "both"))
         self._config["direction"] = self.direction
+
+    def _placed(self, place: Place) -> Layer:
+        if self.direction is not None:
+            return self
+        if place.direction == "mixed":
+            raise ValueError(
+                "gets features that mix both directions: pool before the Dense layer, or give it "
+                "a direction"
+            )
+        return LastPool(place.direction, batch_first=self._config["batch_first"])
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
         return [LastStage(self.direction or "forward")]

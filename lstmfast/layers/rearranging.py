@@ -65,6 +65,8 @@ class Merge(Layer):
     array([31., 42.])
     """
 
+    mixes_features = True
+
     def __init__(self, size: int, mode: str = "sum") -> None:
         self.output_size = check_count("size", size)
         self.input_size = 2 * self.output_size
@@ -88,6 +90,9 @@ class Flip(Layer):
     def __init__(self, *, batch_first: bool | None = None) -> None:
         super().__init__(batch_first=check_choice("batch_first", batch_first, (None, True, False)))
         self.batch_first = self._config["batch_first"] is not False
+
+    def _direction_after(self, direction: str | None) -> str | None:
+        return direction and {"forward": "reverse", "reverse": "forward"}.get(direction, "mixed")
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
         return [FlipStage()]

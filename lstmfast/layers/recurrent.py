@@ -18,6 +18,7 @@ from ..checks import (
     check_flag,
     check_number,
     check_shape,
+    live_steps,
 )
 from ..config import BACKENDS, load_backend
 from . import chain
@@ -183,6 +184,9 @@ class Recurrent(Layer):
         }
         self._start(shapes, parameters, initial)
 
+    def _direction_after(self, direction: str | None) -> str:
+        return "both" if self.bidirectional else "reverse" if self.reverse else "forward"
+
     def _levels(self) -> Iterator[tuple[int, list[Direction]]]:
         """Each level's input size, for one pixel, and directions."""
         for level in range(self.num_layers):
@@ -317,7 +321,7 @@ class LSTM(Recurrent):
         if "f" not in level:
             forget = 1 - level["i"] if self._config["forget_gate"] else np.ones_like(level["i"])
             if lengths is not None:
-                forget[:, np.arange(forget.shape[2]) >= lengths[:, None]] = 0
+                forget[:, ~live_steps(lengths, forget.shape[2])] = 0
             level["f"] = forget
             for name in "goch":
                 level[name] = level.pop(name)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..checks import (
     Array,
-    as_floats,
+    as_flags,
     as_generator,
     as_integers,
     as_lengths,
@@ -19,14 +19,16 @@ from ..checks import (
     check_shape,
     check_tokens,
     is_ragged,
+    live_steps,
     pad,
+    pad_targets,
 )
 from .base import Backward, Layer, Seed, State
 from .decoding import Decoder, Source
 from .dropout import Dropout
 from .embedding import Embedding
 from .frames import framed
-from .inputs import Layout, as_flags, read_batch
+from .inputs import Layout, dropout_key, read_batch, read_checkpoint, read_gradient
 from .pointwise import Activation, Dense
 from .recurrent import Recurrent
 from .stage import Arrays
@@ -184,11 +186,10 @@ class Seq2Seq(Layer):
     ) -> tuple[Array, State, Backward]:
         """As a call, but with dropout, and also returns the backward function."""
         _refuse(state=state, resets=resets, truncate=truncate)
-        if not isinstance(checkpoint, bool):
-            checkpoint = check_count("checkpoint", checkpoint)
+        checkpoint = read_checkpoint(checkpoint)
         source, layout = self._read_source(x, lengths, mask)
         labels, counts = self._labels_for(source, layout, targets, target_lengths)
-        source.batch.key = int(as_generator("rng", rng).integers(2**63))
+        source.batch.key = dropout_key(rng)
         decoder = Decoder(self, keep=True, checkpoint=checkpoint)
         logits, _, decoder_backward = decoder.force(source, labels, counts)
         logits = _to_caller(logits, layout)
@@ -198,8 +199,7 @@ class Seq2Seq(Layer):
             dy: Any, dstate: State = None, input_grad: bool = True, *, frozen: Any = ()
         ) -> tuple[Array | None, State, Arrays]:
             _refuse(dstate=dstate)
-            dy = np.zeros(shape, self.dtype) if dy is None else as_floats("dy", dy, self.dtype)
-            dy = check_shape("dy", dy, shape).reshape(*labels.shape, shape[-1])
+            dy = read_gradient(dy, shape, self.dtype).reshape(*labels.shape, shape[-1])
             dx, grads = decoder_backward(dy, bool(input_grad), frozen)
             if dx is None or not input_grad:
                 return None, None, grads
@@ -214,10 +214,7 @@ class Seq2Seq(Layer):
         """
         if targets is None:
             raise TypeError("targets must be given to a Seq2Seq; `decode` finds them instead")
-        if is_ragged(targets):
-            if target_lengths is not None:
-                raise ValueError("target_lengths must be None when targets have their own lengths")
-            targets, target_lengths = pad("targets", targets)
+        targets, target_lengths = pad_targets(targets, target_lengths)
         given = as_integers("targets", targets)
         if given.ndim not in (1, 2):
             raise ValueError(f"targets must have shape (batch, time) or (time,), got {given.shape}")
@@ -228,7 +225,7 @@ class Seq2Seq(Layer):
             counts = as_lengths(target_lengths, size, steps, "target_lengths")
         labels = np.full((size, steps + 1), self.end_token, np.intp)
         check_tokens("targets", tokens, self.end_token, counts)
-        np.copyto(labels[:, :-1], tokens, where=np.arange(steps) < counts[:, None])
+        np.copyto(labels[:, :-1], tokens, where=live_steps(counts, steps))
         return labels, counts + 1
 
     def attention_weights(

@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from .base import Layer, State
+from .base import Layer, Place, State
 from .chain import Link
 from .embedding import Embedding, EmbeddingStage
 from .frames import Frame
-from .masking import Masking
-from .pointwise import Dense, Softmax
-from .pooling import LastPool
-from .rearranging import Flip, Merge
-from .recurrent import Recurrent
 from .stage import StageState
 from .tying import NEEDS_EMBEDDING, LooseStage, TiedDense
 
@@ -24,7 +19,7 @@ class Sequential(Layer):
     The state is a list with an entry for each layer, None where it has none. Parameters are named
     by the layer's index: "1.weight_ih_l0". The layers share one dtype and one layout.
 
-    >>> from lstmfast import LSTM, Embedding
+    >>> from lstmfast import LSTM, Dense, Embedding
     >>> model = Sequential(Embedding(65, 16), LSTM(16, 32), Dense(32, 65))
     >>> model([[1, 2, 3]])[0].shape
     (1, 3, 65)
@@ -47,27 +42,28 @@ class Sequential(Layer):
             for index, layer in enumerate(layers)
             for prefix, leaf in layer._leaves()
         ]
-        self._flat = _with_directions(leaves)
         self.takes_tokens = layers[0].takes_tokens
         self.uses_time = any(layer.uses_time for layer in layers)
         self.dtype = _shared("dtype", [(prefix, leaf.dtype) for prefix, leaf in leaves])
         layouts = [(prefix, leaf._config.get("batch_first")) for prefix, leaf in leaves]
         self.batch_first = _shared("batch_first", layouts) is not False
-        self._connect(leaves)
+        self._flat = list(self._connect(leaves))
         self._tied = _tied_table(leaves)
 
-    def _connect(self, leaves: list[tuple[str, Layer]]) -> None:
+    def _connect(self, leaves: list[tuple[str, Layer]]) -> Iterator[tuple[str, Layer]]:
+        """Check that each layer fits the one before, and give it as it runs in that place."""
         with_weights: set[int] = set()
         gets_tokens = False
+        # Until a layer gives the steps a size, they are what the first one that has any takes.
+        sized = [leaf for _, leaf in leaves if leaf.output_size]
+        place = Place(False, bool(sized and sized[0].input_shape), None)
         for index, (prefix, leaf) in enumerate(leaves):
             name = f"layer {prefix[:-1]} ({type(leaf).__name__})"
             if index and leaf.takes_tokens != gets_tokens:
                 if gets_tokens:
                     raise ValueError(f"{name} gets token ids, which only an Embedding takes")
                 raise ValueError(f"{name} takes token ids, so it must come first")
-            gets_tokens = leaf.takes_tokens and isinstance(leaf, Masking)
-            if isinstance(leaf, Masking) and any(early.uses_time for _, early in leaves[:index]):
-                raise ValueError(f"{name} must come before every layer that looks along time")
+            gets_tokens = leaf.gives_tokens
             if leaf.uses_time and self.pools:
                 raise ValueError(f"{name} needs a time axis, which an earlier layer has removed")
             if self.output_size is None:
@@ -87,14 +83,18 @@ class Sequential(Layer):
                 raise ValueError(f"{name} is already in the model, and weights cannot be shared")
             if leaf._weights.arrays:
                 with_weights.add(id(leaf))
-            if isinstance(leaf, Softmax) and (
-                self.output_shape
-                or (self.output_size is None and any(later.input_shape for _, later in leaves))
-            ):
-                raise ValueError(f"{name} gets frames; losses.softmax takes it over their channels")
+            try:
+                yield prefix, leaf._placed(place)
+            except ValueError as error:
+                raise ValueError(f"{name} {error}") from None
             if leaf.output_size:
                 self.output_size, self.output_shape = leaf.output_size, leaf.output_shape
             self.pools |= leaf.pools
+            place = Place(
+                place.follows_time or leaf.uses_time,
+                bool(self.output_shape) if self.output_size else place.gets_frames,
+                leaf._direction_after(place.direction),
+            )
 
     def config(self) -> dict[str, Any]:
         return {"layers": self.layers}
@@ -186,24 +186,3 @@ def _tied_table(leaves: list[tuple[str, Layer]]) -> str | None:
                 )
             tied = name
     return tied
-
-
-def _with_directions(leaves: list[tuple[str, Layer]]) -> list[tuple[str, Layer]]:
-    """Tell each LastPool which way its features ran."""
-    direction, resolved = None, []
-    for prefix, leaf in leaves:
-        if isinstance(leaf, Recurrent):
-            direction = "both" if leaf.bidirectional else "reverse" if leaf.reverse else "forward"
-        elif isinstance(leaf, Dense | TiedDense | Merge | Softmax | Flip) and direction == "both":
-            direction = "mixed"
-        elif isinstance(leaf, Flip) and direction in ("forward", "reverse"):
-            direction = "reverse" if direction == "forward" else "forward"
-        elif isinstance(leaf, LastPool) and leaf.direction is None:
-            if direction == "mixed":
-                raise ValueError(
-                    f"layer {prefix[:-1]} (LastPool) gets features that mix both directions: "
-                    "pool before the Dense layer, or give it a direction"
-                )
-            leaf = LastPool(direction, batch_first=leaf._config["batch_first"])
-        resolved.append((prefix, leaf))
-    return resolved

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..checks import Array, check_choice
 from .base import Layer
-from .dropout import DropoutStage
+from .dropout import IdentityStage
 from .frames import check_frame, check_sizes
 from .pooling import MaxStage, MeanStage
 from .stage import Arrays, Batch, Stage, StageBackward, StageState
@@ -93,4 +93,4 @@ class Flatten(Layer):
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
         # Stages see frames flattened already, so this only clears the padding.
-        return [DropoutStage(0, False)]
+        return [IdentityStage()]

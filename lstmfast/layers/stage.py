@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from .._engine import Pass
-from ..checks import Array
+from ..checks import Array, live_steps
 
 if TYPE_CHECKING:
     from .masking import Mask
@@ -66,7 +66,7 @@ class Batch:
         """(batch, time): the steps that are not padding."""
         if self.lengths is None:
             return np.ones(like.shape[:2], bool)
-        return np.arange(like.shape[1]) < self.lengths[:, None]
+        return live_steps(self.lengths, like.shape[1])
 
     def select(self, array: Array, steps: Array) -> Array:
         """A copy with zeros in all but these steps."""

@@ -23,10 +23,6 @@ class WordDropoutStage(EmbeddingStage):
         super().__init__(table)
         self.rates = np.broadcast_to(rates, len(table))
 
-    def fuse(self, following: Stage, rows: int) -> tuple[Stage, Stage]:
-        # A folded embedding would hand the ids on as they came.
-        return self, following
-
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
