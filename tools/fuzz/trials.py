@@ -1,0 +1,60 @@
+"""What must hold of a file that is refused, and of a model that is read."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import lstmfast as lf
+
+# A model without weights may rightly claim frames that are too large to try.
+LARGEST_STEP = 1 << 16
+LONGEST_MESSAGE = 4000
+
+
+class Refused(Exception):
+    """The file was refused as it should be."""
+
+
+@contextlib.contextmanager
+def may_refuse(naming: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if naming not in str(error):
+            raise
+        assert len(str(error)) < LONGEST_MESSAGE, f"a message of {len(str(error))} characters"
+        cause: BaseException | None = error
+        while cause := cause.__cause__ or cause.__context__:
+            assert not isinstance(cause, MemoryError), f"behind the refusal: {cause}"
+        raise Refused from error
+
+
+def input_for(model: lf.Layer, leading: tuple[int, ...] = (2, 2)) -> np.ndarray:
+    if model.takes_tokens:
+        return np.zeros(leading, int)
+    step = model.input_shape or (model.input_size or 4,)
+    return np.random.default_rng(0).uniform(-1, 1, (*leading, *step))
+
+
+def exercise(model: lf.Layer, scratch: Path) -> None:
+    """It predicts, trains, streams or says why not, and survives being saved."""
+    assert isinstance(model, lf.Layer), f"got a {type(model).__name__}"
+    if (model.input_size or 0) > LARGEST_STEP:
+        return
+    x, options = input_for(model), {"targets": [[0], [0]]} if model.takes_targets else {}
+    y = model(x, **options)[0]
+    lf.save(model, scratch)
+    np.testing.assert_array_equal(lf.load(scratch)(x, **options)[0], y)
+    if all(weight.dtype.kind == "f" for weight in model.parameters().values()):
+        outputs, _, backward = model.forward(x, rng=0, **options)
+        gradients = backward(np.ones_like(outputs))[2] if outputs.dtype.kind == "f" else {}
+        assert gradients.keys() == model.parameters().keys()
+    if model.takes_targets:
+        model.decode(x, max_length=3, beam_width=2)
+    try:
+        stream = model.stream()
+    except ValueError:
+        return
+    stream.step(x[0, 0])
