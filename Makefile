@@ -15,7 +15,7 @@ help: ## List the targets
 
 build: $(VENV)/built ## Compile the extensions in place
 
-test: build $(VENV)/extra-test $(VENV)/extra-serve ## Run the tests that need no other framework
+test: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(VENV)/extra-dask ## Run the tests that need no other framework
 	$(RUN) -m pytest -m "not peer" $(ARGS)
 
 test-install: ## Install the source distribution afresh, with a compiler that has no OpenMP
@@ -33,7 +33,7 @@ bench: build $(VENV)/extra-plot peers ## Race the other frameworks; ARGS=--help 
 bench-suite: build $(VENV)/extra-test ## Time each layer, loss and optimiser
 	$(RUN) -m pytest bench --benchmark-only --benchmark-max-time=0.2 $(ARGS)
 
-bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve peers ## Run every benchmark too briefly to measure anything
+bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(VENV)/extra-dask peers ## Run every benchmark too briefly to measure anything
 	$(RUN) -m pytest bench --benchmark-disable -q
 	$(RUN) -m bench.race 1,1,5,9 3,7,5,9 --mode inference train ragged fit --threads 1 $(QUICK) \
 		--chart build/smoke.png --json build/smoke.json

@@ -397,3 +397,20 @@ def test_arguments_may_come_as_keras_takes_them():
     options = {"validation_data": [X, Y], "callbacks": None, "frozen": None}
     listed = fit(lf.Sequential(list(make_model())), X, Y, seed=0, **options)
     assert listed["val_loss"] == fit(make_model(), X, Y, seed=0, validation_data=(X, Y))["val_loss"]
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "y"),
+    [
+        (lf.Softmax(), "cross_entropy", [1]),
+        (lf.Activation("sigmoid"), "binary_cross_entropy", [[0, 1]]),
+    ],
+)
+def test_probabilities_given_to_a_loss_of_logits_draw_a_warning_whose_advice_works(last, loss, y):
+    model = lf.Sequential(lf.Dense(1, 2, seed=0), last)
+    with pytest.warns(UserWarning, match="takes logits") as caught:
+        lf.fit(model, [[1.0]], y, loss=loss, progress=False)
+    assert caught[0].filename == __file__
+    before = model([[1.0]])[0]
+    lf.fit(lf.Sequential(*model.layers[:-1]), [[1.0]], y, loss=loss, progress=False)
+    assert model([[1.0]])[0][0, 1] > before[0, 1]

@@ -28,12 +28,12 @@ PADDING = -1
 class ChainAdam(Adam):
     """Trains a model that ends in a CRF, whose gradients come from the loss and not backward."""
 
-    def loss(self, scores: Array, tags: Array, **options: Any) -> tuple[float, Array]:
+    def loss(self, scores: Array, tags: Array, **options: Any) -> tuple[float, Array, Any]:
         prefix, crf = self.model._leaves()[-1]
         assert isinstance(crf, CRF)
         loss, dscores, grads = crf.loss(scores, tags, **options)
         self._chain_grads = {prefix + name: gradient for name, gradient in grads.items()}
-        return loss, dscores
+        return loss, dscores, grads
 
     def step(self, grads: Mapping[str, Any]) -> None:
         super().step({**grads, **self._chain_grads})
@@ -142,8 +142,8 @@ class LSTMTagger(LabelEstimator):
             if self.class_weight is not None:
                 each = 1 if sample_weight is None else sample_weight[:, None]
                 options["sample_weight"] = each * self.class_weight_[tags]
-            value, gradient = function(scores, tags, lengths=lengths, **options)
-            return value, gradient.reshape(outputs.shape)
+            value, gradient, *own = function(scores, tags, lengths=lengths, **options)
+            return value, gradient.reshape(outputs.shape), *own
 
         return loss
 

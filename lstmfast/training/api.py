@@ -14,9 +14,11 @@ from ..layers.base import Seed
 from ..optimizers import Adam, Optimizer
 from .callbacks import Callback, EachEpoch
 from .checkpoints import Checkpoints
-from .loop import History, Position, Run
+from .loop import History, Position, Run, as_text
+from .mpi import as_ranks
 from .objective import Loss, Objective
 from .progress import ProgressBar
+from .ranks import Ranks
 from .samples import Minibatch, as_minibatch
 from .sources import ArraySource, IterableSource, Source
 from .sweep import Sweep
@@ -50,6 +52,7 @@ def fit(
     checkpoint_path: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     progress: bool = True,
+    comm: Any = None,
 ) -> History:
     """Train `model` in place. Returns "loss", "val_loss", "lr" and "seconds", a list by epoch each.
 
@@ -60,7 +63,8 @@ def fit(
     y: a target for each step, laid out like x, or for each sample if the model pools. For a
         `Seq2Seq`, or a loss that takes `target_lengths`, such as "ctc": a list of sequences of
         their own lengths, or (samples, longest) in either layout, with `target_lengths`.
-    loss: a name from `lstmfast.losses`, or a function like those.
+    loss: a name from `lstmfast.losses`, or a function like those. For a model that ends in a
+        `CRF`, "cross_entropy" is that of whole paths, and trains the CRF too.
     optimizer: `Adam(model)` by default.
     batch_size: 32 by default.
     sample_weight: one for each sample, or for each target.
@@ -77,6 +81,9 @@ def fit(
     callbacks: `Callback` objects, or functions of (run, logs) to call after each epoch.
     checkpoint_path: a file to resume from if it exists, and to save the run to after each epoch and
         each `checkpoint_every` updates.
+    comm: an mpi4py communicator, such as `MPI.COMM_WORLD`. Each of its ranks passes its own part of
+        the data, and each update is that of their batches joined. All start from rank 0's weights
+        and end with the same weights and history. Rank 0 alone shows progress and writes.
 
     A loss or gradient that is not finite raises FloatingPointError before it reaches the weights.
     After that or a KeyboardInterrupt, the model holds the weights of the last whole update.
@@ -88,49 +95,56 @@ def fit(
     >>> history["loss"][-1] < history["loss"][0]
     True
     """
-    sweep = _sweep(model, loss, truncate, stateful)
-    epochs = check_count("epochs", epochs, 0)
-    if stateful and (shuffle or bucket):
-        raise ValueError("stateful needs the batches in order, so shuffle and bucket must be off")
-    if checkpoint_every is not None and checkpoint_path is None:
-        raise ValueError("checkpoint_every needs a checkpoint_path")
-    if not isinstance(checkpoint, bool | int | np.integer):
-        raise TypeError(
-            f"checkpoint must be a flag or a number of steps to recompute, got {checkpoint!r}; "
-            "a file to resume from goes in checkpoint_path"
-        )
-    if y is not None and shuffle is None:
-        shuffle = not stateful
-    source = _source(
-        sweep, Minibatch(x, y, lengths, sample_weight, resets, target_lengths), batch_size, shuffle,
-        bucket, _optional_count("steps_per_epoch", steps_per_epoch), epochs,
-    )  # fmt: skip
-    bar = ProgressBar()
-    run = Run(
-        _optimizer(model, optimizer),
-        sweep,
-        source,
-        _validation(sweep, validation_data, batch_size, epochs),
-        epochs,
-        _frozen_names(model, () if frozen is None else frozen),
-        checkpoint,
-        [
-            *_callbacks(() if callbacks is None else callbacks),
-            *([bar] if check_flag("progress", progress) else []),
-        ],
-        Position(int(as_generator("seed", seed).integers(2**63))),
-    )
-    for callback in run.callbacks:
-        callback.on_start(run)
-    checkpoints = None
-    if checkpoint_path is not None:
+    with as_ranks(comm) as ranks:
+        sweep = _sweep(model, loss, truncate, stateful)
+        epochs = check_count("epochs", epochs, 0)
+        if stateful and (shuffle or bucket):
+            raise ValueError(
+                "stateful needs the batches in order, so shuffle and bucket must be off"
+            )
+        if checkpoint_every is not None and checkpoint_path is None:
+            raise ValueError("checkpoint_every needs a checkpoint_path")
+        if not isinstance(checkpoint, bool | int | np.integer):
+            raise TypeError(
+                f"checkpoint must be a flag or a number of steps to recompute, got {checkpoint!r}; "
+                "a file to resume from goes in checkpoint_path"
+            )
+        if y is not None and shuffle is None:
+            shuffle = not stateful
+        data = Minibatch(x, y, lengths, sample_weight, resets, target_lengths)
+        limit = _optional_count("steps_per_epoch", steps_per_epoch)
         every = _optional_count("checkpoint_every", checkpoint_every)
-        checkpoints = Checkpoints(run, checkpoint_path, every, seed)
-        checkpoints.resume()
-    try:
-        run.train(checkpoints.save if checkpoints else lambda _: None)
-    finally:
-        bar.close()
+        source = _source(sweep, ranks, data, batch_size, shuffle, bucket, limit, epochs)
+        bar = ProgressBar()
+        run = Run(
+            _optimizer(model, optimizer),
+            sweep,
+            source,
+            _validation(sweep, ranks, validation_data, batch_size, epochs),
+            epochs,
+            _frozen_names(model, () if frozen is None else frozen),
+            checkpoint,
+            [
+                *_callbacks(() if callbacks is None else callbacks),
+                *([bar] if check_flag("progress", progress) and not ranks.rank else []),
+            ],
+            # Each rank shuffles and drops out in its own way.
+            Position(int(as_generator("seed", seed).integers(2**63)) + ranks.rank),
+            ranks,
+        )
+        if ranks.size > 1:
+            has_path = checkpoint_path is not None
+            run.align_ranks({"use of checkpoint_path": has_path, "checkpoint_every": every})
+        for callback in run.callbacks:
+            callback.on_start(run)
+        checkpoints = None
+        if checkpoint_path is not None:
+            checkpoints = Checkpoints(run, checkpoint_path, every, seed)
+            checkpoints.resume()
+        try:
+            run.train(checkpoints.save if checkpoints else lambda _: None)
+        finally:
+            bar.close()
     return run.history
 
 
@@ -147,6 +161,7 @@ def evaluate(
     target_lengths: Any = None,
     truncate: int | None = None,
     stateful: bool = False,
+    comm: Any = None,
 ) -> float:
     """The mean loss over all the data, without dropout. The arguments are those of `fit`.
 
@@ -154,10 +169,13 @@ def evaluate(
     >>> evaluate(Dense(1, 1, bias=False), [[0.0], [0.0]], [[1.0], [3.0]])
     5.0
     """
-    sweep = _sweep(model, loss, truncate, stateful)
-    return sweep.measure(
-        _source(sweep, Minibatch(x, y, lengths, sample_weight, resets, target_lengths), batch_size)
-    )
+    with as_ranks(comm) as ranks:
+        sweep = _sweep(model, loss, truncate, stateful)
+        data = Minibatch(x, y, lengths, sample_weight, resets, target_lengths)
+        source = _source(sweep, ranks, data, batch_size)
+        if ranks.size > 1:
+            ranks.require_same(as_text({"model": model, "loss": sweep.objective.function}))
+        return sweep.measure(source, ranks)
 
 
 def _optional_count(name: str, value: int | None) -> int | None:
@@ -173,6 +191,7 @@ def _sweep(model: Layer, loss: Loss, truncate: int | None, stateful: bool) -> Sw
 
 def _source(
     sweep: Sweep,
+    ranks: Ranks,
     data: Minibatch,
     batch_size: int | None,
     shuffle: bool | None = None,
@@ -185,8 +204,15 @@ def _source(
     bucket = check_flag("bucket", bucket)
     if data.y is not None:
         size = _optional_count("batch_size", batch_size) or BATCH_SIZE
-        return ArraySource(sweep.read(data, prefix), size, shuffle, bucket, limit)
-    source = IterableSource(sweep.read, "x", data.x, limit, epochs)
+        # An empty list has no shape to check.
+        is_empty_list = isinstance(data.x, list | tuple) and not data.x
+        if ranks.size > 1 and is_empty_list and not len(data.y):
+            return _no_batches(sweep)
+        samples = sweep.read(data, prefix)
+        if ranks.size > 1 and not samples.count:
+            return _no_batches(sweep)
+        return ArraySource(samples, size, shuffle, bucket, limit)
+    source = IterableSource(sweep.read, "x", data.x, limit, epochs, ranks.size > 1)
     options = {"batch_size": batch_size, "shuffle": shuffle or None, "bucket": bucket or None}
     for name, value in (data._asdict() | options).items():
         if name != "x" and value is not None:
@@ -194,15 +220,23 @@ def _source(
     return source
 
 
-def _validation(sweep: Sweep, data: Any, batch_size: int | None, epochs: int) -> Source | None:
+def _no_batches(sweep: Sweep) -> Source:
+    """For a rank that has no part of the data."""
+    return IterableSource(sweep.read, "x", [], None, 1, may_be_empty=True)
+
+
+def _validation(
+    sweep: Sweep, ranks: Ranks, data: Any, batch_size: int | None, epochs: int
+) -> Source | None:
+    any_has_data = any(ranks.share(data is not None))
     if data is None:
-        return None
+        return _no_batches(sweep) if any_has_data else None
     # No batch is an array, so a list that starts with one is [x, y].
     lists_arrays = isinstance(data, list) and data and hasattr(data[0], "__array__")
     if not (isinstance(data, tuple | Mapping) or lists_arrays):
-        return IterableSource(sweep.read, "validation_data", data, None, epochs)
+        return IterableSource(sweep.read, "validation_data", data, None, epochs, ranks.size > 1)
     arrays = as_minibatch("validation_data", data)
-    return _source(sweep, arrays, batch_size, prefix="validation_data's ")
+    return _source(sweep, ranks, arrays, batch_size, prefix="validation_data's ")
 
 
 def _optimizer(model: Layer, optimizer: Optimizer | None) -> Optimizer:

@@ -15,6 +15,9 @@ class Callback:
 
     # Whether checkpoints record this callback, so that resuming needs it again.
     is_saved = True
+    # Whether every rank must have it, with the same `config`. It then gets the same logs on all,
+    # and a checkpoint keeps the state of rank 0's alone.
+    is_shared = False
 
     def on_start(self, run: Run) -> None:
         """Before training, and before `load_state` when resuming."""
@@ -58,6 +61,8 @@ class EachEpoch(Callback):
 
 class Monitor(Callback):
     """Follows one figure of the logs, and counts the epochs since it last improved."""
+
+    is_shared = True
 
     def __init__(self, patience: int, monitor: str | None, min_delta: float, mode: str) -> None:
         self.patience, self.monitor = check_count("patience", patience), monitor

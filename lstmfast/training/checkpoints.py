@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,46 +10,58 @@ import numpy as np
 
 from ..checks import Array
 from ..storage import read_file, write_file
-from .loop import Run
+from .loop import Run, as_text
 from .sweep import Cursor
 
 KIND = "training checkpoint"
 
 
 class Checkpoints:
+    """Rank 0 alone reads and writes the file, which also holds what is each other rank's own."""
+
     def __init__(
         self, run: Run, path: str | os.PathLike[str], every: int | None, seed: object
     ) -> None:
         self.run, self.path, self.every = run, Path(path), every
         # Better to learn of this now than after the first epoch.
-        if not self.path.parent.is_dir():
+        if not run.rank and not self.path.parent.is_dir():
             raise FileNotFoundError(f"checkpoint_path must be in a folder that exists, got {path}")
         self.settings = _settings(run, seed)
         self.probe = run.source.probe()
 
     def resume(self) -> None:
         """Put the run where the file left it, if there is a file."""
-        if not self.path.exists():
+        run, saved = self.run, None
+        if not run.rank and self.path.exists():
+            saved = _join(*read_file(self.path, KIND))
+        if (saved := run.ranks.share(saved)[0]) is None:
             return
-        description, arrays = read_file(self.path, KIND)
-        saved = _join(description, arrays)
+        parts = [saved, *saved.get("other ranks", ())]
+        if len(parts) != run.ranks.size:
+            raise self._refusal(
+                f"its number of ranks is {len(parts)}, and this run's is {run.ranks.size}"
+            )
+        own = parts[run.rank]
         for name, value in self.settings.items():
-            if (theirs := saved["settings"].get(name)) != value:
+            if (theirs := own["settings"].get(name)) != value:
                 raise self._refusal(f"its {name} is {theirs}, and this run's is {value}")
         # Loosely, as another machine may round the data's preparation differently.
-        if not np.allclose(saved["probe"], self.probe, rtol=1e-4, atol=0, equal_nan=True):
+        if not np.allclose(own["probe"], self.probe, rtol=1e-4, atol=0, equal_nan=True):
             raise self._refusal("it was trained on other values of x or y")
-        position = saved["run"]["position"]
+        position = own["run"]["position"]
         begun = position["epoch"] + Cursor(**position["cursor"]).has_moved
-        if begun > self.run.epochs:
-            raise self._refusal(f"it has reached epoch {begun}, and epochs is {self.run.epochs}")
-        self.run.load_state(saved["run"])
+        if begun > run.epochs:
+            raise self._refusal(f"it has reached epoch {begun}, and epochs is {run.epochs}")
+        run.load_state(own["run"], saved["run"])
 
     def save(self, epoch_ended: bool) -> None:
-        if epoch_ended or (self.every and self.run.updates % self.every == 0):
-            arrays: dict[str, Array] = {}
-            whole = {"settings": self.settings, "probe": self.probe, "run": self.run.state()}
-            write_file(self.path, KIND, _split(whole, arrays), arrays)
+        run = self.run
+        if epoch_ended or (self.every and run.updates % self.every == 0):
+            own = {"settings": self.settings, "probe": self.probe, "run": run.state()}
+            others = run.ranks.share(own if run.rank else None)[1:]
+            if not run.rank:
+                arrays: dict[str, Array] = {}
+                write_file(self.path, KIND, _split(own | {"other ranks": others}, arrays), arrays)
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(
@@ -63,22 +74,15 @@ def _settings(run: Run, seed: object) -> dict[str, str]:
     """All that decides the weights, besides the number of epochs."""
     validation = {} if run.validation is None else run.validation.describe()
     settings = {
-        "model": run.model,
-        "optimizer": type(run.optimizer).__name__,
-        **run.optimizer.config(),
-        "loss": run.sweep.objective.function,
+        **run.settings(),
         "kind of data": type(run.source).__name__,
         **run.source.describe(),
         "validation_data": validation.get("shape of x", bool(validation)),
         "seed": int(seed) if isinstance(seed, int | np.integer) else None,
-        "truncate": run.sweep.truncate,
-        "stateful": run.sweep.stateful,
         "checkpoint": run.recompute,
-        "frozen": sorted(run.frozen),
         "callbacks": [(type(c).__name__, c.config()) for c in run.callbacks if c.is_saved],
     }
-    # A function is known by its name, as its address changes with the process.
-    return {name: re.sub(" at 0x[0-9a-fA-F]+", "", repr(value)) for name, value in settings.items()}
+    return as_text(settings)
 
 
 def _split(value: Any, arrays: dict[str, Array]) -> Any:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from .. import _optimizers
 from ..layers.base import State
 from ..optimizers import Optimizer
+from .ranks import Ranks, Step
 from .samples import Minibatch
 from .sources import Source
 from .sweep import Cursor, Sweep
@@ -43,7 +46,7 @@ class Run:
     """A `fit` in progress, as callbacks see it.
 
     They may use `model`, `optimizer`, `history`, `epochs`, `epoch` (counted from 0), `updates`
-    (those made so far) and `stop()`.
+    (those made so far), `rank` (0 without `comm`) and `stop()`.
     """
 
     optimizer: Optimizer
@@ -55,9 +58,10 @@ class Run:
     recompute: bool | int
     callbacks: Sequence[Callback]
     position: Position
+    ranks: Ranks
 
     def __post_init__(self) -> None:
-        self.model = self.optimizer.model
+        self.model, self.rank = self.optimizer.model, self.ranks.rank
         self._dropout = np.random.default_rng(
             np.random.SeedSequence(self.position.seed).spawn(1)[0]
         )
@@ -82,6 +86,7 @@ class Run:
         """`save` is called wherever `state` is whole, and told whether an epoch has just ended."""
         position = self.position
         while position.epoch < self.epochs:
+            position.stopping = any(self.ranks.share(position.stopping))
             if position.stopping and not position.cursor.has_moved:
                 break
             began = time.perf_counter() - position.seconds
@@ -89,10 +94,7 @@ class Run:
                 callback.on_epoch_start(self)
             if not position.cursor.has_moved:
                 position.lr = self.optimizer.current_lr
-            losses = self.sweep.run(
-                self.source, position.seed, position.epoch, position.cursor, self._learn
-            )
-            while not position.stopping and (loss := next(losses, None)) is not None:
+            for loss in self._updates():
                 position.updates += 1
                 for callback in self.callbacks:
                     callback.on_update(self, loss)
@@ -104,38 +106,103 @@ class Run:
             save(True)
         for callback in self.callbacks:
             callback.on_end(self)
+        self._check_weights_agree()
 
-    def state(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
+        """What decides an update, besides the data."""
         return {
-            "position": dataclasses.asdict(self.position),
-            "dropout": self._dropout.bit_generator.state,
-            "weights": self.model.parameters(),
-            "optimizer": self.optimizer.state(),
-            "callbacks": [callback.state() for callback in self.callbacks if callback.is_saved],
+            "model": self.model,
+            "optimizer": type(self.optimizer).__name__,
+            **self.optimizer.config(),
+            "loss": self.sweep.objective.function,
+            "truncate": self.sweep.truncate,
+            "stateful": self.sweep.stateful,
+            "frozen": sorted(self.frozen),
         }
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def align_ranks(self, more_settings: dict[str, Any]) -> None:
+        """Refuse ranks that would train differently, and start all from rank 0's weights."""
+        shared = [(type(c).__name__, c.config()) for c in self.callbacks if c.is_shared]
+        settings = self.settings() | {"epochs": self.epochs, "callbacks": shared} | more_settings
+        self.ranks.require_same(as_text(settings))
+        weights = self.model.parameters()
+        start = self.ranks.share(None if self.rank else (weights, self.optimizer.state()))[0]
+        if self.rank and start:
+            self.model.load_parameters(start[0])
+            self.optimizer.load_state(start[1])
+        self.ranks.prepare({name: weights[name] for name in weights if name not in self.frozen})
+
+    def state(self) -> dict[str, Any]:
+        """What is the same on all ranks is left to rank 0."""
+        own = {
+            "position": dataclasses.asdict(self.position),
+            "dropout": self._dropout.bit_generator.state,
+            "callbacks": [
+                None if self.rank and callback.is_shared else callback.state()
+                for callback in self.callbacks
+                if callback.is_saved
+            ],
+        }
+        if self.rank:
+            return own
+        shared = [c.is_shared for c in self.callbacks if c.is_saved]
+        return own | {
+            "weights": self.model.parameters(),
+            "optimizer": self.optimizer.state(),
+            "shared callbacks": [index for index, is_shared in enumerate(shared) if is_shared],
+        }
+
+    def load_state(self, state: dict[str, Any], first: dict[str, Any]) -> None:
+        """From this rank's `state`, and that of rank 0."""
         self.position = Position(
             **state["position"] | {"cursor": Cursor(**state["position"]["cursor"])}
         )
         self._dropout.bit_generator.state = state["dropout"]
-        self.model.load_parameters(state["weights"])
-        self.optimizer.load_state(state["optimizer"])
+        self.model.load_parameters(first["weights"])
+        self.optimizer.load_state(first["optimizer"])
+        shared = (first["callbacks"][index] for index in first.get("shared callbacks", ()))
         saved = [callback for callback in self.callbacks if callback.is_saved]
         for callback, own in zip(saved, state["callbacks"], strict=True):
-            callback.load_state(own)
+            callback.load_state(next(shared) if self.rank and callback.is_shared else own)
 
-    def _learn(self, batch: Minibatch, state: State) -> tuple[float, float, State]:
+    def _updates(self) -> Iterator[float]:
+        """Make the rest of this epoch's updates, and yield the loss of each."""
+        position = self.position
+        losses = self.sweep.run(
+            self.source, position.seed, position.epoch, position.cursor, self._learn
+        )
+        while not position.stopping:
+            if (loss := next(losses, None)) is None:
+                return
+            yield loss
+        # The other ranks learn of it in their next step, which they then drop.
+        self.ranks.join(Step(stopping=True), self.optimizer)
+
+    def _learn(self, batch: Minibatch | None, state: State, windows: int) -> tuple[Step, State]:
+        step = Step()
+        if batch is not None:
+            step, state = self._differentiate(batch, state, windows)
+        step = self.ranks.join(step, self.optimizer)
+        self.position.stopping |= step.stopping
+        if (grads := step.grads) is not None:
+            if step.has_sample_weight:
+                scale = self._relative_weight(step.weight, step.targets)
+                grads = {name: gradient * scale for name, gradient in grads.items()}
+            self.optimizer.step(grads)
+        return step, state
+
+    def _differentiate(self, batch: Minibatch, state: State, windows: int) -> tuple[Step, State]:
+        objective = self.sweep.objective
         outputs, state, backward = self.model.forward(
             batch.x, state, batch.lengths, self._dropout, truncate=self.sweep.truncate,
-            checkpoint=self.recompute, **self.sweep.objective.model_options(batch),
+            checkpoint=self.recompute, **objective.model_options(batch),
         )  # fmt: skip
-        loss, gradient, weight = self.sweep.objective(outputs, batch)
-        if weight and batch.sample_weight is not None:
-            gradient = gradient * self._relative_weight(weight, self.sweep.objective.count(batch))
-        if weight:
-            self.optimizer.step(backward(gradient, input_grad=False, frozen=self.frozen)[2])
-        return loss, weight, state
+        score, grads = objective(outputs, batch), None
+        if score.weight:
+            grads = backward(score.gradient, input_grad=False, frozen=self.frozen)[2]
+            grads |= objective.own_gradients(score, self.frozen)
+        is_weighted = batch.sample_weight is not None
+        return Step(score.loss, grads, score.weight, score.targets, is_weighted, windows), state
 
     def _relative_weight(self, weight: float, targets: int) -> float:
         """A loss is a mean within its batch, which alone would make all batches count alike."""
@@ -144,17 +211,48 @@ class Run:
         position.targets += targets
         return weight * position.targets / (targets * position.weight)
 
+    def _average_logs(self, logs: dict[str, float]) -> None:
+        """Each figure becomes its mean over the ranks that have it."""
+        if self.ranks.size > 1:
+            shared = self.ranks.share({name: float(value) for name, value in logs.items()})
+            for name in dict.fromkeys(name for theirs in shared for name in theirs):
+                values = [theirs[name] for theirs in shared if name in theirs]
+                logs[name] = values[0] if len(set(values)) == 1 else sum(values) / len(values)
+
+    def _check_weights_agree(self) -> None:
+        if self.ranks.size == 1:
+            return
+        weights = self.model.parameters()
+        shared = self.ranks.share([_optimizers.norm((array,)) for array in weights.values()])
+        # Loosely, as other instruction sets round an update differently.
+        close = np.isclose(shared, shared[0], rtol=1e-3, atol=1e-6, equal_nan=True)
+        if not close.all():
+            rank, index = np.argwhere(~close)[0]
+            raise ValueError(
+                f"all ranks must have the same weights, but {list(weights)[index]} differs between "
+                f"ranks 0 and {rank}: a callback that changes weights must do so on every rank"
+            )
+
     def _end_epoch(self, began: float) -> None:
         position = self.position
         logs = {"loss": position.cursor.mean_loss()}
         if self.validation is not None:
-            logs["val_loss"] = self.sweep.measure(self.validation, position.epoch)
+            logs["val_loss"] = self.sweep.measure(self.validation, self.ranks, position.epoch)
         logs |= {"lr": position.lr, "seconds": time.perf_counter() - began}
         for callback in self.callbacks:
+            if callback.is_shared:
+                self._average_logs(logs)
             callback.on_epoch_end(self, logs)
+        self._average_logs(logs)
+        self._check_weights_agree()
         for name in logs | position.history:
             # NaN fills the epochs in which a callback did not report its own figure.
             values = position.history.setdefault(name, [np.nan] * position.epoch)
             values.append(float(logs.get(name, np.nan)))
         position.epoch, position.seconds = position.epoch + 1, 0.0
         position.cursor = Cursor(state=position.cursor.state if self.source.is_continuous else None)
+
+
+def as_text(settings: dict[str, Any]) -> dict[str, str]:
+    """A function is known by its name, as its address changes with the process."""
+    return {name: re.sub(" at 0x[0-9a-fA-F]+", "", repr(value)) for name, value in settings.items()}

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import warnings
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeAlias
 
 from .. import losses
 from ..checks import Array, check_choice
-from ..layers import Layer, Seq2Seq
+from ..layers import CRF, Activation, Layer, Seq2Seq, Softmax
+from ..layers.stage import Arrays
 from .samples import Minibatch
 
-Loss: TypeAlias = str | Callable[..., tuple[Any, Any]]
+Loss: TypeAlias = str | Callable[..., tuple[Any, ...]]
 NAMES = ("mse", "mae", "huber", "quantile", "cross_entropy", "binary_cross_entropy", "ctc")
+
+
+class Score(NamedTuple):
+    # The mean loss, and its gradients: of the outputs, and of the weights that the loss reads.
+    loss: float
+    gradient: Array
+    grads: Arrays
+    # The targets that are not padding, and their total weight.
+    targets: int
+    weight: float
 
 
 class Objective:
@@ -31,6 +44,19 @@ class Objective:
             raise ValueError(
                 f'loss must be "cross_entropy" or a function like it for a Seq2Seq, got {loss!r}'
             )
+        leaves = model._leaves()
+        # Backward gives these nothing, as a CRF passes its input on.
+        self._read_by_loss = [
+            prefix + name
+            for prefix, leaf in leaves
+            if isinstance(leaf, CRF)
+            for name in leaf.parameters()
+        ]
+        self._last_prefix, last = leaves[-1]
+        _warn_of_probabilities(last, self.function)
+        self._score = self.function
+        if isinstance(last, CRF) and self.function in (losses.cross_entropy, last.loss):
+            self._score = functools.partial(_path_loss, last)
 
     def model_options(self, batch: Minibatch) -> dict[str, Any]:
         """What the model takes from a minibatch besides x and its lengths."""
@@ -39,7 +65,7 @@ class Objective:
             return own | {"resets": batch.resets}
         return {"resets": batch.resets}
 
-    def count(self, batch: Minibatch) -> int:
+    def _count(self, batch: Minibatch) -> int:
         """The targets that are not padding."""
         if self.unaligned:
             return len(batch.y)
@@ -47,14 +73,14 @@ class Objective:
             return int(batch.lengths.sum()) * math.prod(batch.y.shape[2:])
         return int(batch.y.size)
 
-    def __call__(self, outputs: Array, batch: Minibatch) -> tuple[float, Array, float]:
-        """The mean loss, its gradient, and the total weight of the targets."""
+    def __call__(self, outputs: Array, batch: Minibatch) -> Score:
         if self.decoder:
             labels, counts = self.decoder.labels(batch.y, batch.target_lengths)
             batch = batch._replace(y=labels, lengths=counts)
         # A custom loss need only take the options that its data has.
         options: dict[str, Any] = {} if self.batch_first else {"batch_first": False}
-        weight: float = self.count(batch)
+        targets = self._count(batch)
+        weight = float(targets)
         shape, lengths = batch.y.shape, None
         if self.per_step and batch.lengths is not None:
             lengths = options["lengths"] = batch.lengths
@@ -67,12 +93,51 @@ class Objective:
             assert each is not None
             weight = float(each.mean()) * math.prod(shape)
         if not weight:
-            return 0.0, outputs, 0
+            return Score(0.0, outputs, {}, targets, 0.0)
 
-        result = self.function(outputs, batch.y, **options)
-        if not (isinstance(result, tuple) and len(result) == 2 and result[1] is not None):
+        result = self._score(outputs, batch.y, **options)
+        sizes = (2, 3) if self._read_by_loss else (2,)
+        if not (isinstance(result, tuple) and len(result) in sizes and result[1] is not None):
             raise TypeError(f"loss must return (loss, gradient), got {result!r:.60}")
         loss = float(result[0])
         if not math.isfinite(loss):
             raise FloatingPointError(f"the loss is {loss}")
-        return loss, result[1], weight
+        own: Arrays = result[2] if len(result) == 3 else {}
+        grads = {self._last_prefix + name: gradient for name, gradient in own.items()}
+        return Score(loss, result[1], grads, targets, weight)
+
+    def own_gradients(self, score: Score, frozen: Collection[str]) -> Arrays:
+        """Those that come from the loss, and not from backward."""
+        names = [name for name in self._read_by_loss if name not in frozen]
+        if missing := [name for name in names if name not in score.grads]:
+            raise ValueError(
+                f"loss gives no gradient for {missing}, so the CRF would not be trained. Make it "
+                'the last layer and use loss="cross_entropy" or a function that returns what '
+                "CRF.loss does, or list it in frozen"
+            )
+        return {name: score.grads[name] for name in names}
+
+
+def _warn_of_probabilities(last: Layer, loss: Callable[..., Any]) -> None:
+    """Keras models end in these, and would train badly with nothing to show why."""
+    loss = loss.func if isinstance(loss, functools.partial) else loss
+    if loss not in (losses.cross_entropy, losses.binary_cross_entropy, losses.ctc):
+        return
+    if (isinstance(last, Softmax) and not last.config()["log"]) or (
+        isinstance(last, Activation) and last.config()["activation"] == "sigmoid"
+    ):
+        warnings.warn(
+            f"{loss.__name__} takes logits, but the model ends in {last!r}, which gives "
+            "probabilities. Pass Sequential(*model.layers[:-1]), which shares the model's weights",
+            stacklevel=5,
+        )
+
+
+def _path_loss(
+    crf: CRF, scores: Array, tags: Array, batch_first: bool = True, **options: Any
+) -> tuple[float, Array, Arrays]:
+    """The cross-entropy of whole paths, which is that of single steps while the CRF is all zero."""
+    if batch_first:
+        return crf.loss(scores, tags, **options)
+    loss, dscores, grads = crf.loss(scores.swapaxes(0, 1), tags.swapaxes(0, 1), **options)
+    return loss, dscores.swapaxes(0, 1), grads

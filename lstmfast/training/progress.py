@@ -19,7 +19,8 @@ class ProgressBar(Callback):
     def on_epoch_start(self, run: Run) -> None:
         position, title, total = run.position, f"epoch {run.epoch + 1}/{run.epochs}", None
         count = run.source.count_updates(position.seed, run.epoch, run.sweep.window)
-        if count is not None:
+        # Another rank may have more batches than this one.
+        if count is not None and (run.ranks.size == 1 or not run.epoch):
             total = max(run.epochs * count, run.updates)
         elif run.epoch and not position.cursor.has_moved:
             total = run.epochs * run.updates // run.epoch

@@ -103,6 +103,7 @@ class IterableSource:
         batches: Any,
         limit: int | None,
         epochs: int,
+        may_be_empty: bool = False,
     ) -> None:
         is_array = hasattr(batches, "__array__") or isinstance(batches, str | Mapping)
         iterates = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -119,7 +120,7 @@ class IterableSource:
                 "a list or a function that returns a new iterator"
                 + (", or set steps_per_epoch" if name == "x" else "")
             )
-        self.consumed = 0
+        self.consumed, self.may_be_empty = 0, may_be_empty
         if isinstance(batches, list | tuple) and batches:
             # Validation data would otherwise be refused only after a whole epoch.
             self._read(1, batches[0])
@@ -136,7 +137,7 @@ class IterableSource:
             number += 1
             self.consumed = epoch * (self.limit or 0) + number
             yield self._read(number, batch), slice(None)
-        if not number:
+        if not (number or self.may_be_empty):
             raise ValueError(f"{self.name} must give batches, but had none for epoch {epoch + 1}")
 
     def count_updates(self, seed: int, epoch: int, window: int | None) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -12,11 +13,13 @@ from ..layers import Layer
 from ..layers.base import State
 from ..layers.stage import Flow
 from .objective import Objective
+from .ranks import Ranks, Step
 from .samples import Minibatch, Rows, Samples
 from .sources import Source
 
-# (minibatch, state) -> its mean loss, its weight, the next state
-Visit: TypeAlias = Callable[[Minibatch, State], tuple[float, float, State]]
+# (minibatch, state, the windows left in its batch) -> the step, the next state. The minibatch is
+# None once this rank has none left, though others may.
+Visit: TypeAlias = Callable[[Minibatch | None, State, int], tuple[Step, State]]
 
 
 @dataclasses.dataclass
@@ -70,34 +73,46 @@ class Sweep:
         self, source: Source, seed: int, epoch: int, cursor: Cursor, visit: Visit
     ) -> Iterator[float]:
         """Visit each window from the cursor on, and yield its loss with the cursor past it."""
-        for samples, rows in source.batches(seed, epoch, cursor.batch):
-            windows = samples.windows(rows, self.window)
-            for steps in windows[cursor.window :]:
-                try:
-                    batch = samples.take(rows, steps)
-                    loss, weight, state = visit(batch, self._entering(cursor.state, batch))
-                except (ValueError, FloatingPointError) as error:
-                    _locate(error, f"batch {cursor.batch + 1}", samples, rows, steps)
-                    raise
-                cursor.loss_sum += loss * weight
-                cursor.weight_sum += weight
-                cursor.window = (cursor.window + 1) % len(windows)
+        batches = source.batches(seed, epoch, cursor.batch)
+        for samples, rows in itertools.chain(batches, itertools.repeat((None, slice(0)))):
+            windows = [] if samples is None else samples.windows(rows, self.window)
+            number = cursor.batch
+            while cursor.batch == number:
+                if samples is None or cursor.window >= len(windows):
+                    step, state = visit(None, cursor.state, 0)
+                else:
+                    steps, left = windows[cursor.window], len(windows) - cursor.window
+                    try:
+                        batch = samples.take(rows, steps)
+                        step, state = visit(batch, self._entering(cursor.state, batch), left)
+                    except (ValueError, FloatingPointError) as error:
+                        _locate(error, f"batch {number + 1}", samples, rows, steps)
+                        raise
+                if not step.windows:
+                    return
+                cursor.loss_sum += step.loss * step.weight
+                cursor.weight_sum += step.weight
+                cursor.window = cursor.window + 1 if step.windows > 1 else 0
                 cursor.batch += not cursor.window
                 cursor.state = state if cursor.window or self.stateful else None
-                yield loss
+                yield step.loss
 
-    def measure(self, source: Source, epoch: int = 0) -> float:
-        """The mean loss, without dropout."""
+    def measure(self, source: Source, ranks: Ranks, epoch: int = 0) -> float:
+        """The mean loss over all the ranks' data, without dropout."""
 
-        def visit(batch: Minibatch, state: State) -> tuple[float, float, State]:
+        def visit(batch: Minibatch | None, state: State, windows: int) -> tuple[Step, State]:
+            if batch is None:
+                return Step(), state
             options = self.objective.model_options(batch)
             outputs, state = self.model(batch.x, state, batch.lengths, **options)
-            loss, _, weight = self.objective(outputs, batch)
-            return loss, weight, state
+            score = self.objective(outputs, batch)
+            return Step(score.loss, weight=score.weight, windows=windows), state
 
         cursor = Cursor()
         for _ in self.run(source, 0, epoch, cursor, visit):
             pass
+        sums = ranks.share((cursor.loss_sum, cursor.weight_sum))
+        cursor.loss_sum, cursor.weight_sum = map(sum, zip(*sums, strict=True))
         return cursor.mean_loss()
 
     def _entering(self, state: State, batch: Minibatch) -> State:
