@@ -1,7 +1,10 @@
-"""Builds the extensions. LSTMFAST_WERROR=1 makes C warnings errors."""
+"""Builds the extensions.
+
+LSTMFAST_WERROR=1 makes C warnings errors. LSTMFAST_PORTABLE=1 is for tests: it builds one table,
+with AVX-512's vector width and tiles, from plain C that any processor runs.
+"""
 
 import os
-import platform
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +16,31 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-# pyx/dispatch.h offers the same list at run time.
-ISA_FLAGS: dict[str, list[str]] = {"baseline": []}
-if platform.machine() == "x86_64":
-    ISA_FLAGS["avx2"] = ["-mavx2", "-mfma"]
-    ISA_FLAGS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"]
+# GCC would hoist a tile's loads until its sums spill. Clang does not, and ignores the flag.
+NEON_FLAGS = ["-fno-schedule-insns", "-Wno-ignored-optimization-argument"]
+# For each architecture, its tables and their flags. pyx/dispatch.h offers the same at run time.
+ISA_FLAGS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {
+        "baseline": [],
+        "avx2": ["-mavx2", "-mfma"],
+        "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
+    },
+    "arm64": {"neon": NEON_FLAGS},
+}
+TARGET_PROBE = """
+#if defined(__x86_64__)
+const char target[] = "targets x86_64";
+#elif defined(__aarch64__)
+const char target[] = "targets arm64";
+#endif
+"""
+PORTABLE = os.environ.get("LSTMFAST_PORTABLE") == "1"
 
 C_FLAGS = ["-O2", "-g0", "-Wall"]
 if os.environ.get("LSTMFAST_WERROR") == "1":
     C_FLAGS += ["-Wextra", "-Werror"]
+if PORTABLE:
+    C_FLAGS += ["-DLF_PORTABLE", "-Wno-psabi"]
 # Without contraction an equation rounds the same way wherever it is inlined.
 KERNEL_FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv"]
 OPENMP_FLAGS = [
@@ -38,7 +57,7 @@ class BuildExtensions(build_ext):
     def build_extensions(self) -> None:
         runtime = next(e for e in self.extensions if e.name == "lstmfast._runtime")
         with ThreadPoolExecutor(CORES) as pool:
-            tables = [(isa, bits) for isa in ISA_FLAGS for bits in (32, 64)]
+            tables = [(*isa, bits) for isa in self.find_isas().items() for bits in (32, 64)]
             runtime.extra_objects = list(pool.map(lambda table: self.build_table(*table), tables))
         compile_flags, runtime.extra_link_args = self.find_openmp()
         runtime.extra_compile_args = C_FLAGS + compile_flags
@@ -46,7 +65,7 @@ class BuildExtensions(build_ext):
         self.parallel = self.parallel or CORES
         super().build_extensions()
 
-    def build_table(self, isa: str, bits: int) -> str:
+    def build_table(self, isa: str, flags: list[str], bits: int) -> str:
         folder = os.path.join(self.build_temp, f"{isa}_float{bits}")
         target = Path(self.compiler.object_filenames(KERNEL_SOURCES[:1], output_dir=folder)[0])
         newest = max(map(os.path.getmtime, [*KERNEL_SOURCES, "setup.py"]))
@@ -56,9 +75,27 @@ class BuildExtensions(build_ext):
                 output_dir=folder,
                 macros=[("LF_ISA", isa), ("LF_BITS", str(bits))],
                 include_dirs=["include"],
-                extra_postargs=C_FLAGS + KERNEL_FLAGS + ISA_FLAGS[isa],
+                extra_postargs=C_FLAGS + KERNEL_FLAGS + flags,
             )
         return str(target)
+
+    def find_isas(self) -> dict[str, list[str]]:
+        """The tables for what the compiler targets, which need not be this machine."""
+        if PORTABLE:
+            return {"portable": []}
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "target.c")
+            probe.write_text(TARGET_PROBE)
+            (built,) = self.compiler.compile([str(probe)], folder, extra_postargs=["-fno-lto"])
+            code = Path(built).read_bytes()
+        targets = [name for name in ISA_FLAGS if f"targets {name}".encode() in code]
+        isas = {}
+        for target in targets:
+            # A universal macOS build compiles each file for both architectures at once.
+            scope = [f"-Xarch_{target}"] if len(targets) > 1 else []
+            for isa, flags in ISA_FLAGS[target].items():
+                isas[isa] = [word for flag in flags for word in (*scope, flag)]
+        return isas or {"baseline": []}
 
     def find_openmp(self) -> tuple[list[str], list[str]]:
         with tempfile.TemporaryDirectory() as folder:

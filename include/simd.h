@@ -12,7 +12,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+/* Given a count, Clang unrolls before inlining reveals the bounds, and leaves tiles in memory. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 #if LF_BITS == 32
 typedef float real;
@@ -24,7 +29,10 @@ typedef int64_t lane_int;
 #define BY_DTYPE(float32, float64) float64
 #endif
 
-#if defined(__AVX512F__)
+#if defined(LF_PORTABLE) /* AVX-512's sizes in plain C, to test them on any processor. */
+#define VECTOR_BYTES 64
+#define VECTOR_REGISTERS 32
+#elif defined(__AVX512F__)
 #define VECTOR_BYTES 64
 #define VECTOR_REGISTERS 32
 #define X86(name) BY_DTYPE(_mm512_##name##_ps, _mm512_##name##_pd)
@@ -171,9 +179,9 @@ INLINE void v_store(void *to, vec value) { memcpy(to, &value, sizeof value); }
 /* The first `count` (at least 1) elements, or a whole vector if there are as many; zeros follow. */
 INLINE vec v_load_first(const void *from, ptrdiff_t count) {
     if (count >= LANES) return v_load(from);
-#if defined(__AVX512F__)
+#if defined(X86) && VECTOR_BYTES == 64
     return X86(maskz_loadu)((1u << count) - 1, from);
-#elif defined(__AVX2__)
+#elif defined(X86) && VECTOR_BYTES == 32
     return X86(maskload)((const real *)from, (__m256i)v_first_lanes(count));
 #else
     vec value = v_zero();
@@ -186,7 +194,7 @@ INLINE void v_store_first(void *to, vec value, ptrdiff_t count) {
         v_store(to, value);
         return;
     }
-#if defined(__AVX512F__)
+#if defined(X86) && VECTOR_BYTES == 64
     X86(mask_storeu)(to, (1u << count) - 1, value);
 #else
     /* AVX2's masked store is microcoded on AMD, and slower than this. */

@@ -18,13 +18,19 @@ typedef struct {
 /* Fills `found`, slowest first, and returns how many there are. */
 static int lf_supported_isas(lf_isa *found) {
     int count = 0;
+#if defined(LF_PORTABLE)
+    OFFER(portable);
+#elif defined(__aarch64__)
+    OFFER(neon);
+#elif defined(__x86_64__)
     OFFER(baseline);
-#if defined(__x86_64__)
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) OFFER(avx2);
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
         OFFER(avx512);
+#else
+    OFFER(baseline);
 #endif
     return count;
 }

@@ -18,8 +18,11 @@ static inline uint64_t lf_float_mode(void) {
     __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
     return mode;
 }
-static inline void lf_set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
-static inline void lf_relax(void) { __asm__ volatile("yield"); }
+static inline void lf_set_float_mode(uint64_t mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+/* `yield` takes no time on cores without SMT. This drains the pipeline, which is a short wait. */
+static inline void lf_relax(void) { __asm__ volatile("isb"); }
 #else
 #define LF_FLUSH_DENORMALS 0
 static inline uint64_t lf_float_mode(void) { return 0; }
