@@ -1,0 +1,74 @@
+# Sourced by the scripts that test another build of the package. Each works on its own copy of the
+# source in build/full/, so that several can run at once and a second run compiles only what changed.
+# Their arguments go to pytest, and LSTMFAST_TESTS="tests/..." replaces their choice of tests.
+set -euo pipefail
+root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+variants="$root/build/full"
+python="$variants/env/bin/python"
+mkdir -p "$variants"
+
+# The tests that hold each kernel to an independent result. They need only NumPy, SciPy and pytest.
+kernel_tests=(
+    tests/test_{contract,convolutional,crf,ctc,dropout,folding,losses,optimizers}.py
+    tests/test_{language,seq2seq,sequences,streams}.py
+)
+
+install_debian_packages() (
+    flock 9
+    [ "$(dpkg-query --show --showformat='${db:Status-Status}\n' "$@" 2>&1 | sort -u)" = installed ] &&
+        return
+    apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    [ "$EUID" = 0 ] || apt=(sudo "${apt[@]}")
+    "${apt[@]}" update
+    "${apt[@]}" install --no-install-recommends "$@" > /dev/null
+) 9> "$variants/apt.lock"
+
+# Prints the package's dependencies, and those of the named extras or of "build".
+requirements() {
+    "$python" - "$root/pyproject.toml" "$@" <<'PYTHON'
+import sys, tomllib
+file = tomllib.load(open(sys.argv[1], "rb"))
+groups = file["project"]["optional-dependencies"] | {"build": file["build-system"]["requires"]}
+print(*file["project"]["dependencies"], *sum((groups[name] for name in sys.argv[2:]), []), sep="\n")
+PYTHON
+}
+
+make_environment() (
+    flock 9
+    [ "$variants/env/installed" -nt "$root/pyproject.toml" ] && return
+    "${PYTHON:-python3}" -m venv "$variants/env"
+    requirements build test serve > "$variants/env/requirements.txt"
+    "$python" -m pip install --quiet --requirement "$variants/env/requirements.txt"
+    touch "$variants/env/installed"
+) 9> "$variants/env.lock"
+
+# Copies the source to build/full/$1, and goes there.
+enter_variant() {
+    install_debian_packages build-essential git python3-dev python3-venv rsync
+    make_environment
+    git -C "$root" ls-files --others --ignored --exclude-standard --directory | sed 's,^,/,' |
+        rsync --archive --delete --exclude-from=- --exclude={/.git,/build,'*.so'} \
+            "$root/" "$variants/$1"
+    cd "$variants/$1"
+    # Every variant compiles the same C, which any command of setup.py generates.
+    mkdir -p build "$variants/cython"
+    ln -sfn ../../cython build/cython
+    flock "$variants/cython.lock" "$python" setup.py --version > /dev/null
+}
+
+build() {
+    LSTMFAST_WERROR=1 "$python" setup.py --quiet build_ext --inplace
+}
+
+# expect_isas "neon" packed PYTHON...: the tables on offer, and what backend="auto" stands for.
+expect_isas() {
+    "${@:3}" - "$1" "$2" <<'PYTHON'
+import sys
+import lstmfast as lf
+
+lf.show_config()
+config, isas = lf.get_config(), sys.argv[1].split()
+assert (config["available_isas"], config["isa"]) == (isas, isas[-1]), config
+assert config["auto_backend"] == sys.argv[2] and config["openmp"], config
+PYTHON
+}
