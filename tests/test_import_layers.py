@@ -14,6 +14,7 @@ from support import (
 )
 
 import lstmfast as lf
+from lstmfast.layers.joined_pooling import POOLINGS
 
 F64 = {"dtype": "float64"}
 WAYS = [{}, {"reverse": True}, {"bidirectional": True}]
@@ -45,6 +46,9 @@ MASKED = {
         ]
         for name, first_only, last in [
             ("mean", False, lf.MeanPool),
+            ("max", False, lf.MaxPool),
+            ("joined", False, lambda: lf.JoinedPool(4, POOLINGS, direction="forward", **F64)),
+            ("flipped", False, lambda: lf.Sequential(lf.Flip(), lf.RNN(4, 2, **F64))),
             ("pooled", False, lambda: lf.RNN(4, 2, return_sequences=False, **F64)),
             ("first only", True, lambda: lf.RNN(4, 2, **F64)),
         ]
@@ -98,6 +102,28 @@ def test_masked_steps_are_as_if_removed(way, batch_first):
     dx = backward(np.ones_like(y))[0]
     assert_close([y[live], state, dx[live]], [alone, alone_state, alone_backward(1 + 0 * alone)[0]])
     assert not y[~live].any() and not dx[~live].any()
+
+
+@pytest.mark.parametrize("fill", ["previous", "zeros"])
+@pytest.mark.parametrize("flips", [0, 1])
+def test_every_pooling_skips_masked_steps(fill, flips):
+    query = {"query": np.linspace(-2, 2, 6)}
+    layers = [
+        *[lf.Flip()] * flips,
+        lf.LSTM(2, 3, bidirectional=True, seed=0, **F64),
+        lf.JoinedPool(6, POOLINGS, direction="both", parameters=query, **F64),
+    ]
+    x, live = generator().normal(size=(7, 2)), np.array([0, 0, 1, 1, 0, 1, 0], bool)
+    masked = lf.Sequential(lf.Masking(fill=fill), *layers)(x * live[:, None])[0]
+    assert_close(masked, lf.Sequential(*layers)(x[live])[0])
+
+
+def test_a_file_without_everywhere_keeps_its_results(tmp_path):
+    model = lf.Sequential(masking := lf.Masking(), lf.MaxPool())
+    assert model([[-2.0], [0.0]])[0] == -2
+    del masking._config["everywhere"]
+    lf.save(model, tmp_path / "model")
+    assert lf.load(tmp_path / "model")([[-2.0], [0.0]])[0] == 0
 
 
 def test_a_masked_step_repeats_the_output_before_it():

@@ -173,12 +173,19 @@ class OnnxExporter:
                 y = op("Mul" if config["mode"] == "product" else "Add", *op.split(x, 2))
                 return op("Mul", y, 0.5) if config["mode"] == "mean" else y
             case layers.Flip():
-                return op("ReverseSequence", x, op("Squeeze", self.lengths, [1]))
+                return self._flip(x)
             case layers.Masking():
                 return self._masking(x, config)
             case layers.Dropout():
                 return x
         return self._pool(x, layer)
+
+    def _flip(self, x: str) -> str:
+        op, lengths = self.op, self.op("Squeeze", self.lengths, [1])
+        if self.mask and self.mask[1]["everywhere"]:
+            flipped = op("ReverseSequence", op("Where", self.mask[0], 1.0, 0.0), lengths)
+            self.mask = op("And", self.live, op("Greater", flipped, 0.0)), self.mask[1]
+        return op("ReverseSequence", x, lengths)
 
     def _masking(self, x: str, config: dict[str, Any]) -> str:
         op = self.op
@@ -199,19 +206,21 @@ class OnnxExporter:
         def total(x: str, steps: str) -> str:
             return op("ReduceSum", op("Where", steps, x, 0.0), [0], keepdims=0)
 
+        skips = isinstance(layer, layers.MeanPool) or (self.mask and self.mask[1]["everywhere"])
+        live = self._take_mask()[0] if skips else self.live
+        flags = op("Cast", live, to=self._float)
+        count = op("ReduceSum", flags, [0], keepdims=0)
         if isinstance(layer, layers.MeanPool):
-            live = self._take_mask()[0]
-            count = op("ReduceSum", op("Cast", live, to=self._float), [0], keepdims=0)
             return op("Div", total(x, live), op("Max", count, 1.0))
         if isinstance(layer, layers.MaxPool):
-            most = op("ReduceMax", op("Where", self.live, x, -math.inf), axes=[0], keepdims=0)
-            return op("Where", self.nonempty, most, 0.0)
+            most = op("ReduceMax", op("Where", live, x, -math.inf), axes=[0], keepdims=0)
+            return op("Where", op("Greater", count, 0.0), most, 0.0)
         direction = layer.config()["direction"] or "forward"
         ways = ["forward", "reverse"] if direction == "both" else [direction]
         ends = []
         for way, part in zip(ways, op.split(x, len(ways)), strict=True):
-            step = op("Sub", self.lengths, 1) if way == "forward" else 0
-            ends.append(total(part, op("And", self.live, op("Equal", self.time, step))))
+            beyond = op("CumSum", flags, 0, exclusive=1, reverse=int(way == "forward"))
+            ends.append(total(part, op("And", live, op("Equal", beyond, 0.0))))
         return op.joined(ends, -1)
 
     def _recurrent(self, x: str, prefix: str, layer: Recurrent) -> str:

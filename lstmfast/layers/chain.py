@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeAlias
@@ -213,7 +214,8 @@ def _train_stage(link: Link, x: Array, states: States, batch: Batch) -> tuple[Ar
 def _train_checkpointed(
     links: list[Link], x: Array, states: States, batch: Batch, size: int, flow: Flow
 ) -> tuple[Array, ChainBackward]:
-    position, last = links[-1]
+    # A later stage may replace the batch's mask before backward recomputes these.
+    (position, last), batch = links[-1], copy.copy(batch)
     both = flow == Flow.BOTH
     ways = [[(position, stage)] for stage in last.directions()] if both else [links]
     y = batch.empty(x[:, :1] if last.pools else x, last.width, x.dtype) if both else None

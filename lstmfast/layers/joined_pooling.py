@@ -25,6 +25,8 @@ class AttentionStage(PoolStage):
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
+        if batch.mask is not None and batch.mask.everywhere:
+            return batch.mask.run(self, x, state, batch, position, keep)
         y, shares = np.zeros((len(x), x.shape[2]), x.dtype), np.zeros(x.shape[:2], x.dtype)
         _attention.forward(x, batch.lengths, self.query, shares, y)
         if not keep:

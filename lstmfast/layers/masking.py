@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,18 @@ class Mask:
 
     live: Array
     repeats: bool
+    everywhere: bool
     # Where only the first stage to ask may have the mask: its position, shared by all windows.
     owner: list[int] | None
 
     def window(self, start: int, stop: int) -> Mask:
         return dataclasses.replace(self, live=self.live[:, start:stop])
+
+    def flipped(self, flip: Callable[[Array], Array]) -> Mask:
+        """The mask of the steps after `flip` has reordered them."""
+        if not self.everywhere:
+            return self
+        return dataclasses.replace(self, live=flip(self.live[..., None])[..., 0])
 
     def run(
         self, stage: Stage, x: Array, state: StageState, batch: Batch, position: int, keep: bool
@@ -88,8 +96,9 @@ class Mask:
 class MaskingStage(Stage):
     sets_mask = True
 
-    def __init__(self, value: float, repeats: bool, first_only: bool) -> None:
-        self.value, self.repeats, self.first_only = value, repeats, first_only
+    def __init__(self, value: float, repeats: bool, first_only: bool, everywhere: bool) -> None:
+        self.value, self.repeats = value, repeats
+        self.first_only, self.everywhere = first_only, everywhere
 
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
@@ -98,14 +107,14 @@ class MaskingStage(Stage):
             raise ValueError("resets and truncate must be None in a model with Masking")
         tokens = x.ndim == 2
         live = batch.live(x) & (x != self.value if tokens else (x != self.value).any(2))
-        batch.mask = Mask(live, self.repeats, [] if self.first_only else None)
+        batch.mask = Mask(live, self.repeats, self.everywhere, [] if self.first_only else None)
         if tokens:
             return x, lambda *_: (None, {})
         return batch.select(x, live), lambda dy, *_: (batch.select(dy, live), {})
 
 
 class Masking(Layer):
-    """Makes the recurrent layers and `MeanPool` after it skip the steps that equal `value`.
+    """Makes the recurrent layers and pools after it skip the steps that equal `value`.
 
     A masked step is one whose features all equal `value`; they become zero. With `tokens`, the
     layer stands before an `Embedding` and looks at the ids. Prefer `lengths` for trailing padding.
@@ -113,6 +122,8 @@ class Masking(Layer):
     fill: what a recurrent layer gives at a masked step: its "previous" output (the initial h before
         the first), or "zeros".
     first_only: the mask ends after the first level of recurrence, as in Keras 3.16.0.
+    everywhere: False has only recurrent layers and means skip steps, and leaves the mask as it is
+        at a `Flip`, as Keras does.
 
     >>> from lstmfast import GRU, Sequential
     >>> y, _ = Sequential(Masking(0.0), GRU(1, 4))([[1.0], [0.0], [2.0]])
@@ -127,6 +138,7 @@ class Masking(Layer):
         tokens: bool = False,
         fill: str = "previous",
         first_only: bool = False,
+        everywhere: bool = True,
     ) -> None:
         self.takes_tokens = self.gives_tokens = check_flag("tokens", tokens)
         super().__init__(
@@ -134,6 +146,7 @@ class Masking(Layer):
             tokens=self.takes_tokens,
             fill=check_choice("fill", fill, ("previous", "zeros")),
             first_only=check_flag("first_only", first_only),
+            everywhere=check_flag("everywhere", everywhere),
         )
 
     def _placed(self, place: Place) -> Layer:
@@ -143,4 +156,5 @@ class Masking(Layer):
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
         config: dict[str, Any] = self._config
-        return [MaskingStage(config["value"], config["fill"] == "previous", config["first_only"])]
+        repeats = config["fill"] == "previous"
+        return [MaskingStage(config["value"], repeats, config["first_only"], config["everywhere"])]

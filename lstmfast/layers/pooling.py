@@ -56,6 +56,8 @@ class PickingStage(PoolStage):
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
+        if batch.mask is not None and batch.mask.everywhere:
+            return batch.mask.run(self, x, state, batch, position, keep)
         outline, lengths = np.empty((*x.shape[:2], 0)), batch.live_lengths(x)
         y, steps = self.pick(x, lengths)
 

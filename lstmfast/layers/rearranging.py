@@ -55,6 +55,7 @@ class FlipStage(Stage):
                 out[rows, steps] = array[rows, batch.lengths[rows] - 1 - steps]
             return out
 
+        batch.mask = batch.mask and batch.mask.flipped(flipped)
         return flipped(x), lambda dy, *_: (flipped(dy), {})
 
 

@@ -57,6 +57,8 @@ HOMES = {
     "WordDropoutEmbedding": "lstmfast.layers",
     "TiedDense": "lstmfast.layers",
 }
+# What a file means where it lacks an option, if that is not the option's default.
+IMPLIED = {"Masking": {"everywhere": False}}
 
 
 def save(model: object, path: FilePath) -> None:
@@ -164,6 +166,7 @@ class _Builder:
         fields = self.build({"dict": node["config"]}, prefix)
         if not issubclass(cls, Layer):
             return cls._from_saved_fields(fields)
+        fields = IMPLIED.get(node["class"], {}) | fields
         if self.backend and "backend" in fields:
             fields["backend"] = self.backend
         # Even if the file has none: without them, the layer would draw weights of the claimed size.

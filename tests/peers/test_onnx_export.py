@@ -45,6 +45,16 @@ CHAINS = {
     "max": lambda: [lf.GRU(3, 4), lf.MaxPool(), lf.Dense(4, 2)],
     "masked": lambda: [lf.Masking(tokens=True), lf.Embedding(4, 3), lf.LSTM(3, 4, 2, **BOTH)],
     "masked mean": lambda: [lf.Masking(1, tokens=True), lf.Embedding(4, 3), lf.MeanPool()],
+    **{
+        f"masked, flipped, {pool.__name__}": lambda pool=pool: [
+            lf.Masking(1, tokens=True, fill="zeros"),
+            lf.Embedding(4, 3),
+            lf.Flip(),
+            lf.GRU(3, 4, **BOTH),
+            pool(),
+        ]
+        for pool in (lf.MaxPool, lf.LastPool)
+    },
     "masked once": lambda: [lf.Masking(0.5, fill="zeros", first_only=True), lf.GRU(3, 4, 2)],
 }
 
