@@ -2,6 +2,7 @@
 
 import datetime
 
+import dateutil.tz
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -239,3 +240,61 @@ def test_the_plot_shows_the_chosen_target(fitted):
 def test_an_empty_column_is_named_before_any_training():
     with pytest.raises(ValueError, match="column 'notes' has only missing values"):
         quick().fit(pd.DataFrame({"y": Y, "notes": np.nan}))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        DAYS.tz_localize(dateutil.tz.tzutc()),
+        DAYS.tz_localize(datetime.timezone(datetime.timedelta(hours=2), "CEST")),
+        pd.bdate_range("2024-01-01", periods=66, freq="C", holidays=["2024-03-26"]),
+        pd.bdate_range("2024-01-01", periods=66, freq="C", weekmask="Sun Mon Tue Wed Thu"),
+    ],
+    ids=["dateutil", "named offset", "holiday", "week"],
+)
+def test_custom_zones_and_working_days_carry_into_a_saved_forecast(index, tmp_path):
+    lf.save(quick().fit(pd.Series(Y, index[:60])), tmp_path / "model")
+    times = lf.load(tmp_path / "model").predict().index
+    assert len(times) > 1 and (times == index[60:][: len(times)]).all()
+
+
+def test_a_zone_without_a_name_is_refused_before_training():
+    with pytest.raises(ValueError, match="named zone"):
+        quick().fit(pd.Series(Y, DAYS[:60].tz_localize(dateutil.tz.tzstr("CET-1CEST"))))
+
+
+def test_shuffled_rows_without_times_are_refused_in_a_long_frame():
+    frame = shops()[["shop", "sales"]]
+    interleaved = frame.iloc[np.arange(120).reshape(2, 60).T.ravel()]
+    forecaster = quick(id_column="shop").fit(interleaved)
+    pd.testing.assert_frame_equal(forecaster.predict(), forecaster.predict(frame))
+    with pytest.raises(ValueError, match="out of order"):
+        forecaster.predict(frame.sample(frac=1, random_state=0))
+
+
+def test_a_categorical_of_numbers_is_categories():
+    codes = np.arange(66) % 3 * 10
+    numbered = pd.DataFrame({"y": Y, "kind": pd.Categorical(codes[:60])})
+    named = numbered.assign(kind=[f"k{code}" for code in codes[:60]])
+    first, second = (quick(future_columns="kind").fit(frame) for frame in (numbered, named))
+    ahead = codes[60:][: first.horizon]
+    expected = second.predict(future=pd.DataFrame({"kind": [f"k{code}" for code in ahead]}))
+    pd.testing.assert_frame_equal(first.predict(future=ahead * 1.0), expected)
+    with pytest.warns(UserWarning, match="category 1 at future, step 0"):
+        first.predict(future=ahead + 1)
+
+
+def test_a_transposed_history_is_refused(fitted):
+    with pytest.raises(ValueError, match="1 steps of 60 columns"):
+        fitted.predict(Y[None])
+    table = np.column_stack([Y, OTHER])
+    with pytest.raises(ValueError, match="60 series of 2 steps"):
+        quick().fit(table).predict(table.tolist())
+
+
+def test_keys_that_are_misread_get_a_hint():
+    months = pd.date_range("2010", periods=60, freq="MS").strftime("%Y%m").astype(int)
+    with pytest.raises(ValueError, match="date_format='%Y%m'"):
+        quick().fit(pd.Series(Y, months))
+    with pytest.raises(TypeError, match="id_column must name one column"):
+        quick(id_column=["shop", "size"]).fit(shops())

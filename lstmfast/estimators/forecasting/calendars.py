@@ -6,6 +6,7 @@ Times are NumPy arrays (dates in UTC, periods' ordinals, or integers) beside a c
 
 from __future__ import annotations
 
+import datetime
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -47,7 +48,7 @@ def parse_times(name: str, values: Any, date_format: str | None) -> Any:
         row = min(readings, key=lambda dates: dates.isna().sum()).isna().argmax()
         raise ValueError(
             f"{name} must hold dates in one format, got {text[row]!r} in row {row}; "
-            "correct it, or give the format as in date_format='%d/%m/%y'"
+            "correct it, give the format as in date_format='%d/%m/%y', or pass the values alone"
         )
     if (differ := whole[0] != whole[-1]).any():
         raise ValueError(
@@ -61,8 +62,28 @@ def to_times(index: Any) -> tuple[Array, Calendar]:
     if isinstance(index, pd.PeriodIndex):
         return index.asi8, {"freq": index.freq.n, "period": index.freqstr}
     if getattr(index, "tz", None) is not None:
-        return index.tz_convert(None).to_numpy(), {"tz": str(index.tz)}
+        return index.tz_convert(None).to_numpy(), {"tz": _zone_name(index.tz)}
     return index.to_numpy(), {}
+
+
+def _zone_name(zone: Any) -> str:
+    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
+        return str(name)
+    if (offset := zone.utcoffset(None)) is None:
+        raise ValueError(
+            f"times must be in a named zone or at a fixed offset, got {zone!r}; convert them, "
+            "as with tz_convert('Europe/Paris')"
+        )
+    return str(datetime.timezone(offset))
+
+
+def stated_freq(index: Any) -> Any:
+    """The frequency that an index carries, as a plain value, or None."""
+    freq = getattr(index, "freq", None)
+    if isinstance(freq, pd.offsets.CustomBusinessDay):
+        return "workdays", freq.n, freq.calendar.weekmask.tolist(), list(map(str, freq.holidays))
+    # An offset without a name has a description in angle brackets instead.
+    return None if freq is None or "<" in freq.freqstr else freq.freqstr
 
 
 def to_index(times: Array, calendar: Calendar) -> Any:
@@ -123,16 +144,23 @@ def regular(label: str, times: Array, calendar: Calendar, allow_gaps: bool) -> A
             "resample it, or set another freq"
         )
     if not allow_gaps:
+        may_be_dates = not calendar.keys() - {"freq"} and times.dtype.kind != "M" and times[0] > 1e5
         raise ValueError(
             f"{label} has gaps: no row for {_listed(np.setdiff1d(grid, times), calendar)}; set "
             f"freq={freq!r} to treat them as missing values, or pass the values without times"
+            + ("; dates such as 202401 need date_format='%Y%m'" if may_be_dates else "")
         )
     return grid
 
 
 def _offset(freq: Any) -> Any:
-    """pandas has no name for a day in mid-month, so a tuple ("months", count) stands for it."""
-    return pd.DateOffset(months=freq[1]) if isinstance(freq, tuple) else freq
+    """Tuples stand for what pandas has no name for: a day in mid-month, and custom working days."""
+    match freq:
+        case ("months", count):
+            return pd.DateOffset(months=count)
+        case ("workdays", count, week, holidays):
+            return pd.offsets.CustomBusinessDay(count, weekmask=tuple(week), holidays=holidays)
+    return freq
 
 
 def _grid(times: Array, calendar: Calendar) -> Array:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...checks import Array
-from .tables import Series
+from .tables import Category, Series
 from .windows import Shape
 
 # For each covariate: a tuple of its mean and deviation, or a list of its categories.
@@ -83,7 +84,10 @@ class Roles(NamedTuple):
                 raise ValueError(f"future has no rows for the series {absent}")
             known = [by_id[tail.id] for tail in tails]
         elif len(known) not in (1, len(tails)):
-            raise ValueError(f"future must have 1 or {len(tails)} series, got {len(known)}")
+            raise ValueError(
+                f"future must be one table for all series or one for each of the {len(tails)}, got "
+                f"{len(known)}; pass the rows of one table as an array"
+            )
         first, filled = shape.targets + shape.past, [span.copy() for span in spans]
         for tail, span, one in zip(tails, filled, itertools.cycle(known)):
             if list(one.columns) == list(range(len(self.future))) and (
@@ -94,8 +98,7 @@ class Roles(NamedTuple):
                 )
             rows = _rows_after(tail, one, shape.horizon)
             for name, code in self.future.items():
-                if (missing := np.isnan(encode(one, {name: code})[rows, 0])).any():
-                    raise ValueError(f"a value is missing at {one.place(name, rows[missing][0])}")
+                _check_known(one, name, code, rows)
             span[:, shape.window :, first : first + shape.future] = encode(one, self.future)[rows]
         return filled
 
@@ -171,13 +174,14 @@ def learn_codes(series: Sequence[Series], names: Sequence[Any]) -> Codes:
         values = np.concatenate([one.columns[name] for one in series])
         kinds = {v for v in values.tolist() if v is not None} if values.dtype.kind in "OU" else ()
         # A few words among numbers are typing errors, which `numbers` names.
-        if kinds and 2 * sum(map(_is_number, kinds)) < len(kinds):
+        is_text = 2 * sum(map(_is_number, kinds)) < len(kinds)
+        if is_text or any(isinstance(kind, Category) for kind in kinds):
             if len(kinds) > MOST_CATEGORIES:
                 raise ValueError(
                     f"column {name!r} must have numbers or at most {MOST_CATEGORIES} categories, "
                     f"got {len(kinds)}, such as {min(map(str, kinds))!r}"
                 )
-            codes[name] = sorted(map(str, kinds))
+            codes[name] = sorted({str(Category.of(kind)) for kind in kinds})
             continue
         values = np.concatenate([numbers(one, name) for one in series])
         if not len(values := values[~np.isnan(values)]):
@@ -198,7 +202,8 @@ def encode(series: Series, codes: Codes) -> Array:
         if isinstance(code, list):
             values = series.columns[name][:, None]
             missing = np.equal(values.astype(object), np.array(None)) | (values != values)
-            parts.append(np.where(missing, np.nan, values.astype(str) == code))
+            text = np.frompyfunc(Category.of, 1, 1)(values).astype(str)
+            parts.append(np.where(missing, np.nan, text == code))
         else:
             parts.append((numbers(series, name)[:, None] - code[0]) / code[1])
     return np.concatenate(parts, axis=1)
@@ -213,6 +218,18 @@ def encode_static(series: Series, codes: Codes) -> Array:
             place = series.place(name, int(changed.any(axis=1).argmax()))
             raise ValueError(f"a static column must not change, but does at {place}")
     return np.broadcast_to(np.fmax.reduce(values), values.shape)
+
+
+def _check_known(future: Series, name: Any, code: Any, rows: Array) -> None:
+    values = encode(future, {name: code})[rows]
+    if len(missing := rows[np.isnan(values[:, 0])]):
+        raise ValueError(f"a value is missing at {future.place(name, missing[0])}")
+    if isinstance(code, list) and len(new := rows[~values.any(axis=1)]):
+        warnings.warn(
+            f"the category {future.columns[name].tolist()[new[0]]!r} at "
+            f"{future.place(name, new[0])} counts as none of those in training, {code!r:.200}",
+            stacklevel=6,
+        )
 
 
 def _rows_after(tail: Series, known: Series, horizon: int) -> Array:

@@ -24,7 +24,7 @@ from .model import SCORED_WINDOWS, Blend
 from .objective import LOSSES, Objective
 from .plot import plot_forecast
 from .seasons import choose_window, find_season
-from .tables import Form, Reading, Series, read, write
+from .tables import Form, Reading, Series, check_orientation, read, write
 from .windows import CHUNK_VALUES, Panel, Shape, hold_out, thin
 
 # Fitted records are kept as plain tuples, which a model file can hold.
@@ -55,7 +55,7 @@ class LSTMForecaster(RecurrentEstimator):
     steps_per_epoch: an epoch is this many batches of windows, drawn at random.
     target_columns: by name, or by position in arrays. By default, all that have no other part.
     past_columns, future_columns, static_columns: covariates that are known up to the cutoff, known
-        over the horizon too, or constant in each series. Text in them is categories.
+        over the horizon too, or constant in each series. Text and categoricals are categories.
     time_column, id_column: in frames. Dates are found unaided, in the index or in one column.
     date_format: such as "%d/%m/%Y", for text that is ambiguous.
     freq: such as "D". Times that lack a row are then missing values, rather than an error.
@@ -179,6 +179,9 @@ class LSTMForecaster(RecurrentEstimator):
         check_choice("loss", self.loss, LOSSES)
         if isinstance(self.freq, numbers.Real):
             check_count("freq", self.freq)
+        for name in ("time_column", "id_column"):
+            if isinstance(given := getattr(self, name), list):
+                raise TypeError(f"{name} must name one column, got {given}; join them into one")
         check_flag("joint", self.joint)
         check_flag("refit", self.refit)
         weight = self.network_weight
@@ -302,6 +305,8 @@ class LSTMForecaster(RecurrentEstimator):
             tails = [Series(*tail) for tail in saved]
         else:
             series, form = self._read("history", history)
+            width = len(roles.targets) + len(roles.past | roles.future | roles.static)
+            check_orientation(series, form, width, shape.window)
             tails, spans = map(list, zip(*(roles.end(one, shape) for one in series), strict=True))
         for tail in tails:
             columns.check_observed(tail)

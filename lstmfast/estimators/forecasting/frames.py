@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...checks import Array
-from .tables import Form, Reading, Series
+from .tables import Category, Form, Reading, Series
 
 try:
     import narwhals as nw
@@ -59,10 +59,8 @@ def read_frame(name: str, data: Any, reading: Reading) -> tuple[list[Series], Fo
     ]
     if calendar is None:
         return series, form
-    # An offset without a name has a description in angle brackets instead.
-    own = None if "<" in str(own := getattr(index, "freqstr", None)) else own
     dated = [(one, times[rows]) for one, rows in zip(series, groups, strict=True)]
-    return _on_calendar(dated, calendar, reading, own), form
+    return _on_calendar(dated, calendar, reading, calendars.stated_freq(index)), form
 
 
 def write_frame(forecasts: Sequence[Array], series: Sequence[Series], form: Form) -> Any:
@@ -110,6 +108,10 @@ def _to_pandas(table: Any) -> Any:
 
 
 def _to_numpy(column: Any) -> Array:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        # A missing value has the code -1.
+        names = np.array([*map(Category.of, column.cat.categories), None], object)
+        return np.asarray(names[column.cat.codes.to_numpy()])
     numeric = column.dtype.kind in "fiub"
     values: Array = column.to_numpy(float, na_value=np.nan) if numeric else column.to_numpy(object)
     return values if numeric else np.where(column.isna(), np.array(None), values)
@@ -138,12 +140,9 @@ def _take_keys(name: str, frame: Any, reading: Reading, form: Form) -> dict[str,
         elif free and form["library"] == "pandas":
             level = (in_levels or free)[-1]
             counts_rows = level.name is None and len(levels) == 1 and level.dtype.kind in "iu"
+            if counts_rows and not reading.lookup:
+                _check_order(name, level, keys.get("id"))
             if not (counts_rows and ("id" in keys or reading.lookup)):
-                if counts_rows and not level.is_monotonic_increasing:
-                    raise ValueError(
-                        f"{name} has an integer index that is out of order: call sort_index() if "
-                        "it tells the time, or reset_index(drop=True) if the rows are in order"
-                    )
                 keys["time"], free = level, [other for other in free if other is not level]
                 in_index.append("time")
     if "id" not in keys and len(levels) == 2 and len(free) == 1:
@@ -151,6 +150,16 @@ def _take_keys(name: str, frame: Any, reading: Reading, form: Form) -> dict[str,
         in_index.insert(0, "id")
     form.update({role: key.name for role, key in keys.items()}, index=in_index)
     return keys
+
+
+def _check_order(name: str, row_numbers: Any, ids: Any) -> None:
+    """Without times, shuffled rows would pass for a series."""
+    groups = np.zeros(len(row_numbers)) if ids is None else pd.factorize(ids)[0]
+    if not pd.Series(row_numbers).groupby(groups).is_monotonic_increasing.all():
+        raise ValueError(
+            f"{name} has an integer index that is out of order: call sort_index() if it tells the "
+            "time, or reset_index(drop=True) if the rows are in order"
+        )
 
 
 def _holds_dates(values: Any, date_format: str | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +12,16 @@ from ...checks import Array
 
 # What came in, in plain values that a model file can hold.
 Form: TypeAlias = dict[str, Any]
+
+
+class Category(str):
+    """A value that its column's type declares a category, even if it reads as a number."""
+
+    @classmethod
+    def of(cls, value: Any) -> Category:
+        # 3 and 3.0 are one category, as a missing value turns a column of integers into floats.
+        is_number = isinstance(value, numbers.Real | np.bool_)
+        return cls(repr(float(value)).removesuffix(".0") if is_number else value)
 
 
 class Series(NamedTuple):
@@ -61,7 +72,12 @@ class Reading(NamedTuple):
 
 
 def read(name: str, data: Any, reading: Reading) -> tuple[list[Series], Form]:
-    if isinstance(data, list | tuple) and data and np.iterable(data[0]):
+    if (
+        isinstance(data, list | tuple)
+        and data
+        and np.iterable(data[0])
+        and not isinstance(data[0], str)
+    ):
         parts = [read(f"{name}[{index}]", item, reading) for index, item in enumerate(data)]
         if any(len(series) != 1 or "items" in form for series, form in parts):
             raise ValueError(f"each item of the list {name} must be one series")
@@ -84,6 +100,22 @@ def read(name: str, data: Any, reading: Reading) -> tuple[list[Series], Form]:
         series = [Series(f"{name}[{i}]", dict(enumerate(a.T))) for i, a in enumerate(array)]
         return series, {"axes": 3}
     return [Series(name, dict(enumerate(np.atleast_2d(array.T))))], {"axes": array.ndim}
+
+
+def check_orientation(series: list[Series], form: Form, columns: int, window: int) -> None:
+    """Refuse a history that looks transposed: it would give a forecast from each of its rows."""
+    steps, width = series[0].steps, len(series[0].columns)
+    if form.get("axes") == 2 and steps < min(width, window) and width != columns:
+        raise ValueError(
+            f"history must be (time, columns), but has {steps} steps of {width} columns, where "
+            f"training had {columns}; transpose it, or pass short series as a list"
+        )
+    is_listed = all(item.get("axes") == 1 for item in form.get("items", [{}]))
+    if is_listed and 1 < columns < len(series) and {one.steps for one in series} == {columns}:
+        raise ValueError(
+            f"history is a list, so it holds {len(series)} series of {columns} steps; pass the "
+            "rows of one series as an array, or such series as (series, time, 1)"
+        )
 
 
 def write(forecasts: Sequence[Array], series: Sequence[Series], form: Form) -> Any:
