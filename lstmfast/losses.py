@@ -161,9 +161,10 @@ def cross_entropy(
     logits, labels = _as_logits(logits), as_numbers("targets", targets)
     shape, classes = logits.shape[:-1], logits.shape[-1]
     if labels.shape != shape:
+        hint = "; for one-hot rows, use y.argmax(-1)" if labels.shape == logits.shape else ""
         raise ValueError(
             f"targets must have shape {shape}, a class index for each row of logits "
-            f"{logits.shape}, got {labels.shape}"
+            f"{logits.shape}, got {labels.shape}{_axis_hint(labels.shape, shape) or hint}"
         )
     weights = target_weights(shape, lengths, sample_weight, batch_first)
     if weights is not None and labels.dtype.kind != "i":
@@ -324,11 +325,18 @@ def _pointwise(
     if targets.shape != outputs.shape:
         raise ValueError(
             f"targets must have the shape of the outputs, {outputs.shape}, got {targets.shape}"
+            + _axis_hint(targets.shape, outputs.shape)
         )
     weights = target_weights(outputs.shape, lengths, sample_weight, batch_first)
     if kind == _losses.LOGISTIC and targets.size and not 0 <= targets.min() <= targets.max() <= 1:
         _check_targets(targets, (targets >= 0) & (targets <= 1), weights, "from 0 to 1")
     return _run(kind, outputs, targets, weights, 1, setting)
+
+
+def _axis_hint(given: tuple[int, ...], expected: tuple[int, ...]) -> str:
+    if (*given, 1) == expected:
+        return "; use y[..., None]"
+    return "; use y[..., 0]" if given == (*expected, 1) else ""
 
 
 def _check_targets(targets: Array, allowed: Array, weights: Array | None, expected: str) -> None:

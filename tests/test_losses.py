@@ -162,3 +162,17 @@ def test_any_form_of_array_gives_the_clean_result():
 def test_bad_arguments_are_named(name, arguments, options, message):
     with pytest.raises(ValueError, match=message):
         getattr(lf.losses, name)(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("loss", "width", "shape", "hint"),
+    [
+        ("mse", 1, (4,), "y[..., None]"),
+        ("cross_entropy", 3, (4, 1), "y[..., 0]"),
+        ("cross_entropy", 3, (4, 3), "y.argmax(-1)"),
+    ],
+)
+def test_the_usual_wrong_shapes_of_targets_name_their_cure(loss, width, shape, hint):
+    with pytest.raises(ValueError) as error:
+        getattr(lf.losses, loss)(np.zeros((4, width)), np.zeros(shape))
+    assert str(error.value).endswith(hint)
