@@ -297,3 +297,63 @@ def with_nan():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["a", np.nan], "got nan at index 1"),
+        (["a", None], "got None at index 1"),
+        (pd.array(["a", None], "string"), "got <NA> at index 1"),
+        (["a", 1], "one type, got 'a' and 1"),
+        (np.ma.masked_equal([0, -999], -999), "masked values"),
+    ],
+)
+def test_a_missing_or_stray_label_never_becomes_a_class(labels, message):
+    with pytest.raises(ValueError, match=message):
+        classifier().fit(X[:2], labels)
+    with pytest.raises(ValueError, match=rf"y\[0\].*{message}"):
+        LSTMTagger(**SMALL).fit(["two words"], [labels])
+
+
+def test_a_masked_target_is_not_taken_as_a_number():
+    with pytest.raises(ValueError, match="y has masked values"):
+        LSTMRegressor(**SMALL).fit(X, np.ma.masked_equal(Y, 1))
+
+
+@pytest.mark.parametrize("dtype", ["Int64", object])
+def test_whole_labels_come_back_as_integers(dtype):
+    assert classifier(epochs=1).fit(X, pd.Series(Y, dtype=dtype)).predict(X).dtype.kind == "i"
+
+
+def test_the_columns_of_frames_are_matched_by_name(tmp_path):
+    frames = [pd.DataFrame(x, columns=["speed", "heat"]) for x in X]
+    mixed = [frame[["heat", "speed"]] if i % 3 == 1 else frame for i, frame in enumerate(frames)]
+    lf.save(classifier().fit(mixed, Y), tmp_path / "model")
+    named, plain = lf.load(tmp_path / "model"), classifier().fit(X, Y)
+    assert_array_equal(named.predict_proba(mixed[1:]), plain.predict_proba(X[1:]))
+    with pytest.raises(ValueError, match=r"X\[0\] must have the columns \['speed', 'heat'\]"):
+        named.predict([frames[0].rename(columns={"heat": "cold"})])
+
+
+def test_one_sample_of_one_channel_is_not_read_as_many():
+    with pytest.raises(ValueError, match=r"pass one sample as \[x\]"):
+        classifier(epochs=1).fit(X[..., :1], Y).predict(X[0, :, :1])
+
+
+def test_a_tagger_takes_frames_of_one_column():
+    frame = pd.DataFrame({"text": ["a b c", "b a"], "tags": [list("XYZ"), list("YX")]})
+    tagger = LSTMTagger(random_state=0).fit(frame[["text"]], frame[["tags"]])
+    assert [tags.tolist() for tags in tagger.predict(frame[["text"]])] == frame["tags"].tolist()
+    with pytest.raises(ValueError, match="string and number"):
+        tagger.score(frame["text"], [[0, 1, 2], [1, 0]])
+
+
+def test_hashes_as_token_ids_get_a_message_and_no_table():
+    with pytest.raises(ValueError, match="count up from 0, got 10000000000000"):
+        classifier(embedding_dim=4).fit([[10**13, 1], [2, 3]], [0, 1])
+
+
+def test_a_dtype_given_as_a_class_is_saved(tmp_path):
+    lf.save(classifier(dtype=np.float64, epochs=1).fit(X, Y), tmp_path / "model")
+    assert lf.load(tmp_path / "model").partial_fit(X, Y).model_.dtype == np.float64

@@ -16,11 +16,18 @@ from ..layers import Dropout, Layer, WordDropoutEmbedding
 from ..layers.word_dropout import UNKNOWN
 from .base import RecurrentEstimator
 from .scaling import VIEWS, moments, standardize
-from .sequences import Sequences, as_list, kind_of, read_ids, read_series
+from .sequences import Sequences, as_list, channel_names, in_order, kind_of, read_ids, read_series
 from .vocabulary import Vocabulary
 
 EMBEDDING_DIM, EMBEDDING_STD = 64, 0.1
 KINDS = {"numbers": "numbers", "words": "words", "ids": "token ids"}
+FORMS = (
+    "X must be an array or a frame of numbers, a list of (time, channels) arrays or frames, or a "
+    "list or one column of texts."
+)
+ONE_SAMPLE = "a 2-D X is (samples, time), so pass one sample as [x]"
+# Larger ids, and more than training has tokens, are codes or hashes rather than rows of a table.
+LARGEST_LIKELY_ID = 1 << 20
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -82,7 +89,10 @@ class SequenceInputs(RecurrentEstimator):
         if expected == "ids":
             return read_ids(check_array(X, input_name="X") if samples is None else samples)
 
-        given = self._as_array(X, first) if samples is None else samples
+        return self._read_series(X, samples, first)
+
+    def _read_series(self, X: Any, samples: list[Any] | None, first: bool) -> Sequences:
+        given = self._as_array(X, first) if samples is None else self._by_name(samples, first)
         series = read_series(given, self.channels_first)
         channels = series.values.shape[1]
         if first:
@@ -91,15 +101,22 @@ class SequenceInputs(RecurrentEstimator):
                 warnings.warn(
                     f"each sample of X has 1 step of {channels} channels; if that is 1 channel of "
                     f"{channels} steps, set channels_first={not self.channels_first}",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
         elif channels != self.n_channels_ and len(series.values):
-            table = getattr(given, "ndim", 0) == 2
-            hint = ": a 2-D X is (samples, time), so pass one sample as [x]" if table else ""
+            hint = f": {ONE_SAMPLE}" if getattr(given, "ndim", 0) == 2 else ""
             raise ValueError(
                 f"X must have {self.n_channels_} channels, as in training, got {channels}{hint}"
             )
         return series
+
+    def _by_name(self, samples: list[Any], first: bool) -> list[Any]:
+        if self.channels_first:
+            return samples
+        names = getattr(self, "channel_names_", None) or channel_names(samples)
+        if first and names:
+            self.channel_names_: list[str] = names
+        return in_order(samples, names) if names else samples
 
     def _as_array(self, X: Any, first: bool) -> Array:
         """A table gets scikit-learn's checks of its columns, if training was on one as well."""
@@ -107,12 +124,18 @@ class SequenceInputs(RecurrentEstimator):
         if np.ma.isMaskedArray(X) or hasattr(X, "detach"):
             X = as_numbers("X", X)
         options = {"allow_nd": True, "ensure_all_finite": False, "input_name": "X"}
-        array: Array = X if plain else check_array(X, estimator=self, **options)
+        try:
+            array: Array = X if plain else check_array(X, estimator=self, **options)
+        except ValueError as error:
+            error.add_note(FORMS)
+            raise
         if array.ndim == 2 and (first or hasattr(self, "n_features_in_")):
             same = array.shape[1] == getattr(self, "n_features_in_", None)
             if not (plain and same) or hasattr(self, "feature_names_in_"):
                 validate_data(self, X if hasattr(X, "columns") else array, reset=first,
                               skip_check_array=True)  # fmt: skip
+        elif array.shape[1:] == (1,) and len(array) > 1:
+            raise ValueError(f"X of shape {array.shape} has one step in each sample: {ONE_SAMPLE}")
         return array
 
     def _input_layers(self, data: Sequences, rng: np.random.Generator) -> tuple[list[Layer], int]:
@@ -129,9 +152,15 @@ class SequenceInputs(RecurrentEstimator):
         size = self.vocabulary_size
         if self.input_kind_ == "words":
             size = len(self.vocabulary_.ids_) + 1
+        largest = int(data.values.max())
+        if size and largest >= size:
+            raise ValueError(f"X must hold ids below vocabulary_size={size}, got {largest}")
+        if not size and largest > max(LARGEST_LIKELY_ID, len(data.values)):
+            raise ValueError(
+                f"X must hold token ids that count up from 0, got {largest}: pass such codes as "
+                "strings, or set vocabulary_size to give each number up to it a vector"
+            )
         counts = np.bincount(data.values, minlength=size or 0)
-        if size and len(counts) > size:
-            raise ValueError(f"X must hold ids below vocabulary_size={size}, got {len(counts) - 1}")
         self.seen_tokens_: Array = counts > 0
         width = self.embedding_dim or EMBEDDING_DIM
         rates = np.maximum(self.rare_word_dropout / np.maximum(counts, 1), self.word_dropout)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +12,32 @@ import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
 from ..checks import Array, check_number
+from .sequences import check_unmasked
 from .supervised import SupervisedEstimator
+
+
+def as_labels(name: str, value: Any) -> Array:
+    """NumPy alone would make text of a NaN or a number among strings, and so a class of it."""
+    check_unmasked(name, value)
+    labels = np.asarray(value)
+    if labels.dtype.kind != "O" and (labels.dtype.kind != "U" or isinstance(value, np.ndarray)):
+        return labels
+    items = np.asarray(value, object).ravel().tolist()
+    are_text = [isinstance(item, str) for item in items]
+    if all(are_text):
+        return labels
+    for index, (item, is_text) in enumerate(zip(items, are_text, strict=True)):
+        if not is_text and (not isinstance(item, numbers.Real | np.bool_) or math.isnan(item)):
+            raise ValueError(
+                f"{name} must have a string or a number as each label, got {item!r:.60} at index "
+                f"{index}; leave out what has no label"
+            )
+    if any(are_text):
+        raise ValueError(
+            f"{name} must have labels of one type, got {items[are_text.index(True)]!r} "
+            f"and {items[are_text.index(False)]!r}"
+        )
+    return np.array(items).reshape(labels.shape)
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)

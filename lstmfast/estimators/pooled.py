@@ -26,9 +26,9 @@ from ..training import Minibatch
 from ..training.objective import Loss
 from .augmentation import mix, mixed_loss, usable_warp, warped_steps
 from .base import with_inherited_options
-from .labels import LabelEstimator
+from .labels import LabelEstimator, as_labels
 from .scaling import moments
-from .sequences import Sequences
+from .sequences import Sequences, check_unmasked
 from .supervised import Examples, SupervisedEstimator
 
 # What automatic patching brings a sample of the mean length down to.
@@ -84,7 +84,7 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = [str(self.dtype)]
+        tags.transformer_tags.preserves_dtype = [np.dtype(self.dtype).name]
         return tags
 
 
@@ -119,9 +119,8 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
         return softmax(self._scores(X))
 
     def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
-        labels = check_array(
-            column_or_1d(y, warn=True), dtype=None, ensure_2d=False, input_name="y"
-        )
+        labels = column_or_1d(as_labels("y", y), warn=True)
+        labels = check_array(labels, dtype=None, ensure_2d=False, input_name="y")
         indices = self._encode(_one_each(labels, x))
         return indices, weights * self._class_weights(indices, weights)[indices]
 
@@ -188,6 +187,7 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
         return super().partial_fit(X, y, sample_weight=sample_weight)
 
     def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
+        check_unmasked("y", y)
         values = check_array(y, dtype=np.float64, ensure_2d=False, allow_nd=True, input_name="y")
         if _one_each(values, x).ndim > 2:
             raise ValueError(

@@ -27,6 +27,8 @@ class SavableEstimator(BaseEstimator):  # type: ignore[misc]
         options = self.get_params(deep=False)
         if isinstance(options.get("random_state"), np.random.RandomState | np.random.Generator):
             options["random_state"] = None
+        if "dtype" in options:
+            options["dtype"] = np.dtype(options["dtype"]).name
         for name, value in options.items():
             if callable(value):
                 raise TypeError(

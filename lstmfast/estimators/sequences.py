@@ -59,6 +59,31 @@ class Sequences:
         return f"in sample {sample} at step {position - self.starts[sample]}"
 
 
+def check_unmasked(name: str, targets: Any) -> None:
+    """scikit-learn's checks drop a mask, and take what it hides as data."""
+    if np.ma.is_masked(targets):
+        raise ValueError(f"{name} has masked values; fill them, or leave out their samples")
+
+
+def channel_names(samples: list[Any]) -> list[str] | None:
+    """Those of the first sample that is a frame with named columns."""
+    for sample in samples:
+        if (names := list(getattr(sample, "columns", ()))) and isinstance(names[0], str):
+            return list(map(str, names))
+    return None
+
+
+def in_order(samples: list[Any], names: list[str]) -> list[Any]:
+    """The samples, with the columns of each frame matched to these by name."""
+    ordered = []
+    for index, sample in enumerate(samples):
+        own = channel_names([sample]) or names
+        if sorted(own) != sorted(names):
+            raise ValueError(f"X[{index}] must have the columns {names}, got {own}")
+        ordered.append(sample if own == names else sample[names])
+    return ordered
+
+
 def as_list(X: Any) -> list[Any] | None:
     """The samples, if they come one by one and not as a table or one array of numbers."""
     if isinstance(X, list | tuple):

@@ -141,7 +141,8 @@ class SupervisedEstimator(SequenceInputs):
         return Sequential(*layers, body, *self._head(body.output_size or 0, data, rng))
 
     def _architecture(self) -> dict[str, Any]:
-        return {name: str(vars(self)[name]) for name in ARCHITECTURE if name in vars(self)}
+        options = vars(self) | {"dtype": np.dtype(self.dtype)}
+        return {name: str(options[name]) for name in ARCHITECTURE if name in options}
 
     def _resume(self) -> Layer:
         for name, value in self._architecture().items():

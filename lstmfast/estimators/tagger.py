@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import accuracy_score
 
 from ..checks import Array, check_flag
 from ..layers import CRF, Dense, Dropout, Layer, Sequential
@@ -16,8 +17,8 @@ from ..optimizers import Adam, Optimizer
 from ..training import Minibatch
 from ..training.objective import Loss
 from .base import patch, with_inherited_options
-from .labels import LabelEstimator
-from .sequences import Sequences
+from .labels import LabelEstimator, as_labels
+from .sequences import Sequences, as_list
 from .supervised import Examples
 
 # What automatic patching brings a sample of the mean length down to, and its largest patch.
@@ -85,9 +86,9 @@ class LSTMTagger(LabelEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of all steps that get the right label."""
         predicted = Sequences.from_list(list(self.predict(X)))
-        right = predicted.values == _read_tags(y, predicted.lengths).values
+        tags = _read_tags(y, predicted.lengths)
         weights = None if sample_weight is None else np.repeat(sample_weight, predicted.lengths)
-        return float(np.average(right, weights=weights))
+        return float(accuracy_score(tags.values, predicted.values, sample_weight=weights))
 
     def _each_step(self, X: Any, answer: Callable[[Array, Array], Array]) -> Any:
         x = self._read_fitted(X)
@@ -149,7 +150,10 @@ class LSTMTagger(LabelEstimator):
 
 
 def _read_tags(y: Any, lengths: Array) -> Sequences:
-    rows = [np.asarray(row) for row in (y if isinstance(y, list | tuple) else np.asarray(y))]
+    given = y if isinstance(y, list | tuple) else np.asanyarray(y)
+    if hasattr(y, "columns") and y.shape[1] == 1 and np.ndim(given[0][0]):
+        given = [tags for (tags,) in given]
+    rows = [as_labels(f"y[{index}]", row) for index, row in enumerate(given)]
     if len(rows) != len(lengths):
         raise ValueError(
             f"y must have tags for each of the {len(lengths)} samples, got {len(rows)}"
@@ -167,4 +171,5 @@ def _collect(X: Any, x: Sequences, groups: Iterable[tuple[Array, Array]]) -> Any
     for rows, padded in groups:
         for row, result in zip(rows, padded, strict=True):
             results[row] = result[: x.lengths[row]]
-    return np.stack(results) if len(getattr(X, "shape", ())) > 1 else results
+    is_table = len(getattr(X, "shape", ())) > 1 and not (X.shape[1] == 1 and as_list(X))
+    return np.stack(results) if is_table else results
