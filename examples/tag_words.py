@@ -1,7 +1,7 @@
 """Tag each word with its part of speech, beside the tag that the word has most often.
 
-The two files are gzipped CoNLL-U, such as en_ewt-ud-dev.conllu.gz and en_ewt-ud-test.conllu.gz,
-made with gzip from the English Web Treebank at github.com/UniversalDependencies/UD_English-EWT.
+The two files are CoNLL-U, plain or .gz, such as en_ewt-ud-dev.conllu and en_ewt-ud-test.conllu
+from the English Web Treebank at github.com/UniversalDependencies/UD_English-EWT.
 """
 
 import argparse
@@ -19,8 +19,10 @@ Sentences = list[list[str]]
 
 def read_conllu(path: Path) -> tuple[Sentences, Sentences]:
     """Each sentence's words, and their universal tags."""
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as file:
+        blocks = file.read().strip().split("\n\n")
     words, tags = [], []
-    for block in gzip.decompress(path.read_bytes()).decode().strip().split("\n\n"):
+    for block in blocks:
         # Comments, and rows like 3-4 for contractions, are not words.
         rows = [row for line in block.split("\n") if (row := line.split("\t"))[0].isdigit()]
         words.append([row[1] for row in rows])

@@ -1,5 +1,14 @@
 """Fast recurrent networks for CPUs."""
 
+from importlib.util import find_spec as _find_spec
+
+# Python finds a clone's folder before an installed copy, and would blame a circular import.
+if _find_spec(f"{__name__}._runtime") is None:
+    raise ImportError(
+        f"lstmfast in {__path__[0]} is not compiled for this Python. To use an installed copy, "
+        "start Python outside that clone; to use the clone, run `pip install -e .` in it"
+    )
+
 from . import ctc, losses, plots, schedules
 from .config import __version__, get_config, show_config
 from .interop import from_keras, from_onnx, from_torch, to_onnx, to_torch_state_dict

@@ -55,6 +55,13 @@ def test_examples_take_the_arguments_shown(program, arguments):
     check_arguments(program, arguments)
 
 
+def test_an_unbuilt_clone_that_hides_the_installed_copy_says_what_to_do(tmp_path):
+    unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "lstmfast", tmp_path / "lstmfast", ignore=unbuilt)
+    with pytest.raises(AssertionError, match=r"ImportError: .* not compiled.*pip install -e"):
+        run([sys.executable, "-S", "-c", "import lstmfast"], tmp_path)
+
+
 def test_the_service_command_loads_the_model_that_its_page_saves(tmp_path):
     pytest.importorskip("gunicorn")
     page = Page(ROOT / "docs/deployment.md")
