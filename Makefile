@@ -8,7 +8,7 @@ QUICK := --seconds 0.002 --repeats 1
 # Some tools start others by name.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: help build test test-install test-peers demo bench bench-suite bench-smoke lint peers clean
+.PHONY: help build test test-install test-peers demo bench bench-suite bench-smoke docs lint peers clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -53,11 +53,15 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(
 	$(RUN) -m bench.soak --requests 400
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.pretrained --threads 1 $(QUICK))
 
-lint: build $(VENV)/extra-lint $(VENV)/extra-forecast $(VENV)/extra-onnx $(VENV)/extra-plot ## Run ruff, cython-lint and mypy
+docs: $(VENV)/extra-lint ## Write docs/api.md from the docstrings
+	$(RUN) tools/api_reference.py
+
+lint: build $(VENV)/extra-lint $(VENV)/extra-forecast $(VENV)/extra-onnx $(VENV)/extra-plot ## Run ruff, cython-lint and mypy, and check that docs/api.md is current
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(VENV)/bin/cython-lint pyx
 	$(RUN) -m mypy
+	$(RUN) tools/api_reference.py --check
 
 peers: $(VENV)/extra-peers ## Install the other frameworks, without OpenVINO's telemetry
 	@$(RUN) -m pip uninstall --quiet --quiet --yes openvino-telemetry

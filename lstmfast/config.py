@@ -31,7 +31,11 @@ def load_backend(choice: str, isa: str) -> Backend:
 
 
 def get_config() -> dict[str, Any]:
-    """The facts that `show_config` prints."""
+    """The facts that `show_config` prints.
+
+    >>> get_config()["auto_backend"] in ("packed", "blas")
+    True
+    """
     from ._blas import BLAS
 
     isa = _runtime.current_isa()

@@ -17,6 +17,8 @@ MAX_BEAM_WIDTH = 1 << 20
 
 
 class Reading(NamedTuple):
+    """A label sequence that `beam_search` found, and the log of its probability."""
+
     labels: Array
     # Of the alignments that stayed in the beam: all of them, if it was wide enough.
     log_probability: float

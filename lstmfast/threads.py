@@ -13,7 +13,14 @@ FORKED_WITHOUT_EXEC = 0x40
 
 
 def set_num_threads(n: int) -> None:
-    """Let each call use up to `n` threads. Small calls stay on the calling thread."""
+    """Let each call use up to `n` threads. Small calls stay on the calling thread.
+
+    >>> before = get_num_threads()
+    >>> set_num_threads(1)
+    >>> get_num_threads()
+    1
+    >>> set_num_threads(before)
+    """
     _runtime.set_thread_limit(check_count("the thread count", n, maximum=MAX_THREADS))
 
 

@@ -44,6 +44,7 @@ class Vocabulary(TransformerMixin, SavableEstimator, auto_wrap_output_keys=None)
     _saves_only_fitted = False
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Number the words of X, which holds strings or lists of words. `y` is ignored."""
         self._check_options()
         counts = Counter(word for words in self._split(X) for word in words)
         kept = [

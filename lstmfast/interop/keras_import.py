@@ -37,26 +37,16 @@ def from_keras(
     Whatever would compute something else raises an error that names it. A state is ours:
     (directions, batch, units), with an LSTM's as (h, c) and a Sequential's as a list.
 
-    Parameters
-    ----------
-    source
-        A layer, a model whose layers form a chain, or the path of a `.keras`, `.h5` or
+    source: a layer, a model whose layers form a chain, or the path of a `.keras`, `.h5` or
         `.weights.h5` file. Files need h5py only, and nothing in them is unpickled or run.
-    layer
-        Take only the layer of this name, from any model. A weights-only file requires it.
-    keep_mask
-        Whether a mask goes on past a recurrent layer. By default as in the source's version.
-    dtype
-        By default float64 for float64 weights, and float32 for narrower ones.
-    backend
-        "auto", "packed" or "blas".
-    **unrecorded
-        For a weights-only file, Keras's arguments of the layer: `activation` and
-        `recurrent_activation` are required where it has them, and `reset_after` for a GRU without
-        a bias. `return_sequences` (True), `go_backwards` and `merge_mode` are optional.
+    layer: take only the layer of this name, from any model. A weights-only file requires it.
+    keep_mask: whether a mask goes on past a recurrent layer. By default as in the source's version.
+    dtype: by default float64 for float64 weights, and float32 for narrower ones.
+    backend: "auto", "packed" or "blas".
+    unrecorded: for a weights-only file, Keras's arguments of the layer: `activation` and
+        `recurrent_activation` are required where it has them, and `reset_after` for a GRU without a
+        bias. `return_sequences` (True), `go_backwards` and `merge_mode` are optional.
 
-    Examples
-    --------
     >>> import lstmfast as lf
     >>> y, state = lf.from_keras("tagger.keras")([[4, 7, 2]])  # doctest: +SKIP
     >>> lstm = lf.from_keras(

@@ -29,26 +29,17 @@ def from_onnx(
     returned state. Whatever would compute something else raises an error that names it and lists
     the recurrent nodes.
 
-    Parameters
-    ----------
-    source
-        A path, the bytes of a file, or an `onnx.ModelProto`.
-    node
-        Take only this LSTM, GRU or RNN node, from any graph or subgraph: its name, the name of one
-        of its outputs, or its index among the recurrent nodes. The layer takes the node's X, joins
-        the directions on the last axis of `y`, and has states of (directions, batch, hidden).
-    weights_only
-        Accept a node whose lengths or non-zero initial state are constants of the graph. They are
-        then yours to pass in each call.
-    dtype
-        By default float64 for float64 weights, and float32 for narrower ones.
-    backend
-        "auto", "packed" or "blas".
+    source: a path, the bytes of a file, or an `onnx.ModelProto`.
+    node: take only this LSTM, GRU or RNN node, from any graph or subgraph: its name, the name of
+        one of its outputs, or its index among the recurrent nodes. The layer takes the node's X,
+        joins the directions on the last axis of `y`, and has states of (directions, batch, hidden).
+    weights_only: accept a node whose lengths or non-zero initial state are constants of the graph.
+        They are then yours to pass in each call.
+    dtype: by default float64 for float64 weights, and float32 for narrower ones.
+    backend: "auto", "packed" or "blas".
 
-    Examples
-    --------
     >>> import lstmfast as lf
-    >>> lf.from_onnx(lf.to_onnx(lf.GRU(2, 3, num_layers=2)), node=1).input_size  # doctest: +SKIP
+    >>> lf.from_onnx(lf.to_onnx(lf.GRU(2, 3, num_layers=2)), node=1).input_size
     3
     """
     require("onnx", "onnx", "from_onnx")
@@ -81,19 +72,12 @@ def to_onnx(
     `c0`; the outputs are `y`, `hn` and `cn`. In a Sequential, a state's name ends with its layer's
     index, as in `h0_1`. `from_onnx` gives the same model back, bit for bit.
 
-    Parameters
-    ----------
-    path
-        Where to write the file. An older one stays whole until the new one is complete.
-    lengths
-        False leaves out that input: every sequence has the full length.
-    state
-        False leaves out the states: every sequence starts from zeros.
+    path: where to write the file. An older one stays whole until the new one is complete.
+    lengths: False leaves out that input: every sequence has the full length.
+    state: False leaves out the states: every sequence starts from zeros.
 
-    Examples
-    --------
     >>> import lstmfast as lf
-    >>> [entry.name for entry in lf.to_onnx(lf.LSTM(2, 3)).graph.input]  # doctest: +SKIP
+    >>> [entry.name for entry in lf.to_onnx(lf.LSTM(2, 3)).graph.input]
     ['x', 'lengths', 'h0', 'c0']
     """
     if not isinstance(model, Layer):

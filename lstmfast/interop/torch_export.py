@@ -29,17 +29,11 @@ def to_torch_state_dict(model: Layer, *, prefix: str = "", cell: bool = False) -
     Our one bias goes to `bias_ih`, and `bias_hh` is zero but for the GRU's candidate. An option
     that PyTorch's modules lack, such as peepholes, raises an error that names it.
 
-    Parameters
-    ----------
-    model
-        A layer, or a `Sequential`, whose keys are those of the `nn.Sequential` of the same layers.
-    prefix
-        Where the layer is in a larger PyTorch model, such as "encoder.lstm".
-    cell
-        Use the names of `nn.LSTMCell`, `GRUCell` and `RNNCell`, which lack the `_l0`.
+    model: a layer, or a `Sequential`, whose keys are those of the `nn.Sequential` of the same
+        layers.
+    prefix: where the layer is in a larger PyTorch model, such as "encoder.lstm".
+    cell: use the names of `nn.LSTMCell`, `GRUCell` and `RNNCell`, which lack the `_l0`.
 
-    Examples
-    --------
     >>> import torch, lstmfast as lf
     >>> torch.nn.GRU(2, 3).load_state_dict(lf.to_torch_state_dict(lf.GRU(2, 3)))
     <All keys matched successfully>

@@ -29,34 +29,22 @@ def from_torch(
     parametrizations, `max_norm`) raises an error that names it. What changes only training
     (`padding_idx`, tied weights) is left behind with a warning.
 
-    Parameters
-    ----------
-    source
-        One of these. Only the first needs PyTorch, and no file is ever unpickled.
-
+    source: one of these. Only the first needs PyTorch, and no file is ever unpickled.
         - A module: `nn.LSTM`, `GRU`, `RNN` or their cells, `Linear`, `Embedding`, `Dropout`,
           `Identity`, `Tanh`, `Sigmoid`, `ReLU`, `LeakyReLU`, `Softsign`, `Hardsigmoid`, `Softmax`,
           `LogSoftmax`, or an `nn.Sequential` of them.
           A cell becomes a layer that runs it over whole sequences.
         - A state dict of tensors or arrays. It gives one layer, without dropout.
         - The path of a safetensors file that holds a state dict.
-    prefix
-        Where the layer is in a larger model, such as "encoder.lstm".
-    batch_first
-        The layout of `x`: (batch, time, features) if true, (time, batch, features) if false.
-        Recurrent weights do not record it, so they require it. A module keeps its own, and a cell
-        module, which has none, is batch-first unless this is false.
-    nonlinearity
-        "tanh" or "relu". The weights of a plain RNN require it.
-    kind
-        "linear" or "embedding". A lone "weight" could be either, so it requires this.
-    dtype
-        By default float64 for float64 weights, and float32 for narrower ones.
-    backend
-        "auto", "packed" or "blas".
+    prefix: where the layer is in a larger model, such as "encoder.lstm".
+    batch_first: the layout of `x`: (batch, time, features) if true, (time, batch, features) if
+        false. Recurrent weights do not record it, so they require it. A module keeps its own, and a
+        cell module, which has none, is batch-first unless this is false.
+    nonlinearity: "tanh" or "relu". The weights of a plain RNN require it.
+    kind: "linear" or "embedding". A lone "weight" could be either, so it requires this.
+    dtype: by default float64 for float64 weights, and float32 for narrower ones.
+    backend: "auto", "packed" or "blas".
 
-    Examples
-    --------
     >>> import numpy as np, lstmfast as lf
     >>> weights = {"rnn.weight_ih_l0": np.ones((12, 2)), "rnn.weight_hh_l0": np.ones((12, 3))}
     >>> lstm = lf.from_torch(weights, prefix="rnn", batch_first=True)

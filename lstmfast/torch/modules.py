@@ -17,6 +17,7 @@ class _Accelerated(nn.RNNBase):
     _original: ClassVar[type[nn.RNNBase]]
 
     def forward(self, input: Any, hx: Any = None) -> Any:
+        """As in `torch.nn`. What our kernels cannot run is handed to PyTorch."""
         if is_eager() and (result := call(self, input, hx)) is not None:
             return result
         if isinstance(input, fx.Proxy):

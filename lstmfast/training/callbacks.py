@@ -11,7 +11,20 @@ from .loop import Run
 
 
 class Callback:
-    """Override any of these. Callbacks are called in the order in which they were given."""
+    """Override any of these. Callbacks are called in the order in which they were given.
+
+    `run` has `model`, `optimizer`, `history`, `epochs`, `epoch` (counted from 0), `updates`, `rank`
+    and `stop()`.
+
+    >>> import lstmfast as lf
+    >>> class StopWhenLow(Callback):
+    ...     def on_update(self, run, loss):
+    ...         if loss < 100:
+    ...             run.stop()
+    >>> x, callbacks = [[[1.0]]], [StopWhenLow()]
+    >>> len(lf.fit(lf.GRU(1, 1), x, x, epochs=9, callbacks=callbacks, progress=False)["loss"])
+    1
+    """
 
     # Whether checkpoints record this callback, so that resuming needs it again.
     is_saved = True
