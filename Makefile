@@ -38,20 +38,13 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(
 	$(RUN) -m bench.race 1,1,5,9 3,7,5,9 --mode inference train ragged fit --threads 1 $(QUICK) \
 		--chart build/smoke.png --json build/smoke.json
 	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --dtype float32 float64 --backend blas $(QUICK)
-	$(RUN) -m bench.dropin 3,7,5,9 --mode inference train ragged fit --threads 1 $(QUICK)
 	$(RUN) -m bench.costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
 	$(RUN) -m bench.characters bench/race.py --steps 4 --every 2 --threads 1
-	$(RUN) -m bench.streaming 1,1,5,9 3,1,5,9 --peers ort --threads 1 $(QUICK)
 	$(RUN) -m bench.serving all --shapes 3,7,5,9 $(QUICK)
-	$(RUN) -m bench.seq2seq --sizes tiny --attention additive dot bilinear none --threads 1 $(QUICK)
-	$(RUN) -m bench.language tiny --threads 1 $(QUICK)
 	$(RUN) -m bench.architectures bench/race.py --seconds 0.1 --widths 8 32
-	$(RUN) -m bench.estimators --epochs 1 --repeats 1 --threads 1
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.accuracy "$(LSTMFAST_DATA)/data" BasicMotions --seeds 1)
-	$(RUN) -m bench.convlstm 2,3,5,2,4,3,2 --mode train inference --threads 1 $(QUICK)
 	$(RUN) -m bench.startup --repeats 1
 	$(RUN) -m bench.soak --requests 400
-	$(if $(LSTMFAST_DATA),$(RUN) -m bench.pretrained --threads 1 $(QUICK))
 
 docs: $(VENV)/extra-lint ## Write docs/api.md from the docstrings
 	$(RUN) tools/api_reference.py

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -9,10 +10,24 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 CELLS = ("lstm", "gru")  # Those that have targets.
-GATES = {"lstm": 4, "gru": 3}
-STATES = {"lstm": ("h", "c"), "gru": ("h",)}
+GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+STATES = {"lstm": ("h", "c"), "gru": ("h",), "rnn": ("h",)}
 FIT_BATCHES = 8
 LEARNING_RATE = 2e-3
+# How lstmfast is called.
+Interface = Literal[
+    "default",  # The model, or `stream.step` for one step at batch 1.
+    "call",  # The model, also for such a step.
+    "out=",  # `stream.step` into a given array.
+    "step_many",  # With a stream for each row.
+    "run",  # `stream.run` on one sequence.
+    "list",  # A ragged batch as a list of sequences.
+    "loaded",  # Saved and loaded again.
+    "from_torch",
+    "from_onnx",
+    "from_keras",
+    "drop-in",  # The PyTorch peer's code, with `accelerate`.
+]
 
 
 class Shape(NamedTuple):
@@ -32,7 +47,7 @@ class Shape(NamedTuple):
         return cls(*map(int, sizes))
 
     def __str__(self) -> str:
-        return ",".join(map(str, self if self.layers > 1 else self[:4]))
+        return ",".join(map(str, self if self.layers > 1 else self[: 3 + self.layers]))
 
 
 class Work:
@@ -56,7 +71,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Case(Work):
-    """A recurrent layer's work. "train" is forward plus backward to the input and every weight."""
+    """The work of recurrent layers, if any, with what a `Sequential` may put around them.
+
+    "train" is forward plus backward to the input and every weight.
+    """
 
     shape: Shape
     cell: str = "lstm"
@@ -73,22 +91,29 @@ class Case(Work):
     signal: Literal["ordinary", "decaying", "denormal"] = "ordinary"
     weights_file: str | None = None  # An .npz file of trained weights, in place of random ones.
     precision: Literal["int16", "int8"] | None = None
+    interface: Interface = "default"
+    projection: int = 0
+    reset_before: bool = False
+    tokens: int = 0  # Of an embedding in front.
+    pools: tuple[str, ...] = ()  # Of "last", "mean" and "max", side by side.
+    outputs: int = 0  # Of a dense layer at the end.
 
     builder: ClassVar = "variants"
 
     @property
     def plain(self) -> "Case":
-        return replace(self, precision=None)
+        return replace(self, precision=None, interface="default")
 
     @property
     def peers(self) -> tuple[str, ...]:
-        onnx = self.mode == "inference" and self.dtype == "float32"
-        onnx = onnx and not (self.has_custom_cell or self.ragged)
+        onnx = (self.mode, self.dtype) == ("inference", "float32")
+        onnx = onnx and not (self.layer_norm or self.projection)
+        scan = not (self.mode == "fit" or self.ragged or self.projection or self.reset_before)
         able = {
-            "pytorch": True,
+            "pytorch": not self.reset_before,
             "ort": onnx,
-            "openvino": onnx,
-            "jax": self.mode != "fit" and not self.ragged,
+            "openvino": onnx and not self.peephole,
+            "jax": scan and not (self.is_step and self.is_network),
             "ort-int8": onnx and (self.precision, self.cell) == ("int8", "lstm"),
         }
         return tuple(name for name in able if able[name])
@@ -111,6 +136,15 @@ class Case(Work):
         return self.is_step and self.shape.batch == 1 and not self.bidirectional
 
     @property
+    def is_network(self) -> bool:
+        return bool(self.tokens or self.pools or self.outputs)
+
+    @property
+    def head_size(self) -> int:
+        """The width after any pooling."""
+        return self.input_size(self.shape.layers) * max(len(self.pools), 1)
+
+    @property
     def is_random(self) -> bool:
         return bool(self.dropout or self.recurrent_dropout)
 
@@ -122,7 +156,9 @@ class Case(Work):
         return [f"_l{layer}", f"_l{layer}_reverse"][: self.directions]
 
     def input_size(self, layer: int) -> int:
-        return self.directions * self.shape.hidden if layer else self.shape.input
+        return (
+            self.directions * (self.projection or self.shape.hidden) if layer else self.shape.input
+        )
 
     def lengths(self) -> np.ndarray | None:
         """Evenly spread and shuffled, so that the share of padding is the same for any batch."""
@@ -132,16 +168,26 @@ class Case(Work):
         return np.random.default_rng(0).permutation(spread.round().astype(np.int64))
 
     def flops(self) -> float:
-        """Of the gate products alone; the backward pass has two for each forward one."""
+        """Of the matrix products alone; the backward pass has two for each forward one."""
         batch, time, _, hidden, layers = self.shape
         lengths = self.lengths()
         steps = batch * time if lengths is None else int(lengths.sum())
-        columns = sum(self.input_size(layer) + hidden for layer in range(layers))
+        columns = sum(self.input_size(k) + (self.projection or hidden) for k in range(layers))
+        step = self.directions * hidden * (GATES[self.cell] * columns + layers * self.projection)
+        head = (batch if self.pools else steps) * self.head_size * self.outputs
         passes = {"inference": 1, "train": 3, "fit": 3 * FIT_BATCHES}[self.mode]
-        return 2.0 * passes * steps * self.directions * GATES[self.cell] * hidden * columns
+        return 2.0 * passes * (steps * step + head)
 
     def __str__(self) -> str:
-        words = ["ragged" if self.ragged else self.mode, "bi" * self.bidirectional + self.cell]
+        parts = [f"embed {self.tokens}"] * bool(self.tokens)
+        parts += ["bi" * self.bidirectional + self.cell] * bool(self.shape.layers)
+        parts += [*self.pools, *[f"dense {self.outputs}"] * bool(self.outputs)]
+        options = ("peephole", "layer_norm", "projection", "reset_before", "checkpoint")
+        options += ("dropout", "recurrent_dropout")
+        words = ["step" if self.is_step else self.mode, *["ragged"] * self.ragged, "+".join(parts)]
+        words += [name for name in options if getattr(self, name)]
+        words += [self.interface] * (self.interface != "default")
+        words += [Path(self.weights_file).stem] if self.weights_file else []
         words += [self.precision or self.dtype] * ((self.precision or self.dtype) != "float32")
         words += [self.backend] * (self.backend != "auto")
         return " ".join([*words, str(self.shape)])
@@ -158,11 +204,13 @@ def make_weights(case: Case) -> Arrays:
     for layer in range(case.shape.layers):
         sizes = {
             "weight_ih": (rows, case.input_size(layer)),
-            "weight_hh": (rows, hidden),
+            "weight_hh": (rows, case.projection or hidden),
             "bias": (rows,),
         }
-        if case.cell == "gru":
+        if case.cell == "gru" and not case.reset_before:
             sizes["bias_hn"] = (hidden,)
+        if case.projection:
+            sizes["weight_hr"] = (case.projection, hidden)
         if case.peephole:
             sizes |= {f"peephole_{gate}": (hidden,) for gate in "ifo"}
         if case.layer_norm:
@@ -180,20 +228,36 @@ def make_weights(case: Case) -> Arrays:
     return weights
 
 
+def make_ends(case: Case) -> Arrays:
+    """The weights of the embedding and of the dense layer, where the case has them."""
+    rng, ends = np.random.default_rng(3), {}
+    if case.tokens:
+        ends["embedding_weight"] = rng.uniform(-1, 1, (case.tokens, case.shape.input))
+    if case.outputs:
+        head = rng.uniform(-1, 1, (case.outputs, case.head_size + 1)) / np.sqrt(case.head_size)
+        ends |= {"head_weight": head[:, 1:], "head_bias": head[:, 0]}
+    return {name: np.ascontiguousarray(values, case.dtype) for name, values in ends.items()}
+
+
 def make_data(case: Case) -> Arrays:
-    """Batch-first "x", with what the mode needs: a state, "dy", or targets and a dense head."""
+    """Batch-first "x", with what the mode needs: a state, "dy", or targets and a dense head.
+
+    A pooled output counts as a sequence of one step.
+    """
     rng = np.random.default_rng(2)
     batch, time, features, hidden, layers = case.shape
-    width = case.directions * hidden
+    width = case.outputs or case.head_size
     sizes: dict[str, tuple[int, ...]] = {"x": (batch, time, features)}
     if case.is_step:
         sizes |= dict.fromkeys(STATES[case.cell], (layers * case.directions, batch, hidden))
     if case.mode == "train":
-        sizes["dy"] = (batch, time, width)
+        sizes["dy"] = (batch, 1 if case.pools else time, width)
     if case.mode == "fit":
         samples = FIT_BATCHES * batch
         sizes = {"x": (samples, time, features), "targets": (samples, 1), "head": (1, width)}
     data = {name: 2 * rng.random(size, dtype=case.dtype) - 1 for name, size in sizes.items()}
+    if case.tokens:
+        data["x"] = rng.integers(case.tokens, size=(batch, time))
     if case.signal == "decaying":
         data["x"][:, 1:] = 0
         if "dy" in data:
@@ -217,5 +281,5 @@ def two_biases(weights: Arrays) -> Arrays:
     recurrent = np.zeros_like(weights["bias"])
     if "bias_hn" in weights:
         recurrent[-len(weights["bias_hn"]) :] = weights["bias_hn"]
-    matrices = {name: weights[name] for name in ("weight_ih", "weight_hh")}
+    matrices = {name: weights[name] for name in weights if name.startswith("weight")}
     return matrices | {"bias_ih": weights["bias"], "bias_hh": recurrent}

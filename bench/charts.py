@@ -23,7 +23,7 @@ def _finish(axes: Any, labels: list[str], title: str, path: Path) -> None:
     axes.set_xscale("log")
     axes.use_sticky_edges = False
     axes.margins(x=0.07, y=0.02)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_yticks(range(len(labels)), labels)

@@ -1,6 +1,5 @@
-"""The work that `bench.convlstm` times, and the seeded arrays that both contestants get."""
+"""A ConvLSTM's work, and the seeded arrays that both contestants get."""
 
-import argparse
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -10,8 +9,6 @@ from bench.cases import Arrays, Work
 
 
 class FrameShape(NamedTuple):
-    """batch,time,side,channels,hidden,kernel[,layers]"""
-
     batch: int
     time: int
     side: int
@@ -20,15 +17,6 @@ class FrameShape(NamedTuple):
     kernel: int
     layers: int = 1
 
-    @classmethod
-    def parse(cls, text: str) -> "FrameShape":
-        sizes = [int(size) if size.isdigit() else 0 for size in text.split(",")]
-        if len(sizes) not in (6, 7) or 0 in sizes or sizes[5] % 2 == 0:
-            raise argparse.ArgumentTypeError(
-                f"expected positive {cls.__doc__} with an odd kernel, got {text!r}"
-            )
-        return cls(*sizes)
-
 
 @dataclass(frozen=True)
 class FrameCase(Work):
@@ -36,11 +24,10 @@ class FrameCase(Work):
 
     shape: FrameShape
     mode: str
-    backend: str
     builder: ClassVar = "frame_variants"
 
     def __str__(self) -> str:
-        return f"{self.mode} {','.join(map(str, self.shape))}"
+        return f"{self.mode} convlstm {','.join(map(str, self.shape))}"
 
     def frames(self) -> np.ndarray:
         """The inputs and the targets: (2, batch, time, side, side, channels)."""

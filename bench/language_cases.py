@@ -1,4 +1,4 @@
-"""The work of the CTC and generation benchmarks."""
+"""The work of the CTC, generation and perplexity benchmarks."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -31,7 +31,9 @@ class CtcCase(Work):
         }
 
     def __str__(self) -> str:
-        return f"ctc {self.batch} × {self.frames}, {self.classes} classes, {self.labels} labels"
+        return (
+            f"ctc loss {self.batch} × {self.frames}, {self.classes} classes, {self.labels} labels"
+        )
 
 
 @dataclass(frozen=True)
@@ -65,3 +67,16 @@ class GenerationCase(Work):
         way = "top-k" if self.top_k else "top-p" if self.top_p < 1 else "sample"
         way = way if self.is_random else "greedy"
         return f"generate {self.layers} × {self.hidden}, {self.tokens} tokens, {way}"
+
+
+@dataclass(frozen=True)
+class PerplexityCase(GenerationCase):
+    """The same model scores one text of `count` tokens."""
+
+    builder: ClassVar = "perplexity_variants"
+
+    def text(self) -> np.ndarray:
+        return np.random.default_rng(1).integers(self.tokens, size=self.count)
+
+    def __str__(self) -> str:
+        return f"perplexity {self.layers} × {self.hidden}, {self.tokens} tokens, {self.count} steps"

@@ -1,17 +1,12 @@
-"""One frame through the recurrent layers of published models, beside ONNX Runtime."""
+"""One frame through the recurrent layers of published models."""
 
-import argparse
 import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import lstmfast as lf
-from bench.arena import Arena, Entry, add_timing_arguments
 from bench.cases import Case, Shape
-from bench.contestants import OURS, PEERS, entrants
-from bench.report import describe_machine, microseconds, print_row, times, write_json
 
 KERAS = {"activation": "tanh", "recurrent_activation": "sigmoid"}
 # Each stack's file, and its levels' names in there.
@@ -23,7 +18,7 @@ STACKS = {
 }
 
 
-def imported_case(path: Path, names: list[str], weights_file: Path) -> Case:
+def _imported_case(path: Path, names: list[str], weights_file: Path) -> Case:
     levels = [
         lf.from_onnx(path, name) if path.suffix == ".onnx" else lf.from_keras(path, name, **KERAS)
         for name in names
@@ -38,36 +33,12 @@ def imported_case(path: Path, names: list[str], weights_file: Path) -> Case:
     return Case(shape, weights_file=str(weights_file))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.pretrained", description=__doc__)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=["ort"])
-    add_timing_arguments(parser)
-    arguments = parser.parse_args()
-    if "LSTMFAST_DATA" not in os.environ:
-        parser.error("LSTMFAST_DATA must name the folder that holds models/")
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        cases = {
-            title: imported_case(
-                Path(os.environ["LSTMFAST_DATA"], "models", file), names, Path(folder, f"{k}.npz")
-            )
-            for k, (title, (file, names)) in enumerate(STACKS.items())
-        }
-        names = entrants(arguments.peers, cases.values())
-        for threads in arguments.threads:
-            with Arena(names, threads, arguments.seconds, arguments.repeats) as arena:
-                machine = describe_machine(arena)
-                print_row(f"{threads} thread(s), µs a frame", *names, "over fastest")
-                for title, case in cases.items():
-                    timings = arena.race({name: Entry(name, case) for name in names})
-                    ratio = min(timings[name].median for name in names[1:]) / timings[OURS].median
-                    cells = map(microseconds, timings.values())
-                    print_row(f"{title} {case.shape}", *cells, times(ratio))
-                    rows.append(
-                        {"model": title, "threads": threads, "timings": timings, "ratio": ratio}
-                    )
-    write_json(arguments.json, machine=machine, results=rows)
-
-
-if __name__ == "__main__":
-    main()
+def pretrained_cases(folder: Path) -> list[Case]:
+    """Their weights go into `folder`. There are none without `LSTMFAST_DATA`."""
+    if not (data := os.environ.get("LSTMFAST_DATA")):
+        print("pretrained: left out, as LSTMFAST_DATA does not name the folder that holds models/")
+        return []
+    return [
+        _imported_case(Path(data, "models", file), names, folder / f"{title}.npz")
+        for title, (file, names) in STACKS.items()
+    ]

@@ -14,7 +14,8 @@ from bench.results import Heat, race_heats
 from bench.summary import print_table, summarize
 
 
-def add_case_arguments(parser: argparse.ArgumentParser) -> None:
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
     add = parser.add_argument
     add("shapes", nargs="*", type=Shape.parse, help="each as batch,time,input,hidden[,layers]")
     add("--random", type=positive, default=0, metavar="N", help="N fresh shapes for each mode")
@@ -23,21 +24,18 @@ def add_case_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mode", nargs="+", choices=["inference", "train", "ragged", "fit"], default=["inference"])
     add("--bidirectional", action="store_true")
     add("--dtype", nargs="+", choices=["float32", "float64"], default=["float32"])
-    add_timing_arguments(parser)
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
-    add_case_arguments(parser)
-    add = parser.add_argument
     add("--backend", nargs="+", choices=["auto", "packed", "blas"], default=["auto"])
     add(
         "--peers", nargs="*", choices=PEERS, default=PEERS, help="with no name, lstmfast runs alone"
     )
     add("--precision", nargs="+", choices=["int16", "int8"], help="quantise lstmfast's layer")
+    add("--drop-in", action="store_true", help="run lstmfast inside PyTorch, through `accelerate`")
     add("--memory", action="store_true", help="also measure each contestant's peak memory")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios here (.png, .svg or .pdf)")
+    add_timing_arguments(parser)
     arguments = parser.parse_args()
+    if arguments.drop_in and (arguments.precision or arguments.backend != ["auto"]):
+        parser.error("--drop-in takes neither --precision nor --backend")
     if arguments.precision and (arguments.mode, arguments.dtype) != (["inference"], ["float32"]):
         parser.error("--precision is for float32 inference")
     if arguments.chart and not set(arguments.peers) & set(FLOAT_PEERS):
@@ -52,6 +50,7 @@ def list_cases(arguments: argparse.Namespace) -> list[Case]:
         shapes = shapes or [shape for shape in DEFAULT_SHAPES if suits(shape, mode)]
         work = {"mode": "train", "shortest": 1} if mode == "ragged" else {"mode": mode}
         work["bidirectional"] = arguments.bidirectional
+        work["interface"] = "drop-in" if arguments.drop_in else "default"
         precisions = arguments.precision or [None]
         choices = product(precisions, arguments.dtype, arguments.cell, shapes, arguments.backend)
         for precision, dtype, cell, shape, backend in choices:

@@ -36,8 +36,15 @@ def times(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}×"
 
 
-def print_row(title: str, *cells: object, width: int = 14) -> None:
-    print(f"{title:<52}" + "".join(f"{cell!s:>{width}}" for cell in cells), flush=True)
+def print_row(title: str, *cells: object, width: int = 14, title_width: int = 52) -> None:
+    print(f"{title:<{title_width}}" + "".join(f"{cell!s:>{width}}" for cell in cells), flush=True)
+
+
+def print_markdown(rows: list[dict[str, str]]) -> None:
+    if rows:
+        print()
+        for cells in [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]:
+            print(f"| {' | '.join(cells)} |")
 
 
 def write_json(path: Path | None, **content: Any) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from bench.arena import Arena, Entry, Timing
@@ -70,8 +71,9 @@ def _measure_limits(arena: Arena, cases: list[Work]) -> dict[str, float]:
 def _race(arena: Arena, scales: Arena, heat: Heat, limits: dict[str, float]) -> list[Result]:
     everyone = {case: _entries(case, heat.peers) for case in heat.cases}
     labels = [n for n in (OURS, UNQUANTIZED, *heat.peers) if any(n in e for e in everyone.values())]
+    row = partial(print_row, title_width=max(len(str(case)) for case in [*heat.cases, " " * 30]))
     print(f"\n{heat.name}")
-    print_row(f"{arena.threads} thread(s), µs a call", *labels, "over fastest", "of the limit")
+    row(f"{arena.threads} thread(s), µs a call", *labels, "over fastest", "of the limit")
     results = []
     for case, entries in everyone.items():
         timings, share = arena.race(entries), None
@@ -85,11 +87,9 @@ def _race(arena: Arena, scales: Arena, heat: Heat, limits: dict[str, float]) -> 
         }
         results.append(Result(heat.name, str(case), case, arena.threads, timings, share, peaks))
         spent = [microseconds(timings.get(label)) for label in labels]
-        print_row(str(case), *spent, times(results[-1].ratio()), f"{share:.0%}" if share else "-")
+        row(str(case), *spent, times(results[-1].ratio()), f"{share:.0%}" if share else "-")
         if peaks:
-            print_row(
-                "  peak MB", *(f"{peaks[n] / 1e6:.1f}" if n in peaks else "-" for n in labels)
-            )
+            row("  peak MB", *(f"{peaks[n] / 1e6:.1f}" if n in peaks else "-" for n in labels))
     return results
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from bench.cases import CELLS
 from bench.contestants import FLOAT_PEERS, OURS
 from bench.regimes import REGIMES, Regime
-from bench.report import times
+from bench.report import print_markdown, times
 from bench.results import Result
 
 Row = dict[str, Any]
@@ -71,8 +71,4 @@ def _cells(row: Row) -> dict[str, str]:
 
 
 def print_table(summary: list[Row]) -> None:
-    """In Markdown."""
-    if rows := [_cells(row) for row in summary]:
-        print()
-        for cells in [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]:
-            print(f"| {' | '.join(cells)} |")
+    print_markdown([_cells(row) for row in summary])

@@ -1,7 +1,8 @@
 """The contestants. Each module is imported only in its own process, and has
 
 - `variants(case, threads)`: the ways it can do a case, by name;
-- `version()`.
+- `version()`;
+- for each other kind of case that it enters, the function that the case's `builder` names.
 
 lstmfast and PyTorch also have `character_model(text, threads)`, whose call is a training step.
 """
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from bench.cases import Arrays, Work
 
@@ -20,6 +23,10 @@ class Variant(NamedTuple):
     call: Callable[[], Any]  # All that is timed.
     results: Callable[[Any], Arrays]  # A call's output in lstmfast's names and layout.
     context: Callable[[], AbstractContextManager] = nullcontext
+
+
+def numbered(outputs: Iterable[Any]) -> Arrays:
+    return {f"output {k}": np.asarray(output) for k, output in enumerate(outputs)}
 
 
 class Contestant(NamedTuple):
@@ -41,8 +48,8 @@ FLOAT_PEERS = [name for name in PEERS if name != ORT_INT8]
 
 
 def our_contestant(case: Work) -> str:
-    """lstmfast's own process never loads PyTorch."""
-    return DROP_IN if case.interface in ("drop-in", "from_keras") else OURS
+    """lstmfast's own process loads no other framework."""
+    return DROP_IN if case.interface.startswith(("drop-in", "from_")) else OURS
 
 
 def entrants(peers: Iterable[str], cases: Iterable[Work]) -> list[str]:

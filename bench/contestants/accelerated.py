@@ -1,11 +1,12 @@
-"""The PyTorch contestant's own code, with `accelerate` on its module."""
+"""lstmfast beside other frameworks: imported models, and the PyTorch peer under `accelerate`."""
 
 from typing import Any
 
 import torch
 
+import lstmfast as lf
 from bench.cases import Case
-from bench.contestants import Variant, ours, pytorch
+from bench.contestants import Variant, imported, ours, pytorch, pytorch_models
 from lstmfast.torch import accelerate
 
 version = ours.version
@@ -13,7 +14,10 @@ version = ours.version
 
 def variants(case: Case, threads: int) -> dict[str, Variant]:
     torch.set_num_threads(threads)
-    module = accelerate(pytorch.recurrent_module(case))
+    lf.set_num_threads(threads)
+    if case.interface != "drop-in":
+        return {"auto": imported.variant(case)}
+    module = accelerate(pytorch_models.model_of(case))
     variant = pytorch.module_variants(case, module)["module"]
     if case.mode != "train":
         return {"module": variant}

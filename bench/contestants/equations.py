@@ -25,7 +25,11 @@ class Operations(NamedTuple):
 
 
 def transposed(weights: Arrays) -> Arrays:
-    return {name: np.ascontiguousarray(values.T) for name, values in weights.items()}
+    """All but an embedding, whose rows are looked up."""
+    return {
+        name: np.ascontiguousarray(values if name == "embedding_weight" else np.transpose(values))
+        for name, values in weights.items()
+    }
 
 
 def _lstm(ops: Operations, w: dict, inputs: Any, recurrent: Any, state: tuple) -> tuple:
@@ -49,10 +53,14 @@ def _gru(ops: Operations, w: dict, inputs: Any, recurrent: Any, state: tuple) ->
     return (n + z * (state[0] - n),)
 
 
+def _rnn(ops: Operations, w: dict, inputs: Any, recurrent: Any, state: tuple) -> tuple:
+    return (ops.tanh(inputs + recurrent),)
+
+
 def _direction(
     ops: Operations, case: Case, w: dict, x: Any, state: tuple, reverse: bool, hoist: bool
 ) -> tuple:
-    cell = {"lstm": _lstm, "gru": _gru}[case.cell]
+    cell = {"lstm": _lstm, "gru": _gru, "rnn": _rnn}[case.cell]
     mask = ops.mask(state[0].shape, case.recurrent_dropout) if case.recurrent_dropout else None
 
     def input_sums(x: Any) -> Any:
@@ -97,7 +105,6 @@ def state_results(case: Case, rows: list[tuple]) -> Arrays:
 
 def sequence_results(y: Any, dx: Any = None, grads: dict | None = None) -> Arrays:
     results = {"y": np.asarray(y).swapaxes(0, 1)}
-    if grads is not None:
+    if dx is not None:
         results["dx"] = np.asarray(dx).swapaxes(0, 1)
-        results |= {name: np.asarray(grad).T for name, grad in grads.items()}
-    return results
+    return results | transposed({name: np.asarray(grad) for name, grad in (grads or {}).items()})

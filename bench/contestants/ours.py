@@ -1,5 +1,6 @@
 """lstmfast through its public interface, in its default layout."""
 
+import copy
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -8,10 +9,14 @@ import numpy as np
 from threadpoolctl import threadpool_info
 
 import lstmfast as lf
-from bench.cases import LEARNING_RATE, STATES, Arrays, Case, make_data, make_weights
+from bench.cases import LEARNING_RATE, STATES, Arrays, Case, make_data
 from bench.contestants import Variant
 from bench.contestants.ours_language import ctc_variants as ctc_variants
 from bench.contestants.ours_language import generation_variants as generation_variants
+from bench.contestants.ours_language import perplexity_variants as perplexity_variants
+from bench.contestants.ours_models import case_names, model_of, recurrent_layer, with_weights
+from bench.contestants.ours_parts import part_variants as part_variants
+from bench.estimator_cases import EstimatorCase
 from bench.frames import FrameCase
 from bench.pairs import BEAM_WIDTH, PairsCase
 from bench.text import TEXT_CASE, Text
@@ -34,58 +39,69 @@ def multiply_add_limit(dtype: str) -> float:
     return max(_runtime.multiply_add_limit(dtype) for _ in range(3))
 
 
-def recurrent_layer(case: Case) -> Any:
-    options: dict[str, Any] = {}
-    if case.peephole:
-        options["peephole"] = "diagonal"
-    if case.layer_norm:
-        options["layer_norm"] = True
-    layer = {"lstm": lf.LSTM, "gru": lf.GRU}[case.cell](
-        case.shape.input,
-        case.shape.hidden,
-        case.shape.layers,
-        bidirectional=case.bidirectional,
-        return_sequences=case.mode != "fit",
-        dropout=case.dropout,
-        recurrent_dropout=case.recurrent_dropout,
-        dtype=case.dtype,
-        backend=case.backend,
-        **options,
-    )
-    layer.load_parameters(make_weights(case))
-    return lf.quantize(layer, case.precision) if case.precision else layer
+def _step(case: Case, model: Any, data: Arrays) -> Variant:
+    names, x, place = STATES[case.cell], data["x"], int(bool(case.tokens))
+
+    def state_of(rows: Any) -> Any:
+        parts = tuple(data[name][:, rows] for name in names)
+        own = parts if case.cell == "lstm" else parts[0]
+        return (
+            [own if k == place else None for k in range(len(model.layers))]
+            if case.is_network
+            else own
+        )
+
+    def results(y: np.ndarray, states: list[Any]) -> Arrays:
+        states = [state[place] if case.is_network else state for state in states]
+        parts = zip(*(state if case.cell == "lstm" else [state] for state in states), strict=True)
+        found = {
+            name: np.stack(part, 1).reshape(data[name].shape)
+            for name, part in zip(names, parts, strict=True)
+        }
+        return found | ({"y": y.reshape(len(x), 1, -1)} if case.is_network else {})
+
+    if case.interface == "call" or not (case.is_stream or case.interface == "step_many"):
+        call = partial(model, x, state_of(slice(None)))
+        return Variant(call, lambda out: results(out[0], [out[1]]))
+    streams = [model.stream(state_of(row)) for row in range(len(x))]
+    call = {
+        "step_many": partial(lf.step_many, streams, x[:, 0]),
+        "out=": partial(streams[0].step, x[0, 0], np.empty(model.output_size, case.dtype)),
+    }.get(case.interface, partial(streams[0].step, x[0, 0]))
+    return Variant(call, lambda y: results(y, [stream.state for stream in streams]))
 
 
-def _step(case: Case, layer: Any, data: Arrays) -> Variant:
-    def results(state: Any) -> Arrays:
-        parts = zip(STATES[case.cell], state if case.cell == "lstm" else [state], strict=True)
-        return {name: part.reshape(data[name].shape) for name, part in parts}
-
-    x, parts = data["x"], [data[name] for name in STATES[case.cell]]
-    if case.is_stream:
-        parts = [part[:, 0] for part in parts]
-    state = tuple(parts) if case.cell == "lstm" else parts[0]
-    if not case.is_stream:
-        return Variant(partial(layer, x, state), lambda out: results(out[1]))
-    stream = layer.stream(state)
-    return Variant(partial(stream.step, x[0, 0]), lambda _: results(stream.state))
+def as_steps(y: np.ndarray) -> np.ndarray:
+    """A pooled output as a sequence of one step."""
+    return y.reshape(len(y), -1, y.shape[-1])
 
 
-def _inference(case: Case, layer: Any, data: Arrays) -> Variant:
+def _inference(case: Case, model: Any, data: Arrays) -> Variant:
     if case.is_step:
-        return _step(case, layer, data)
-    return Variant(partial(layer, data["x"], None, case.lengths()), lambda out: {"y": out[0]})
+        return _step(case, model, data)
+    if case.interface == "run":
+        return Variant(partial(model.stream().run, data["x"][0]), lambda y: {"y": y[None]})
+    arguments = data["x"], None, case.lengths()
+    if case.interface == "list":
+        arguments = ([x[:length] for x, length in zip(data["x"], case.lengths(), strict=True)],)
+    return Variant(partial(model, *arguments), lambda out: {"y": as_steps(out[0])})
 
 
-def _train(case: Case, layer: Any, data: Arrays) -> Variant:
-    x, dy, lengths, rng = data["x"], data["dy"], case.lengths(), np.random.default_rng(0)
+def _train(case: Case, model: Any, data: Arrays) -> Variant:
+    x, lengths, rng = data["x"], case.lengths(), np.random.default_rng(0)
+    dy = data["dy"][:, 0] if case.pools else data["dy"]
 
     def call() -> Any:
-        y, _, backward = layer.forward(x, None, lengths, rng, checkpoint=case.checkpoint)
+        y, _, backward = model.forward(x, None, lengths, rng, checkpoint=case.checkpoint)
         dx, _, grads = backward(dy)
         return y, dx, grads
 
-    return Variant(call, lambda out: {"y": out[0], "dx": out[1], **out[2]})
+    def results(output: Any) -> Arrays:
+        y, dx, grads = output
+        found = {name: grads[own] for own, name in case_names(model).items()}
+        return found | {"y": as_steps(y)} | ({} if case.tokens else {"dx": dx})
+
+    return Variant(call, results)
 
 
 def _fit(case: Case, layer: Any, data: Arrays) -> Variant:
@@ -110,13 +126,13 @@ def _fit(case: Case, layer: Any, data: Arrays) -> Variant:
 def variants(case: Case, threads: int) -> dict[str, Variant]:
     lf.set_num_threads(threads)
     build = {"inference": _inference, "train": _train, "fit": _fit}[case.mode]
-    return {case.backend: build(case, recurrent_layer(case), make_data(case))}
+    return {case.backend: build(case, model_of(case), make_data(case))}
 
 
 def frame_variants(case: FrameCase, threads: int) -> dict[str, Variant]:
     lf.set_num_threads(threads)
     (x, targets), shape = case.frames(), case.shape
-    options: dict[str, Any] = {"kernel_size": shape.kernel, "backend": case.backend}
+    options: dict[str, Any] = {"kernel_size": shape.kernel}
     lstm = lf.ConvLSTM(x.shape[2:], shape.hidden, shape.layers, **options)
     model = lf.Sequential(lstm, lf.Conv2D(lstm.output_shape, shape.channels, **options))
     model.load_parameters(weights := case.weights())
@@ -127,7 +143,7 @@ def frame_variants(case: FrameCase, threads: int) -> dict[str, Variant]:
         return backward(lf.losses.mse(y, targets)[1], input_grad=False)[2] | {"y": y}
 
     call = train if case.mode == "train" else lambda: {"y": model(x)[0]}
-    return {case.backend: Variant(call, dict)}
+    return {"auto": Variant(call, dict)}
 
 
 def character_model(text: Text, threads: int) -> Variant:
@@ -153,18 +169,28 @@ def character_model(text: Text, threads: int) -> Variant:
     return Variant(step, validate)
 
 
-def method_call(owner: Any, name: str, arguments: tuple, threads: int) -> Variant:
+def estimator_variants(case: EstimatorCase, threads: int) -> dict[str, Variant]:
     lf.set_num_threads(threads)
-    return Variant(partial(getattr(owner, name), *arguments), lambda _: {})
+    fitted, network = case.job.fitted(), case.network
+    data = case.job.data(network.shape.batch)
+
+    def results(_: Any) -> Arrays:
+        """Shows that the peers' network is the estimator's own."""
+        model = with_weights(copy.deepcopy(fitted.model_), network)
+        return {"y": as_steps(model(make_data(network)["x"], None, network.lengths())[0])}
+
+    if case.mode == "fit":
+        return {"auto": Variant(partial(case.job.estimator().fit, *data), results)}
+    return {"auto": Variant(partial(fitted.predict, data[0]), results)}
 
 
 def seq2seq_variants(case: PairsCase, threads: int) -> dict[str, Variant]:
     lf.set_num_threads(threads)
-    model, batches = lf.load(case.model_file), case.batches()
+    model, batches = case.model(), case.batches()
     optimizer = lf.Adam(model, lr=LEARNING_RATE)
 
     def search() -> list[Any]:
-        decode = partial(model.decode, max_length=case.max_length, beam_width=BEAM_WIDTH)
+        decode = partial(model.decode, max_length=case.longest, beam_width=BEAM_WIDTH)
         return [decode(own["x"], own["lengths"]).scores for own in batches]
 
     def step(x: Any, lengths: Any, y: Any, target_lengths: Any) -> Arrays:

@@ -19,16 +19,23 @@ from bench.cases import (
     make_data,
     make_weights,
     time_major,
-    two_biases,
     weights_of,
 )
 from bench.contestants import Variant, equations
-from bench.contestants.pytorch_classifier import classifier_fit as classifier_fit
+from bench.contestants.pytorch_estimators import estimator_variants as estimator_variants
 from bench.contestants.pytorch_frames import frame_variants as frame_variants
 from bench.contestants.pytorch_language import ctc_variants as ctc_variants
-from bench.contestants.pytorch_language import generation_loops
+from bench.contestants.pytorch_language import generation_loops, perplexity_call
+from bench.contestants.pytorch_models import (
+    final_h,
+    model_of,
+    recurrent_module,
+    trainable,
+    values_of,
+)
+from bench.contestants.pytorch_parts import part_variants as part_variants
 from bench.contestants.pytorch_seq2seq import seq2seq_variants as seq2seq_variants
-from bench.language_cases import GenerationCase
+from bench.language_cases import GenerationCase, PerplexityCase
 from bench.text import TEXT_CASE, Text
 
 
@@ -41,30 +48,6 @@ def _settings(case: Case, onednn: bool) -> Iterator[None]:
     torch.backends.mkldnn.enabled = onednn
     with torch.inference_mode(case.mode == "inference"):
         yield
-
-
-def recurrent_module(case: Case) -> torch.nn.RNNBase:
-    _, _, features, hidden, layers = case.shape
-    module = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}[case.cell](
-        features,
-        hidden,
-        layers,
-        bidirectional=case.bidirectional,
-        dropout=case.dropout,
-        dtype=getattr(torch, case.dtype),
-    )
-    weights = make_weights(case)
-    for suffix in (suffix for layer in range(layers) for suffix in case.suffixes(layer)):
-        for name, values in two_biases(weights_of(weights, suffix)).items():
-            parameter = getattr(module, name + suffix)
-            parameter.data = torch.tensor(values)
-            # An LSTM's second bias repeats its first, so it stays frozen at zero.
-            parameter.requires_grad = name != "bias_hh" or case.cell == "gru"
-    return module.train(case.mode != "inference")
-
-
-def trainable(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {name: p for name, p in module.named_parameters() if p.requires_grad}
 
 
 def _sequence(case: Case, values: np.ndarray) -> Any:
@@ -81,11 +64,7 @@ def _batch_first(like: Any, values: torch.Tensor) -> np.ndarray:
     return values.detach().numpy().swapaxes(0, 1)
 
 
-def _values(sequence: Any) -> torch.Tensor:
-    return sequence.data if isinstance(sequence, PackedSequence) else sequence
-
-
-def _step(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Variant]:
+def _step(case: Case, data: Arrays, module: torch.nn.Module) -> dict[str, Variant]:
     x = _sequence(case, data["x"])
     parts = [torch.tensor(data[name]) for name in STATES[case.cell]]
 
@@ -96,37 +75,41 @@ def _step(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Varia
         new = zip(STATES[case.cell], state if case.cell == "lstm" else [state], strict=True)
         return {name: part.numpy().reshape(data[name].shape) for name, part in new}
 
-    found = {"module": Variant(partial(module, x, as_state(parts)), lambda out: results(out[1]))}
-    if case.shape.layers * case.directions == 1:
-        kind = {"lstm": torch.nn.LSTMCell, "gru": torch.nn.GRUCell}[case.cell]
+    def with_output(out: Any) -> Arrays:
+        return results(out[1]) | ({"y": _batch_first(x, out[0])} if case.is_network else {})
+
+    found = {"module": Variant(partial(module, x, as_state(parts)), with_output)}
+    if case.shape.layers * case.directions == 1 and not case.is_network:
+        kind = getattr(torch.nn, f"{case.cell.upper()}Cell")
         cell = kind(case.shape.input, case.shape.hidden, dtype=x.dtype)
         cell.load_state_dict(weights_of(module.state_dict(), "_l0"))
         found["cell"] = Variant(partial(cell, x[0], as_state([p[0] for p in parts])), results)
     return found
 
 
-def _inference(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Variant]:
+def _inference(case: Case, data: Arrays, module: torch.nn.Module) -> dict[str, Variant]:
     if case.is_step:
         return _step(case, data, module)
     x = _sequence(case, data["x"])
     return {
-        "module": Variant(partial(module, x), lambda out: {"y": _batch_first(x, _values(out[0]))})
+        "module": Variant(partial(module, x), lambda out: {"y": _batch_first(x, values_of(out[0]))})
     }
 
 
-def _train(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Variant]:
+def _train(case: Case, data: Arrays, module: torch.nn.Module) -> dict[str, Variant]:
     x = _sequence(case, data["x"])
-    dy, parameters = _values(_sequence(case, data["dy"])), trainable(module)
-    leaves = [_values(x).requires_grad_(), *parameters.values()]
+    dy, parameters = values_of(_sequence(case, data["dy"])), trainable(module)
+    leaves = parameters | ({} if case.tokens else {"dx": values_of(x).requires_grad_()})
+    tensors = list(leaves.values())
 
     def call() -> Any:
-        y = _values(module(x)[0])
-        return y, *torch.autograd.grad(y, leaves, dy)
+        y = values_of(module(x)[0])
+        return y, *torch.autograd.grad(y, tensors, dy)
 
     def results(output: Any) -> Arrays:
-        y, dx, *grads = output
-        found = {"y": _batch_first(x, y), "dx": _batch_first(x, dx)}
-        for name, grad in zip(parameters, grads, strict=True):
+        grads = dict(zip(["y", *leaves], output, strict=True))
+        found = {name: _batch_first(x, grads.pop(name)) for name in ("y", "dx") if name in grads}
+        for name, grad in grads.items():
             values = grad[-case.shape.hidden :] if name.startswith("bias_hh") else grad
             found[name.replace("bias_ih", "bias").replace("bias_hh", "bias_hn")] = values.numpy()
         return found
@@ -134,7 +117,7 @@ def _train(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Vari
     return {"module": Variant(call, results)}
 
 
-def _fit(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Variant]:
+def _fit(case: Case, data: Arrays, module: torch.nn.Module) -> dict[str, Variant]:
     head = torch.tensor(data["head"], requires_grad=True)
     x, targets = torch.tensor(data["x"]), torch.tensor(data["targets"])
     parameters = trainable(module)
@@ -143,11 +126,7 @@ def _fit(case: Case, data: Arrays, module: torch.nn.RNNBase) -> dict[str, Varian
     repeated = [p for name, p in parameters.items() if name.startswith("bias_hh")]
 
     def predict(x: torch.Tensor) -> torch.Tensor:
-        _, state = module(x.transpose(0, 1))
-        h = state[0] if case.cell == "lstm" else state
-        return functional.linear(
-            torch.hstack((h[-2], h[-1])) if case.bidirectional else h[-1], head
-        )
+        return functional.linear(final_h(case, module(x.transpose(0, 1))[1]), head)
 
     def epoch() -> None:
         for batch in zip(x.split(case.shape.batch), targets.split(case.shape.batch), strict=True):
@@ -203,9 +182,7 @@ def _loop(case: Case, data: Arrays) -> dict[str, Variant]:
     return {"loop": Variant(call, lambda out: equations.sequence_results(*out))}
 
 
-def module_variants(
-    case: Case, module: torch.nn.RNNBase, onednn: bool = True
-) -> dict[str, Variant]:
+def module_variants(case: Case, module: torch.nn.Module, onednn: bool = True) -> dict[str, Variant]:
     build = {"inference": _inference, "train": _train, "fit": _fit}[case.mode]
     return _with_settings(build(case, make_data(case), module), case, onednn)
 
@@ -218,19 +195,29 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
     torch.set_num_threads(threads)
     if case.has_custom_cell:
         return _with_settings(_loop(case, make_data(case)), case, True)
-    found = module_variants(case, recurrent_module(case))
-    if (case.cell, case.dtype, case.ragged) == ("lstm", "float32", False):
+    onednn = (case.cell, case.dtype, case.ragged, case.projection) == ("lstm", "float32", False, 0)
+    found = module_variants(case, model_of(case), onednn=not case.projection)
+    if onednn and case.shape.layers:
         # oneDNN reorders the weights on every call, which short or wide calls do not repay.
-        plain = module_variants(case, recurrent_module(case), onednn=False)
+        plain = module_variants(case, model_of(case), onednn=False)
         found["module without oneDNN"] = plain["module"]
     return found
 
 
+def _either_way(found: dict[str, Variant], case: Case) -> dict[str, Variant]:
+    plain = _with_settings(found, case, onednn=False)
+    return _with_settings(found, case, True) | {"module without oneDNN": plain["module"]}
+
+
 def generation_variants(case: GenerationCase, threads: int) -> dict[str, Variant]:
     torch.set_num_threads(threads)
-    found = generation_loops(case, recurrent_module(case.recurrent))
-    plain = _with_settings(found, case.recurrent, onednn=False)
-    return _with_settings(found, case.recurrent, True) | {"module without oneDNN": plain["module"]}
+    return _either_way(generation_loops(case, recurrent_module(case.recurrent)), case.recurrent)
+
+
+def perplexity_variants(case: PerplexityCase, threads: int) -> dict[str, Variant]:
+    torch.set_num_threads(threads)
+    found = {"module": perplexity_call(case, recurrent_module(case.recurrent))}
+    return _either_way(found, case.recurrent)
 
 
 def character_model(text: Text, threads: int) -> Variant:

@@ -1,4 +1,4 @@
-"""PyTorch's CTC loss, and generation as a loop over its cells or its module."""
+"""PyTorch's CTC loss, perplexity, and generation as a loop over its cells or its module."""
 
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from bench.cases import Arrays, time_major, weights_of
 from bench.contestants import Variant
-from bench.language_cases import CtcCase, GenerationCase
+from bench.language_cases import CtcCase, GenerationCase, PerplexityCase
 
 
 def ctc_variants(case: CtcCase, threads: int) -> dict[str, Variant]:
@@ -69,3 +69,13 @@ def generation_loops(case: GenerationCase, module: torch.nn.RNNBase) -> dict[str
         name: Variant(partial(generate, step), lambda tokens: {"tokens": tokens.numpy()})
         for name, step in {"cells": through_cells, "module": module}.items()
     }
+
+
+def perplexity_call(case: PerplexityCase, module: torch.nn.RNNBase) -> Variant:
+    embedding, head, text = map(torch.tensor, (*case.tables(), case.text()))
+
+    def loss() -> torch.Tensor:
+        h, _ = module(functional.embedding(text[:-1], embedding))
+        return functional.cross_entropy(functional.linear(h, head), text[1:])
+
+    return Variant(loss, lambda found: {"loss": found.numpy()})

@@ -37,11 +37,11 @@ def _lstm(weights: dict[str, Tensor], prefix: str, suffixes: dict[str, str]) -> 
 class Model(nn.Module):
     """Packed input cannot use oneDNN, so without `packed` each direction runs alone, padded."""
 
-    def __init__(self, model_file: str, packed: bool) -> None:
+    def __init__(self, case: PairsCase, packed: bool) -> None:
         import lstmfast as lf  # Only here, so that the other benchmarks of PyTorch do not load it.
 
         super().__init__()
-        source = lf.load(model_file)
+        source = case.model()
         weights = lf.to_torch_state_dict(source)
         self.attention, self.end, self.packed = source.attention, source.end_token, packed
         self.letters, self.embedding = (
@@ -151,11 +151,11 @@ def _settings(case: PairsCase, onednn: bool) -> Iterator[None]:
 
 
 def _variant(case: PairsCase, packed: bool, onednn: bool) -> Variant:
-    model, context = Model(case.model_file, packed), partial(_settings, case, onednn)
+    model, context = Model(case, packed), partial(_settings, case, onednn)
     batches = [{k: torch.tensor(array) for k, array in own.items()} for own in case.batches()]
     if case.mode == "beam":
         return Variant(
-            lambda: [model.search(own["x"], own["lengths"], case.max_length) for own in batches],
+            lambda: [model.search(own["x"], own["lengths"], case.longest) for own in batches],
             lambda found: {"scores": np.concatenate([scores for scores, _ in found])},
             context,
         )

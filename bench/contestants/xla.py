@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bench.cases import Case, make_data, make_weights, time_major
+from bench.cases import Case, make_data, make_ends, make_weights, time_major
 from bench.contestants import Variant, equations
+from bench.contestants.xla_parts import part_variants as part_variants
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_cpu_enable_async_dispatch", False)  # Saves a thread hand-over a call.
@@ -39,19 +40,25 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
     jax.config.update("jax_enable_x64", case.dtype == "float64")
     jax.clear_caches()
     data = make_data(case)
-    weights = jax.device_put(equations.transposed(make_weights(case)))
+    weights = jax.device_put(equations.transposed(make_weights(case) | make_ends(case)))
     x = jax.device_put(time_major(data["x"]))
 
     def step(hoist: bool, weights: dict, x: Any, state: Any) -> Any:
         return equations.run(_operations(case, None), case, weights, x, state, hoist)[1]
 
     def infer(hoist: bool, weights: dict, x: Any, key: Any = None) -> Any:
-        return equations.run(_operations(case, key), case, weights, x, hoist=hoist)[0]
+        x = weights["embedding_weight"][x] if case.tokens else x
+        y, finals = equations.run(_operations(case, key), case, weights, x, hoist=hoist)
+        if case.pools:
+            last = [state[0] for state in finals[-case.directions :]]
+            pooled = {"last": last, "mean": [y.mean(0)], "max": [y.max(0)]}
+            y = jnp.hstack([part for kind in case.pools for part in pooled[kind]])[None]
+        return y @ weights["head_weight"] + weights["head_bias"] if case.outputs else y
 
     def train(hoist: bool, weights: dict, x: Any, dy: Any, key: Any) -> Any:
         y, backward = jax.vjp(partial(infer, hoist, key=key), weights, x)
         grads, dx = backward(dy)
-        return y, dx, grads
+        return y, None if case.tokens else dx, grads
 
     def compiled(function: Any, hoist: bool, *extra: Any) -> Any:
         return partial(jax.jit(partial(function, hoist)), weights, x, *jax.device_put(extra))
@@ -76,4 +83,5 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
             lambda: jax.block_until_ready(call()), lambda out: equations.sequence_results(*out)
         )
 
-    return {"hoisted": variant(True), "folded": variant(False)}
+    ways = {"hoisted": True, "folded": False} if case.shape.layers else {"jit": True}
+    return {name: variant(hoist) for name, hoist in ways.items()}

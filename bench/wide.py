@@ -1,0 +1,76 @@
+"""Race every feature through every interface on fresh shapes, and sort by the gap to the peers."""
+
+import argparse
+import tempfile
+from math import inf
+from pathlib import Path
+from statistics import geometric_mean
+
+from bench.arena import add_timing_arguments
+from bench.contestants import FLOAT_PEERS, OURS
+from bench.groups import GROUPS, Draw
+from bench.regimes import seed_for
+from bench.report import microseconds, print_markdown, times, write_json
+from bench.results import Heat, Result, race_heats
+
+SIZES = ("small", "large")
+
+
+def heat_of(group: str, arguments: argparse.Namespace, folder: Path) -> Heat:
+    """A group's shapes do not depend on what else is chosen."""
+    draws = [
+        Draw(seed_for(arguments.seed, group, s), s == "large", folder) for s in arguments.sizes
+    ]
+    cases = [case for draw in draws for case in GROUPS[group](draw)]
+    # Those who use the drop-in mean to stay in PyTorch.
+    peers = [name for name in arguments.peers if group != "drop-in" or name == "pytorch"]
+    return Heat(group, cases, peers)
+
+
+def _case_row(result: Result) -> dict[str, str]:
+    return {
+        "ratio": times(result.ratio()),
+        "group": result.heat,
+        "case": result.title,
+        "threads": str(result.threads),
+        "µs": microseconds(result.timings[OURS]),
+        "fastest peer": result.fastest or "none",
+        "its µs": microseconds(result.timings.get(result.fastest)),
+    }
+
+
+def _group_row(group: str, results: list[Result]) -> dict[str, str]:
+    ratios = [result.ratio() for result in results if result.heat == group]
+    figures = {"mean": times(geometric_mean(ratios)), "worst": times(min(ratios))}
+    return {
+        "group": group,
+        "races": str(len(ratios)),
+        **figures,
+        "lost": str(sum(r < 1 for r in ratios)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.wide", description=__doc__)
+    add = parser.add_argument
+    add("groups", nargs="*", metavar="GROUP", help=f"by default all of {', '.join(GROUPS)}")
+    add("--seed", type=int, default=0, help="of the fresh shapes")
+    add("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    add("--peers", nargs="*", choices=FLOAT_PEERS, default=FLOAT_PEERS)
+    add_timing_arguments(parser)
+    parser.set_defaults(seconds=0.025, repeats=5)
+    arguments = parser.parse_args()
+    if unknown := [group for group in arguments.groups if group not in GROUPS]:
+        parser.error(f"expected groups from {', '.join(GROUPS)}, got {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as folder:
+        heats = [heat_of(group, arguments, Path(folder)) for group in arguments.groups or GROUPS]
+        run = race_heats([heat for heat in heats if heat.cases], arguments)
+    run.results.sort(key=lambda result: result.ratio() or inf)
+    write_json(arguments.json, **run.as_json(), seed=arguments.seed)
+    raced = [result for result in run.results if result.ratio()]
+    print_markdown([_case_row(result) for result in run.results])
+    print_markdown([_group_row(group, raced) for group in dict.fromkeys(r.heat for r in raced)])
+
+
+if __name__ == "__main__":
+    main()
