@@ -66,6 +66,7 @@ $(RUN):
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/built: pyproject.toml $(NATIVE_SOURCES) | $(RUN)
+	@echo "Compiling the extensions, which can take a minute or two"
 	$(INSTALL) --editable .
 	@touch $@
 
