@@ -1,0 +1,65 @@
+"""Imports run one way."""
+
+import ast
+import importlib.util
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+# A part may import those on earlier lines, and none on its own. Compiled modules come first.
+ORDER = [
+    {"checks", "extras"},
+    {"threads", "schedules"},
+    {"config", "losses"},
+    {"layers"},
+    {"ctc", "optimizers", "plots", "quantization", "storage"},
+    {"training"},
+    {"interop", "language"},
+    {"estimators", "torch"},
+]
+LEVELS = {part: level for level, parts in enumerate(ORDER, 1) for part in parts}
+
+
+def level_of(part):
+    assert part.startswith("_") or part in LEVELS, f"give lstmfast.{part} its place in ORDER"
+    return LEVELS.get(part, 0)
+
+
+def parts_imported_by(path):
+    """Those in functions and in type annotations too."""
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = ""
+            if isinstance(node, ast.ImportFrom):
+                relative = "." * node.level + (node.module or "")
+                prefix = importlib.util.resolve_name(relative, package) + "."
+            for alias in node.names:
+                top, *rest = (prefix + alias.name).split(".")
+                if top == "lstmfast":
+                    yield rest[0]
+
+
+def test_each_part_imports_only_those_below_it():
+    paths = set(ROOT.glob("lstmfast/**/*.py")) - {ROOT / "lstmfast/__init__.py"}
+    assert paths
+    upward = [
+        f"{path.relative_to(ROOT)} imports {part}"
+        for path in sorted(paths)
+        for own in [path.relative_to(ROOT).parts[1].removesuffix(".py")]
+        for part in parts_imported_by(path)
+        if part != own and level_of(part) >= level_of(own)
+    ]
+    assert not upward
+
+
+def test_compiled_modules_import_none_of_the_python_parts():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("pyx/**/*.p[xy][dix]"))
+    imported = re.findall(r"^\s*from (?:\.|lstmfast\.)(\w+)", source, re.MULTILINE)
+    assert imported and {part for part in imported if level_of(part)} == set()
+
+
+def test_kernels_know_nothing_of_python_blas_or_openmp():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("include/**/*.h"))
+    included = re.findall(r'#\s*include [<"](.+)[>"]', source)
+    assert included and not [name for name in included if re.search("Python|numpy|blas|omp", name)]
