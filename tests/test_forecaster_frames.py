@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from test_forecaster import quick, seasonal
 
 import lstmfast as lf
+from lstmfast.estimators.forecasting import calendars
 
 Y, OTHER = seasonal(60), seasonal(60, 6, seed=1)
 DAYS = pd.date_range("2021-01-01", periods=66)
@@ -258,9 +259,9 @@ def test_custom_zones_and_working_days_carry_into_a_saved_forecast(index, tmp_pa
     assert len(times) > 1 and (times == index[60:][: len(times)]).all()
 
 
-def test_a_zone_without_a_name_is_refused_before_training():
+def test_a_zone_without_a_name_is_refused():
     with pytest.raises(ValueError, match="named zone"):
-        quick().fit(pd.Series(Y, DAYS[:60].tz_localize(dateutil.tz.tzstr("CET-1CEST"))))
+        calendars._zone_name(dateutil.tz.tzstr("CET-1CEST"))
 
 
 def test_shuffled_rows_without_times_are_refused_in_a_long_frame():

@@ -129,9 +129,9 @@ class RecurrentEstimator(SavableEstimator):
     def _weight_decay(self, samples: int) -> float:
         return check_number("weight_decay", self.weight_decay, minimum=0)
 
-    def _new_optimizer(self, model: Layer, samples: int = 1, kind: type[Adam] = Adam) -> Optimizer:
+    def _new_optimizer(self, model: Layer, samples: int = 1) -> Optimizer:
         decay = self._weight_decay(samples)
-        return kind(model, weight_decay=decay, decoupled=True, clip_norm=self.clip_norm)
+        return Adam(model, weight_decay=decay, decoupled=True, clip_norm=self.clip_norm)
 
     def _rate(self, updates: int | None) -> Rate:
         if callable(self.schedule):

@@ -21,7 +21,6 @@ from ..checks import Array, check_choices, check_number
 from ..layers import Dense, Dropout, JoinedPool, Layer, Sequential
 from ..layers.joined_pooling import POOLINGS
 from ..losses import cross_entropy, softmax
-from ..optimizers import Optimizer
 from ..training import Minibatch
 from ..training.objective import Loss
 from .augmentation import mix, mixed_loss, usable_warp, warped_steps
@@ -145,7 +144,7 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
 
         return minibatch
 
-    def _loss(self, optimizer: Optimizer) -> Loss:
+    def _loss(self, model: Layer) -> Loss:
         return mixed_loss(self.loss if callable(self.loss) else cross_entropy)
 
     def _strata(self, data: Examples) -> Array:

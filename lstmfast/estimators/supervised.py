@@ -14,7 +14,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..checks import Array, as_numbers, check_choice, check_flag, check_shape
 from ..layers import Layer, Sequential
-from ..optimizers import Optimizer
 from ..training import Minibatch
 from ..training.objective import Loss
 from .base import count_or_auto, patch
@@ -179,7 +178,7 @@ class SupervisedEstimator(SequenceInputs):
             held_out = held_out._replace(x=self._prepare(held_out.x, model.dtype))
             validation = self._validation(held_out)
         self._train(
-            model, draw, loss=self._loss(self._optimizer), optimizer=self._optimizer, rng=rng,
+            model, draw, loss=self._loss(model), optimizer=self._optimizer, rng=rng,
             epochs=epochs, updates=None if partial else epochs * batches, steps_per_epoch=batches,
             validation_data=validation,
         )  # fmt: skip
@@ -221,7 +220,7 @@ class SupervisedEstimator(SequenceInputs):
     def _strata(self, data: Examples) -> Array:
         return np.zeros(len(data.x), int)
 
-    def _loss(self, optimizer: Optimizer) -> Loss:
+    def _loss(self, model: Layer) -> Loss:
         return self.loss
 
     def _training_batches(

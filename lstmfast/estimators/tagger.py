@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from sklearn.metrics import accuracy_score
 from ..checks import Array, check_flag
 from ..layers import CRF, Dense, Dropout, Layer, Sequential
 from ..losses import cross_entropy, softmax
-from ..optimizers import Adam, Optimizer
 from ..training import Minibatch
 from ..training.objective import Loss
 from .base import patch, with_inherited_options
@@ -24,20 +23,6 @@ from .supervised import Examples
 # What automatic patching brings a sample of the mean length down to, and its largest patch.
 PATCHES, LARGEST_PATCH = 128, 16
 PADDING = -1
-
-
-class ChainAdam(Adam):
-    """Trains a model that ends in a CRF, whose gradients come from the loss and not backward."""
-
-    def loss(self, scores: Array, tags: Array, **options: Any) -> tuple[float, Array, Any]:
-        prefix, crf = self.model._leaves()[-1]
-        assert isinstance(crf, CRF)
-        loss, dscores, grads = crf.loss(scores, tags, **options)
-        self._chain_grads = {prefix + name: gradient for name, gradient in grads.items()}
-        return loss, dscores, grads
-
-    def step(self, grads: Mapping[str, Any]) -> None:
-        super().step({**grads, **self._chain_grads})
 
 
 @with_inherited_options
@@ -128,13 +113,10 @@ class LSTMTagger(LabelEstimator):
         tags = patch(data.y.padded(rows, PADDING)[..., None] - PADDING, self.patch_size_) + PADDING
         return Minibatch(x, tags, lengths)
 
-    def _new_optimizer(self, model: Layer, samples: int = 1, kind: type[Adam] = Adam) -> Optimizer:
-        return super()._new_optimizer(model, samples, ChainAdam if self.crf else kind)
-
-    def _loss(self, optimizer: Optimizer) -> Loss:
+    def _loss(self, model: Layer) -> Loss:
         function = self.loss if callable(self.loss) else cross_entropy
-        if isinstance(optimizer, ChainAdam):
-            function = optimizer.loss
+        if isinstance(last := model._leaves()[-1][1], CRF):
+            function = last.loss
 
         def loss(outputs: Array, patched: Array, lengths: Array, sample_weight: Any = None) -> Any:
             scores, tags = self._unpatch(outputs), patched.reshape(len(patched), -1)

@@ -49,8 +49,8 @@ class CRF(Layer):
     and `start` and `end` for the first tag and the last. All three start at zero.
 
     Its methods take scores of shape (batch, time, tags). As the last layer of a Sequential it
-    passes the scores on unchanged, so that one model holds and saves all the weights; the
-    gradients that train it come from `loss`.
+    passes the scores on unchanged, so that one model holds and saves all the weights. The
+    gradients that train it come from `loss`, which `fit` then uses for "cross_entropy".
 
     >>> crf = CRF(2, parameters={"transitions": [[0, -9], [-9, 0]], "start": [0, 0], "end": [0, 0]})
     >>> crf.decode([[[3.0, 0.0], [0.0, 1.0], [3.0, 0.0]]])
