@@ -10,7 +10,8 @@ import numpy as np
 
 from . import _optimizers
 from .checks import Array, as_floats, check_flag, check_number, check_shape
-from .layers import Layer
+from .layers import Embedding, Layer
+from .layers.sparse import TableVersions, rows_in_use
 
 Rate: TypeAlias = float | Callable[[int], float]
 
@@ -60,6 +61,11 @@ class Optimizer:
         # Only for the weights that have had a gradient.
         self._moments: dict[str, Array] = {}
         self._counts: dict[str, int] = {}
+        self._sparse = {
+            f"{prefix}weight": TableVersions()
+            for prefix, leaf in model._leaves()
+            if isinstance(leaf, Embedding) and leaf.sparse
+        }
 
     @property
     def current_lr(self) -> float:
@@ -75,7 +81,7 @@ class Optimizer:
         A gradient that is not finite raises FloatingPointError, and nothing changes.
         """
         weights = self.model.parameters()
-        gradients = self._read(grads, weights)
+        gradients, parts, rows = self._read(grads, weights)
         norm = _optimizers.norm(gradients)
         scale = min(self.clip_norm / (norm + 1e-6), 1.0) if self.clip_norm else 1.0
         limit = self.clip_value or math.inf
@@ -88,18 +94,23 @@ class Optimizer:
         for name in grads.keys() - self._moments.keys():
             self._moments[name] = np.zeros((rule.moments, *weights[name].shape), self.model.dtype)
         steps = self.steps + 1
+        moments = self._moments | {name: self._moments[name].take(rows[name], 1) for name in rows}
         updated: list[Array] = []
 
         def commit() -> None:
-            self.model._adopt(dict(zip(grads, updated, strict=True)))
+            new = dict(zip(grads, updated, strict=True))
+            for name, own in rows.items():
+                self._moments[name][:, own] = moments[name]
+                new[name] = self._sparse[name].changed(weights[name], own, new[name])
+            self.model._adopt(new)
             self._counts.update(counts)
             self.steps, self.grad_norm = steps, norm
 
         try:
             _optimizers.update(
-                gradients, tuple([weights[name] for name in grads]),
-                tuple([self._moments[name] for name in grads]), tuple(counts.values()), updated,
-                rule.kind, rate, *decay, rule.beta1, rule.beta2, rule.epsilon, scale, limit,
+                gradients, parts, tuple([moments[name] for name in grads]), tuple(counts.values()),
+                updated, rule.kind, rate, *decay, rule.beta1, rule.beta2, rule.epsilon, scale,
+                limit,
             )  # fmt: skip
             commit()
         except BaseException:
@@ -145,15 +156,21 @@ class Optimizer:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.config().items())})"
 
-    def _read(self, grads: Mapping[str, Any], weights: dict[str, Array]) -> tuple[Array, ...]:
+    def _read(
+        self, grads: Mapping[str, Any], weights: dict[str, Array]
+    ) -> tuple[tuple[Array, ...], tuple[Array, ...], dict[str, Array]]:
+        """The gradients, the weights that they move, and which rows those are in sparse tables."""
         if type(grads) is not dict and not isinstance(grads, Mapping):
             raise TypeError(f"grads must map names to arrays, got {type(grads).__name__}")
         if not grads:
             raise ValueError("grads must hold at least one gradient, got none")
         _check_names("grads", grads, weights)
-        gradients = []
+        gradients, parts, rows = [], [], {}
         for name, gradient in grads.items():
             like = weights[name]
+            if name in self._sparse:
+                rows[name], gradient = rows_in_use(f"grads[{name!r}]", gradient, like)
+                like = like[rows[name]]
             if not (
                 type(gradient) is np.ndarray
                 and gradient.dtype is like.dtype
@@ -164,7 +181,8 @@ class Optimizer:
                 gradient = check_shape(label, as_floats(label, gradient, like.dtype), like.shape)
                 gradient = np.ascontiguousarray(gradient)
             gradients.append(gradient)
-        return tuple(gradients)
+            parts.append(like)
+        return tuple(gradients), tuple(parts), rows
 
 
 class SGD(Optimizer):

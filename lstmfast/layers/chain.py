@@ -206,6 +206,7 @@ def _train_stage(link: Link, x: Array, states: States, batch: Batch) -> tuple[Ar
         for name, gradient in found.items():
             if (total := grads[position].setdefault(name, gradient)) is not gradient:
                 total += gradient
+                grads[position][name] = total
         return dx
 
     return y, backward

@@ -9,18 +9,27 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import _rowwise
-from ..checks import Array, as_generator, check_count, check_dtype, check_number, check_tokens
+from ..checks import (
+    Array,
+    as_generator,
+    check_count,
+    check_dtype,
+    check_flag,
+    check_number,
+    check_tokens,
+)
 from .base import Layer, Seed
 from .cell_stage import CellStage
 from .folding import FoldedCellStage, is_worth_folding
+from .sparse import RowGradient
 from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
 
 
 class EmbeddingStage(Stage):
     parameter_names = ("weight",)
 
-    def __init__(self, table: Array) -> None:
-        self.table, self.width = table, table.shape[1]
+    def __init__(self, table: Array, sparse: bool = False) -> None:
+        self.table, self.width, self.sparse = table, table.shape[1], sparse
 
     def plan_step(self, plan: StepPlan, state: StageState) -> bool:
         plan.table = self.table
@@ -40,11 +49,17 @@ class EmbeddingStage(Stage):
         ) -> tuple[None, Arrays]:
             if not weight_grad:
                 return None, {}
-            gradient = np.zeros(self.table.shape, self.table.dtype)
-            _rowwise.add_to_table(gradient, tokens, batch.lengths, dy)
-            return None, {"weight": gradient}
+            return None, {"weight": self._gradient(tokens, batch, dy)}
 
         return y, backward
+
+    def _gradient(self, tokens: Array, batch: Batch, dy: Array) -> Any:
+        rows = np.unique(tokens[batch.live(tokens)]) if self.sparse else None
+        values = np.zeros((len(self.table if rows is None else rows), self.width), self.table.dtype)
+        if len(values):
+            places = tokens if rows is None else rows.searchsorted(tokens)
+            _rowwise.add_to_table(values, places, batch.lengths, dy)
+        return values if rows is None else RowGradient(rows, values, self.table.shape)
 
     def _check_range(self, tokens: Array, batch: Batch) -> None:
         check_tokens("x", tokens, len(self.table), batch.lengths, batch.first_step)
@@ -86,6 +101,9 @@ class TokenStage(EmbeddingStage):
 class Embedding(Layer):
     """Looks up a row of `weight` for each token id. The rows start as normal with deviation `std`.
 
+    With `sparse`, the gradient is a `RowGradient`, and optimisers move only the rows that it has,
+    so that an update of a large vocabulary costs no more than one of a small one.
+
     >>> Embedding(100, 8)([[4, 7, 99]])[0].shape
     (1, 3, 8)
     """
@@ -98,6 +116,7 @@ class Embedding(Layer):
         embedding_dim: int,
         *,
         std: float = 1.0,
+        sparse: bool = False,
         dtype: DTypeLike = "float32",
         seed: Seed = None,
         parameters: Mapping[str, Any] | None = None,
@@ -105,10 +124,12 @@ class Embedding(Layer):
         self.dtype = check_dtype(dtype)
         self.num_embeddings = check_count("num_embeddings", num_embeddings)
         self.output_size = check_count("embedding_dim", embedding_dim)
+        self.sparse = check_flag("sparse", sparse)
         super().__init__(
             num_embeddings=self.num_embeddings,
             embedding_dim=self.output_size,
             std=check_number("std", std, minimum=0),
+            sparse=self.sparse,
             dtype=self.dtype.name,
         )
         shape = (self.num_embeddings, self.output_size)
@@ -119,4 +140,5 @@ class Embedding(Layer):
         )
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [FoldingStage(arrays["weight"])]
+        table = arrays["weight"]
+        return [EmbeddingStage(table, sparse=True) if self.sparse else FoldingStage(table)]

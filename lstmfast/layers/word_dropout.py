@@ -19,8 +19,8 @@ UNKNOWN = 0
 class WordDropoutStage(EmbeddingStage):
     is_random = True
 
-    def __init__(self, table: Array, rates: Array) -> None:
-        super().__init__(table)
+    def __init__(self, table: Array, rates: Array, sparse: bool) -> None:
+        super().__init__(table, sparse)
         self.rates = np.broadcast_to(rates, len(table))
 
     def run(
@@ -52,13 +52,15 @@ class WordDropoutEmbedding(Embedding):
         p: Any = 0.1,
         *,
         std: float = 1.0,
+        sparse: bool = False,
         dtype: DTypeLike = "float32",
         seed: Seed = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(
-            num_embeddings, embedding_dim, std=std, dtype=dtype, seed=seed, parameters=parameters
-        )
+            num_embeddings, embedding_dim, std=std, sparse=sparse, dtype=dtype, seed=seed,
+            parameters=parameters,
+        )  # fmt: skip
         rates = np.array(as_numbers("p", p), np.float64)
         if rates.shape not in ((), (self.num_embeddings,)):
             raise ValueError(
@@ -70,4 +72,4 @@ class WordDropoutEmbedding(Embedding):
         self._config["p"] = rates if rates.ndim else float(rates)
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [WordDropoutStage(arrays["weight"], self._config["p"])]
+        return [WordDropoutStage(arrays["weight"], self._config["p"], self.sparse)]
