@@ -30,14 +30,21 @@ def load_backend(choice: str, isa: str) -> Backend:
     return BLAS
 
 
+def _describe_blas() -> list[str]:
+    try:
+        from ._blas import BLAS
+    except ImportError as error:
+        return [f"unusable: {error}"]
+    keys = ("internal_api", "version", "architecture")
+    return [" ".join(str(library.info().get(key)) for key in keys) for library in BLAS.libraries]
+
+
 def get_config() -> dict[str, Any]:
     """The facts that `show_config` prints.
 
     >>> get_config()["auto_backend"] in ("packed", "blas")
     True
     """
-    from ._blas import BLAS
-
     isa = _runtime.current_isa()
     return {
         "version": __version__,
@@ -46,12 +53,7 @@ def get_config() -> dict[str, Any]:
         "auto_backend": backend_name("auto", isa),
         "openmp": _runtime.HAS_OPENMP,
         "threads": get_num_threads(),
-        "blas": [
-            " ".join(
-                str(library.info().get(key)) for key in ("internal_api", "version", "architecture")
-            )
-            for library in BLAS.libraries
-        ],
+        "blas": _describe_blas(),
     }
 
 

@@ -6,12 +6,13 @@ is held to one thread, and each member of the team multiplies its own share.
 
 import ctypes
 import os
+import re
 from _thread import RLock
 
 from scipy.linalg import cython_blas
 from threadpoolctl import ThreadpoolController
 
-from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
+from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 
 from kernels cimport lf_kernels, lf_product
 
@@ -32,6 +33,38 @@ ctypedef fused real:
     float
     double
 
+ctypedef void (*gemm_routine)(
+    char *, char *, int *, int *, int *, void *, void *, int *, void *, int *, void *, void *, int *
+) noexcept nogil
+ctypedef void (*gemv_routine)(
+    char *, int *, int *, void *, void *, int *, void *, int *, void *, void *, int *
+) noexcept nogil
+GEMM_ARGUMENTS = "char char int int int real real int real int real real int"
+GEMV_ARGUMENTS = "char int int real real int real int real real int"
+
+
+cdef void *find_routine(str name, str expected) except NULL:
+    """Looked up when SciPy is loaded, so that one build suits every version of it.
+
+    SciPy can be built with 64-bit BLAS integers, and would then read past each of ours.
+    """
+    capsule = cython_blas.__pyx_capi__[name]
+    cdef const char *signature = PyCapsule_GetName(capsule)
+    declared = re.sub(r"\w+cython_blas_[sd]\b", "real", signature.decode())
+    found = " ".join(re.findall(r"(\w+) \*", declared))
+    if found != expected:
+        raise ImportError(
+            f'backend="blas" needs a SciPy whose BLAS takes 32-bit integers, as those on PyPI do, '
+            f'but its {name} takes ({found}): install such a SciPy, or pass backend="packed"'
+        )
+    return PyCapsule_GetPointer(capsule, signature)
+
+
+cdef gemm_routine sgemm = <gemm_routine>find_routine("sgemm", GEMM_ARGUMENTS)
+cdef gemm_routine dgemm = <gemm_routine>find_routine("dgemm", GEMM_ARGUMENTS)
+cdef gemv_routine sgemv = <gemv_routine>find_routine("sgemv", GEMV_ARGUMENTS)
+cdef gemv_routine dgemv = <gemv_routine>find_routine("dgemv", GEMV_ARGUMENTS)
+
 
 cdef void gemm(const lf_product *product, int columns, real beta) noexcept nogil:
     """Row-major out = left · right + beta · out, which BLAS sees as outᵀ = rightᵀ · leftᵀ."""
@@ -47,18 +80,14 @@ cdef void gemm(const lf_product *product, int columns, real beta) noexcept nogil
     cdef real *out = <real *>product.out.data
     cdef real alpha = 1
     if rows == 1 and left_by_rows:
-        if real is float:
-            sgemv(plain, &columns, &depth, &alpha, right, &right_stride, left, &step,
-                  &beta, out, &step)
-        else:
-            dgemv(plain, &columns, &depth, &alpha, right, &right_stride, left, &step,
-                  &beta, out, &step)
-    elif real is float:
-        sgemm(plain, left_form, &columns, &rows, &depth, &alpha, right, &right_stride,
-              left, &left_stride, &beta, out, &out_stride)
+        (sgemv if real is float else dgemv)(
+            plain, &columns, &depth, &alpha, right, &right_stride, left, &step, &beta, out, &step
+        )
     else:
-        dgemm(plain, left_form, &columns, &rows, &depth, &alpha, right, &right_stride,
-              left, &left_stride, &beta, out, &out_stride)
+        (sgemm if real is float else dgemm)(
+            plain, left_form, &columns, &rows, &depth, &alpha, right, &right_stride,
+            left, &left_stride, &beta, out, &out_stride,
+        )
 
 
 cdef void multiply(const lf_kernels *kernels, const lf_product *product) noexcept nogil:
