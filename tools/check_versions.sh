@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Runs the tests on a wheel for each supported Python, with the oldest and the newest versions of
+# what pyproject.toml asks for. Arguments go to pytest.
+source "$(dirname "$0")/distributions.sh"
+
+# Each wheel meets other versions than those it was built with. "oldest" pins every floor.
+#       Python  built with  run with
+CELLS=("3.11    newest      oldest"
+       "3.12    oldest      newest"
+       "3.13    newest      newest")
+EXTRAS=(test serve)
+
+# find_python VERSION: on PATH, from pyenv, or else from conda-forge.
+find_python() {
+    local candidate prefix="$checkout/build/python$1"
+    for candidate in "$python" "python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python \
+        "$prefix/bin/python"; do
+        "$candidate" -c "import sys; assert sys.version.startswith('$1.'); print(sys.executable)" \
+            2> /dev/null && return
+    done
+    if command -v micromamba > /dev/null &&
+        quietly micromamba create --yes --prefix "$prefix" --channel conda-forge "python=$1"; then
+        echo "$prefix/bin/python"
+    else
+        echo "Python $1 is not on PATH or in pyenv, and micromamba is missing or failed." >&2
+        return 1
+    fi
+}
+
+# versions oldest|newest GROUP...
+versions() {
+    if [ "$1" = oldest ]; then requirements "${@:2}" | sed 's/>=/==/'; else requirements "${@:2}"; fi
+}
+
+declare -A interpreters
+for cell in "${CELLS[@]}"; do
+    interpreters[${cell%% *}]="$(find_python "${cell%% *}")"
+done
+build_sdist
+# With the same flags for every Python, ccache compiles the kernels once.
+shared_flags="$("$python" -c "import sysconfig; print(sysconfig.get_config_var('CFLAGS'))")"
+
+failed=()
+for cell in "${CELLS[@]}"; do
+    read -r version built run <<< "$cell"
+    echo "== Python $version, built with the $built versions, run with the $run"
+    if [[ "${interpreters[$version]}" == "$python" && $built == newest ]]; then
+        build_distributions
+    else
+        versions "$built" build > build.txt
+        CFLAGS="${CFLAGS:-$shared_flags}" \
+            build_wheel "${interpreters[$version]}" "wheel$version" --build-constraints build.txt
+        wheel="$(ls "wheel$version"/*.whl)"
+    fi
+    versions "$run" required "${EXTRAS[@]}" > run.txt
+    new_environment "${interpreters[$version]}" "env$version" "$wheel" --requirements run.txt
+    uv pip freeze --quiet --python "env$version" | grep -E '^(numpy|scipy|scikit-learn)=' | xargs
+    run_tests "env$version" -m "not peer" "$@" || failed+=("$version")
+done
+if ((${#failed[@]})); then
+    echo "The tests failed on Python ${failed[*]}." >&2
+    exit 1
+fi
