@@ -78,7 +78,7 @@ def check_training_and_saving() -> None:
     y = x[:, :, :1].cumsum(axis=1) / 10
     model = lf.Sequential(lf.LSTM(4, 32, seed=0), lf.Dense(32, 1, seed=0))
     optimizer = lf.Adam(model, lr=0.01)
-    lf.fit(model, x[:512], y[:512], loss="mse", optimizer=optimizer, epochs=10, seed=0)
+    lf.fit(model, x[:512], y[:512], optimizer=optimizer, epochs=10, seed=0, progress=False)
     with tempfile.TemporaryDirectory() as folder:
         lf.save(model, f"{folder}/model.safetensors")
         loaded = lf.load(f"{folder}/model.safetensors")
