@@ -15,6 +15,8 @@
 
 #define LF_MAX_OPERANDS 6
 #define LF_MAX_GATES 4
+/* An int8 row is padded to blocks of this many levels. Saved models rely on it. */
+#define LF_MIXED_BLOCK 16
 
 /* A stride of 0 repeats one row. */
 typedef struct {
@@ -43,7 +45,15 @@ typedef struct {
     ptrdiff_t depth_stride, strip_stride;
 } lf_strips;
 
-/* out = start + left · right, where a `start` without data is zero. */
+/* What a product multiplies. LF_DOT more is the same by the CPU's dot-product instructions. */
+enum { LF_FLOATS, LF_INT16, LF_INT8, LF_INT16_DOT, LF_INT8_DOT, LF_KINDS };
+enum { LF_DOT = LF_INT16_DOT - LF_INT16 };
+
+/* out = start + left · right, where a `start` without data is zero.
+ *
+ * With integers (integers.h), the words of a row on the left and of a strip on the right are
+ * followed by their scale. Weights in int8 are raised by the table's `byte_offset`, and what undoes
+ * that comes last in each row on the left. */
 typedef struct {
     ptrdiff_t rows, depth, strips;
     lf_rows left;
@@ -54,7 +64,18 @@ typedef struct {
     int descending;
     /* Sum from zero and add `start` last, which keeps a long running total accurate. */
     int start_last;
+    int kind;
 } lf_product;
+
+/* Rows of `width` floats, times the column scales, to the left side of an integer product. Each row
+ * of `target` has room for a vector more, and `spare` for one padded row of floats. */
+typedef struct {
+    int kind;
+    ptrdiff_t rows, width, words;
+    lf_rows target, source;
+    const char *column_scales;
+    char *spare;
+} lf_rounding;
 
 /* A parameter as users see it: gates × units rows of `depth` elements. */
 typedef struct {
@@ -141,14 +162,15 @@ typedef struct {
 
 typedef struct {
     const char *isa;
-    ptrdiff_t itemsize, lanes;
+    ptrdiff_t itemsize, lanes, byte_offset;
     const void *one;
 
     void (*multiply)(const lf_product *product);
     void (*look_up)(const lf_product *product);
     void (*add_to_hot_rows)(const lf_product *product);
-    /* Runs multiply-adds in registers alone, and returns how many. */
-    double (*saturate)(ptrdiff_t rounds);
+    void (*quantize)(const lf_rounding *rounding);
+    /* Runs multiply-adds in registers alone, and returns how many lanes' worth. */
+    double (*saturate)(int kind, ptrdiff_t rounds);
 
     void (*pack)(lf_strips to, lf_matrix from, ptrdiff_t first, ptrdiff_t last);
     void (*pack_transposed)(lf_strips to, lf_matrix from, ptrdiff_t first, ptrdiff_t last);

@@ -6,11 +6,11 @@
 #ifndef LF_PRODUCT_H
 #define LF_PRODUCT_H
 
-#include "kernels.h"
-#include "simd.h"
+#include "integers.h"
 
-/* Three quarters of the registers hold sums, and the rest one side of the next multiply-adds. */
-#define TILE_SUMS (VECTOR_REGISTERS * 3 / 4)
+/* Three quarters of the registers hold sums, and the rest one side of the next multiply-adds.
+ * Integers without a dot-product instruction need two more for the steps of one. */
+#define TILE_SUMS(kind) (VECTOR_REGISTERS * 3 / 4 - (kind == LF_INT16 || kind == LF_INT8 ? 2 : 0))
 /* Each row and each strip needs a general register for its address. */
 #define TILE_SIDE 8
 /* The width that needs the fewest loads per multiply-add when rows are plentiful. */
@@ -19,79 +19,97 @@
 #define DEPTH_BLOCK 256
 #define NEAR_BYTES (32 << 10)
 
+INLINE vec multiply_add(const int kind, vec left, vec right, vec sums) {
+    return kind == LF_FLOATS ? v_fma(left, right, sums) : v_add_words(kind, sums, left, right);
+}
+
+#define EACH_SUM(r, s) \
+    UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int s = 0; s < width; s++)
+#define LEFT(r) (left + r * p.left.stride)
+#define LEFT_NUMBER(r) v_splat(*(const real *)LEFT(r))
+#define LEFT_FACTOR(r) (kind == LF_FLOATS ? LEFT_NUMBER(r) : v_splat_word(LEFT(r)))
+#define RIGHT(s) v_load(right + s * p.right.strip_stride)
+#define START(r, s) v_load(start + r * p.start.stride + s * VECTOR_BYTES)
+
 /* `count` tiles of height × width vectors, one below the other, from `row` and `strip` on. */
-INLINE void multiply_tiles(const int height, const int width, const lf_product *product,
-                           ptrdiff_t row, ptrdiff_t strip, ptrdiff_t count) {
+INLINE void multiply_tiles(const int kind, const int height, const int width,
+                           const lf_product *product, ptrdiff_t row, ptrdiff_t strip,
+                           ptrdiff_t count) {
     const lf_product p = *product;
     const ptrdiff_t column = strip * VECTOR_BYTES;
     for (; count; count--, row += height) {
-        vec sums[TILE_SIDE][TILE_SIDE];
-        UNROLLED for (int r = 0; r < height; r++)
-            UNROLLED for (int s = 0; s < width; s++) sums[r][s] = v_zero();
-        const char *start = p.start.data ? p.start.data + row * p.start.stride + column : NULL;
-        if (start && !p.start_last) {
-            UNROLLED for (int r = 0; r < height; r++, start += p.start.stride)
-                UNROLLED for (int s = 0; s < width; s++)
-                    sums[r][s] = v_load(start + s * VECTOR_BYTES);
-        }
-
         const char *left = p.left.data + row * p.left.stride;
         const char *right = p.right.data + strip * p.right.strip_stride;
+        const char *start = p.start.data ? p.start.data + row * p.start.stride + column : NULL;
+        vec sums[TILE_SIDE][TILE_SIDE];
+        EACH_SUM(r, s) sums[r][s] = v_zero();
+        if (kind == LF_FLOATS && start && !p.start_last) EACH_SUM(r, s) sums[r][s] = START(r, s);
+        if (BYTE_OFFSET && (kind == LF_INT8 || kind == LF_INT8_DOT))
+            EACH_SUM(r, s) sums[r][s] = v_splat_word(LEFT(r) + (p.depth + 1) * sizeof(real));
+
         ptrdiff_t remaining = p.depth;
         do {
             vec held[TILE_SIDE];
-#define LEFT(r) v_splat(*(const real *)(left + r * p.left.stride))
-#define RIGHT(s) v_load(right + s * p.right.strip_stride)
             if (width <= height) {
                 UNROLLED for (int s = 0; s < width; s++) held[s] = RIGHT(s);
                 UNROLLED for (int r = 0; r < height; r++) {
-                    vec passing = LEFT(r);
+                    vec passing = LEFT_FACTOR(r);
                     UNROLLED for (int s = 0; s < width; s++)
-                        sums[r][s] = v_fma(passing, held[s], sums[r][s]);
+                        sums[r][s] = multiply_add(kind, passing, held[s], sums[r][s]);
                 }
             } else {
-                UNROLLED for (int r = 0; r < height; r++) held[r] = LEFT(r);
+                UNROLLED for (int r = 0; r < height; r++) held[r] = LEFT_FACTOR(r);
                 UNROLLED for (int s = 0; s < width; s++) {
                     vec passing = RIGHT(s);
                     if (height > 1) V_IN_REGISTER(passing);
                     UNROLLED for (int r = 0; r < height; r++)
-                        sums[r][s] = v_fma(held[r], passing, sums[r][s]);
+                        sums[r][s] = multiply_add(kind, held[r], passing, sums[r][s]);
                 }
             }
-#undef LEFT
-#undef RIGHT
             left += p.left_depth_stride;
             right += p.right.depth_stride;
         } while (--remaining);
 
-        if (start && p.start_last) {
-            UNROLLED for (int r = 0; r < height; r++, start += p.start.stride)
-                UNROLLED for (int s = 0; s < width; s++)
-                    sums[r][s] += v_load(start + s * VECTOR_BYTES);
+        if (kind != LF_FLOATS) {
+            EACH_SUM(r, s) sums[r][s] = v_from_integers(sums[r][s]) * RIGHT(s);
+            if (start) EACH_SUM(r, s) sums[r][s] = v_fma(sums[r][s], LEFT_NUMBER(r), START(r, s));
+            else EACH_SUM(r, s) sums[r][s] *= LEFT_NUMBER(r);
+        } else if (start && p.start_last) {
+            EACH_SUM(r, s) sums[r][s] += START(r, s);
         }
         char *out = p.out.data + row * p.out.stride + column;
-        UNROLLED for (int r = 0; r < height; r++, out += p.out.stride)
-            UNROLLED for (int s = 0; s < width; s++) v_store(out + s * VECTOR_BYTES, sums[r][s]);
+        EACH_SUM(r, s) v_store(out + r * p.out.stride + s * VECTOR_BYTES, sums[r][s]);
     }
 }
 
 typedef void (*tile_function)(const lf_product *, ptrdiff_t row, ptrdiff_t strip, ptrdiff_t count);
 
-#define EACH_WIDTH(f, h) f(h, 1) f(h, 2) f(h, 3) f(h, 4) f(h, 5) f(h, 6) f(h, 7) f(h, 8)
-#define EACH_TILE(f) EACH_WIDTH(f, 1) EACH_WIDTH(f, 2) EACH_WIDTH(f, 3) EACH_WIDTH(f, 4) \
-                     EACH_WIDTH(f, 5) EACH_WIDTH(f, 6) EACH_WIDTH(f, 7) EACH_WIDTH(f, 8)
-#define DEFINE_TILE(h, w)                                                                     \
-    static void tile_##h##x##w(const lf_product *p, ptrdiff_t row, ptrdiff_t s, ptrdiff_t n) { \
-        if (h * w <= TILE_SUMS) multiply_tiles(h, w, p, row, s, n);                           \
+#define IS_BUILT(kind)                                                     \
+    (kind == LF_INT16_DOT ? HAS_INT16_DOT : kind == LF_INT8_DOT ? HAS_INT8_DOT \
+                                          : kind == LF_FLOATS || LF_BITS == 32)
+#define EACH_WIDTH(f, k, h) \
+    f(k, h, 1) f(k, h, 2) f(k, h, 3) f(k, h, 4) f(k, h, 5) f(k, h, 6) f(k, h, 7) f(k, h, 8)
+#define EACH_TILE(f, k)                                                             \
+    EACH_WIDTH(f, k, 1) EACH_WIDTH(f, k, 2) EACH_WIDTH(f, k, 3) EACH_WIDTH(f, k, 4) \
+    EACH_WIDTH(f, k, 5) EACH_WIDTH(f, k, 6) EACH_WIDTH(f, k, 7) EACH_WIDTH(f, k, 8)
+#define EACH_KIND(f, g) \
+    f(g, LF_FLOATS) f(g, LF_INT16) f(g, LF_INT8) f(g, LF_INT16_DOT) f(g, LF_INT8_DOT)
+#define DEFINE_TILE(k, h, w)                                                                       \
+    static void tile_##k##_##h##x##w(const lf_product *p, ptrdiff_t row, ptrdiff_t s, ptrdiff_t n) { \
+        if (IS_BUILT(k) && h * w <= TILE_SUMS(k)) multiply_tiles(k, h, w, p, row, s, n);           \
     }
-#define LIST_TILE(h, w) [h][w] = tile_##h##x##w,
-EACH_TILE(DEFINE_TILE)
-static const tile_function tiles[TILE_SIDE + 1][TILE_SIDE + 1] = {EACH_TILE(LIST_TILE)};
+#define LIST_TILE(k, h, w) [k][h][w] = tile_##k##_##h##x##w,
+EACH_KIND(EACH_TILE, DEFINE_TILE)
+static const tile_function tiles[LF_KINDS][TILE_SIDE + 1][TILE_SIDE + 1] = {
+    EACH_KIND(EACH_TILE, LIST_TILE)};
 
 /* The longest side that fits beside a side of the given length. */
-#define BESIDE(side) (TILE_SUMS / side < TILE_SIDE ? TILE_SUMS / side : TILE_SIDE)
-static const unsigned longest_beside[] = {
-    0, BESIDE(1), BESIDE(2), BESIDE(3), BESIDE(4), BESIDE(5), BESIDE(6), BESIDE(7), BESIDE(8)};
+#define BESIDE(k, unused, side) \
+    [k][side] = TILE_SUMS(k) / side < TILE_SIDE ? TILE_SUMS(k) / side : TILE_SIDE,
+#define EACH_SIDE(f, k) EACH_WIDTH(f, k, 0)
+static const unsigned longest_sides[LF_KINDS][TILE_SIDE + 1] = {EACH_KIND(EACH_SIDE, BESIDE)};
+
+INLINE int built_kind(int kind) { return IS_BUILT(kind) ? kind : kind - LF_DOT; }
 
 /* `count` pieces of `size`, the first `longer` of them one more: no piece is a thin remainder. */
 typedef struct {
@@ -105,6 +123,8 @@ INLINE pieces cut_evenly(unsigned total, unsigned longest) {
 }
 
 static void multiply_block(const lf_product *p) {
+    const int kind = built_kind(p->kind);
+    const unsigned *longest_beside = longest_sides[kind];
     /* Few rows take one wide pass, which reads the right side once and hides the sums' latency. */
     int one_pass = p->rows <= TILE_SIDE && longest_beside[p->rows] > 1;
     unsigned widest = one_pass ? longest_beside[p->rows] : TILE_WIDTH;
@@ -116,13 +136,15 @@ static void multiply_block(const lf_product *p) {
         unsigned piece = p->descending ? across.count - 1 - turn : turn;
         ptrdiff_t strip = piece * across.size + smaller(piece, across.longer);
         unsigned width = across.size + (piece < across.longer);
-        if (down.longer) tiles[down.size + 1][width](p, 0, strip, down.longer);
-        tiles[down.size][width](p, down.longer * (down.size + 1), strip, down.count - down.longer);
+        if (down.longer) tiles[kind][down.size + 1][width](p, 0, strip, down.longer);
+        tiles[kind][down.size][width](p, down.longer * (down.size + 1), strip,
+                                      down.count - down.longer);
     }
 }
 
 static void multiply(const lf_product *product) {
-    if (product->depth <= DEPTH_BLOCK || product->rows <= TILE_SIDE) {
+    /* An integer sum is exact only while it stays in its register. */
+    if (product->depth <= DEPTH_BLOCK || product->rows <= TILE_SIDE || product->kind != LF_FLOATS) {
         multiply_block(product);
         return;
     }
@@ -137,15 +159,25 @@ static void multiply(const lf_product *product) {
     }
 }
 
-static double saturate(ptrdiff_t rounds) {
+INLINE double saturate_with(const int kind, ptrdiff_t rounds) {
     static volatile real opaque = 0.5;
     vec sums[12], factor = v_splat(opaque);
     UNROLLED for (int s = 0; s < 12; s++) sums[s] = v_splat(opaque);
     for (ptrdiff_t round = 0; round < rounds; round++)
-        UNROLLED for (int s = 0; s < 12; s++) sums[s] = v_fma(sums[s], factor, factor);
+        UNROLLED for (int s = 0; s < 12; s++) {
+            /* Or the compiler would take the product once. */
+            V_IN_REGISTER(factor);
+            sums[s] = multiply_add(kind, factor, factor, sums[s]);
+        }
     UNROLLED for (int s = 1; s < 12; s++) sums[0] += sums[s];
-    opaque = v_total(sums[0])[0] / (24 * LANES);
+    opaque = v_total(sums[0])[0] == 1 ? 0.25 : 0.5;
     return 12.0 * LANES * rounds;
+}
+
+static double saturate(int kind, ptrdiff_t rounds) {
+#define SATURATE(unused, k) if (IS_BUILT(k) && built_kind(kind) == k) return saturate_with(k, rounds);
+    EACH_KIND(SATURATE, 0)
+    return 0;
 }
 
 #endif

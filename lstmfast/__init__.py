@@ -44,6 +44,7 @@ from .layers import (
     step_many,
 )
 from .optimizers import SGD, Adam
+from .quantization import quantize
 from .storage import load, save
 from .threads import get_num_threads, set_num_threads
 from .training import Callback, EarlyStopping, Minibatch, ReduceOnPlateau, evaluate, fit
@@ -96,6 +97,7 @@ __all__ = [
     "losses",
     "perplexity",
     "plots",
+    "quantize",
     "save",
     "schedules",
     "set_num_threads",

@@ -3,11 +3,13 @@ from typing import Any
 import numpy as np
 
 MAX_WIDTH: int
+MIXED_BLOCK: int
 
 class Program:
     dtype: np.dtype[Any]
     input: int
     tokens: int
+    byte_offset: int
     def __init__(
         self,
         dtype: np.dtype[Any],
@@ -15,6 +17,7 @@ class Program:
         input_size: int,
         tokens: int = 0,
         grid: tuple[int, int, int, int] | None = None,
+        integers: tuple[tuple[str, int], ...] = (),
     ) -> None: ...
     def sums(self, units: int, gates: int = 1, kept: bool = False) -> int: ...
     def value(self, units: int, kept: bool = False) -> int: ...

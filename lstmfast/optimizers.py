@@ -51,6 +51,7 @@ class Optimizer:
             raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
         if model.dtype is None:
             raise ValueError(f"model must have weights to train, got {model!r}")
+        model._refuse_if_quantized("be trained")
         self.model, self._rule, self._config = model, rule, config
         self.lr = lr if callable(lr) else check_number("lr", lr, minimum=0)
         self.weight_decay = check_number("weight_decay", weight_decay, minimum=0)

@@ -6,31 +6,44 @@
 
 typedef struct {
     const lf_kernels *float32, *float64;
+    /* Whether the CPU also has dot products of integers at this width. */
+    int has_dot;
 } lf_isa;
 
 #define LF_MAX_ISAS 3
-#define OFFER(isa)                                                  \
+#define OFFER(isa, has_dot)                                             \
     do {                                                            \
         extern const lf_kernels lf_##isa##_float32, lf_##isa##_float64; \
-        found[count++] = (lf_isa){&lf_##isa##_float32, &lf_##isa##_float64}; \
+        found[count++] = (lf_isa){&lf_##isa##_float32, &lf_##isa##_float64, has_dot}; \
     } while (0)
+
+#if defined(__x86_64__) && !defined(LF_PORTABLE)
+#include <cpuid.h>
+
+static int lf_has_vnni(int vector_bytes) {
+    unsigned a, b, c, d;
+    if (vector_bytes == 64) return __get_cpuid_count(7, 0, &a, &b, &c, &d) && c >> 11 & 1;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+}
+#endif
 
 /* Fills `found`, slowest first, and returns how many there are. */
 static int lf_supported_isas(lf_isa *found) {
     int count = 0;
 #if defined(LF_PORTABLE)
-    OFFER(portable);
+    OFFER(portable, 0);
 #elif defined(__aarch64__)
-    OFFER(neon);
+    OFFER(neon, 0);
 #elif defined(__x86_64__)
-    OFFER(baseline);
+    OFFER(baseline, 0);
     __builtin_cpu_init();
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) OFFER(avx2);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        OFFER(avx2, lf_has_vnni(32));
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
-        OFFER(avx512);
+        OFFER(avx512, lf_has_vnni(64));
 #else
-    OFFER(baseline);
+    OFFER(baseline, 0);
 #endif
     return count;
 }

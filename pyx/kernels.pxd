@@ -5,9 +5,11 @@ cdef extern from "kernels.h" nogil:
     enum:
         LF_MAX_OPERANDS
         LF_MAX_GATES
+        LF_MIXED_BLOCK
         LF_TANH
         LF_LINEAR
         LF_SOFTSIGN
+        LF_FLOATS, LF_INT16, LF_INT8, LF_DOT
 
     ctypedef struct lf_rows:
         char *data
@@ -33,7 +35,14 @@ cdef extern from "kernels.h" nogil:
         ptrdiff_t left_depth_stride
         lf_strips right
         lf_rows start, out
-        int descending, start_last
+        int descending, start_last, kind
+
+    ctypedef struct lf_rounding:
+        int kind
+        ptrdiff_t rows, width, words
+        lf_rows target, source
+        const char *column_scales
+        char *spare
 
     ctypedef struct lf_matrix:
         char *data
@@ -102,13 +111,14 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct lf_kernels:
         const char *isa
-        ptrdiff_t itemsize, lanes
+        ptrdiff_t itemsize, lanes, byte_offset
         const void *one
 
         void (*multiply)(const lf_product *) noexcept nogil
         void (*look_up)(const lf_product *) noexcept nogil
         void (*add_to_hot_rows)(const lf_product *) noexcept nogil
-        double (*saturate)(ptrdiff_t) noexcept nogil
+        void (*quantize)(const lf_rounding *) noexcept nogil
+        double (*saturate)(int, ptrdiff_t) noexcept nogil
 
         void (*pack)(lf_strips, lf_matrix, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*pack_transposed)(lf_strips, lf_matrix, ptrdiff_t, ptrdiff_t) noexcept nogil

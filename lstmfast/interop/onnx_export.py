@@ -45,6 +45,7 @@ def fingerprint(graph: onnx.GraphProto, description: str) -> str:
 
 class OnnxExporter:
     def __init__(self, model: Layer, lengths: bool, state: bool) -> None:
+        model._refuse_if_quantized("be exported")
         model = model.untied() if isinstance(model, layers.Sequential) else model
         for prefix, layer in [("", model)] if model.takes_targets else model._leaves():
             name = type(layer).__name__

@@ -40,6 +40,7 @@ def to_torch_state_dict(model: Layer, *, prefix: str = "", cell: bool = False) -
     """
     if not isinstance(model, Layer):
         raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    model._refuse_if_quantized("be exported")
     arrays = _arrays(model, prefix and prefix.removesuffix(".") + ".", cell)
     try:
         import torch

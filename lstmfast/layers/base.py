@@ -9,10 +9,11 @@ import numpy as np
 
 from .. import _runtime
 from .._stream import Steppers, weights_changed
-from ..checks import Array, as_floats, check_count, check_shape
+from ..checks import Array, as_floats, check_choice, check_count, check_shape
 from . import chain
 from .frames import Frame, flattened, framed
 from .inputs import dropout_key, read_batch, read_checkpoint, read_gradient
+from .levels import PRECISIONS, SCALES, float_shapes, integers_among, precisions_for, read_matrix
 from .stage import Arrays, Shapes, Stage, StageState
 from .stream import FrameStream, Stream
 from .weights import Weights, swap_lock
@@ -65,6 +66,8 @@ class Layer:
     pools = False
     # Whether a feature of the output draws on several of the input.
     mixes_features = False
+    # Whether the constructor takes `quantized`.
+    can_quantize = False
 
     def __init__(self, **config: Any) -> None:
         self._config = config
@@ -104,6 +107,7 @@ class Layer:
         `checkpoint`, backward recomputes windows of that many steps (about √time for True) in place
         of keeping every step.
         """
+        self._refuse_if_quantized("be trained")
         if truncate is not None:
             truncate = check_count("truncate", truncate)
         checkpoint = read_checkpoint(checkpoint)
@@ -135,6 +139,14 @@ class Layer:
 
         return y, state, backward
 
+    @property
+    def quantized(self) -> str | None:
+        """None, or "int16" or "int8" in a model that `quantize` made."""
+        for _, layer in self._leaves():
+            if precision := layer._config.get("quantized"):
+                return str(precision)
+        return None
+
     def stream(self, state: State = None) -> Stream:
         """A state for one client, to be advanced step by step. The model must be causal."""
         return (FrameStream if self.input_shape else Stream)(self, state)
@@ -149,9 +161,13 @@ class Layer:
             }
 
     def load_parameters(self, parameters: Mapping[str, Any]) -> None:
-        """Replace all the weights with copies of these. On an error, none is replaced."""
-        shapes = {name: array.shape for name, array in self.parameters().items()}
-        self._adopt(self._copies(parameters, shapes))
+        """Replace all the weights with copies of these. On an error, none is replaced.
+
+        A quantized model takes its own kind of parameters, or floats, which it rounds.
+        """
+        own = self.parameters()
+        precisions = {name: own[name].dtype.name for name, _ in integers_among(own)}
+        self._adopt(self._copies(parameters, float_shapes(own), precisions))
 
     def config(self) -> dict[str, Any]:
         """The arguments that build a layer like this one."""
@@ -186,23 +202,45 @@ class Layer:
         self, shapes: Shapes, parameters: Mapping[str, Any] | None, initial: Callable[[], Arrays]
     ) -> None:
         """Take the first weights: those given, or else fresh ones."""
-        self._weights = Weights(
-            self._copies(initial() if parameters is None else parameters, shapes)
-        )
+        given = initial() if parameters is None else parameters
+        precisions = precisions_for(shapes, self.quantized)
+        self._weights = Weights(self._copies(given, shapes, precisions))
 
-    def _copies(self, parameters: Mapping[str, Any], shapes: Shapes) -> Arrays:
+    def _take_precision(self, quantized: str | None) -> None:
+        if check_choice("quantized", quantized, (None, *PRECISIONS)):
+            if not self.can_quantize:
+                raise ValueError(f"quantized must be None: {type(self).__name__} has only floats")
+            if self.dtype != np.float32:
+                raise ValueError(f"dtype must be float32 in a quantized layer, got {self.dtype}")
+            self._config["quantized"] = quantized
+
+    def _refuse_if_quantized(self, action: str) -> None:
+        if self.quantized:
+            raise ValueError(
+                f"an {self.quantized} model cannot {action}: use the one that it was quantized from"
+            )
+
+    def _copies(
+        self, parameters: Mapping[str, Any], shapes: Shapes, precisions: Mapping[str, str]
+    ) -> Arrays:
+        """`precisions` names the matrices that are held as integers, each with its scales."""
         if not isinstance(parameters, Mapping):
             raise TypeError(f"parameters must map names to arrays, got {type(parameters).__name__}")
-        if parameters.keys() != shapes.keys():
+        names = parameters.keys() - {name + scale for name in precisions for scale in SCALES}
+        if names != shapes.keys():
             raise ValueError(
                 "parameters must have this layer's names: "
                 f"missing {[name for name in shapes if name not in parameters]}, "
-                f"unexpected {[name for name in parameters if name not in shapes]}"
+                f"unexpected {[name for name in parameters if name in names - shapes.keys()]}"
             )
-        return {
-            name: check_shape(name, as_floats(name, parameters[name], self.dtype), shape).copy()
-            for name, shape in shapes.items()
-        }
+        copies: Arrays = {}
+        for name, shape in shapes.items():
+            if name in precisions:
+                copies |= read_matrix(name, parameters, shape, precisions[name])
+            else:
+                array = as_floats(name, parameters[name], self.dtype)
+                copies[name] = check_shape(name, array, shape).copy()
+        return copies
 
     def _adopt(self, arrays: Arrays) -> None:
         """Swap in any of the weights, without a copy or a check: nobody else may hold them."""

@@ -15,6 +15,7 @@ from .._weights import Backend, PackedWeights
 from ..checks import Array
 from .cells import Cell, Traced, compile_cell
 from .frames import as_kernel, as_matrix
+from .levels import SCALES, in_words, integers_among
 from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState, StepPlan
 
 FLOWS = {(False,): Flow.FORWARD, (True,): Flow.REVERSE, (False, True): Flow.BOTH}
@@ -46,10 +47,11 @@ class CellStage(Stage):
         self.input_size, self.units = input_size * self.pixels, cell.state_sizes[0] * self.pixels
         self.pools, self.recurrent_dropout = pools, recurrent_dropout
         self.is_random = recurrent_dropout > 0
-        self.compile = functools.partial(compile_cell, cell, input_size, dtype, isa)
-        self.plain: tuple[Program, Traced] = self.compile(False, False)
         self.cell, self.arrays, self.isa, self.backend = cell, arrays, isa, backend
         self.names = tuple(cell.shapes(input_size))
+        integers = integers_among(self._own_arrays(directions[0].suffix))
+        self.compile = functools.partial(compile_cell, cell, input_size, dtype, isa, integers)
+        self.plain: tuple[Program, Traced] = self.compile(False, False)
         self.parameter_names = tuple(name + way.suffix for way in directions for name in self.names)
         self._take(directions)
 
@@ -64,11 +66,18 @@ class CellStage(Stage):
             self.packed = tuple(self._pack(way.suffix) for way in self.ways)
         return self.packed
 
-    def _pack(self, suffix: str) -> PackedWeights:
-        own = {
-            n: as_matrix(self.arrays[n + suffix]) for n in self.names if n + suffix in self.arrays
+    def _own_arrays(self, suffix: str) -> Arrays:
+        """One direction's parameters, under the cell's names."""
+        return {
+            name + part: self.arrays[key]
+            for name in self.names
+            for part in ("", *SCALES)
+            if (key := name + suffix + part) in self.arrays
         }
-        return PackedWeights(self.plain[0], own, self.backend)
+
+    def _pack(self, suffix: str) -> PackedWeights:
+        own = {name: as_matrix(array) for name, array in self._own_arrays(suffix).items()}
+        return PackedWeights(self.plain[0], in_words(own, self.plain[0]), self.backend)
 
     def directions(self) -> list[Stage]:
         stages: list[Stage] = []

@@ -12,6 +12,7 @@ import numpy as np
 from .._program import Program
 from .activations import Curve
 from .frames import Grid
+from .levels import Integers
 from .stage import Shapes
 
 # For each name in a trace: the field, the gate within it, and its width.
@@ -246,12 +247,13 @@ def compile_cell(
     input_size: int,
     dtype: np.dtype[Any],
     isa: str,
+    integers: Integers,
     resets: bool,
     dropout: bool,
     tokens: int = 0,
 ) -> tuple[Program, Traced]:
     """The variants with resets and recurrent dropout take the same packed weights."""
-    p = Program(dtype, isa, input_size, tokens, cell.grid)
+    p = Program(dtype, isa, input_size, tokens, cell.grid, integers)
     inputs = cell.wire_input(p)
     sizes = cell.state_sizes
     before, after = map(list, zip(*map(p.state, sizes), strict=True))

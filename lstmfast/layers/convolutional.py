@@ -46,6 +46,7 @@ class ConvLSTM(Recurrent):
 
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
+    can_quantize = False
 
     def __init__(
         self,
@@ -101,6 +102,7 @@ class Conv2D(Dense):
 
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
+    can_quantize = False
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..checks import Array
 from .cell_stage import CellStage
+from .levels import SCALES
 from .pointwise import DenseStage
 from .stage import Arrays, Batch, StageBackward, StageState
 
@@ -34,6 +35,8 @@ class FoldedCellStage(CellStage):
         self.products: list[tuple[dict[str, str], StageBackward]] = []
         for way in self.ways:
             names = {"weight": "weight_ih" + way.suffix}
+            if names["weight"] + SCALES[0] in self.arrays:
+                names |= {"weight" + scale: names["weight"] + scale for scale in SCALES}
             if self.cell.biases_input:
                 names["bias"] = "bias" + way.suffix
             arrays = {role: self.arrays.pop(name) for role, name in names.items()}

@@ -18,6 +18,7 @@ from ..config import BACKENDS, load_backend
 from .activations import ActivationSpec, check_activation
 from .base import Layer, Place, Seed
 from .frames import Grid, as_kernel, as_matrix
+from .levels import Integers, float_shapes, in_words, integers_among
 from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState, StepPlan
 
 Settings: TypeAlias = tuple[tuple[str, Any], ...]
@@ -32,8 +33,9 @@ def _compile_dense(
     isa: str,
     grid: Grid | None,
     folds: bool,
+    integers: Integers,
 ) -> Program:
-    p = Program(dtype, isa, inputs, 0, grid)
+    p = Program(dtype, isa, inputs, 0, grid, integers)
     y = p.sums(outputs)
     p.product(p.input, "weight", y, p.vector("bias", outputs) if bias else 0, folds=folds)
     return p.finish(y)
@@ -114,16 +116,16 @@ class DenseStage(StatelessStage):
         self, arrays: Arrays, isa: str, backend: Backend, grid: Grid | None = None
     ) -> None:
         weight, self.grid, self.pixels = arrays["weight"], grid, grid.pixels if grid else 1
-        outputs, inputs = weight.shape[:2]
+        outputs, inputs, *kernel = float_shapes(arrays)["weight"]
         # Patches of the narrower side are less to move, and waste fewer lanes.
-        self.folds = outputs < inputs and weight.size > outputs * inputs
+        self.folds = outputs < inputs and math.prod(kernel) > 1
+        integers = integers_among(arrays)
+        dtype = np.dtype(np.float32) if integers else weight.dtype
         program = _compile_dense(
-            inputs, outputs, "bias" in arrays, weight.dtype, isa, grid, self.folds
+            inputs, outputs, "bias" in arrays, dtype, isa, grid, self.folds, integers
         )
-        self.width, arrays = (
-            outputs * self.pixels,
-            arrays | {"weight": as_matrix(weight, self.folds)},
-        )
+        arrays = in_words(arrays | {"weight": as_matrix(weight, self.folds)}, program)
+        self.width = outputs * self.pixels
         self.weights, self.parameter_names = PackedWeights(program, arrays, backend), tuple(arrays)
 
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
@@ -144,12 +146,19 @@ class Affine(Layer):
     """The settings of a dense layer, whether or not it owns its weight."""
 
     mixes_features = True
+    can_quantize = True
     dtype: np.dtype[Any]
     input_size: int
     output_size: int
 
     def __init__(
-        self, input_size: int, output_size: int, bias: bool, dtype: DTypeLike, backend: str
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool,
+        dtype: DTypeLike,
+        backend: str,
+        quantized: str | None,
     ) -> None:
         self.dtype = check_dtype(dtype)
         self.input_size = check_count("input_size", input_size, maximum=MAX_WIDTH)
@@ -162,6 +171,7 @@ class Affine(Layer):
             dtype=self.dtype.name,
             backend=self.backend,
         )
+        self._take_precision(quantized)
 
 
 class Dense(Affine):
@@ -182,10 +192,11 @@ class Dense(Affine):
         bias: bool = True,
         dtype: DTypeLike = "float32",
         backend: str = "auto",
+        quantized: str | None = None,
         seed: Seed = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(input_size, output_size, bias, dtype, backend)
+        super().__init__(input_size, output_size, bias, dtype, backend, quantized)
         kernel = self._grid.kernel if self._grid else ()
         shapes: Shapes = {"weight": (self.output_size, self.input_size, *kernel)}
         if bias:

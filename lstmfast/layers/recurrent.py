@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     chrono_steps: int | None
     dtype: DTypeLike
     backend: str
+    quantized: str | None
 
 
 class Recurrent(Layer):
@@ -69,10 +70,11 @@ class Recurrent(Layer):
         longest dependency that is expected.
     dtype: float32 or float64. Inputs are converted to it.
     backend: "packed", "blas" or "auto".
+    quantized: "int16" or "int8" rounds the weights, for inference only; see `quantize`.
     seed: of the first weights, unless `parameters` gives them.
     """
 
-    uses_time = True
+    uses_time = can_quantize = True
     dtype: np.dtype[Any]
     input_size: int
     output_size: int
@@ -96,6 +98,7 @@ class Recurrent(Layer):
         chrono_steps: int | None = None,
         dtype: DTypeLike = "float32",
         backend: str = "auto",
+        quantized: str | None = None,
     ) -> None:
         self.dtype = check_dtype(dtype)
         super().__init__(
@@ -120,6 +123,7 @@ class Recurrent(Layer):
             dtype=self.dtype.name,
             backend=check_choice("backend", backend, BACKENDS),
         )
+        self._take_precision(quantized)
         if bidirectional and reverse:
             raise ValueError("reverse must be False in a bidirectional layer, which runs both ways")
         if (init == "chrono") != (chrono_steps is not None) or (init == "chrono" and not bias):

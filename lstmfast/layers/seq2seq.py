@@ -29,6 +29,7 @@ from .dropout import Dropout
 from .embedding import Embedding
 from .frames import framed
 from .inputs import Layout, dropout_key, read_batch, read_checkpoint, read_gradient
+from .levels import precisions_for
 from .pointwise import Activation, Dense
 from .recurrent import Recurrent
 from .stage import Arrays
@@ -130,7 +131,9 @@ class Seq2Seq(Layer):
             for part, (inputs, outputs, bias) in sizes.items():
                 shapes[f"{part}_weight"] = (outputs, inputs)
                 shapes |= {f"{part}_bias": (outputs,)} if bias else {}
-            parameters = self._copies(parameters, shapes)
+            precisions = precisions_for(shapes, self.decoder.quantized)
+            precisions.pop("embedding_weight", None)
+            parameters = self._copies(parameters, shapes, precisions)
 
         def options(part: str) -> dict[str, Any]:
             given = parameters and {
@@ -141,10 +144,12 @@ class Seq2Seq(Layer):
             return {"dtype": self.dtype, "seed": rng, "parameters": given}
 
         parts: dict[str, Layer] = {"embedding": Embedding(*table, **options("embedding"))}
+        like_decoder: dict[str, Any] = {
+            "backend": self.decoder.backend,
+            "quantized": self.decoder.quantized,
+        }
         for part, (inputs, outputs, bias) in sizes.items():
-            parts[part] = Dense(
-                inputs, outputs, bias=bias, backend=self.decoder.backend, **options(part)
-            )
+            parts[part] = Dense(inputs, outputs, bias=bias, **like_decoder, **options(part))
         rate = self._config["dropout"]
         parts["tanh"] = Activation("tanh")
         return parts | ({"memory": Dropout(rate), "drop": Dropout(rate)} if rate else {})
@@ -185,6 +190,7 @@ class Seq2Seq(Layer):
         mask: Any = None,
     ) -> tuple[Array, State, Backward]:
         """As a call, but with dropout, and also returns the backward function."""
+        self._refuse_if_quantized("be trained")
         _refuse(state=state, resets=resets, truncate=truncate)
         checkpoint = read_checkpoint(checkpoint)
         source, layout = self._read_source(x, lengths, mask)

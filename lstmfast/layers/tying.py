@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from .._weights import Backend
 from ..checks import Array
 from ..config import load_backend
+from .levels import precisions_for, rounded
 from .pointwise import Affine, Dense, DenseStage
 from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
 
@@ -20,10 +21,12 @@ NEEDS_EMBEDDING = "must be in a Sequential, after the Embedding whose weight it 
 class TiedStage(DenseStage):
     """Names its gradients as the whole model does, since they belong to two layers."""
 
-    def __init__(self, arrays: Arrays, names: dict[str, str], isa: str, backend: Backend) -> None:
-        super().__init__(arrays, isa, backend)
-        self.table, self.names = arrays["weight"], names
-        self.parameter_names = tuple(names[role] for role in arrays)
+    def __init__(self, table: Array, names: dict[str, str], loose: LooseStage) -> None:
+        self.table, self.names, arrays = table, names, {"weight": table}
+        if precision := precisions_for({"weight": table.shape}, loose.quantized).get("weight"):
+            arrays = rounded("weight", table, precision)
+        super().__init__(arrays | loose.arrays, loose.isa, loose.backend)
+        self.parameter_names = tuple(names[role] for role in ("weight", *loose.arrays))
 
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
@@ -44,15 +47,14 @@ class TiedStage(DenseStage):
 class LooseStage(Stage):
     """Holds a TiedDense's place until a Sequential gives it the table."""
 
-    def __init__(self, arrays: Arrays, isa: str, backend: Backend) -> None:
-        self.arrays, self.isa, self.backend = arrays, isa, backend
+    def __init__(self, arrays: Arrays, isa: str, backend: Backend, quantized: str | None) -> None:
+        self.arrays, self.isa, self.backend, self.quantized = arrays, isa, backend, quantized
         self.last: TiedStage | None = None
 
     def tie(self, table: Array, names: dict[str, str]) -> TiedStage:
         tied = self.last
         if tied is None or tied.table is not table or tied.names != names:
-            arrays = {"weight": table, **self.arrays}
-            tied = self.last = TiedStage(arrays, names, self.isa, self.backend)
+            tied = self.last = TiedStage(table, names, self)
         return tied
 
     def run(self, *_: Any, **__: Any) -> Any:
@@ -82,14 +84,17 @@ class TiedDense(Affine):
         bias: bool = True,
         dtype: DTypeLike = "float32",
         backend: str = "auto",
+        quantized: str | None = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(input_size, output_size, bias, dtype, backend)
+        super().__init__(input_size, output_size, bias, dtype, backend, quantized)
         shapes: Shapes = {"bias": (self.output_size,)} if bias else {}
         self._start(shapes, parameters, lambda: dict.fromkeys(shapes, np.zeros(output_size)))
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [LooseStage(arrays, self._isa, load_backend(self.backend, self._isa))]
+        return [
+            LooseStage(arrays, self._isa, load_backend(self.backend, self._isa), self.quantized)
+        ]
 
     def _as_dense(self, table: Array) -> Dense:
         return Dense(**self.config(), parameters={"weight": table, **self.parameters()})

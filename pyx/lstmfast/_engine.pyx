@@ -16,7 +16,7 @@ from ._memory cimport Block, take_block
 from ._planner cimport Work, plan_work
 from ._program cimport MAX_FIELDS, MAX_PARAMETERS, PREVIOUS, Field, Graph, Program
 from ._runtime cimport (
-    forced_split, lf_barrier, run_ranges, run_signal_handlers, thread_limit
+    forced_split, has_dot, lf_barrier, run_ranges, run_signal_handlers, thread_limit
 )
 from ._views cimport length_of, view_of
 from ._weights cimport Backend, PackedWeights, matrix_of
@@ -149,6 +149,7 @@ cdef class Pass:
             if graph.dropout_mask:
                 direction.dropout_mask = self.state_view(dropout_mask, graph.dropout_mask, number)
         job.multiply, job.by_strips = packed.backend.multiply, packed.backend.by_strips
+        job.has_dot = has_dot(graph.kernels)
         self.bind(job, y, states)
         self.plan(lengths, keep)
         self.backend, self.arrays = packed.backend, (x, y, states, resets, dropout_mask)
@@ -266,6 +267,8 @@ cdef class Pass:
         cdef int number
         if self.tape is None or self.arrays or dy is None and job.graph.state_count == 0:
             raise ValueError("backward needs a kept pass and a gradient")
+        if job.graph.words_stride:
+            raise ValueError("integer products have no gradient")
         if dx is not None and self.program.tokens:
             raise ValueError("token ids have no gradient")
         job.backward, job.weight_gradients = True, weight_gradients

@@ -33,7 +33,7 @@ cdef struct Direction:
 cdef struct Job:
     const Graph *graph
     multiply_function multiply
-    bint by_strips
+    bint by_strips, has_dot
     Plan plan
     int direction_count
     Direction directions[2]
@@ -50,8 +50,8 @@ cdef struct Job:
     Py_ssize_t value_offsets[MAX_FIELDS]
     Py_ssize_t gradient_offsets[MAX_FIELDS]
     Py_ssize_t total_offsets[MAX_PARAMETERS]
-    # Each slice has room of its own for a convolution's patches.
-    Py_ssize_t patches_offset
+    # Each slice has room of its own for a convolution's patches, and for rounded rows.
+    Py_ssize_t patches_offset, words_offset
     lf_barrier *barriers
 
     # The calling thread asks `interrupted` now and then whether to stop.

@@ -2,7 +2,7 @@ from kernels cimport lf_grid, lf_kernels, lf_op, lf_pointwise
 
 cdef enum:
     MAX_FIELDS = 32
-    MAX_PARAMETERS = 16
+    MAX_PARAMETERS = 20
     MAX_PHASES = 8
     MAX_PER_PHASE = 8
     MAX_STATES = 2
@@ -48,6 +48,9 @@ cdef struct Product:
     # A convolution multiplies the source's patches, or gives patches that fold into the target.
     bint folds
     Py_ssize_t patch_channels
+    # In integers, the source is scaled by a parameter and rounded into this part of a row of words.
+    int kind, column_scales
+    Py_ssize_t words_offset
 
 cdef struct Equation:
     lf_op op
@@ -57,6 +60,8 @@ cdef struct Equation:
 # touches only a thread's own units.
 cdef struct Phase:
     Py_ssize_t vectors
+    # The bytes of a row of words, which holds the rounded sources of all its integer products.
+    Py_ssize_t words_stride
     int product_count, norm_count, epilogue_count
     Product products[MAX_PER_PHASE]
     Equation norms[MAX_PER_PHASE]
@@ -71,6 +76,8 @@ cdef struct Graph:
     # The most of any product, and whether any folds.
     Py_ssize_t patch_channels
     bint folds
+    # The longest of any phase, or 0 where all products are in floats.
+    Py_ssize_t words_stride
     int field_count, parameter_count, phase_count, state_count
     Field fields[MAX_FIELDS]
     Parameter parameters[MAX_PARAMETERS]
@@ -88,7 +95,9 @@ cdef class Program:
     cdef readonly object dtype
     cdef readonly tuple parameters
     cdef readonly Py_ssize_t tokens
+    cdef dict integers
     cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1
     cdef int add_parameter(self, str name, Parameter parameter) except -1
+    cdef Py_ssize_t take_in_words(self, Phase *phase, Product *product, str name) except -1
     cdef Field *field(self, int index) except NULL
     cdef Phase *open_phase(self) except NULL

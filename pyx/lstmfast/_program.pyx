@@ -4,14 +4,15 @@ from libc.math cimport INFINITY
 from libc.string cimport strcmp
 
 from kernels cimport (
-    LF_LINEAR, LF_MAX_GATES, LF_MAX_OPERANDS, LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation,
-    lf_grid,
+    LF_FLOATS, LF_INT8, LF_INT16, LF_LINEAR, LF_MAX_GATES, LF_MAX_OPERANDS, LF_MIXED_BLOCK,
+    LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation, lf_grid,
 )
 
 from ._runtime cimport kernels_for
 
 # BLAS counts in C ints, and a padded row of four gates must fit one.
 MAX_WIDTH = 1 << 28
+MIXED_BLOCK = LF_MIXED_BLOCK
 CURVES = {"tanh": LF_TANH, "linear": LF_LINEAR, "softsign": LF_SOFTSIGN}
 SIGMOID = ("tanh", 0.5, 0.5, 0.5, -INFINITY, INFINITY)
 TANH = ("tanh", 1.0, 1.0, 0.0, -INFINITY, INFINITY)
@@ -31,11 +32,17 @@ cdef int check_room(int count, int limit) except -1:
 cdef class Program:
     """Built in the order in which it runs. Methods that declare a field return its index."""
 
-    def __cinit__(self, dtype, str isa, Py_ssize_t input_size, Py_ssize_t tokens=0, grid=None):
+    def __cinit__(
+        self, dtype, str isa, Py_ssize_t input_size, Py_ssize_t tokens=0, grid=None, integers=()
+    ):
         """With `tokens`, the input is one id below that count, and has no gradient.
 
         With `grid`, a frame's height and width and then a kernel's, sizes count channels.
+        `integers` pairs the names of integer matrices with the bytes of a level.
         """
+        self.integers = dict(integers)
+        if integers and (grid or dtype.itemsize != 4):
+            raise ValueError("integer products are for float32 cells without a grid")
         height, width, tall, wide = grid or (1, 1, 1, 1)
         if min(height, width, tall, wide) < 1 or max(height * width, tall * wide) > MAX_WIDTH:
             raise ValueError(f"a frame and a kernel must have 1 to {MAX_WIDTH} pixels, got {grid}")
@@ -52,6 +59,11 @@ cdef class Program:
     @property
     def input(self):
         return self.graph.input
+
+    @property
+    def byte_offset(self):
+        """What is added to int8 weights before they are packed."""
+        return self.graph.kernels.byte_offset
 
     cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1:
         cdef Py_ssize_t most = MAX_WIDTH // max(self.graph.pixels, self.graph.taps)
@@ -80,6 +92,20 @@ cdef class Program:
             (name, parameter.first_row, parameter.gates, parameter.units, parameter.depth),
         )
         return index
+
+    cdef Py_ssize_t take_in_words(self, Phase *phase, Product *product, str name) except -1:
+        """Make a product an integer one, and return the words in a row of its matrix."""
+        cdef Py_ssize_t width = product.depth, itemsize = self.integers[name]
+        product.kind = LF_INT8 if itemsize == 1 else LF_INT16
+        cdef Py_ssize_t block = LF_MIXED_BLOCK if itemsize == 1 else 2
+        product.depth = ((width - 1) // block + 1) * block * itemsize // 4
+        product.column_scales = self.add_parameter(
+            name + "_column_scale", Parameter(0, 1, width, 1, False, False)
+        )
+        product.words_offset = phase.words_stride
+        phase.words_stride += (product.depth // 16 + 2 | 1) * 64
+        self.graph.words_stride = max(self.graph.words_stride, phase.words_stride)
+        return product.depth + 1
 
     cdef Field *field(self, int index) except NULL:
         if not 0 <= index < self.graph.field_count:
@@ -160,18 +186,23 @@ cdef class Program:
             raise ValueError("patches fold into one gate")
         self.graph.patch_channels = max(self.graph.patch_channels, channels)
         self.graph.folds |= folds
-        cdef int parameter = self.add_parameter(
-            name, Parameter(first_gate * units, out.gates, units, depth, True, out.tail > 0)
+        cdef Product *product = &phase.products[check_room(phase.product_count, MAX_PER_PHASE)]
+        product[0] = Product(
+            source, target, start, 0, depth, one_hot, False, folds, channels, LF_FLOATS, 0, 0
         )
-        phase.products[check_room(phase.product_count, MAX_PER_PHASE)] = Product(
-            source, target, start, parameter, depth, one_hot, False, folds, channels
+        cdef Py_ssize_t reads = left.units * taps
+        if name in self.integers and not one_hot:
+            reads = depth = self.take_in_words(phase, product, name)
+            self.graph.pointwise += left.vectors + out.strips / 4.0
+        product.parameter = self.add_parameter(
+            name, Parameter(first_gate * units, out.gates, units, depth, True, out.tail > 0)
         )
         left.kept = True
         if phase == &self.graph.hoisted:
             phase.vectors = out.vectors
-            self.graph.input_weights += left.units * taps * out.strips
+            self.graph.input_weights += reads * out.strips
         else:
-            self.graph.step_weights += left.units * taps * out.strips
+            self.graph.step_weights += reads * out.strips
             self.graph.meetings += phase.product_count + phase.norm_count == 0
         phase.product_count += 1
 

@@ -31,6 +31,7 @@ cdef enum Split:
     PLANNED, BY_ROWS, BY_UNITS
 
 cdef const lf_kernels *kernels_for(Py_ssize_t itemsize, str isa=*) except NULL
+cdef bint has_dot(const lf_kernels *kernels) noexcept nogil
 
 cdef int thread_limit() noexcept nogil
 cdef Split forced_split() noexcept nogil

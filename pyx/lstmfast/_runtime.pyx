@@ -4,6 +4,8 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
+from kernels cimport LF_DOT, LF_FLOATS, LF_INT8, LF_INT16
+
 
 cdef extern from "team.h" nogil:
     const int lf_has_openmp
@@ -26,6 +28,7 @@ cdef extern from "dispatch.h":
     ctypedef struct lf_isa:
         const lf_kernels *float32
         const lf_kernels *float64
+        bint has_dot
 
     int lf_supported_isas(lf_isa *found)
 
@@ -37,6 +40,7 @@ cdef lf_isa isas[LF_MAX_ISAS]
 cdef int isa_count = lf_supported_isas(isas)
 cdef lf_isa chosen = isas[isa_count - 1]
 cdef Split split = PLANNED
+cdef bint dot_allowed = True
 
 HAS_OPENMP = bool(lf_has_openmp)
 
@@ -70,16 +74,33 @@ def use_isa(name):
     chosen = named_isa(name)
 
 
+def allow_dot_products(bint allowed):
+    """False multiplies integers as a CPU without VNNI or NEON's dot product does."""
+    global dot_allowed
+    dot_allowed = allowed
+
+
+cdef bint has_dot(const lf_kernels *kernels) noexcept nogil:
+    cdef int index
+    for index in range(isa_count):
+        if isas[index].float32 == kernels:
+            return dot_allowed and isas[index].has_dot
+    return False
+
+
 def multiply_add_limit(dtype="float32"):
-    """One core's measured peak in GFLOP/s, with the instruction set in use."""
+    """One core's measured peak in billions of operations a second, also for int16 and int8."""
     from numpy import dtype as as_dtype
-    cdef const lf_kernels *kernels = kernels_for(as_dtype(dtype).itemsize)
+    cdef int itemsize = as_dtype(dtype).itemsize, kind = LF_FLOATS
+    cdef const lf_kernels *kernels = kernels_for(max(itemsize, 4))
+    if itemsize < 4:
+        kind = (LF_INT8 if itemsize == 1 else LF_INT16) + LF_DOT * has_dot(kernels)
     cdef double best = 0, count
     cdef int64_t began
     with nogil:
         for _ in range(20):
             began = nanoseconds()
-            count = kernels.saturate(500_000)
+            count = kernels.saturate(kind, 500_000) * (kernels.itemsize // itemsize)
             best = max(best, 2 * count / (nanoseconds() - began))
     return best
 

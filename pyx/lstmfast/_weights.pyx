@@ -65,6 +65,9 @@ cdef class PackedWeights:
     """A copy of `arrays`, which must not change while it lives. Backward's copy is made on use."""
 
     def __cinit__(self, Program program not None, dict arrays not None, Backend backend not None):
+        if program.graph.words_stride:
+            # BLAS has no integer products.
+            backend = PACKED
         self.program, self.arrays, self.backend, self.blocks = program, arrays, backend, []
         for index in range(program.graph.parameter_count):
             self.forward[index] = self.pack(index, False)

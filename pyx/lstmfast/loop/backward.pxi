@@ -19,7 +19,7 @@ cdef inline void multiply_backward(
         rows_from(gradients[product.source], rows.first), vectors.first * w.graph.vector_bytes
     )
     p.start = p.out if adds else lf_rows(NULL, 0)
-    p.descending, p.start_last = descending, False
+    p.descending, p.start_last, p.kind = descending, False, LF_FLOATS
     if w.graph.taps > 1:
         convolve(w, product, p, True)
     else:
@@ -152,6 +152,7 @@ cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcep
         totals = gradient_totals(w.job, w.lane, product.parameter)
         p.rows, p.depth = product.depth, w.chunk.rows
         p.strips, p.descending, p.start_last = strips.last - strips.first, False, True
+        p.kind = LF_FLOATS
         p.left, p.left_depth_stride = lf_rows(source.data, graph.kernels.itemsize), source.stride
         p.right = lf_strips(gradient.data + offset, gradient.stride, graph.vector_bytes)
         p.out = lf_rows(totals.data + offset, totals.depth_stride)

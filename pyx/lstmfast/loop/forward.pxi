@@ -1,8 +1,12 @@
 # A chunk, forward in time.
 
+cdef inline int kind_of(const Worker *w, const Product *integer_product) noexcept nogil:
+    return integer_product.kind + LF_DOT * w.job.has_dot
+
+
 cdef inline void multiply_forward(
-    Worker *w, const Product *product, const lf_rows *fields, Py_ssize_t rows, Span vectors,
-    bint descending,
+    Worker *w, const Phase *phase, const Product *product, const lf_rows *fields, Py_ssize_t rows,
+    Span vectors, bint descending,
 ) noexcept nogil:
     cdef const Field *target = &w.graph.fields[product.target]
     cdef Span strips = strips_of(target, vectors)
@@ -14,7 +18,9 @@ cdef inline void multiply_forward(
     p.right.data += strips.first * p.right.strip_stride
     p.start = columns_from(fields[product.start], strips.first * w.graph.vector_bytes)
     p.out = columns_from(fields[product.target], strips.first * w.graph.vector_bytes)
-    p.descending, p.start_last = descending, False
+    p.descending, p.start_last, p.kind = descending, False, LF_FLOATS
+    if product.kind != LF_FLOATS:
+        p.left, p.kind = words_of(w, phase, product), kind_of(w, product)
     if product.one_hot:
         w.graph.kernels.look_up(&p)
     elif w.graph.taps > 1:
@@ -27,6 +33,24 @@ cdef inline void multiply_forward(
         )
 
 
+cdef void round_sources(
+    Worker *w, const Phase *phase, const lf_rows *fields, Py_ssize_t rows
+) noexcept nogil:
+    """Each thread rounds whole rows for itself, which is cheaper than another meeting."""
+    cdef const Product *product
+    cdef lf_rounding rounding
+    cdef int index
+    for index in range(phase.product_count):
+        product = &phase.products[index]
+        if product.kind != LF_FLOATS:
+            rounding.kind, rounding.rows = kind_of(w, product), rows
+            rounding.width, rounding.words = w.graph.fields[product.source].units, product.depth
+            rounding.target, rounding.source = words_of(w, phase, product), fields[product.source]
+            rounding.column_scales = w.direction.weights[product.column_scales].data
+            rounding.spare = own_words(w)
+            w.graph.kernels.quantize(&rounding)
+
+
 cdef inline void run_phase(
     Worker *w, const Phase *phase, const lf_rows *fields, Py_ssize_t rows, Span own, bint descending
 ) noexcept nogil:
@@ -35,6 +59,8 @@ cdef inline void run_phase(
     cdef int index
     if size == 0:
         return
+    if phase.words_stride:
+        round_sources(w, phase, fields, rows)
     if w.job.by_strips and phase.product_count and phase.epilogue_count and not phase.norm_count:
         gates = w.graph.fields[phase.products[0].target].gates
         # A convolution would unfold its patches again for each block.
@@ -48,7 +74,8 @@ cdef inline void run_phase(
         block.last = min(block.first + size, own.last)
         for index in range(phase.product_count):
             multiply_forward(
-                w, &phase.products[index], fields, rows, Span(block.first, block.last), descending
+                w, phase, &phase.products[index], fields, rows, Span(block.first, block.last),
+                descending,
             )
         for index in range(phase.norm_count):
             phase.norms[index].forward(&phase.norms[index].op, &block)

@@ -39,6 +39,10 @@ cdef inline Py_ssize_t patches_bytes(const Graph *graph) noexcept nogil:
     return PATCHES * patch_stride(graph, graph.patch_channels) if graph.taps > 1 else 0
 
 
+cdef inline Py_ssize_t words_bytes(const Job *job) noexcept nogil:
+    return (SPARE_ROWS + job.plan.chunk_rows) * job.graph.words_stride
+
+
 cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
     """Place each lane's working fields, and return the size of all lanes' scratch."""
     cdef const Graph *graph = job.graph
@@ -65,6 +69,7 @@ cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
         parameter = &graph.parameters[index]
         job.total_offsets[index] = reserve(&end, parameter.depth * totals_stride(graph, parameter))
     job.patches_offset = reserve(&end, job.plan.slices * patches_bytes(graph))
+    job.words_offset = reserve(&end, job.plan.slices * words_bytes(job))
     # Neighbouring lines are fetched in pairs, so lanes keep one apart.
     job.lane_bytes = end + CACHE_LINE
     return job.lane_bytes * job.direction_count * job.plan.parts
@@ -77,6 +82,18 @@ cdef lf_strips gradient_totals(const Job *job, int lane, int parameter) noexcept
         totals_stride(job.graph, &job.graph.parameters[parameter]),
         job.graph.vector_bytes,
     )
+
+
+cdef inline char *own_words(const Worker *w) noexcept nogil:
+    return w.scratch + w.job.words_offset + w.first_slice * words_bytes(w.job)
+
+
+cdef inline lf_rows words_of(
+    const Worker *w, const Phase *phase, const Product *product
+) noexcept nogil:
+    """Where this thread keeps the rounded source of an integer product."""
+    cdef char *first_row = own_words(w) + SPARE_ROWS * w.graph.words_stride
+    return lf_rows(first_row + product.words_offset, phase.words_stride)
 
 
 cdef inline lf_rows rows_from(lf_rows rows, Py_ssize_t row) noexcept nogil:

@@ -1,0 +1,211 @@
+/* What integer products add to the vector vocabulary, and rounding their left side.
+ *
+ * A float32 lane holds a "word" of two int16 or four int8, so integer products have the layout and
+ * the tiles of float32 ones, and count their depth in words. The limits below and those on weights
+ * (lstmfast/layers/levels.py) keep every sum exact.
+ */
+#ifndef LF_INTEGERS_H
+#define LF_INTEGERS_H
+
+#include "kernels.h"
+#include "rows.h"
+
+#if LF_BITS == 32
+
+/* A row's Euclidean norm in int16. With rounding it stays under √2³¹, as each row of weights does. */
+#define LONGEST_ROW 46000
+#define HALF_ROOT 0.70710678f
+
+/* x86 multiplies unsigned bytes by signed ones, so the weights are raised by this. */
+#if defined(X86) && VECTOR_BYTES > 16
+#define BYTE_OFFSET 128
+#else
+#define BYTE_OFFSET 0
+#endif
+
+#if defined(X86) && VECTOR_BYTES == 64
+#define X86_INTEGER(name, a, b) (ivec)_mm512_##name((__m512i)(a), (__m512i)(b))
+#define DOT(instruction) instruction " %1, %2, %0" : "+v"(sums) : "v"(left), "v"(right)
+#elif defined(X86) && VECTOR_BYTES == 32
+#define X86_INTEGER(name, a, b) (ivec)_mm256_##name((__m256i)(a), (__m256i)(b))
+#define DOT(instruction) "%{vex%} " instruction " %1, %2, %0" : "+x"(sums) : "x"(left), "x"(right)
+#elif defined(X86)
+#define X86_INTEGER(name, a, b) (ivec)_mm_##name((__m128i)(a), (__m128i)(b))
+#endif
+
+/* Sums may wrap on the way to a total that fits. */
+typedef uint32_t uvec __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t halves __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t unsigned_halves __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE vec v_splat_word(const char *word) {
+    return (vec)(*(const int32_t *)word - (ivec){0});
+}
+
+/* Adds to each lane the products of its two int16. */
+INLINE vec v_add_pairs(vec sums, vec left, vec right) {
+#if defined(X86)
+    return (vec)((uvec)sums + (uvec)X86_INTEGER(madd_epi16, left, right));
+#elif defined(NEON)
+    int16x4_t word = vget_low_s16((int16x8_t)left);
+    int32x4_t first = vmlal_lane_s16((int32x4_t)sums, vmovn_s32((int32x4_t)right), word, 0);
+    return (vec)vmlal_lane_s16(first, vshrn_n_s32((int32x4_t)right, 16), word, 1);
+#else
+    ivec low = ((ivec)((uvec)left << 16) >> 16) * ((ivec)((uvec)right << 16) >> 16);
+    return (vec)((uvec)sums + (uvec)low + (uvec)(((ivec)left >> 16) * ((ivec)right >> 16)));
+#endif
+}
+
+/* Adds to each lane the products of its four int8. On x86 each two are first added in 16 bits, so
+ * neighbours on the left must add up to at most ±128. */
+INLINE vec v_add_quads(vec sums, vec left, vec right) {
+#if BYTE_OFFSET
+    return v_add_pairs(sums, (vec)X86_INTEGER(maddubs_epi16, right, left), (vec)((halves){0} + 1));
+#elif defined(NEON)
+    int8x16_t a = (int8x16_t)left, b = (int8x16_t)right;
+    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return (vec)vpadalq_s16((int32x4_t)sums, pairs);
+#else
+#define EVEN_BYTES(x) (vec)((halves)((unsigned_halves)(x) << 8) >> 8)
+#define ODD_BYTES(x) (vec)((halves)(x) >> 8)
+    sums = v_add_pairs(sums, EVEN_BYTES(left), EVEN_BYTES(right));
+    return v_add_pairs(sums, ODD_BYTES(left), ODD_BYTES(right));
+#endif
+}
+
+/* The dot-product instructions are spelled out, since the table is built for CPUs without them. */
+#if defined(DOT)
+#define HAS_INT16_DOT 1
+#define HAS_INT8_DOT 1
+#elif defined(NEON)
+#define HAS_INT16_DOT 0
+#define HAS_INT8_DOT 1
+#else
+#define HAS_INT16_DOT 0
+#define HAS_INT8_DOT 0
+#endif
+
+INLINE vec v_add_words(const int kind, vec sums, vec left, vec right) {
+    if (kind == LF_INT16) return v_add_pairs(sums, left, right);
+    if (kind == LF_INT8) return v_add_quads(sums, left, right);
+#if defined(DOT)
+    if (kind == LF_INT16_DOT) __asm__(DOT("vpdpwssd"));
+    else __asm__(DOT("vpdpbusd"));
+#elif defined(NEON)
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+            : "+w"(sums) : "w"(left), "w"(right));
+#endif
+    return sums;
+}
+
+INLINE vec v_from_integers(vec sums) { return __builtin_convertvector((ivec)sums, vec); }
+
+/* Of values without a sign, by their bits, so that NaN is the largest. */
+INLINE vec v_larger_size(vec a, vec b) {
+#if BYTE_OFFSET
+    return (vec)X86_INTEGER(max_epi32, a, b);
+#else
+    return v_select((ivec)a > (ivec)b, a, b);
+#endif
+}
+
+INLINE real largest_lane(vec x) {
+#if LANES > 8
+    x = v_larger_size(x, V_SHUFFLE(x, x, LANE_XOR_8));
+#endif
+#if LANES > 4
+    x = v_larger_size(x, V_SHUFFLE(x, x, LANE_XOR_4));
+#endif
+    x = v_larger_size(x, V_SHUFFLE(x, x, LANE_XOR_2));
+    return v_larger_size(x, V_SHUFFLE(x, x, LANE_XOR_1))[0];
+}
+
+/* The least value of one level with which a row fits. Infinity and NaN pass through. */
+INLINE real level_size(const int bytes, vec sizes, vec squares, ptrdiff_t width) {
+    const real largest = largest_lane(sizes), tiny = 1e-37f;
+    real level = largest * (bytes == 1 ? 1.0f / 127 : 1.0f / 32767);
+    if (bytes == 2) {
+        /* Outside this range the squares may have overflowed or vanished. */
+        real by_norm = largest > 1e-15f && largest < 1e15f
+                           ? sqrtf(v_total(squares)[0]) * (1.0f / LONGEST_ROW)
+                           : largest * (sqrtf(width) / LONGEST_ROW);
+        if (level < by_norm) level = by_norm;
+    }
+    return level < tiny ? tiny : level;
+}
+
+/* A rotation by Hadamard's butterflies, which spreads a large value over the row. The weights have
+ * been given the same one, so the sums are unchanged. `width` is a multiple of LF_MIXED_BLOCK. */
+INLINE void mix(real *row, ptrdiff_t width) {
+    for (ptrdiff_t reach = LF_MIXED_BLOCK; reach < width; reach *= 2)
+        for (ptrdiff_t k = 0; k + reach < width; k += LANES, k += k & reach) {
+            vec a = v_load(row + k) * HALF_ROOT, b = v_load(row + k + reach);
+            v_store(row + k, v_fma(b, v_splat(HALF_ROOT), a));
+            v_store(row + k + reach, v_fma(b, v_splat(-HALF_ROOT), a));
+        }
+}
+
+INLINE void quantize_rows(const int bytes, const int in_pairs, const lf_rounding *rounding) {
+    typedef int8_t int8_lanes __attribute__((vector_size(LANES)));
+    typedef int16_t int16_lanes __attribute__((vector_size(2 * LANES)));
+    const lf_rounding q = *rounding;
+    const ptrdiff_t padded = q.words * 4 / bytes;
+    /* Adding this leaves the nearest integer in the lowest bits. */
+    const vec shifter = v_splat(3 << 22);
+    real *scaled = (real *)q.spare;
+    for (ptrdiff_t r = 0; r < q.rows; r++) {
+        const real *row = row_of(q.source, r), *scales = (const real *)q.column_scales;
+        char *words = q.target.data + r * q.target.stride;
+        ptrdiff_t k = 0;
+        for (; k < q.width; k += LANES)
+            v_store(scaled + k, v_load_first(row + k, q.width - k) * v_load(scales + k));
+        for (; k < padded; k += LANES) v_store(scaled + k, v_zero());
+        if (bytes == 1) mix(scaled, padded);
+
+        vec sizes = v_zero(), squares = v_zero();
+        for (k = 0; k < padded; k += LANES) {
+            vec value = v_load(scaled + k);
+            sizes = v_larger_size(sizes, v_abs(value));
+            /* Each of a pair may round up by a half. */
+            if (in_pairs)
+                sizes = v_larger_size(sizes, v_abs(value + V_SHUFFLE(value, value, LANE_XOR_1)));
+            if (bytes == 2) squares = v_fma(value, value, squares);
+        }
+        const real level = level_size(bytes, sizes, squares, q.width);
+        const vec inverse = v_splat(1 / level);
+        vec sum = v_zero();
+        for (k = 0; k < padded; k += LANES) {
+            ivec rounded = (ivec)v_fma(v_load(scaled + k), inverse, shifter);
+            sum += (vec)rounded - shifter;
+            int8_lanes narrow = __builtin_convertvector(rounded, int8_lanes);
+            int16_lanes wide = __builtin_convertvector(rounded, int16_lanes);
+            memcpy(words + k * bytes, bytes == 1 ? (void *)&narrow : &wide, LANES * bytes);
+        }
+        /* What is not finite has no levels, and spoils its own row alone. */
+        ((real *)words)[q.words] = level + (level - level);
+        if (bytes == 1 && BYTE_OFFSET) {
+            /* Exact, as it is below 2²³. */
+            real total = v_total(sum)[0];
+            ((int32_t *)words)[q.words + 1] = fabsf(total) < 1 << 23 ? (int)total * -BYTE_OFFSET : 0;
+        }
+    }
+}
+
+/* A row has a scale of its own, so its neighbours cannot change its result. */
+static void quantize(const lf_rounding *rounding) {
+    if (rounding->kind == LF_INT8) quantize_rows(1, BYTE_OFFSET, rounding);
+    else if (rounding->kind == LF_INT8_DOT) quantize_rows(1, 0, rounding);
+    else quantize_rows(2, 0, rounding);
+}
+
+#else
+/* Integer products give float32, so the float64 table never reaches these. */
+#define BYTE_OFFSET 0
+#define v_splat_word(word) v_zero()
+#define v_add_words(kind, sums, left, right) (sums)
+#define v_from_integers(sums) (sums)
+#define HAS_INT16_DOT 0
+#define HAS_INT8_DOT 0
+#endif
+
+#endif

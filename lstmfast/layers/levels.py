@@ -1,0 +1,133 @@
+"""Weight matrices as integers: W x ≈ row_scale ⊙ (levels · mixed(column_scale ⊙ x)).
+
+The kernels multiply each input by its column's scale before they round it, so what is rounded is a
+feature's share in the sums, whatever its units. Only int8 mixes: both sides are rotated alike, so
+that a few large values do not use up the levels. The limits here and in include/integers.h together
+keep every sum exact in 32 bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._program import MIXED_BLOCK, Program
+from ..checks import Array, as_floats, as_numbers, check_shape
+from .stage import Arrays, Shapes
+
+PRECISIONS = ("int16", "int8")
+ROW_SCALE, COLUMN_SCALE = SCALES = "_row_scale", "_column_scale"
+# A narrower matrix is as fast in float32, and a deeper one would have too few levels left.
+MIN_SIDE, MAX_DEPTH = 16, 1 << 16
+# An int16 row's Euclidean norm: just under √2³¹, and what is aimed at before rounding.
+MAX_NORM, AIMED_NORM = 46340, 46000
+
+# The name and the bytes of a level, for each matrix that is in integers.
+Integers: TypeAlias = tuple[tuple[str, int], ...]
+
+
+def precisions_for(shapes: Shapes, precision: str | None) -> dict[str, str]:
+    """The parameters that a layer of this precision holds as integers."""
+    return {
+        name: precision
+        for name, shape in shapes.items()
+        if precision and len(shape) == 2 and min(shape) >= MIN_SIDE and shape[1] <= MAX_DEPTH
+    }
+
+
+def integers_among(arrays: Arrays) -> Integers:
+    return tuple((name, a.itemsize) for name, a in arrays.items() if a.dtype.kind == "i")
+
+
+def rounded(name: str, weight: Array, precision: str) -> Arrays:
+    """The levels and scales of a float32 matrix."""
+    if not np.isfinite(weight).all():
+        raise ValueError(f"{name} must be finite to be quantized, got NaN or infinity")
+    rows, depth = weight.shape
+    with np.errstate(under="ignore"):
+        sizes = np.sqrt(np.einsum("ij,ij->j", weight, weight, dtype=np.float64) / rows)
+        # Without the signs, mixing would gather a row of equal values into one.
+        signs = np.random.default_rng(0).choice([-1, 1], depth)
+        column_scale = np.where(sizes < np.finfo(np.float32).tiny, 0, sizes * signs).astype("f")
+        shares = np.zeros(_levels_shape(weight.shape, precision), np.float32)
+        np.divide(weight, column_scale, out=shares[:, :depth], where=column_scale != 0)
+        if precision == "int8":
+            _mix(shares)
+            level = np.abs(shares).max(axis=1) / 127
+        else:
+            norms = np.sqrt(np.einsum("ij,ij->i", shares, shares, dtype=np.float64))
+            level = np.maximum(np.abs(shares).max(axis=1) / 32767, norms / AIMED_NORM)
+        row_scale = np.maximum(level, np.finfo(np.float32).tiny).astype(np.float32)
+        shares /= row_scale[:, None]
+    return {
+        name: np.rint(shares, out=shares).astype(precision),
+        name + ROW_SCALE: row_scale,
+        name + COLUMN_SCALE: column_scale,
+    }
+
+
+def read_matrix(
+    name: str, parameters: Mapping[str, Any], shape: tuple[int, ...], precision: str
+) -> Arrays:
+    """A checked copy of a matrix's levels and scales, or of floats after rounding them."""
+    matrix = as_numbers(name, parameters[name])
+    has_scales = [name + scale in parameters for scale in SCALES]
+    if matrix.dtype.kind == "f" and not any(has_scales):
+        floats = as_floats(name, check_shape(name, matrix, shape), np.dtype(np.float32))
+        return rounded(name, floats, precision)
+    if matrix.dtype != precision or not all(has_scales):
+        raise ValueError(
+            f"{name} must be floats, or {precision} beside {name}{ROW_SCALE} and "
+            f"{name}{COLUMN_SCALE}, got {matrix.dtype} and {sum(has_scales)} of the scales"
+        )
+    check_shape(name, matrix, _levels_shape(shape, precision))
+    if (
+        precision == "int16"
+        and np.einsum("ij,ij->i", matrix, matrix, dtype=np.int64).max() > MAX_NORM**2
+    ):
+        raise ValueError(f"{name} could overflow: a row's norm is above {MAX_NORM}")
+    arrays = {name: matrix.copy()}
+    for key, size in zip((name + ROW_SCALE, name + COLUMN_SCALE), shape, strict=True):
+        scale = check_shape(key, as_floats(key, parameters[key], np.dtype(np.float32)), (size,))
+        if not np.isfinite(scale).all():
+            raise ValueError(f"{key} must be finite, got NaN or infinity")
+        arrays[key] = scale.copy()
+    return arrays
+
+
+def in_words(arrays: Arrays, program: Program) -> Arrays:
+    """These parameters with each integer matrix laid out for a product (include/kernels.h)."""
+    words = {}
+    for name, itemsize in integers_among(arrays):
+        levels = arrays[name]
+        if itemsize == 1:
+            levels = levels.view(np.uint8) + np.uint8(program.byte_offset)
+        rows = words[name] = np.zeros((len(levels), (levels[0].nbytes + 3) // 4 + 1), np.float32)
+        rows.view(levels.dtype)[:, : levels.shape[1]] = levels
+        rows[:, -1] = arrays[name + ROW_SCALE]
+    return arrays | words
+
+
+def float_shapes(arrays: Arrays) -> Shapes:
+    """The names and shapes that these parameters had before any was rounded."""
+    shapes = {name: array.shape for name, array in arrays.items()}
+    for name, _ in integers_among(arrays):
+        shapes[name] = shapes.pop(name + ROW_SCALE) + shapes.pop(name + COLUMN_SCALE)
+    return shapes
+
+
+def _levels_shape(shape: tuple[int, ...], precision: str) -> tuple[int, int]:
+    return shape[0], shape[1] + (-shape[1] % MIXED_BLOCK if precision == "int8" else 0)
+
+
+def _mix(matrix: Array) -> None:
+    """Rotate each row in place, as `mix` in include/integers.h does the inputs."""
+    width, reach = matrix.shape[1], MIXED_BLOCK
+    while reach < width:
+        for start in range(0, width - reach, 2 * reach):
+            high = matrix[:, start + reach : start + 2 * reach]
+            low = matrix[:, start : start + high.shape[1]]
+            low[...], high[...] = (low + high) * 0.5**0.5, (low - high) * 0.5**0.5
+        reach *= 2
