@@ -399,3 +399,18 @@ def test_the_example_runs_in_quick_mode(tmp_path):
     assert "39 words to train on, 2 to validate, 4 to test" in printed
     assert printed.count("test word error") == 2
     assert (tmp_path / "pronunciation_additive.png").stat().st_size
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("banned", [-1e9, -np.inf])
+def test_a_beam_finds_the_best_among_many_tokens_of_which_some_are_banned(dtype, banned):
+    model = make(dtype=dtype, num_tokens=150)
+    bias = model.parameters()["output_bias"].copy()
+    bias[:70:2], bias[-1] = banned, -3
+    model.load_parameters(model.parameters() | {"output_bias": bias})
+    logits = model([[1, 2]] * 150, targets=np.arange(150)[:, None])[0].astype(float)
+    first, second = (logits - np.logaddexp.reduce(logits, axis=2, keepdims=True)).swapaxes(0, 1)
+    likeliest = np.argsort(-first[0])[:6]
+    expected = {(token,): first[0, token] + second[token, -1] for token in likeliest}
+    tokens, scores = model.decode([1, 2], max_length=1, beam_width=6, n_best=6)
+    assert dict(zip(map(tuple, tokens), scores, strict=True)) == pytest.approx(expected, abs=1e-5)

@@ -19,7 +19,7 @@ from .._cross_attention import Attention
 from .._engine import Pass
 from ..checks import Array
 from . import chain
-from .pointwise import DenseStage, EquationStage
+from .pointwise import DenseStage
 from .stage import Arrays, Batch, StageState, StepPlan
 from .weights import swap_lock
 
@@ -173,8 +173,7 @@ class Decoder:
             steps.append(
                 functools.partial(encoded.attention.run, queries[:, 0], weights, mixed[:, 0])
             )
-        log_softmax = EquationStage("softmax", self.model._isa, variant=True, whole_rows=True)
-        y = add([*self.chains["output"], (-1, log_softmax)], mixed).y
+        y = add(self.chains["output"], mixed).y
         assert decoder.table is not None
         return Search(decoder.table, _rows(decoder.x), state, _rows(y), steps, size, kept)
 

@@ -6,14 +6,21 @@ sequence, so a step costs only what they need.
 
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.math cimport INFINITY, pow
+from libc.math cimport INFINITY, fabs, pow
 from libc.string cimport memcpy
 
+from kernels cimport LF_SOFTMAX, lf_kernels, lf_loss
+
 from ._engine cimport Pass, execute
+from ._runtime cimport kernels_for
+from ._views cimport real
 
 import numpy as np
 
 cnp.import_array()
+
+cdef enum:
+    SCAN_BLOCK = 32
 
 
 # A hypothesis is its last token and the one that it extends, by which the rest is found.
@@ -32,6 +39,45 @@ cdef inline void rank(Hypothesis *best, Py_ssize_t size, Hypothesis new) noexcep
             best[place] = best[place - 1]
             place -= 1
         best[place] = new
+
+
+cdef inline Py_ssize_t first_above(
+    const real *logits, Py_ssize_t start, Py_ssize_t stop, real bar
+) noexcept:
+    """Or `stop`. Few are, so whole blocks are passed over by a loop that compiles to vectors."""
+    cdef int k, above = 0
+    while start + SCAN_BLOCK <= stop:
+        for k in range(SCAN_BLOCK):
+            above += logits[start + k] > bar
+        if above:
+            break
+        start += SCAN_BLOCK
+    while start < stop and not logits[start] > bar:
+        start += 1
+    return start
+
+
+cdef void rank_extensions(
+    Hypothesis *best, Py_ssize_t size, Hypothesis first, const real *logits,
+    const lf_kernels *kernels, lf_loss softmax,
+) noexcept:
+    """Rank a hypothesis with each token from `first`'s on, where `first` has its score so far."""
+    cdef Py_ssize_t classes = softmax.classes, likeliest = 0, token = 0
+    while token < classes:
+        likeliest, token = token, first_above(logits, token + 1, classes, logits[token])
+    # Other tokens are measured from the likeliest, whose cross-entropy is the most exact.
+    softmax.outputs, softmax.targets = <const char *>logits, <const char *>&likeliest
+    cdef double top = first.score - kernels.cross_entropy(&softmax, 0, 1), bar
+    cdef double largest = logits[likeliest]
+    token = first.token
+    while top > best[size - 1].score:
+        # A little low, so that rounding to the logits' type cannot hide a token.
+        bar = largest - (top - best[size - 1].score)
+        token = first_above(logits, token, classes, <real>(bar - 1e-6 * (1 + fabs(bar))))
+        if token == classes:
+            break
+        rank(best, size, Hypothesis(top + (logits[token] - largest), first.parent, token))
+        token += 1
 
 
 cdef inline void clear(Hypothesis *best, Py_ssize_t size) noexcept:
@@ -53,15 +99,16 @@ cdef inline void copy_row(cnp.ndarray to, Py_ssize_t row, cnp.ndarray source, Py
 
 
 cdef class Search:
-    """`steps` lead from the rows of `x` and `state` to log-probabilities in those of `y`.
+    """`steps` lead from the rows of `x` and `state` to logits in those of `y`.
 
     Each step is a Pass, or a function of each sequence's first row and count of rows. `x` takes
     rows of `table`, whose last token starts and ends a sequence. `state` begins with a row for each
     of the `batch` sequences.
     """
 
-    cdef cnp.ndarray table, x, state, y, spare, candidates, finished, tree
+    cdef cnp.ndarray table, x, state, y, spare, probabilities, candidates, finished, tree
     cdef list steps
+    cdef const lf_kernels *kernels
     cdef Py_ssize_t batch, width, kept, rows, end, first_open, nodes
     cdef Py_ssize_t[::1] starts, counts
 
@@ -78,6 +125,7 @@ cdef class Search:
             raise ValueError("a search's matrices and passes must fit each other")
         self.batch, self.width, self.kept, self.end = batch, len(x) // batch, kept, len(table) - 1
         self.spare, self.candidates = np.empty_like(state), np.empty(self.width, HYPOTHESIS)
+        self.kernels, self.probabilities = kernels_for(y.itemsize), np.empty_like(y[0])
         self.finished = np.empty((batch, kept), HYPOTHESIS)
         # Every hypothesis that was ever open. Those from `first_open` on are the rows, in order.
         self.tree = np.empty(16 * len(x), HYPOTHESIS)
@@ -110,17 +158,20 @@ cdef class Search:
     cdef void choose(self, Py_ssize_t sequence, bint must_end) noexcept:
         """Fill `candidates` with the best ways to extend a sequence's open hypotheses."""
         cdef Hypothesis *best = listed(self.candidates)
-        cdef Py_ssize_t row, token, node, width = self.width
-        cdef bint is_double = cnp.PyArray_ITEMSIZE(self.y) == 8
-        cdef double score, before
+        cdef Py_ssize_t row, node, width = self.width
+        cdef lf_loss softmax = lf_loss(
+            LF_SOFTMAX, self.end + 1, NULL, NULL, NULL, NULL, row_of(self.probabilities, 0), 1, 0
+        )
+        cdef Hypothesis first
         cdef char *y
         clear(best, width)
         for row in range(self.starts[sequence], self.starts[sequence] + self.counts[sequence]):
             y, node = row_of(self.y, row), self.first_open + row
-            before = listed(self.tree)[node].score
-            for token in range(self.end if must_end else 0, self.end + 1):
-                score = (<double *>y)[token] if is_double else (<float *>y)[token]
-                rank(best, width, Hypothesis(before + score, node, token))
+            first = Hypothesis(listed(self.tree)[node].score, node, self.end if must_end else 0)
+            if self.kernels.itemsize == 8:
+                rank_extensions[double](best, width, first, <double *>y, self.kernels, softmax)
+            else:
+                rank_extensions[float](best, width, first, <float *>y, self.kernels, softmax)
 
     cdef int advance(self, bint must_end, double scale, double least_scale) except -1:
         """A score is the log-probability times `scale` now, and `least_scale` at the longest."""
