@@ -70,7 +70,12 @@ def write_frame(forecasts: Sequence[Array], series: Sequence[Series], form: Form
     if "id" in form:
         keys["id"] = pd.Index([one.id for one in series], name=form["id"]).repeat(horizon)
     if "time" in form:
-        first, *rest = [one.stamps(horizon) for one in series]
+        # Most series end together, and pandas is slow to make each range.
+        ends = [one.times[-1] for one in series if one.times is not None]
+        ahead = {
+            end: one.stamps(horizon) for end, one in dict(zip(ends, series, strict=True)).items()
+        }
+        first, *rest = [ahead[end] for end in ends]
         keys["time"] = (first.append(rest) if rest else first).rename(form["time"])
     for role, key in reversed(keys.items()):
         if role not in form["index"]:
@@ -190,9 +195,10 @@ def _on_calendar(
         likely = own_freq, reading.usual_freq
         freq = calendars.find_freq(longest.label, times, calendar, *likely)
     calendar = calendar | {"freq": freq}
-    spaced = []
+    spaced, grid = [], times[:0]
     for one, times in series:
-        grid = calendars.regular(one.label, times, calendar, reading.freq is not None)
+        if not np.array_equal(grid, times):
+            grid = calendars.regular(one.label, times, calendar, reading.freq is not None)
         columns = one.columns
         if len(grid) > one.steps:
             columns = {c: np.full(len(grid), None, v.dtype) for c, v in one.columns.items()}
