@@ -10,22 +10,27 @@ from .checks import check_choice
 from .layers import Layer, Sequential
 from .layers.levels import PRECISIONS
 
-Model = TypeVar("Model", bound=Layer)
+Model = TypeVar("Model")
 
 
 def quantize(model: Model, precision: str) -> Model:
     """A copy of `model` whose LSTM, GRU, RNN and Dense layers multiply in "int16" or "int8".
 
     It needs no calibration data, takes and gives float32, and runs, streams and saves like any
-    other model, but cannot be trained. Its other layers are copied in float32.
+    other model, but cannot be trained. Its other layers are copied in float32. Given a fitted
+    estimator, it returns a copy of that around such a network.
 
     >>> import lstmfast as lf
     >>> quantize(lf.LSTM(64, 128), "int8").parameters()["weight_hh_l0"].dtype
     dtype('int8')
     """
     precision = check_choice("precision", precision, PRECISIONS)
+    if hasattr(model, "_with_network"):
+        return cast(Model, model._with_network(lambda network: quantize(network, precision)))
     if not isinstance(model, Layer):
-        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+        raise TypeError(
+            f"model must be an lstmfast layer or a fitted estimator, got {type(model).__name__}"
+        )
     # The copy has all the layers' weights from one moment, even while another thread trains.
     converted = _converted(copy.deepcopy(model), precision)
     if converted.quantized is None:

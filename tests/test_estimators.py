@@ -4,10 +4,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
 import lstmfast as lf
-from lstmfast.estimators import LSTMClassifier, LSTMRegressor, LSTMTagger, Vocabulary
+from lstmfast.estimators import (
+    LSTMClassifier,
+    LSTMForecaster,
+    LSTMRegressor,
+    LSTMTagger,
+    Vocabulary,
+)
 
 SMALL = {"hidden_size": 8, "epochs": 10, "learning_rate": 0.03, "random_state": 0}
 
@@ -357,3 +365,36 @@ def test_hashes_as_token_ids_get_a_message_and_no_table():
 def test_a_dtype_given_as_a_class_is_saved(tmp_path):
     lf.save(classifier(dtype=np.float64, epochs=1).fit(X, Y), tmp_path / "model")
     assert lf.load(tmp_path / "model").partial_fit(X, Y).model_.dtype == np.float64
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("int16", 1e-3), ("int8", 0.05)])
+@pytest.mark.parametrize(
+    ("estimator", "data", "method"),
+    [
+        (classifier(dtype="float64", pooling="attention"), (X, Y), "predict_proba"),
+        (classifier(), texts(), "predict_proba"),
+        (LSTMRegressor(**SMALL), (X, Y), "predict"),
+        (LSTMTagger(crf=True, **SMALL), (X, X[..., 0] > 0), "predict_proba"),
+        (LSTMForecaster(3, network_weight=0.9, **SMALL), (np.sin(np.arange(90)),), "predict"),
+    ],
+    ids=["classifier", "texts", "regressor", "tagger", "forecaster"],
+)
+def test_a_quantized_estimator_predicts_and_saves(
+    estimator, data, method, precision, tolerance, tmp_path
+):
+    exact = clone(estimator).set_params(hidden_size=16, epochs=2).fit(*data)
+    expected = getattr(exact, method)(data[0])
+    lf.save(small := lf.quantize(exact, precision), tmp_path / "model")
+    loaded = lf.load(tmp_path / "model")
+    assert (loaded.model_.quantized, exact.model_.quantized) == (precision, None)
+    assert_array_equal(found := getattr(loaded, method)(data[0]), getattr(small, method)(data[0]))
+    assert_allclose(found, expected, atol=tolerance)
+
+
+def test_only_a_fitted_estimator_is_quantized_and_then_only_fitted_afresh():
+    with pytest.raises(NotFittedError):
+        lf.quantize(classifier(), "int8")
+    small = lf.quantize(classifier(epochs=1).fit(X, Y), "int8")
+    with pytest.raises(ValueError, match="int8 model cannot be trained further"):
+        small.partial_fit(X, Y)
+    assert small.fit(X, Y).model_.quantized is None

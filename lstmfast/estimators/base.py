@@ -6,14 +6,16 @@ subclass adds options, or changes a default, by declaring a field.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
 
 from ..checks import (
     Array,
@@ -104,6 +106,16 @@ class RecurrentEstimator(SavableEstimator):
         """Drop an earlier fit, so that a failed one cannot leave parts of both."""
         for name in [name for name in vars(self) if name.endswith("_") or name == "_optimizer"]:
             delattr(self, name)
+
+    def _with_network(self, convert: Callable[[Layer], Layer]) -> Self:
+        """A fitted copy with another form of the network, for `lstmfast.quantize`."""
+        check_is_fitted(self)
+        twin = copy.copy(self)
+        del twin.model_
+        vars(twin).pop("_optimizer", None)
+        twin = copy.deepcopy(twin)
+        twin.model_ = convert(self.model_)
+        return twin
 
     def _generator(self) -> np.random.Generator:
         """The source of all of one fit's randomness. None follows `np.random.seed`."""

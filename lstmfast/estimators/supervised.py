@@ -144,6 +144,7 @@ class SupervisedEstimator(SequenceInputs):
         return {name: str(options[name]) for name in ARCHITECTURE if name in options}
 
     def _resume(self) -> Layer:
+        self.model_._refuse_if_quantized("be trained further")
         for name, value in self._architecture().items():
             if value != self.architecture_[name]:
                 raise ValueError(
