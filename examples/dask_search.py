@@ -5,6 +5,7 @@ The cluster here is on this machine. For more machines, give `Client` your sched
 
 import argparse
 
+import dask
 import joblib
 import numpy as np
 from distributed import Client, LocalCluster
@@ -30,6 +31,8 @@ def grid_search(epochs: int) -> GridSearchCV:
 
 def local_cluster(workers: int) -> LocalCluster:
     """One process and one thread for each worker, reachable from this machine only."""
+    # By default Dask has malloc hand freed memory back at once, so each batch faults it in again.
+    dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None})
     return LocalCluster(
         n_workers=workers,
         threads_per_worker=1,

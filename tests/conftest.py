@@ -1,8 +1,12 @@
+import os
+
 import pytest
 
 from lstmfast import _runtime
 
 pytest.register_assert_rewrite("support")
+# MPI ranks meet in shared memory, and the libraries under MPI stay off the network.
+os.environ.update(UCX_TLS="self,sm", FI_PROVIDER="tcp", FI_TCP_IFACE="lo")
 
 
 @pytest.fixture(params=["packed", "blas"])

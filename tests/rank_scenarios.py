@@ -25,7 +25,7 @@ def network(seed=0, dtype="float64", hidden=4, head=(), **options):
     return lf.Sequential(body, lf.Dense(hidden, 2, dtype=dtype, seed=seed), *head)
 
 
-def shard(rank, count, ragged=True, weights=None, labels=False):
+def shard(rank, count, ragged=True, weights=None, labels=False, tokens=False):
     """Lists, with an entry for each sample."""
     rng = np.random.default_rng(rank)
     lengths = rng.integers(0, 5 + 4 * rank, count) if ragged else np.full(count, 6)
@@ -33,6 +33,8 @@ def shard(rank, count, ragged=True, weights=None, labels=False):
         "x": [rng.standard_normal((n, 3)) for n in lengths],
         "y": [rng.integers(2, size=n) if labels else rng.standard_normal((n, 2)) for n in lengths],
     }
+    if tokens:
+        data["x"] = [rng.integers(40, size=n) for n in lengths]
     if weights:
         # The first batch of rank 1 counts for nothing.
         counts = np.arange(count) >= BATCH * (rank == 1)
@@ -125,6 +127,14 @@ def a_crf():
         return network(seed, head=[lf.CRF(2, dtype="float64")])
 
     compare(data={"labels": True, "weights": 1}, build=build, loss="cross_entropy")
+
+
+def a_sparse_embedding():
+    def build(seed):
+        table = lf.Embedding(40, 3, sparse=True, dtype="float64", seed=seed)
+        return lf.Sequential(table, network(seed))
+
+    compare(data={"tokens": True, "weights": 1}, build=build)
 
 
 def an_encoder_and_decoder():
@@ -353,7 +363,8 @@ def one_rank_is_a_plain_fit():
 IN_ONE_JOB = [
     even_shards, uneven_ragged_shards, a_rank_without_data, ready_made_batches,
     sample_weights_of_any_scale, truncated_windows, stateful_batches,
-    frozen_layers_and_other_layouts, a_crf, an_encoder_and_decoder, one_all_reduce_for_each_update,
+    frozen_layers_and_other_layouts, a_crf, a_sparse_embedding, an_encoder_and_decoder,
+    one_all_reduce_for_each_update,
     monitors_follow_the_mean_of_the_ranks_figures, one_rank_stops_all,
     dropout_differs_between_ranks, evaluate_covers_all_shards, rank_0_alone_prints_and_writes,
     ranks_share_the_cores, an_error_in_a_callback_reaches_all,

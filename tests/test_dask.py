@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def search_both_ways():
         with joblib.parallel_config(backend="dask"):
             spread = grid_search(epochs=2).fit(X, y)
         tasks = client.run(lambda dask_worker: dask_worker.state.executed_count)
+        assert not any(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values())
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         hosts = {socket.laddr.ip for process in processes for socket in process.net_connections()}
     assert len(tasks) == 2 and min(tasks.values()) > 0

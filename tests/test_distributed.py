@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,6 @@ from lstmfast.training.mpi import fair_thread_count
 SCENARIOS = Path(__file__).with_name("rank_scenarios.py")
 PROGRAMS = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 PATIENCE_SECONDS = 120
-# The ranks meet in shared memory. The libraries underneath must not open a network interface.
-LOOPBACK = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 
 @pytest.fixture
@@ -26,8 +25,8 @@ def job(tmp_path):
     if importlib.util.find_spec("mpi4py") is None or not shutil.which("mpiexec", path=PROGRAMS):
         pytest.skip("needs the mpich extra, or the mpi extra and an MPI")
 
-    def run(*scenarios, ranks=2):
-        environment = os.environ | LOOPBACK | {
+    def run(*arguments, ranks=2, program=(SCENARIOS,)):
+        environment = os.environ | {
             "PYTHONPATH": str(Path(lf.__file__).parents[1]),
             "PATH": PROGRAMS,
             # The launcher then ends its ranks, which would outlive a kill from here.
@@ -35,7 +34,7 @@ def job(tmp_path):
         }  # fmt: skip
         environment.pop("OMP_NUM_THREADS", None)
         ended = subprocess.run(
-            ["mpiexec", "-n", str(ranks), sys.executable, SCENARIOS, *scenarios],
+            ["mpiexec", "-n", str(ranks), sys.executable, *program, *arguments],
             stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
             cwd=tmp_path, env=environment, timeout=PATIENCE_SECONDS + 10,
         )  # fmt: skip
@@ -77,6 +76,14 @@ def test_a_job_with_a_killed_rank_ends_and_resumes_to_the_same_bits(job):
     assert status != 0 and "signal 9" in output, output
     status, output = job("resume_after_the_kill")
     assert status == 0, output
+
+
+def test_the_example_learns(job):
+    example = SCENARIOS.parents[1] / "examples" / "mpi_training.py"
+    status, output = job("--epochs", "3", program=("-m", "mpi4py", example))
+    assert status == 0, output
+    (loss,) = re.findall(r"2 ranks: validation loss (.+)", output)
+    assert float(loss) < 0.3
 
 
 @pytest.mark.parametrize(

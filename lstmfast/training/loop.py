@@ -187,7 +187,8 @@ class Run:
         if (grads := step.grads) is not None:
             if step.has_sample_weight:
                 scale = self._relative_weight(step.weight, step.targets)
-                grads = {name: gradient * scale for name, gradient in grads.items()}
+                for name in grads:
+                    grads[name] *= scale
             self.optimizer.step(grads)
         return step, state
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import losses
-from ..checks import Array, check_choice
+from ..checks import Array, as_floats, check_choice
 from ..layers import CRF, Activation, Layer, Seq2Seq, Softmax
 from ..layers.stage import Arrays
 from .samples import Minibatch
@@ -115,7 +115,7 @@ class Objective:
                 'the last layer and use loss="cross_entropy" or a function that returns what '
                 "CRF.loss does, or list it in frozen"
             )
-        return {name: score.grads[name] for name in names}
+        return {name: as_floats(name, score.grads[name], None).copy() for name in names}
 
 
 def _warn_of_probabilities(last: Layer, loss: Callable[..., Any]) -> None:
