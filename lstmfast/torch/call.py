@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .function import Tensors, run
 from .sequences import Packed, Padded, can_pad
 from .stack import Design, Stack
+from .steps import is_small_step, step
 from .tensors import DTYPES, are_plain
 
 _PADDED = Padded()
@@ -59,7 +60,11 @@ def call(module: nn.RNNBase, sequences: Any, hx: Any) -> tuple[Any, Any] | None:
         state = _permute(state, sequences.sorted_indices)
     elif module.batch_first:
         x = x.transpose(0, 1)
-    y, *state = _run_levels(module, layout, x, state or [None] * len(sizes), weights)
+    state = state or [None] * len(sizes)
+    if not is_packed and is_small_step(module, x):
+        y, *state = step(module, x, state, weights)
+    else:
+        y, *state = _run_levels(module, layout, x, state, weights)
     output: Any = y
     if is_single:
         output, state = y.squeeze(1), [part.squeeze(1) for part in state]
@@ -87,19 +92,20 @@ def _run_levels(
     module: nn.RNNBase, layout: Padded, x: Tensor, state: Tensors, weights: Tensors
 ) -> list[Tensor]:
     drops = bool(module.training and module.dropout)
-    design = Design(
+    attributes = (
         module.mode, module.input_size, module.hidden_size, module.num_layers, module.bias,
         bool(module.bidirectional), module.proj_size, DTYPES[x.dtype],
     )  # fmt: skip
     key, stacks = _stacks.get(module, (None, []))
-    if key != (design, drops):
+    if key != (attributes, drops):
+        design = Design(*attributes)
         stacks = [Stack(part) for part in (design.levels() if drops else [design])]
-        _stacks[module] = (design, drops), stacks
+        _stacks[module] = (attributes, drops), stacks
     if len(stacks) == 1:
         return run(stacks[0], layout, x, state, weights)
 
     # PyTorch's own dropout between the levels draws the masks that its modules would.
-    finals, ways, count = [], 1 + design.bidirectional, len(stacks[0].names)
+    finals, ways, count = [], 1 + module.bidirectional, len(stacks[0].names)
     for level, stack in enumerate(stacks):
         own = [part if part is None else part.narrow(0, level * ways, ways) for part in state]
         x = torch.dropout(x, module.dropout, True) if level else x

@@ -186,3 +186,20 @@ def test_double_backward_is_pytorchs(cell, form):
         return grads, torch.autograd.grad(sum(g.square().sum() for g in grads), leaves)
 
     agree(pair(cell, num_layers=2, dropout=0.3, dtype=torch.float64), work)
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (1, 1, 4), (1, 3, 4), (1, 9, 4)])
+@pytest.mark.parametrize("options", [{}, {"num_layers": 3, "dropout": 0.4}, {"bias": False}])
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_loop_of_single_steps_is_pytorchs(cell, options, shape, passes):
+    def work(module):
+        outputs, state = [], None
+        for _ in range(3):
+            y, state = module(torch.randn(shape), state)
+            outputs.append(y)
+        assert y.data_ptr() != flat(state)[0].data_ptr()
+        loss_of((outputs, state)).backward()
+        return outputs, state, [parameter.grad for parameter in module.parameters()]
+
+    agree(pair(cell, **options), work)
+    assert bool(passes) == (cell == "projected" or shape == (1, 9, 4))
