@@ -41,8 +41,11 @@ class Mask:
             return stage.run(x, state, dataclasses.replace(batch, mask=None), position, keep)
         live, counts = self.live, self.live.sum(1)
         front = live_steps(counts, live.shape[1])
+        only_trails = np.array_equal(live, front)
 
         def moved(array: Array, source: Array, target: Array) -> Array:
+            if only_trails:
+                return array
             out = batch.empty(array, array.shape[2], array.dtype)
             out.fill(0)
             out[target] = array[source]
