@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import _attention
+from .._cross_attention import Attention
 from ..checks import Array, check_choice, check_choices, check_count, check_dtype
 from .pooling import LastStage, MaxStage, MeanStage, Pool, PoolStage
 from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
@@ -28,15 +28,18 @@ class AttentionStage(PoolStage):
         if batch.mask is not None and batch.mask.everywhere:
             return batch.mask.run(self, x, state, batch, position, keep)
         y, shares = np.zeros((len(x), x.shape[2]), x.dtype), np.zeros(x.shape[:2], x.dtype)
-        _attention.forward(x, batch.lengths, self.query, shares, y)
+        # Each sequence has one target, and its steps are both the keys and the values.
+        kept, spans = x.copy() if keep else x, (np.arange(len(x)), np.ones(len(x), np.intp))
+        attention, queries = Attention(kept, kept, None, batch.lengths, None), y + self.query
+        attention.run(queries, shares, y, *spans)
         if not keep:
             return y[:, None], None
-        kept = x.copy()
 
         def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
-            dx, dquery = batch.empty(kept, kept.shape[2], kept.dtype), np.zeros(len(self.query))
-            _attention.backward(kept, batch.lengths, self.query, shares, dy[:, 0], dx, dquery)
-            return dx, {"query": dquery.astype(dx.dtype)}
+            dqueries, dkeys, dvalues = attention.backward(queries, shares, dy[:, 0], *spans)[:3]
+            with np.errstate(all="ignore"):
+                dx = np.add(dkeys, dvalues, out=batch.empty(kept, kept.shape[2], kept.dtype))
+                return dx, {"query": dqueries.sum(0, np.float64).astype(dx.dtype)}
 
         return y[:, None], backward
 
