@@ -35,9 +35,13 @@ bench-suite: build $(VENV)/extra-test ## Time each layer, loss and optimiser
 
 bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(VENV)/extra-dask peers ## Run every benchmark too briefly to measure anything
 	$(RUN) -m pytest bench --benchmark-disable -q
-	$(RUN) -m bench.race 1,1,5,9 3,7,5,9 --mode inference train ragged fit --threads 1 $(QUICK) \
-		--chart build/smoke.png --json build/smoke.json
-	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --dtype float32 float64 --backend blas $(QUICK)
+	$(RUN) -m bench.targets --shapes 1 --no-memory --rows step ragged int8 ort-int8 blas64 --threads 1 \
+		$(QUICK) --json build/smoke.json
+	$(RUN) -m bench.targets --redraw build/smoke.json --chart build/smoke.png
+	$(RUN) -m bench.wide --sizes small --peers pytorch ort $(QUICK)
+	$(RUN) -m bench.wide crf stateless --sizes small --peers jax --threads 1 $(QUICK)
+	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --mode inference train --cell gru --memory \
+		--peers openvino jax --threads 1 $(QUICK) --chart build/smoke.png
 	$(RUN) -m bench.costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
 	$(RUN) -m bench.characters bench/race.py --steps 4 --every 2 --threads 1
 	$(RUN) -m bench.serving all --shapes 3,7,5,9 $(QUICK)

@@ -48,6 +48,7 @@ def peak_resident_bytes(build: Builder, case: Case, name: str) -> int:
 
     It runs in a fork, which holds no pool from an earlier case if this process has run none.
     """
+    gc.freeze()  # Collections in the child would copy every page of the imports.
     context = get_context("fork")
     ours, theirs = context.Pipe()
     child = context.Process(target=lambda: theirs.send(_measure(build, case, name)))

@@ -19,6 +19,7 @@ class Heat(NamedTuple):
     name: str
     cases: list[Work]
     peers: list[str]
+    threads: int | None = None  # None is each count of the run.
 
 
 @dataclass
@@ -60,12 +61,11 @@ def _entries(case: Work, peers: list[str]) -> dict[str, Entry]:
     return entries | {name: Entry(name, case if name == ORT_INT8 else case.plain) for name in able}
 
 
-def _measure_limits(arena: Arena, cases: list[Work]) -> dict[str, float]:
-    kinds = sorted({case.precision or case.dtype for case in cases if case.flops()})
-    limits = {k: arena.workers[OURS].request("ask", "multiply_add_limit", k) for k in kinds}
-    for kind, limit in limits.items():
-        print(f"{kind} multiply-add limit: {limit:.0f} GOP/s a core")
-    return limits
+def _measure_limits(arena: Arena, heat: Heat, limits: dict[str, float]) -> None:
+    """A shared core's speed drifts, so the limit is the highest that the run has seen."""
+    for kind in {case.precision or case.dtype for case in heat.cases if case.flops()}:
+        limit = arena.workers[OURS].request("ask", "multiply_add_limit", kind)
+        limits[kind] = max(limit, limits.get(kind, 0))
 
 
 def _race(arena: Arena, scales: Arena, heat: Heat, limits: dict[str, float]) -> list[Result]:
@@ -103,9 +103,11 @@ def race_heats(heats: list[Heat], arguments: argparse.Namespace, memory: bool = 
         ):
             arena.clear()
             scales.clear()
-            if not run.machine:
-                limits = _measure_limits(arena, [case for heat in heats for case in heat.cases])
-                run = Run(describe_machine(arena), limits, [])
+            run.machine.update(run.machine or describe_machine(arena))
             for heat in heats:
-                run.results.extend(_race(arena, scales, heat, run.limits))
+                if heat.cases and heat.threads in (None, threads):
+                    _measure_limits(arena, heat, run.limits)
+                    run.results.extend(_race(arena, scales, heat, run.limits))
+    if limits := [f"{kind} {limit:.0f}" for kind, limit in sorted(run.limits.items())]:
+        print(f"\nmultiply-add limits, GOP/s a core: {', '.join(limits)}")
     return run

@@ -36,6 +36,7 @@ def main() -> None:
     add("--chart", type=Path, metavar="FILE", help="draw the ratios here (.png, .svg or .pdf)")
     add("--redraw", type=Path, metavar="FILE", help="take an earlier run's JSON; measure nothing")
     add_timing_arguments(parser)
+    parser.set_defaults(seconds=0.06)
     arguments = parser.parse_args()
     if arguments.redraw:
         report = json.loads(arguments.redraw.read_text())

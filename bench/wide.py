@@ -2,9 +2,12 @@
 
 import argparse
 import tempfile
+from itertools import compress
 from math import inf
 from pathlib import Path
 from statistics import geometric_mean
+
+import numpy as np
 
 from bench.arena import add_timing_arguments
 from bench.contestants import FLOAT_PEERS, OURS
@@ -16,7 +19,7 @@ from bench.results import Heat, Result, race_heats
 SIZES = ("small", "large")
 
 
-def heat_of(group: str, arguments: argparse.Namespace, folder: Path) -> Heat:
+def heats_of(group: str, arguments: argparse.Namespace, folder: Path) -> list[Heat]:
     """A group's shapes do not depend on what else is chosen."""
     draws = [
         Draw(seed_for(arguments.seed, group, s), s == "large", folder) for s in arguments.sizes
@@ -24,7 +27,11 @@ def heat_of(group: str, arguments: argparse.Namespace, folder: Path) -> Heat:
     cases = [case for draw in draws for case in GROUPS[group](draw)]
     # Those who use the drop-in mean to stay in PyTorch.
     peers = [name for name in arguments.peers if group != "drop-in" or name == "pytorch"]
-    return Heat(group, cases, peers)
+    if arguments.each:
+        return [Heat(group, cases, peers)]
+    rng = np.random.default_rng(seed_for(arguments.seed, group))
+    dealt = rng.permutation(np.resize(arguments.threads, len(cases)))
+    return [Heat(group, [*compress(cases, dealt == n)], peers, n) for n in arguments.threads]
 
 
 def _case_row(result: Result) -> dict[str, str]:
@@ -57,14 +64,16 @@ def main() -> None:
     add("--seed", type=int, default=0, help="of the fresh shapes")
     add("--sizes", nargs="+", choices=SIZES, default=SIZES)
     add("--peers", nargs="*", choices=FLOAT_PEERS, default=FLOAT_PEERS)
+    add("--each", action="store_true", help="race a case on each thread count, not one at random")
     add_timing_arguments(parser)
     parser.set_defaults(seconds=0.025, repeats=5)
     arguments = parser.parse_args()
     if unknown := [group for group in arguments.groups if group not in GROUPS]:
         parser.error(f"expected groups from {', '.join(GROUPS)}, got {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as folder:
-        heats = [heat_of(group, arguments, Path(folder)) for group in arguments.groups or GROUPS]
-        run = race_heats([heat for heat in heats if heat.cases], arguments)
+        groups = arguments.groups or GROUPS
+        heats = [heat for group in groups for heat in heats_of(group, arguments, Path(folder))]
+        run = race_heats(heats, arguments)
     run.results.sort(key=lambda result: result.ratio() or inf)
     write_json(arguments.json, **run.as_json(), seed=arguments.seed)
     raced = [result for result in run.results if result.ratio()]
