@@ -398,3 +398,17 @@ def test_only_a_fitted_estimator_is_quantized_and_then_only_fitted_afresh():
     with pytest.raises(ValueError, match="int8 model cannot be trained further"):
         small.partial_fit(X, Y)
     assert small.fit(X, Y).model_.quantized is None
+
+
+@pytest.mark.parametrize("glitch", [1e6, -9999])
+def test_one_wild_value_does_not_flatten_the_other_samples(glitch):
+    spoilt, (x, y) = X.copy(), levels(seed=1)
+    spoilt[5, 3] = glitch
+    assert classifier().fit(spoilt, Y).score(x, y) > 0.85
+    assert LSTMRegressor(**SMALL).fit(spoilt, X.mean(axis=1)).score(x, x.mean(axis=1)) > 0.8
+
+
+def test_spikes_in_many_samples_count_in_the_scale():
+    spiky = X.copy()
+    spiky[::4, 3] = 1e4
+    assert_allclose(classifier(epochs=1).fit(spiky, Y).input_scale_[0], spiky.std(axis=(0, 1)))

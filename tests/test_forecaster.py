@@ -95,6 +95,7 @@ def test_a_forecast_scales_and_shifts_with_its_own_history(fitted, gain, shift):
 
 
 @pytest.mark.parametrize("retrain_every", [None, 2])
+@pytest.mark.filterwarnings("ignore:.*so far from the other values")
 def test_nothing_after_a_cutoff_changes_its_forecast(retrain_every):
     y = np.column_stack([seasonal(120, seed=seed) for seed in range(3)])
     y[98:100] = np.nan
@@ -313,3 +314,10 @@ def test_defaults_hold_their_own_on_public_series(task, monkeypatch):
     scores = run(task, Path(os.environ["LSTMFAST_DATA"], "data"), seed=0, validate=True)
     assert scores["MAE"] < scores["MAE of the value 12 steps earlier"]
     assert scores["MAE"] < 1.05 * scores["MAE of least squares on 36 lags"]
+
+
+def test_a_wild_value_is_named():
+    y = seasonal(60)
+    y[7], y[20] = np.nan, -9999
+    with pytest.warns(UserWarning, match="-9999 at y, step 20.*set it to NaN"):
+        quick().fit(y)

@@ -15,7 +15,7 @@ from ..checks import Array, as_numbers, check_choices, check_count, check_flag, 
 from ..layers import Dropout, Layer, WordDropoutEmbedding
 from ..layers.word_dropout import UNKNOWN
 from .base import RecurrentEstimator
-from .scaling import VIEWS, moments, standardize
+from .scaling import VIEWS, standardize, tame_moments
 from .sequences import Sequences, as_list, channel_names, in_order, kind_of, read_ids, read_series
 from .vocabulary import Vocabulary
 
@@ -144,7 +144,8 @@ class SequenceInputs(RecurrentEstimator):
             raise ValueError("X must have a sample with at least one step, got only empty ones")
         if self.input_kind_ == "numbers":
             self.views_ = check_choices("views", self.views, list(VIEWS))
-            found = np.array([moments(VIEWS[view](data)) for view in self.views_])
+            starts = data.starts[data.lengths > 0]
+            found = np.array([tame_moments(VIEWS[view](data), starts) for view in self.views_])
             if not self.scale:
                 found[:, 0], found[:, 1] = 0, 1
             self.input_mean_, self.input_scale_ = found[:, 0].copy(), found[:, 1].copy()

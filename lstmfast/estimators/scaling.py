@@ -11,6 +11,8 @@ from .sequences import Sequences
 
 # Far beyond what saturates a gate, and far below what overflows float32.
 LARGEST = 1e15
+# A value is wild this many times beyond the reach of nine samples in ten.
+WILD = 20
 
 
 def moments(values: Array) -> tuple[Array, Array]:
@@ -20,6 +22,22 @@ def moments(values: Array) -> tuple[Array, Array]:
         column = given.astype(np.float64)
         mean[index], scale[index] = column.mean(), column.std()
     return mean, _usable(scale, mean)
+
+
+def tame_moments(values: Array, starts: Array) -> tuple[Array, Array]:
+    """`moments` without wild values, since one glitch would shrink all other samples to nothing.
+
+    Samples begin at the distinct `starts`. Spikes that many of them have are signal, and count.
+    """
+    mean, scale = moments(values)
+    highs, lows = (f.reduceat(values, starts).astype(np.float64) for f in (np.maximum, np.minimum))
+    centre = np.median(highs + lows, axis=0) / 2
+    reaches = np.sort(np.maximum(highs - centre, centre - lows), axis=0)
+    limit = WILD * reaches[len(starts) * 9 // 10]
+    for index in np.flatnonzero((limit > 0) & (reaches[-1] > limit)):
+        tame = np.abs(values[:, index] - centre[index]) <= limit[index]
+        (mean[index],), (scale[index],) = moments(values[tame, index, None])
+    return mean, scale
 
 
 def standardize(values: Array, mean: Array, scale: Array, out: Array) -> None:

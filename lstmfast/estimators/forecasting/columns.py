@@ -18,6 +18,8 @@ Codes: TypeAlias = dict[Any, Any]
 MOST_CATEGORIES = 256
 # Squares of larger values overflow.
 LARGEST = 1e150
+# A value is wild this many times as far from the median as nine values in ten are.
+WILD = 50
 
 
 class Roles(NamedTuple):
@@ -44,9 +46,15 @@ class Roles(NamedTuple):
             raise ValueError(f"column {twice[0]!r} can have only one part, but is named twice")
         names = groups[0] or [name for name in series[0].columns if name not in taken]
         for name in names:
-            own = [numbers(one, name) for one in series if name in one.columns]
-            if own and all(np.isnan(values).all() for values in own):
+            own = [one for one in series if name in one.columns]
+            if own and all(np.isnan(numbers(one, name)).all() for one in own):
                 raise ValueError(f"column {name!r} has only missing values")
+            if wild := next(filter(None, (_find_wild(one, name) for one in own)), None):
+                warnings.warn(
+                    f"{wild} is so far from the other values that it may spoil every forecast; "
+                    "if it is a glitch or stands for a missing value, set it to NaN",
+                    stacklevel=4,
+                )
         return cls(names, bool(groups[0]), joint, *(learn_codes(series, g) for g in groups[1:]))
 
     def tracks(self, series: Series) -> tuple[dict[Any, Array], list[Array]]:
@@ -218,6 +226,17 @@ def encode_static(series: Series, codes: Codes) -> Array:
             place = series.place(name, int(changed.any(axis=1).argmax()))
             raise ValueError(f"a static column must not change, but does at {place}")
     return np.broadcast_to(np.fmax.reduce(values), values.shape)
+
+
+def _find_wild(series: Series, name: Any) -> str | None:
+    values = numbers(series, name)
+    if not len(steps := np.flatnonzero(~np.isnan(values))):
+        return None
+    distances = np.abs(values[steps] - np.median(values[steps]))
+    if not 0 < WILD * np.sort(distances)[len(steps) * 9 // 10] < distances.max():
+        return None
+    step = int(steps[distances.argmax()])
+    return f"{values[step]:g} at {series.place(name, step)}"
 
 
 def _check_known(future: Series, name: Any, code: Any, rows: Array) -> None:
