@@ -12,9 +12,10 @@ import numpy as np
 
 from .checks import Array, as_generator, as_numbers, check_count, is_ragged
 from .extras import require
-from .layers import Layer, Sequential
-from .layers.base import Seed
+from .layers import Layer, Masking, Sequential
+from .layers.base import Seed, check_model
 from .layers.frames import Frame, flattened
+from .layers.inputs import step_axes
 from .layers.recurrent import Recurrent
 
 if TYPE_CHECKING:
@@ -30,23 +31,25 @@ _VALUES = {"g": "candidate", "n": "candidate", "c": "cell state", "h": "output"}
 def gates(model: Layer, x: Any, *, index: int = -1, resets: Any = None) -> Figure:
     """A heat map of units against time for each gate and state of a recurrent layer.
 
-    `x` is one sequence: (time, features), or (time,) tokens. `index` counts through the model's
-    recurrent levels and directions, in the order of their states.
+    `x` is one sequence: (time, features), frames or (time,) tokens. `index` counts through the
+    model's recurrent levels and directions, in the order of their states.
 
     >>> from lstmfast import LSTM
     >>> figure = gates(LSTM(3, 8), np.ones((20, 3)))
     """
     leaves, x = _leaves(model), as_numbers("x", x)
-    if x.ndim != 2 - model.takes_tokens or not len(x):
-        shape = "(time,)" if model.takes_tokens else "(time, features)"
+    if x.ndim != 1 + len(step_axes(model)) or not len(x):
+        shape = str(("time", *step_axes(model))).replace("'", "")
         raise ValueError(f"x must be one sequence of shape {shape}, got {x.shape}")
     traces: list[dict[str, Array]] = []
     for layer in leaves:
         if isinstance(layer, Recurrent):
             trace = layer.trace(x, resets=resets)
+            trace = {k: flattened(v, layer.output_shape) for k, v in trace.items()}
             traces += [{k: v[row] for k, v in trace.items()} for row in range(len(trace["h"]))]
         if layer.pools:
             break
+        _refuse_masked(layer, x)
         x = layer(x, resets=resets)[0]
     if not traces:
         raise ValueError(f"model must have a recurrent layer, got {model!r}")
@@ -89,6 +92,7 @@ def gradient_sizes(model: Layer, x: Any, *, seed: Seed = 0) -> Array:
         raise ValueError(f"x must have at least one step, got shape {given.shape}")
     backwards = []
     for layer in leaves:
+        _refuse_masked(layer, x)
         x, _, backward = layer.forward(x, rng=rng)
         backwards += [] if layer.takes_tokens else [backward]
 
@@ -199,12 +203,19 @@ def attention(
 
 
 def _leaves(model: Layer) -> list[Layer]:
-    if not isinstance(model, Layer):
-        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    check_model(model)
     if model.takes_targets:
         raise TypeError("model must have one input, got a Seq2Seq: plot its `encoder`")
     model = model.untied() if isinstance(model, Sequential) else model
     return [layer for _, layer in model._leaves()]
+
+
+def _refuse_masked(layer: Layer, x: Any) -> None:
+    """Layers run one by one here, so a mask would not reach the next."""
+    if isinstance(layer, Masking):
+        masked = as_numbers("x", x) == layer.config()["value"]
+        if (masked if layer.takes_tokens else masked.all(axis=-1)).any():
+            raise ValueError(f"x must have no step that {layer!r} skips; leave those out")
 
 
 def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:

@@ -120,3 +120,17 @@ def test_an_experiment_runs_and_draws(name, tmp_path, monkeypatch, capsys):
     runpy.run_path(os.fspath(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert pyplot.imread(tmp_path / f"{name}.png").std() > 0
     assert len(capsys.readouterr().out.splitlines()) >= 5
+
+
+@pytest.mark.parametrize("plot", [plots.gates, plots.gradients])
+def test_masked_steps_are_not_drawn_as_if_they_were_read(plot):
+    model = lf.Sequential(lf.Masking(), lf.GRU(2, 3))
+    assert plot(model, [[0, 1], [2, 0]]).axes
+    with pytest.raises(ValueError, match="no step that Masking"):
+        plot(model, [[0, 1], [0, 0]])
+
+
+def test_a_convolutional_layers_gates_have_a_row_for_each_pixel_and_channel():
+    layer, x = lf.ConvLSTM((2, 3, 1), 2), sequences(5, 2, 3, 1)
+    shown = plots.gates(layer, x).axes[0].images[0].get_array()
+    np.testing.assert_array_equal(shown.T, layer.trace(x)["i"].reshape(5, 12))

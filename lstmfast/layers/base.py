@@ -292,3 +292,9 @@ class Layer:
         if state is not None:
             raise ValueError(f"{name} must be None, as {type(self).__name__} has no state")
         return None, [()]
+
+
+def check_model(model: object) -> Layer:
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    return model
