@@ -15,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from ...checks import Array, check_choice, check_count, check_flag, check_number
 from ...layers import Dense, Dropout, Sequential
 from ..base import RecurrentEstimator, count_or_auto
-from . import columns
+from . import columns, values
 from .backtest import Backtest, run_backtest
 from .columns import Roles, as_names
 from .intervals import Calibration, calibrate, check_levels, roughness
@@ -252,7 +252,7 @@ class LSTMForecaster(RecurrentEstimator):
         window = count_or_auto("window", self.window, choose_window(steps, self.horizon, season))
         patch_size = count_or_auto("patch_size", self.patch_size, -(-window // PATCHES))
         ahead = self.horizon if self.strategy == "direct" else 1
-        widths = map(columns.width, (roles.past, roles.future, roles.static))
+        widths = map(values.width, (roles.past, roles.future, roles.static))
         return Shape(window, int(self.horizon), int(ahead), season, patch_size, targets, *widths)
 
     def _train_blend(

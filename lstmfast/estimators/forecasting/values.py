@@ -1,0 +1,119 @@
+"""How a column's values become numbers: as they are, standardised, or one-hot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...checks import Array
+from .tables import Category, Series
+
+# For each covariate: a tuple of its mean and deviation, or a list of its categories.
+Codes: TypeAlias = dict[Any, Any]
+MOST_CATEGORIES = 256
+# Squares of larger values overflow.
+LARGEST = 1e150
+# A value is wild this many times as far from the median as nine values in ten are.
+WILD = 50
+
+
+def check_present(series: Series, names: Sequence[Any]) -> None:
+    if absent := [name for name in names if name not in series.columns]:
+        raise ValueError(f"{series.label} lacks the columns {absent}; it has {[*series.columns]}")
+
+
+def numbers(series: Series, name: Any) -> Array:
+    """A column as floats, with NaN where it is missing."""
+    values = series.columns[name]
+    if values.dtype.kind not in "fiubOU":
+        raise TypeError(f"{series.label} must hold real numbers, got dtype {values.dtype}")
+    try:
+        floats = values.astype(np.float64, copy=False)
+    except (ValueError, TypeError):
+        step = next(step for step, value in enumerate(values) if not _is_number(value))
+        raise ValueError(
+            f"expected a number at {series.place(name, step)}, got {values[step]!r:.60}; a column "
+            "of text must be the time_column, the id_column or a covariate, or be left out of "
+            "target_columns"
+        ) from None
+    if (wrong := np.abs(floats) > LARGEST).any():
+        step = int(wrong.argmax())
+        raise ValueError(
+            f"expected a number within ±{LARGEST:g}, or NaN for a missing one, "
+            f"at {series.place(name, step)}, got {floats[step]}"
+        )
+    return floats
+
+
+def learn_codes(series: Sequence[Series], names: Sequence[Any]) -> Codes:
+    codes: Codes = {}
+    for one in series:
+        check_present(one, names)
+    for name in names:
+        values = np.concatenate([one.columns[name] for one in series])
+        kinds = {v for v in values.tolist() if v is not None} if values.dtype.kind in "OU" else ()
+        # A few words among numbers are typing errors, which `numbers` names.
+        is_text = 2 * sum(map(_is_number, kinds)) < len(kinds)
+        if is_text or any(isinstance(kind, Category) for kind in kinds):
+            if len(kinds) > MOST_CATEGORIES:
+                raise ValueError(
+                    f"column {name!r} must have numbers or at most {MOST_CATEGORIES} categories, "
+                    f"got {len(kinds)}, such as {min(map(str, kinds))!r}"
+                )
+            codes[name] = sorted({str(Category.of(kind)) for kind in kinds})
+            continue
+        values = np.concatenate([numbers(one, name) for one in series])
+        if not len(values := values[~np.isnan(values)]):
+            raise ValueError(f"column {name!r} has only missing values")
+        codes[name] = float(values.mean()), float(values.std()) if np.ptp(values) else 1.0
+    return codes
+
+
+def width(codes: Codes) -> int:
+    return sum(len(code) if isinstance(code, list) else 1 for code in codes.values())
+
+
+def encode(series: Series, codes: Codes) -> Array:
+    """(time, width): standardised or one-hot, and NaN where missing. A new category is zeros."""
+    check_present(series, list(codes))
+    parts = [np.empty((series.steps, 0))]
+    for name, code in codes.items():
+        if isinstance(code, list):
+            values = series.columns[name][:, None]
+            missing = np.equal(values.astype(object), np.array(None)) | (values != values)
+            text = np.frompyfunc(Category.of, 1, 1)(values).astype(str)
+            parts.append(np.where(missing, np.nan, text == code))
+        else:
+            parts.append((numbers(series, name)[:, None] - code[0]) / code[1])
+    return np.concatenate(parts, axis=1)
+
+
+def encode_static(series: Series, codes: Codes) -> Array:
+    """Like `encode`, for columns that hold one value, in any of their rows."""
+    values = encode(series, codes)
+    for name, code in codes.items():
+        own = encode(series, {name: code})
+        if (changed := (own > np.fmin.accumulate(own)) | (own < np.fmax.accumulate(own))).any():
+            place = series.place(name, int(changed.any(axis=1).argmax()))
+            raise ValueError(f"a static column must not change, but does at {place}")
+    return np.broadcast_to(np.fmax.reduce(values), values.shape)
+
+
+def find_wild(series: Series, name: Any) -> str | None:
+    values = numbers(series, name)
+    if not len(steps := np.flatnonzero(~np.isnan(values))):
+        return None
+    distances = np.abs(values[steps] - np.median(values[steps]))
+    if not 0 < WILD * np.sort(distances)[len(steps) * 9 // 10] < distances.max():
+        return None
+    step = int(steps[distances.argmax()])
+    return f"{values[step]:g} at {series.place(name, step)}"
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        return value is None or isinstance(float(value), float)
+    except (ValueError, TypeError):
+        return False
