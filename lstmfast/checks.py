@@ -25,6 +25,8 @@ def as_numbers(name: str, value: object) -> Array:
         raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from error
     if array.dtype.kind not in "fiub":
         came = f"dtype {array.dtype}" if array.ndim else f"{type(value).__name__} {value!r:.60}"
+        if array.ndim == 1 and array.size and isinstance(array[0], list | np.ndarray):
+            came += "; pass a column of sequences as list(column)"
         raise TypeError(f"{name} must hold real numbers, got {came}")
     return array
 

@@ -17,7 +17,7 @@ from .checks import (
     check_number,
 )
 from .layers import Embedding, Layer, Sequential, Softmax, Stream
-from .layers.base import Seed
+from .layers.base import Seed, check_model
 from .layers.stage import Flow
 from .training import evaluate
 
@@ -104,8 +104,7 @@ def generate(
 
 def _language_model(model: object) -> tuple[Layer, int, int]:
     """The model up to its logits, and how many tokens it can read and write."""
-    if not isinstance(model, Layer):
-        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    model = check_model(model)
     if model.takes_targets:
         raise TypeError("model must have one input, got a Seq2Seq, which has its own decoding")
     leaves = [leaf for _, leaf in model._leaves()]

@@ -11,6 +11,7 @@ import numpy as np
 from . import _optimizers
 from .checks import Array, as_floats, check_flag, check_number, check_shape
 from .layers import Embedding, Layer
+from .layers.base import check_model
 from .layers.sparse import TableVersions, rows_in_use
 
 Rate: TypeAlias = float | Callable[[int], float]
@@ -47,8 +48,7 @@ class Optimizer:
         clip_value: float | None,
         **config: Any,
     ) -> None:
-        if not isinstance(model, Layer):
-            raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+        check_model(model)
         if model.dtype is None:
             raise ValueError(f"model must have weights to train, got {model!r}")
         model._refuse_if_quantized("be trained")

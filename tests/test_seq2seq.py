@@ -414,3 +414,8 @@ def test_a_beam_finds_the_best_among_many_tokens_of_which_some_are_banned(dtype,
     expected = {(token,): first[0, token] + second[token, -1] for token in likeliest}
     tokens, scores = model.decode([1, 2], max_length=1, beam_width=6, n_best=6)
     assert dict(zip(map(tuple, tokens), scores, strict=True)) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_column_of_sequences_is_told_to_become_a_list():
+    with pytest.raises(TypeError, match=r"list\(column\)"):
+        make().decode(np.array([[1], [2, 3]], object), max_length=2)

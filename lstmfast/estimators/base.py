@@ -111,8 +111,8 @@ class RecurrentEstimator(SavableEstimator):
         """A fitted copy with another form of the network, for `lstmfast.quantize`."""
         check_is_fitted(self)
         twin = copy.copy(self)
-        del twin.model_
-        vars(twin).pop("_optimizer", None)
+        for name in vars(self).keys() & {"model_", "_optimizer"}:
+            delattr(twin, name)
         twin = copy.deepcopy(twin)
         twin.model_ = convert(self.model_)
         return twin

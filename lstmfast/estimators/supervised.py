@@ -12,8 +12,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ..checks import Array, as_numbers, check_choice, check_flag, check_shape
+from ..checks import Array, check_choice, check_flag
 from ..layers import Layer, Sequential
+from ..losses import target_weights
 from ..training import Minibatch
 from ..training.objective import Loss
 from .base import count_or_auto, patch
@@ -103,14 +104,8 @@ class SupervisedEstimator(SequenceInputs):
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
         x = self._read(X, first)
-        weights = np.ones(len(x))
-        if sample_weight is not None:
-            weights = as_numbers("sample_weight", sample_weight).astype(np.float64)
-            check_shape("sample_weight", weights, (len(x),))
-            if not (allowed := (weights >= 0) & (weights < np.inf)).all():
-                raise ValueError(
-                    f"sample_weight must be finite and at least 0, got {weights[~allowed][0]}"
-                )
+        given = target_weights((len(x),), None, sample_weight, True)
+        weights = np.ones(len(x)) if given is None else given
         data = Examples(x, *self._read_targets(y, x, weights, first))
         if not data.weights.any():
             raise ValueError("a sample must have a weight above zero, but all weights are zero")

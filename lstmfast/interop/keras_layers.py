@@ -231,4 +231,5 @@ class KerasImporter:
             del self.layers[index]
         else:
             config |= {"fill": ["previous", *fills][-1], "first_only": self.mask_has_ended}
-            self.layers[index] = Masking(**config | {"everywhere": False})
+            config["everywhere"] = False
+            self.layers[index] = Masking(**config)

@@ -11,6 +11,7 @@ from ..checks import check_choice, check_dtype, check_flag
 from ..config import BACKENDS
 from ..extras import require
 from ..layers import Layer
+from ..layers.base import check_model
 from ..storage.atomic import FilePath, replace_file
 
 
@@ -80,8 +81,7 @@ def to_onnx(
     >>> [entry.name for entry in lf.to_onnx(lf.LSTM(2, 3)).graph.input]
     ['x', 'lengths', 'h0', 'c0']
     """
-    if not isinstance(model, Layer):
-        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    check_model(model)
     require("onnx", "onnx", "to_onnx")
     from .onnx_export import OnnxExporter
 

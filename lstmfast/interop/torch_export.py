@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
+from ..extras import require
 from ..layers import GRU, LSTM, RNN, Layer, Seq2Seq, Sequential
+from ..layers.base import check_model
 
 # The values of each option that PyTorch's modules can compute.
 _IN_PYTORCH: dict[str, tuple[Any, ...]] = {
@@ -38,14 +40,10 @@ def to_torch_state_dict(model: Layer, *, prefix: str = "", cell: bool = False) -
     >>> torch.nn.GRU(2, 3).load_state_dict(lf.to_torch_state_dict(lf.GRU(2, 3)))
     <All keys matched successfully>
     """
-    if not isinstance(model, Layer):
-        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    check_model(model)
     model._refuse_if_quantized("be exported")
     arrays = _arrays(model, prefix and prefix.removesuffix(".") + ".", cell)
-    try:
-        import torch
-    except ImportError as error:
-        raise ImportError("to_torch_state_dict needs PyTorch: install the 'torch' extra") from error
+    torch = require("torch", "torch", "to_torch_state_dict")
     return {key: torch.from_numpy(array.copy()) for key, array in arrays.items()}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from ..checks import check_choice
 from ..layers import Layer
 from . import torch_weights
 from .torch_modules import ModuleImporter
@@ -54,10 +55,8 @@ def from_torch(
     """
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {prefix!r}")
-    if batch_first not in (None, True, False):
-        raise TypeError(f"batch_first must be True or False, got {batch_first!r}")
-    if kind not in (None, "linear", "embedding"):
-        raise ValueError(f"kind must be 'linear' or 'embedding', got {kind!r}")
+    check_choice("batch_first", batch_first, (None, True, False))
+    check_choice("kind", kind, (None, "linear", "embedding"))
     path = prefix.removesuffix(".")
     prefix = path and f"{path}."
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..checks import as_generator, check_count, check_flag
 from ..layers import Layer, Sequential
-from ..layers.base import Seed
+from ..layers.base import Seed, check_model
 from ..optimizers import Adam, Optimizer
 from .callbacks import Callback, EachEpoch
 from .checkpoints import Checkpoints
@@ -183,8 +183,7 @@ def _optional_count(name: str, value: int | None) -> int | None:
 
 
 def _sweep(model: Layer, loss: Loss, truncate: int | None, stateful: bool) -> Sweep:
-    if not isinstance(model, Layer):
-        raise TypeError(f"model must be an lstmfast layer, got {type(model).__name__}")
+    check_model(model)
     truncate = _optional_count("truncate", truncate)
     return Sweep(model, Objective(model, loss), truncate, check_flag("stateful", stateful))
 
