@@ -7,16 +7,28 @@
 /* Rows are taken in runs that stay in cache while each column passes over them. Summing each run
  * apart also keeps the rounding error of a long sequence small. */
 #define POOL_RUN 128
+/* The runs' sums are added in doubles, for this many vectors of a row at a time. */
+#define POOL_VECTORS 64
+typedef double totals __attribute__((vector_size(8 * LANES)));
 
 static void mean(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
-    for (ptrdiff_t first = 0; first < rows; first += POOL_RUN) {
-        ptrdiff_t last = smaller(first + POOL_RUN, rows);
-        for (ptrdiff_t k = 0; k < width; k += LANES) {
-            vec sum = v_zero();
-            for (ptrdiff_t r = first; r < last; r++)
-                sum += v_load_first(row_of(from, r) + k, width - k);
-            if (first) sum += v_load_first((real *)to + k, width - k);
-            v_store_first((real *)to + k, last == rows ? sum / (real)rows : sum, width - k);
+    for (ptrdiff_t start = 0; start < width; start += POOL_VECTORS * LANES) {
+        const ptrdiff_t end = smaller(start + POOL_VECTORS * LANES, width);
+        totals before[POOL_VECTORS];
+        for (ptrdiff_t first = 0; first < rows; first += POOL_RUN) {
+            const ptrdiff_t last = smaller(first + POOL_RUN, rows);
+            for (ptrdiff_t k = start, v = 0; k < end; k += LANES, v++) {
+                vec sum = v_zero();
+                for (ptrdiff_t r = first; r < last; r++)
+                    sum += v_load_first(row_of(from, r) + k, width - k);
+                if (rows > POOL_RUN) {
+                    totals total = __builtin_convertvector(sum, totals);
+                    before[v] = first ? before[v] + total : total;
+                    if (last < rows) continue;
+                    sum = __builtin_convertvector(before[v], vec);
+                }
+                v_store_first((real *)to + k, sum / (real)rows, width - k);
+            }
         }
     }
 }

@@ -15,6 +15,8 @@ Choice = TypeVar("Choice")
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 PLAIN_TYPES = {bool, int, float, np.int32, np.int64, np.float32, np.float64, np.ndarray}
+# What code raises when a file gives it values of another form than it expects.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def as_numbers(name: str, value: object) -> Array:

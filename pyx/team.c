@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 
 #include "processor.h"
 
@@ -72,8 +73,42 @@ static void await_workers(region *r, int team) {
     }
 }
 
+static void *pass_gate(void *gate) {
+    pthread_mutex_lock(gate);
+    pthread_mutex_unlock(gate);
+    return NULL;
+}
+
+/* OpenMP ends the process if it cannot start a thread, so try as many first, with room to spare for
+ * what they allocate. */
+static int can_start_threads(int count) {
+    const size_t spare = (size_t)(count + 16) << 16;
+    void *room = mmap(NULL, spare, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return 0;
+    pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+    pthread_t threads[count];
+    int started = 0;
+    pthread_mutex_lock(&gate);
+    while (started < count && !pthread_create(&threads[started], NULL, pass_gate, &gate)) started++;
+    pthread_mutex_unlock(&gate);
+    for (int index = 0; index < started; index++) pthread_join(threads[index], NULL);
+    munmap(room, spare);
+    return started == count;
+}
+
 static void run_region(region *r) {
     static int setbacks;
+    /* OpenMP keeps the workers of each leader's last team. */
+    static _Thread_local int workers;
+    if (r->size - 1 > workers) {
+        if (!can_start_threads(r->size - 1 - workers)) {
+            resting_until = lf_nanoseconds() + LONGEST_REST;
+            run_member(r->task, r->job, 0, 1);
+            return;
+        }
+        r->started = lf_nanoseconds();
+    }
+    workers = r->size - 1;
     int64_t lost = 0;
     take_own_core(r);
     /* Always the caller's full size: libgomp destroys threads when a team shrinks. */

@@ -270,7 +270,7 @@ class Seq2Seq(Layer):
         """
         settings = (
             check_count("max_length", max_length, 0, 2**62),
-            check_count("beam_width", beam_width),
+            check_count("beam_width", beam_width, maximum=1 << 20),
             check_number("length_penalty", length_penalty, minimum=0),
             1 if n_best is None else check_count("n_best", n_best, maximum=beam_width),
         )

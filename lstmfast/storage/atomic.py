@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import stat
+from collections.abc import Iterable
 from typing import TypeAlias
 
 FilePath: TypeAlias = "str | os.PathLike[str]"
@@ -27,7 +28,7 @@ def check_regular(path: str) -> os.stat_result:
     return status
 
 
-def replace_file(path: FilePath, content: bytes) -> None:
+def replace_file(path: FilePath, *content: bytes | memoryview) -> None:
     """Like a plain write, this follows links, and keeps and obeys an old file's permissions."""
     path = as_path(path)
     try:
@@ -48,7 +49,7 @@ def _writable_status(path: str) -> os.stat_result | None:
     return status
 
 
-def _replace(target: str, content: bytes, old: os.stat_result | None) -> None:
+def _replace(target: str, content: Iterable[bytes | memoryview], old: os.stat_result | None) -> None:
     folder = os.path.dirname(target)
     temporary = os.path.join(folder, f".lstmfast-{os.urandom(8).hex()}.tmp")
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
@@ -56,7 +57,7 @@ def _replace(target: str, content: bytes, old: os.stat_result | None) -> None:
         with open(descriptor, "wb") as file:
             if old:
                 _copy_access(descriptor, old)
-            file.write(content)
+            file.writelines(content)
             file.flush()
             os.fsync(descriptor)
         os.replace(temporary, target)

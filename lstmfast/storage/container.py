@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from ..checks import Array, as_numbers
 from .atomic import FilePath, as_path, check_regular, replace_file
 
 FORMAT_VERSION = 1
-# One entry, as the library writes several in random order and equal models should give equal files.
 METADATA_KEY = "lstmfast"
+# The most that safetensors reads.
+MAX_HEADER_BYTES = 100_000_000
 
 # What people pass by mistake, by its first bytes.
 LOOKALIKES = {
@@ -39,7 +39,7 @@ def write_file(path: FilePath, kind: str, description: Any, arrays: Mapping[str,
         "crc32": _checksum(kind, description, plain),
         "description": description,
     }
-    replace_file(path, safetensors.numpy.save(plain, {METADATA_KEY: json.dumps(envelope)}))
+    replace_file(path, *_pieces(plain, json.dumps(envelope)))
 
 
 def read_file(path: FilePath, kind: str) -> tuple[Any, dict[str, Array]]:
@@ -67,9 +67,32 @@ def read_file(path: FilePath, kind: str) -> tuple[Any, dict[str, Array]]:
     return description, arrays
 
 
+def _pieces(arrays: Mapping[str, Array], metadata: str) -> list[bytes | memoryview]:
+    """The library's writer copies the arrays twice, and ends the process if it lacks the room."""
+    header: dict[str, Any] = {"__metadata__": {METADATA_KEY: metadata}}
+    # Widest first, so that every array is aligned.
+    names, end = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name)), 0
+    for name in names:
+        array = arrays[name]
+        code = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[name] = {
+            "dtype": code,
+            "shape": array.shape,
+            "data_offsets": (end, end := end + array.nbytes),
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"a file's description must be at most {MAX_HEADER_BYTES} bytes, got {len(text)}"
+        )
+    return [len(text).to_bytes(8, "little"), text, *(arrays[name].data for name in names)]
+
+
 def _plain_array(name: str, value: object) -> Array:
-    """safetensors writes an array's memory as it lies, whatever its strides."""
     array = as_numbers(name, value)
+    if array.itemsize > 8:
+        raise TypeError(f"{name} must have at most 64 bits to be saved, got {array.dtype}")
     return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array, check_choice
+from ..checks import MALFORMED, Array, check_choice
 from ..config import BACKENDS
 from ..layers import Layer, Sequential
 from ..layers.weights import swap_lock
@@ -91,7 +91,7 @@ def load(path: FilePath, backend: str | None = None) -> Any:
         model = builder.build_object(description, "")
         if unused := builder.unused():
             raise ValueError(f"nothing uses the arrays {unused}")
-    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+    except MALFORMED as error:
         raise ValueError(
             f"cannot load {as_path(path)}: it describes no model that this lstmfast can build, "
             f"so it is damaged or from a newer version: {error!s:.400}"

@@ -106,6 +106,12 @@ cdef class Attention:
     ) except -1:
         if starts is None or counts is None or not len(starts) == len(counts) == job.batch:
             raise ValueError("expected a start and a count for each sequence")
+        # The product kernel counts rows and depth in 32 bits.
+        if max(job.steps, rows) > 1 << 30:
+            raise ValueError(
+                f"attention takes at most {1 << 30} source steps and as many targets in a batch, "
+                f"got {job.steps} and {rows}"
+            )
         cdef Py_ssize_t[:, ::1] spans = np.empty((job.batch, 3), np.intp)
         cdef Py_ssize_t index
         cdef double pairs = 0, vectors = (job.key_width + job.value_width) / job.kernels.lanes

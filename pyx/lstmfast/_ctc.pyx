@@ -30,12 +30,14 @@ cdef struct LossJob:
 
 cdef void run_losses(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
     cdef LossJob *job = <LossJob *>argument
-    cdef Py_ssize_t row, frames, itemsize = job.kernels.itemsize, size = 1
+    cdef Py_ssize_t row, frames, itemsize = job.kernels.itemsize
+    # Not an integer, which could overflow.
+    cdef double size = 1
     cdef Py_ssize_t frame_bytes = job.classes * itemsize
     cdef lf_ctc task
     for row in range(first, last):
-        size = max(size, (2 * job.lengths[row] + 3) * (job.counts[row] + job.kernels.lanes))
-    cdef char *scratch = <char *>malloc(size * itemsize + 64)
+        size = max(size, (2.0 * job.lengths[row] + 3) * (job.counts[row] + job.kernels.lanes))
+    cdef char *scratch = <char *>malloc(<size_t>min(size * itemsize + 64, 2.0 ** 62))
     if scratch == NULL:
         job.lacks_memory = True
         return

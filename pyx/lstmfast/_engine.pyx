@@ -49,6 +49,17 @@ cdef bint is_interrupted(void *caller) noexcept with gil:
     return False
 
 
+cdef int check_countable(const Graph *graph, Py_ssize_t batch, Py_ssize_t steps) except -1:
+    """Broadcast input can have any size, and no count of bytes may overflow."""
+    cdef double row_bytes = 0
+    cdef int index
+    for index in range(graph.field_count):
+        row_bytes += graph.fields[index].stride * graph.pixels
+    if batch * (steps + 1.0) * row_bytes > 2.0 ** 60:
+        raise MemoryError(f"{batch} sequences of {steps} steps are more than memory can address")
+    return 0
+
+
 cdef Block take_scratch(Job *job):
     cdef Py_ssize_t barrier_bytes = job.plan.threads * sizeof(lf_barrier)
     cdef Block scratch = take_block(barrier_bytes + lay_out_scratch(job))
@@ -150,6 +161,7 @@ cdef class Pass:
                 direction.dropout_mask = self.state_view(dropout_mask, graph.dropout_mask, number)
         job.multiply, job.by_strips = packed.backend.multiply, packed.backend.by_strips
         job.has_dot = has_dot(graph.kernels)
+        check_countable(graph, self.batch, job.steps)
         self.bind(job, y, states)
         self.plan(lengths, keep)
         self.backend, self.arrays = packed.backend, (x, y, states, resets, dropout_mask)

@@ -94,8 +94,10 @@ cdef Block take_block(Py_ssize_t size):
         block.size = idle[best].size
         block.data = remove_idle(best).data
     else:
-        if posix_memalign(&data, HUGE_PAGE if needed >= HUGE_PAGE else ALIGNMENT, needed):
-            raise MemoryError(f"cannot allocate a workspace of {size} bytes")
+        while posix_memalign(&data, HUGE_PAGE if needed >= HUGE_PAGE else ALIGNMENT, needed):
+            if idle_count == 0:
+                raise MemoryError(f"cannot allocate a workspace of {size} bytes")
+            free(remove_idle(0).data)
         if needed >= HUGE_PAGE:
             prefer_huge_pages(data, needed)
         block.data, block.size = <char *>data, needed
