@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import math
 import os
 import re
 import sys
@@ -27,8 +28,10 @@ if TYPE_CHECKING:
 PACKAGES = ("keras", "tf_keras", "tensorflow")
 # No real weights shrink by more than this, and a file that claims so is not unpacked.
 MAX_COMPRESSION, SMALL_BYTES = 200, 1 << 20
+CHUNK_RECORD_BYTES, HDF5_CACHE_BYTES = 4096, 4 << 20
 # Deflate, shuffle and Fletcher's checksum are built into HDF5. Other filters load plugins.
 BUILT_IN_FILTERS = {1, 2, 3}
+STORED_OR_DEFLATED = (0, 8)
 VARIABLE = re.compile(r"(forward_layer/|backward_layer/)?(?:cell/)?vars/(\d+)")
 
 
@@ -42,6 +45,18 @@ class Step(NamedTuple):
 
 
 Trail = tuple[Step, ...]
+
+
+class Allowance:
+    """The bytes that may be unpacked from a file, in all."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.left = size, max(MAX_COMPRESSION * size, SMALL_BYTES)
+
+    def take(self, name: str, count: int) -> None:
+        self.left -= count
+        if self.left < 0:
+            raise ValueError(f"{name!r} claims {count} bytes, too many for a file of {self.size}")
 
 
 class Source:
@@ -96,7 +111,8 @@ class LiveSource(Source):
 
 
 class FileSource(Source):
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, allowance: Allowance) -> None:
+        self.allowance = allowance
         self.arrays: dict[str, Any] = {}
         self.groups: dict[str, Any] = {"": file}
 
@@ -114,19 +130,26 @@ class FileSource(Source):
         dataset = self.arrays[path]
         plist = dataset.id.get_create_plist()
         filters = {plist.get_filter(index)[0] for index in range(plist.get_nfilters())}
-        if dataset.is_virtual or dataset.external or not filters <= BUILT_IN_FILTERS:
+        is_plain = len(filters & BUILT_IN_FILTERS) == plist.get_nfilters()
+        if dataset.is_virtual or dataset.external or not is_plain:
             raise ValueError(f"the weight {path!r} needs another file or an HDF5 plugin")
         if dataset.dtype.kind != "f":
             raise Unsupported(f"{path!r} must hold floating-point numbers, got {dataset.dtype}")
-        _check_size(path, dataset.nbytes, dataset.id.get_storage_size())
+        if dataset.nbytes and not dataset.id.get_storage_size():
+            raise ValueError(f"{path!r} claims {dataset.nbytes} bytes, but the file has 0 for it")
+        # HDF5 unpacks whole chunks, and keeps a record of each.
+        chunk = dataset.chunks or ()
+        count = math.prod(-(-n // size) for n, size in zip(dataset.shape, chunk, strict=False))
+        unpacked = count * (math.prod(chunk) * dataset.dtype.itemsize + CHUNK_RECORD_BYTES)
+        self.allowance.take(path, max(dataset.nbytes, unpacked))
         return np.asarray(dataset[()])
 
 
 class LegacySource(FileSource):
     """An .h5 file, which lists each layer's weights by name."""
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
+    def __init__(self, file: Any, allowance: Allowance) -> None:
+        super().__init__(file, allowance)
         self.root = "model_weights/" if "model_weights" in self.groups else ""
         if "keras_version" in file.attrs:
             self.version = _text(file.attrs["keras_version"])
@@ -198,14 +221,20 @@ def _listed(group: Any, name: str) -> list[str]:
     return [_text(item) for key in keys for item in group.attrs[key]]
 
 
-def _check_size(name: str, size: int, stored: int) -> None:
-    if size > max(MAX_COMPRESSION * stored, SMALL_BYTES) or (size and not stored):
-        raise ValueError(f"{name!r} claims {size} bytes, but the file has {stored} for it")
+def _open_hdf5(h5py: Any, handle: Any) -> Any:
+    # HDF5 crashes if there is no room for its caches, where this raises MemoryError.
+    np.empty(HDF5_CACHE_BYTES, np.uint8)
+    return h5py.File(handle, "r")
 
 
-def _member(archive: zipfile.ZipFile, name: str, stored: int) -> bytes:
-    _check_size(name, archive.getinfo(name).file_size, stored)
-    return archive.read(name)
+def _member(archive: zipfile.ZipFile, name: str, allowance: Allowance) -> bytes:
+    """Python unpacks only deflated data within a bound, whatever size it claims."""
+    entry = archive.getinfo(name)
+    if entry.compress_type not in STORED_OR_DEFLATED:
+        raise ValueError(f"{name!r} must be stored or deflated, got method {entry.compress_type}")
+    allowance.take(name, entry.file_size)
+    with archive.open(entry) as member:
+        return member.read(entry.file_size)
 
 
 @contextlib.contextmanager
@@ -219,29 +248,29 @@ def opened(source: Any) -> Iterator[Source]:
             f"got {type(source).__name__}"
         )
     h5py, path = require("h5py", "keras", "from_keras"), as_path(source)
-    size = check_regular(path).st_size
+    allowance = Allowance(check_regular(path).st_size)
     with open(path, "rb") as handle:
         try:
             # Before version 2.13, a name that ended in .keras got an HDF5 file too.
             if h5py.is_hdf5(path):
-                with h5py.File(handle, "r") as file:
+                with _open_hdf5(h5py, handle) as file:
                     legacy = any(key.startswith(("layer_names", "model_c")) for key in file.attrs)
-                    yield LegacySource(file) if legacy else VariablesSource(file)
+                    yield (LegacySource if legacy else VariablesSource)(file, allowance)
                 return
             import zipfile  # Slow to import, and only .keras files need it.
 
             with zipfile.ZipFile(handle) as archive:
                 config, metadata, weights = (
-                    _member(archive, name, size)
+                    _member(archive, name, allowance)
                     for name in ("config.json", "metadata.json", "model.weights.h5")
                 )
-            with h5py.File(io.BytesIO(weights), "r") as file:
-                found = VariablesSource(file)
+            with _open_hdf5(h5py, io.BytesIO(weights)) as file:
+                found = VariablesSource(file, allowance)
                 found.entry = json.loads(config)
                 found.version = str(json.loads(metadata)["keras_version"])
                 yield found
         except Exception as error:
-            if type(error) in (ValueError, Unsupported):
+            if type(error) in (ValueError, Unsupported) or isinstance(error, MemoryError):
                 raise
             raise ValueError(
                 f"source must be a .keras or .h5 file, and {path!r} is not one or is damaged: "

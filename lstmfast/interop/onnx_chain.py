@@ -118,7 +118,7 @@ class ChainReader:
     def _evaluate(self, node: onnx.NodeProto) -> dict[str, Array]:
         known = ChainMap(self.data, self.sized)
         inputs = {n: known[n] if n in known else self.scope.constant(n) for n in node.input if n}
-        return self.scope.evaluator.run(node, inputs)
+        return self.scope.evaluator.run(node, inputs, is_data=True)
 
     def _require_any_length(self, node: onnx.NodeProto) -> None:
         """x[:100] keeps everything at the size that is tried here, but not at every size."""

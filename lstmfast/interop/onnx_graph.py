@@ -29,8 +29,11 @@ FOLDED = SIZING | {
     *("Abs", "CastLike", "Clip", "Constant", "DequantizeLinear", "Div", "Exp", "Gemm", "MatMul"),
     *("Neg", "Pad", "Pow", "Range", "Reciprocal", "ReduceL2", "ReduceSum", "Size", "Sqrt"),
 }
-# A file may have this many numbers computed, and a few more for each byte that it holds.
-FREE_ELEMENTS, ELEMENTS_PER_BYTE = 1 << 28, 4
+# A file may have this many numbers computed from its constants, and a few more for each byte of
+# them. The fixed shapes that it declares for data may come to the larger count.
+FREE_CONSTANTS, FREE_DATA, ELEMENTS_PER_BYTE = 1 << 23, 1 << 28, 4
+# Functions that call each other can expand exponentially.
+MAX_INLINED_NODES = 1 << 18
 # Inputs up to this size may be shapes, axes or bounds, whose values decide an output's shape.
 SHAPE_ELEMENTS = 1024
 
@@ -46,8 +49,9 @@ def read_model(source: Any) -> onnx.ModelProto:
         else:
             model = source
         if isinstance(model, onnx.ModelProto) and model.functions:
+            _check_expansion(model)
             model = onnx.inliner.inline_local_functions(model)
-    except OSError:
+    except (OSError, MemoryError):
         raise
     except Exception as error:
         raise ValueError(f"source is not an ONNX model, or is damaged: {error}") from error
@@ -58,6 +62,31 @@ def read_model(source: Any) -> onnx.ModelProto:
     if not model.graph.node:
         raise ValueError("source is not an ONNX model, or is damaged: it has no nodes")
     return model
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for entry in node.attribute:
+        yield from [entry.g] if entry.HasField("g") else entry.graphs
+
+
+def _check_expansion(model: onnx.ModelProto) -> None:
+    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+    pending, count = [model.graph.node], 0
+    while pending:
+        nodes = pending.pop()
+        if (count := count + len(nodes)) > MAX_INLINED_NODES:
+            raise ValueError(f"its functions expand to more than {MAX_INLINED_NODES} nodes")
+        for node in nodes:
+            pending += [graph.node for graph in _subgraphs(node)]
+            pending.append(bodies.get((node.domain, node.op_type, node.overload), ()))
+
+
+def _stored_bytes(graph: onnx.GraphProto) -> int:
+    tensors = [*graph.initializer, *(entry.t for node in graph.node for entry in node.attribute)]
+    return sum(
+        len(t.raw_data) + 4 * (len(t.float_data) + len(t.double_data) + len(t.int32_data))
+        for t in tensors
+    ) + sum(_stored_bytes(inner) for node in graph.node for inner in _subgraphs(node))
 
 
 def operator(node: onnx.NodeProto) -> str:
@@ -90,16 +119,17 @@ class Evaluator:
             entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")
         ]
         self.opset = min(max(versions, default=1), onnx.defs.onnx_opset_version())
-        self.budget = FREE_ELEMENTS + ELEMENTS_PER_BYTE * sum(
-            len(tensor.raw_data) for tensor in model.graph.initializer
-        )
+        earned = ELEMENTS_PER_BYTE * _stored_bytes(model.graph)
+        self.budgets = {False: FREE_CONSTANTS + earned, True: FREE_DATA + earned}
 
-    def spend(self, what: str, shape: Sequence[int]) -> None:
-        self.budget -= math.prod(map(abs, shape))
-        if self.budget < 0:
+    def spend(self, what: str, shape: Sequence[int], is_data: bool = False) -> None:
+        self.budgets[is_data] -= math.prod(map(abs, shape))
+        if self.budgets[is_data] < 0:
             raise Unsupported(f"{what} of shape {tuple(shape)} is too large to evaluate")
 
-    def run(self, node: onnx.NodeProto, inputs: dict[str, Array]) -> dict[str, Array]:
+    def run(
+        self, node: onnx.NodeProto, inputs: dict[str, Array], is_data: bool = False
+    ) -> dict[str, Array]:
         for entry in node.attribute:
             for tensor in (entry.t, entry.sparse_tensor.values, entry.sparse_tensor.indices):
                 _require_loaded(tensor)
@@ -124,13 +154,15 @@ class Evaluator:
                 kind = types[name].tensor_type
                 if not kind.HasField("shape") or any(d.dim_param for d in kind.shape.dim):
                     raise ValueError("the size of its output is unknown")
-                self.spend("an output", [axis.dim_value for axis in kind.shape.dim])
+                self.spend("an output", [axis.dim_value for axis in kind.shape.dim], is_data)
             # A bare node would be read in the newest opset.
             value = helper.make_empty_tensor_value_info
             graph = helper.make_graph(
                 [node], "_", [*map(value, inputs)], [*map(value, node.output)]
             )
             outputs = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, inputs)
+        except MemoryError:
+            raise
         except Exception as error:
             raise Unsupported(f"cannot evaluate {title(node)}: {error!s:.300}") from error
         return dict(zip(node.output, map(np.asarray, outputs), strict=True))
@@ -156,9 +188,8 @@ class Scope:
         for node in self.graph.node:
             if operator(node) in CELLS:
                 yield node, self
-            for entry in node.attribute:
-                for graph in [entry.g] if entry.HasField("g") else entry.graphs:
-                    yield from Scope(graph, self.evaluator, self).recurrent_nodes()
+            for graph in _subgraphs(node):
+                yield from Scope(graph, self.evaluator, self).recurrent_nodes()
 
     def _home(self, name: str) -> Scope:
         own = name in self.tensors or name in self.inputs or name in self.producers

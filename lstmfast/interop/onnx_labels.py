@@ -20,6 +20,9 @@ from ..layers import Flip, LastPool, Layer
 from .common import Unsupported
 from .onnx_graph import Evaluator
 
+# Each block lists all the layers before it.
+MAX_CHAIN = 2000
+
 
 @dataclasses.dataclass(frozen=True)
 class Block:
@@ -64,7 +67,9 @@ class Labels:
 
     def add(self, block: Block, shape: tuple[int, ...]) -> Block:
         """The block with fresh labels of this shape."""
-        self.evaluator.spend("a value", shape)
+        self.evaluator.spend("a value", shape, is_data=True)
+        if len(block.layers) > MAX_CHAIN:
+            raise Unsupported(f"a chain must have at most {MAX_CHAIN} layers")
         self.starts.append(self.starts[-1] + math.prod(shape))
         if self.starts[-1] > np.iinfo(np.int32).max or min(shape, default=1) < 1:
             raise Unsupported(f"a value of shape {shape} is empty or too large to follow")

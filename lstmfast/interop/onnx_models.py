@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..checks import check_choice, check_dtype, check_flag
+from ..checks import MALFORMED, check_choice, check_dtype, check_flag
 from ..config import BACKENDS
 from ..extras import require
 from ..layers import Layer
@@ -57,7 +57,9 @@ def from_onnx(
     model = read_model(source)
     try:
         layer = importer.convert(model, node)
-    except (TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+    except ValueError:
+        raise
+    except MALFORMED as error:
         raise ValueError(f"source is not a valid ONNX model: {error!r:.300}") from error
     for caveat in importer.caveats:
         warnings.warn(caveat, stacklevel=2)

@@ -1,5 +1,7 @@
 """Layers from weights under PyTorch's names. Nothing here needs PyTorch."""
 
+import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,6 +13,8 @@ from numpy.typing import DTypeLike
 
 from ..checks import Array, as_numbers
 from ..layers import GRU, LSTM, RNN, Dense, Embedding
+from ..storage.atomic import as_path, check_regular
+from .common import DIRECTIONS, one_bias
 
 _RECURRENT_NAME = re.compile(r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(\d+)(_reverse)?)?")
 _BY_GATE_COUNT: dict[int, type[LSTM | GRU | RNN]] = {4: LSTM, 3: GRU, 1: RNN}
@@ -108,10 +112,11 @@ def from_state_dict(state_dict: Mapping[str, Any], prefix: str) -> Weights:
 def from_safetensors(path: str | os.PathLike[str], prefix: str) -> Weights:
     import safetensors
 
-    if Path(path).is_dir():
-        raise IsADirectoryError(f"source must be a safetensors file, got the folder {str(path)!r}")
+    if Path(path := as_path(path)).is_dir():
+        raise IsADirectoryError(f"source must be a safetensors file, got the folder {path!r}")
+    check_regular(path)
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
+        with safetensors.safe_open(path, "numpy", backend="pread") as file:
             types = {k: file.get_slice(k).get_dtype() for k in _layer_keys(file.keys(), prefix)}
             for key, name in types.items():
                 if name not in ("F64", "F32", "F16", "BF16"):
@@ -119,18 +124,27 @@ def from_safetensors(path: str | os.PathLike[str], prefix: str) -> Weights:
             arrays = {key: file.get_tensor(key) for key in types if types[key] != "BF16"}
     except safetensors.SafetensorError as error:
         raise ValueError(
-            f"source must be a safetensors file, and {str(path)!r} is not one or is damaged "
+            f"source must be a safetensors file, and {path!r} is not one or is damaged "
             f"({error}). Pickled checkpoints (.pt, .pth, .ckpt) are never opened: pass "
             "torch.load(path, weights_only=True) instead"
         ) from error
-    if len(arrays) < len(types):
-        # NumPy has no bfloat16, which is the upper half of a float32.
-        entries = safetensors.deserialize(Path(path).read_bytes())  # type: ignore[no-untyped-call]
-        for key, entry in entries:
-            if types.get(key) == "BF16":
-                bits = np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16
-                arrays[key] = bits.view(np.float32).reshape(entry["shape"])
+    if narrow := [key for key in types if key not in arrays]:
+        arrays |= _read_bfloat16(path, narrow)
     return from_state_dict(arrays, prefix)
+
+
+def _read_bfloat16(path: str, keys: list[str]) -> dict[str, Array]:
+    """From a file that safetensors has checked. NumPy lacks this type: a float32's upper half."""
+    arrays = {}
+    with open(path, "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+        for key in keys:
+            first, last = header[key]["data_offsets"]
+            file.seek(start + first)
+            bits = np.frombuffer(file.read(last - first), "<u2").astype(np.uint32) << 16
+            arrays[key] = bits.view(np.float32).reshape(header[key]["shape"])
+    return arrays
 
 
 def is_recurrent(weights: Weights) -> bool:
@@ -163,32 +177,26 @@ def recurrent_layer(
     elif nonlinearity is not None:
         raise ValueError(f"nonlinearity is for an RNN, but the weights are of {kind.__name__}")
 
-    layer = kind(
-        weights.matrix_shape(f"weight_ih{first}")[1],
-        hidden_size,
-        max(len(depths), 1),
-        bias=any(name.startswith("bias") for name in weights.names),
-        bidirectional=any(match[2] for match in matches),
-        dtype=weights.dtype(dtype),
-        **options,
-    )
+    input_size, levels = weights.matrix_shape(f"weight_ih{first}")[1], max(len(depths), 1)
+    bias = any(name.startswith("bias") for name in weights.names)
+    ways, width = 1 + any(match[2] for match in matches), options.get("proj_size", hidden_size)
     parameters = {}
-    for key, ours in layer.parameters().items():
-        name, _, position = key.partition("_l")
-        suffix = f"_l{position}" if depths else ""
-        if name == "bias":
-            from_input = weights.take(f"bias_ih{suffix}", ours.shape).astype(np.float64)
-            from_state = weights.take(f"bias_hh{suffix}", ours.shape).astype(np.float64)
-            if kind is GRU:
-                # The reset gate multiplies the candidate's part, so that stays apart.
-                parameters[f"bias_hn_l{position}"] = from_state[-hidden_size:].copy()
-                from_state[-hidden_size:] = 0
-            parameters[key] = from_input + from_state
-        elif name != "bias_hn":
-            parameters[key] = weights.take(name + suffix, ours.shape)
+    for level, way in itertools.product(range(levels), DIRECTIONS[:ways]):
+        ours = f"_l{level}{way}"
+        theirs = ours if depths else ""
+        shapes = {
+            "weight_ih": (rows, ways * width if level else input_size),
+            "weight_hh": (rows, width),
+            **({"weight_hr": (width, hidden_size)} if "proj_size" in options else {}),
+        }
+        own = {name: weights.take(name + theirs, shape) for name, shape in shapes.items()}
+        if bias:
+            from_input, from_state = (weights.take(f"bias_{n}h{theirs}", (rows,)) for n in "ih")
+            own |= one_bias(from_input, from_state, kind is GRU)
+        parameters |= {name + ours: array for name, array in own.items()}
     weights.require_all_taken(kind.__name__)
-    layer.load_parameters(parameters)
-    return layer
+    options |= {"bias": bias, "bidirectional": ways == 2, "dtype": weights.dtype(dtype)}
+    return kind(input_size, hidden_size, levels, parameters=parameters, **options)
 
 
 def dense_layer(weights: Weights, dtype: DTypeLike | None, backend: str) -> Dense:
