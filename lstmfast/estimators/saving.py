@@ -8,6 +8,9 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+# NumPy pads every text to the longest, which a small file could make huge.
+MAX_PADDING, SMALL_TEXT = 100, 1 << 24
+
 
 class SavableEstimator(BaseEstimator):  # type: ignore[misc]
     """Saves its parameters and its public fitted attributes, those named like `classes_`.
@@ -20,6 +23,9 @@ class SavableEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _check_options(self) -> None:
         """Raise for a bad parameter."""
+
+    def _try_out(self) -> None:
+        """Predict a little, so that fitted attributes that do not fit together raise on loading."""
 
     def _saved_fields(self) -> dict[str, Any]:
         if self._saves_only_fitted:
@@ -46,6 +52,8 @@ class SavableEstimator(BaseEstimator):  # type: ignore[misc]
         estimator._check_options()
         for name, value in fitted.items():
             setattr(estimator, name, value)
+        if fitted or cls._saves_only_fitted:
+            estimator._try_out()
         return estimator
 
 
@@ -71,12 +79,19 @@ def _decode(value: Any) -> Any:
             return {_decode(key): _decode(item) for key, item in pairs}
         case {"items": items, "dtype": str(name)} if np.dtype(name).kind in "OUMm":
             dtype = np.dtype(name)
+            if dtype.kind == "U":
+                _check_padding([len(text) for text in np.array(items, object).flat])
             array = np.array(items, _carrier(dtype))
             # Text takes its width from the items, so that a small file cannot claim a huge array.
             return array if dtype.kind == "U" else array.astype(dtype)
         case list() | tuple():
             return type(value)(map(_decode, value))
     return value
+
+
+def _check_padding(lengths: list[int]) -> None:
+    if len(lengths) * max(lengths, default=0) > MAX_PADDING * sum(lengths) + SMALL_TEXT:
+        raise ValueError(f"an array pads {len(lengths)} texts to {max(lengths)} characters")
 
 
 def _carrier(dtype: np.dtype[Any]) -> Any:

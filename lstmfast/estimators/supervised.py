@@ -12,13 +12,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ..checks import Array, check_choice, check_flag
+from ..checks import Array, check_choice, check_count, check_flag, check_shape
 from ..layers import Layer, Sequential
 from ..losses import target_weights
 from ..training import Minibatch
 from ..training.objective import Loss
 from .base import count_or_auto, patch
-from .inputs import SequenceInputs
+from .inputs import KINDS, SequenceInputs
 from .sequences import Sequences
 
 # The options that a warm start cannot change.
@@ -97,6 +97,17 @@ class SupervisedEstimator(SequenceInputs):
         check_flag("warm_start", self.warm_start)
         if not callable(self.loss):
             check_choice("loss", self.loss, self._LOSSES)
+
+    def _try_out(self: Any) -> None:
+        check_count("patch_size_", self.patch_size_, maximum=self.model_.input_size or 1)
+        kind = check_choice("input_kind_", self.input_kind_, list(KINDS))
+        sample: Any = ["", ""] if kind == "words" else np.zeros(2, np.intp)
+        if kind == "numbers":
+            channels = check_count("n_channels_", self.n_channels_, maximum=self.input_mean_.size)
+            sample = np.zeros((channels, 2) if self.channels_first else (2, channels))
+        self.predict([sample])
+        if hasattr(self, "predict_proba"):
+            check_shape("classes_", self.classes_, self.predict_proba([sample])[0].shape[-1:])
 
     def _examples(self, X: Any, y: Any, sample_weight: Any, first: bool) -> Examples:
         if y is None:

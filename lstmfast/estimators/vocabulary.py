@@ -70,6 +70,10 @@ class Vocabulary(TransformerMixin, SavableEstimator, auto_wrap_output_keys=None)
         if self.max_size is not None:
             check_count("max_size", self.max_size)
 
+    def _try_out(self) -> None:
+        if sorted(self.ids_.values()) != list(range(UNKNOWN + 1, UNKNOWN + 1 + len(self.ids_))):
+            raise ValueError("ids_ must number its words from 1")
+
     def _split(self, X: Any) -> Iterator[list[str]]:
         if isinstance(X, str | Mapping) or hasattr(X, "columns") or not isinstance(X, Iterable):
             raise TypeError(f"X must be a list or one column of texts, got {type(X).__name__}")

@@ -35,8 +35,9 @@ def write_samples(folder: Path) -> Iterator[Path]:
 
 
 def attempt(sample: Path, path: Path, rng: Random) -> None:
-    with may_refuse():
+    with may_refuse(naming=str(path)):
         estimator = lf.load(path)
-        # A changed file may well describe an estimator of other data.
+    # A changed file may well describe an estimator of other data, or one of its parts.
+    with may_refuse():
         if hasattr(estimator, "predict"):
             estimator.predict(SAMPLES[sample.stem][1])

@@ -196,6 +196,12 @@ class LSTMForecaster(RecurrentEstimator):
                     "learning quantiles needs strategy='direct'; predict_quantiles works without"
                 )
 
+    def _try_out(self) -> None:
+        shape, spans = self._blend().shape, self.history_[1][0]
+        check_count("the window and horizon", shape.window + shape.horizon, maximum=spans.shape[1])
+        check_count("the patch size", shape.patch_size, maximum=self.model_.input_size or 0)
+        self._forecast(spans[:1], [0.5])
+
     def _read(self, name: str, data: Any, lookup: bool = False) -> tuple[list[Series], Form]:
         options = self.time_column, self.id_column, self.date_format, self.freq
         return read(name, data, Reading(*options, getattr(self, "freq_", None), lookup))
