@@ -25,3 +25,8 @@ def each_isa(request):
 
     with engine(request.param):
         yield
+
+
+def pytest_collection_modifyitems(config, items):
+    if "huge" not in config.option.markexpr:
+        items[:] = [item for item in items if not item.get_closest_marker("huge")]
