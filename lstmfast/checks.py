@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -223,6 +223,19 @@ def check_choices(name: str, value: object, choices: Sequence[Choice]) -> tuple[
 
 def check_flag(name: str, value: object) -> bool:
     return check_choice(name, value, (False, True))
+
+
+def check_like(name: str, values: Any, usual: Mapping[str, Any]) -> None:
+    """Saved values must have the usual names, and the usual kind of number under each."""
+    if values.keys() != usual.keys():
+        raise ValueError(f"{name} must hold {list(usual)}, got {list(values)}")
+    for key, example in usual.items():
+        if isinstance(example, bool):
+            check_flag(key, values[key])
+        elif isinstance(example, int):
+            check_count(key, values[key], 0, 2**63 - 1)
+        elif isinstance(example, float):
+            check_shape(key, as_numbers(key, values[key]), ())
 
 
 def check_dtype(value: DTypeLike) -> np.dtype[Any]:

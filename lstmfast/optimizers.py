@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from . import _optimizers
-from .checks import Array, as_floats, check_flag, check_number, check_shape
+from .checks import Array, as_floats, check_count, check_flag, check_number, check_shape
 from .layers import Embedding, Layer
 from .layers.base import check_model
 from .layers.sparse import TableVersions, rows_in_use
@@ -142,12 +142,13 @@ class Optimizer:
         for name, given in state["moments"].items():
             label, shape = f"the moments of {name}", (self._rule.moments, *weights[name].shape)
             moments[name] = check_shape(label, as_floats(label, given, self.model.dtype), shape)
-        counts = {name: int(state["counts"][name]) for name in moments}
-        self.steps, self.lr_scale = int(state["steps"]), float(state["lr_scale"])
+        counts = {name: check_count(name, state["counts"][name], 0, 2**62) for name in moments}
+        steps = check_count("steps", state["steps"], 0, 2**62)
+        lr = self.lr if state["lr"] is None else check_number("lr", state["lr"], minimum=0)
+        self.lr_scale = check_number("lr_scale", state["lr_scale"], minimum=0)
+        self.steps, self.lr = steps, lr
         self._moments = {name: array.copy() for name, array in moments.items()}
         self._counts = counts
-        if state["lr"] is not None:
-            self.lr = state["lr"]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Unpickled arrays can be read-only maps of a file, and these are written in place.

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import itertools
+import tracemalloc
 import zlib
 
 import numpy as np
+import pytest
 import reference
 from reference import map_state
 
@@ -32,6 +34,18 @@ def engine(isa=None, threads=1, split=None):
         _runtime.use_isa(before[0])
         lf.set_num_threads(before[1])
         _runtime.force_split(None)
+
+
+@contextlib.contextmanager
+def refusing(cause, megabytes=10, error=ValueError):
+    """Expect this error, before much is allocated."""
+    tracemalloc.start()
+    try:
+        with pytest.raises(error, match=cause) as caught:
+            yield caught
+        assert tracemalloc.get_traced_memory()[1] < megabytes * 1e6
+    finally:
+        tracemalloc.stop()
 
 
 def generator(*labels):

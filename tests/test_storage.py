@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 import time
-import tracemalloc
 import zipfile
 
 import hosts
@@ -20,7 +19,7 @@ import processes
 import pytest
 import safetensors.numpy
 import saved_models
-from support import TOLERANCE, assert_close, assert_same
+from support import TOLERANCE, assert_close, assert_same, refusing
 
 import lstmfast as lf
 from lstmfast.storage import container, models, read_file, write_file
@@ -55,13 +54,8 @@ def edit_header(path, edit):
 
 
 def assert_refused(path, cause):
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match=cause) as caught:
-            lf.load(path)
-        assert tracemalloc.get_traced_memory()[1] < 10e6
-    finally:
-        tracemalloc.stop()
+    with refusing(cause) as caught:
+        lf.load(path)
     assert str(path) in str(caught.value)
     assert len(str(caught.value)) < 1000
 

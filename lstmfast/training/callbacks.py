@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..checks import Array, check_choice, check_count, check_flag, check_number
+from ..checks import Array, check_choice, check_count, check_flag, check_like, check_number
 from .loop import Run
 
 
@@ -92,6 +92,11 @@ class Monitor(Callback):
     def state(self) -> dict[str, Any]:
         return {"best": self.best, "best_epoch": self.best_epoch, "waited": self.waited}
 
+    def load_state(self, state: dict[str, Any]) -> None:
+        usual = dict.fromkeys(self.state()) | Monitor.state(self)
+        check_like(f"the state of {type(self).__name__}", state, usual)
+        super().load_state(state)
+
     def _forget(self) -> None:
         self.best = math.inf if self.mode == "min" else -math.inf
         self.best_epoch: int | None = None
@@ -150,6 +155,16 @@ class EarlyStopping(Monitor):
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"best_weights": self.best_weights}
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        self._shapes = {name: weight.shape for name, weight in run.model.parameters().items()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state(state)
+        shapes = {name: weight.shape for name, weight in self.best_weights.items()}
+        if shapes and shapes != self._shapes:
+            raise ValueError(f"best_weights must have the shapes {self._shapes}, got {shapes}")
 
     def _forget(self) -> None:
         super()._forget()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array
+from ..checks import MALFORMED, Array
 from ..storage import read_file, write_file
 from .loop import Run, as_text
 from .sweep import Cursor
@@ -31,28 +31,41 @@ class Checkpoints:
 
     def resume(self) -> None:
         """Put the run where the file left it, if there is a file."""
-        run, saved = self.run, None
+        run, content = self.run, None
         if not run.rank and self.path.exists():
-            saved = _join(*read_file(self.path, KIND))
-        if (saved := run.ranks.share(saved)[0]) is None:
+            content = read_file(self.path, KIND)
+        if (content := run.ranks.share(content)[0]) is None:
             return
-        parts = [saved, *saved.get("other ranks", ())]
+        weights, optimizer = run.model.parameters(), run.optimizer.state()
+        try:
+            saved = _join(*content)
+            parts = [saved, *saved.get("other ranks", ())]
+            if not (reason := self._mismatch(parts)):
+                run.load_state(parts[run.rank]["run"], saved["run"])
+        except MALFORMED as error:
+            run.model.load_parameters(weights)
+            run.optimizer.load_state(optimizer)
+            raise self._refusal(f"it is damaged or of another version ({error!r:.300})") from error
+        if reason:
+            raise self._refusal(reason)
+
+    def _mismatch(self, parts: list[Any]) -> str | None:
+        """Why the file, which has a part for each rank, is not this run's."""
+        run = self.run
         if len(parts) != run.ranks.size:
-            raise self._refusal(
-                f"its number of ranks is {len(parts)}, and this run's is {run.ranks.size}"
-            )
+            return f"its number of ranks is {len(parts)}, and this run's is {run.ranks.size}"
         own = parts[run.rank]
         for name, value in self.settings.items():
             if (theirs := own["settings"].get(name)) != value:
-                raise self._refusal(f"its {name} is {theirs}, and this run's is {value}")
+                return f"its {name} is {theirs}, and this run's is {value}"
         # Loosely, as another machine may round the data's preparation differently.
         if not np.allclose(own["probe"], self.probe, rtol=1e-4, atol=0, equal_nan=True):
-            raise self._refusal("it was trained on other values of x or y")
+            return "it was trained on other values of x or y"
         position = own["run"]["position"]
         begun = position["epoch"] + Cursor(**position["cursor"]).has_moved
         if begun > run.epochs:
-            raise self._refusal(f"it has reached epoch {begun}, and epochs is {run.epochs}")
-        run.load_state(own["run"], saved["run"])
+            return f"it has reached epoch {begun}, and epochs is {run.epochs}"
+        return None
 
     def save(self, epoch_ended: bool) -> None:
         run = self.run

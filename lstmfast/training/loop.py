@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from .. import _optimizers
-from ..layers.base import State
+from ..checks import as_numbers, check_count, check_like, check_shape
+from ..layers.base import Layer, State
 from ..optimizers import Optimizer
 from .ranks import Ranks, Step
 from .samples import Minibatch
@@ -39,6 +40,27 @@ class Position:
     weight: float = 0.0
     stopping: bool = False
     history: History = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def restored(cls, fields: dict[str, Any], model: Layer) -> Position:
+        """From the fields in a checkpoint, which are checked."""
+        # A seed may have any number of bits.
+        check_count("seed", fields["seed"], 0)
+        check_like("a position", fields | {"seed": 0}, vars(cls(0)))
+        check_like("a cursor", fields["cursor"], vars(Cursor()))
+        position = cls(**fields | {"cursor": Cursor(**fields["cursor"])})
+        for name, values in position.history.items():
+            figures = check_shape(name, as_numbers(name, values), (len(values),))
+            position.history[name] = figures.tolist()
+        if (state := position.cursor.state) is not None:
+            position.cursor.state = model._own_state("state", state, _rows_of(state), False)[0]
+        return position
+
+
+def _rows_of(state: State) -> int:
+    if isinstance(state, list):
+        return max(map(_rows_of, state))
+    return 0 if state is None else int(state.shape[1])
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -154,9 +176,7 @@ class Run:
 
     def load_state(self, state: dict[str, Any], first: dict[str, Any]) -> None:
         """From this rank's `state`, and that of rank 0."""
-        self.position = Position(
-            **state["position"] | {"cursor": Cursor(**state["position"]["cursor"])}
-        )
+        self.position = Position.restored(state["position"], self.model)
         self._dropout.bit_generator.state = state["dropout"]
         self.model.load_parameters(first["weights"])
         self.optimizer.load_state(first["optimizer"])
