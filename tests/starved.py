@@ -111,6 +111,9 @@ JOBS = {
     "fit": lambda _: fitting(epochs=1, seed=0),
     "loss": lambda _: call(lf.losses.cross_entropy, X, TOKENS, LENGTHS),
     "step": lambda _: call(lambda model: model.stream().step(np.ones(512)), large()),
+    "integers": lambda _: call(
+        lambda model: lf.quantize(model, "int8")(X[0, :8].ravel()[None]), large()
+    ),
     "chunk": lambda _: call(language_model().stream().run, TOKENS[:8].ravel()),
     "many streams": lambda _: call(
         lf.step_many, [m.stream() for m in [language_model()] * 200], TOKENS[0]

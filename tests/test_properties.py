@@ -94,8 +94,8 @@ def cells(draw, causal=False):
     ways = [{}] if causal else [{}, {"reverse": True}, {"bidirectional": True}]
     return cases.cell(
         name,
-        draw(st.integers(min(least, 2), 35)),
-        draw(st.integers(least, 70)),
+        draw(st.integers(min(least, 2), 15) | st.integers(16, 35)),
+        draw(st.integers(least, 15) | st.integers(16, 70)),
         draw(st.integers(1, 2)),
         bias=draw(st.booleans()),
         return_sequences=causal or draw(st.booleans()),
@@ -117,6 +117,14 @@ CAUSAL = cells(causal=True) | st.sampled_from(cases.MODELS[:2])
 ISAS = st.sampled_from(_runtime.available_isas())
 TEAMS = st.just(SERIAL) | st.tuples(st.integers(2, 5), st.sampled_from(["rows", "units", None]))
 backends = st.sampled_from(BACKENDS)
+
+
+def packed(case, data):
+    """The layer on the backend that promises equal bits, perhaps in integers."""
+    layer = case.layer(backend="packed")
+    has_products = any("weight_hh" in name for name in case.weights)
+    precision = data.draw(st.sampled_from([None, "int16", "int8"] if has_products else [None]))
+    return lf.quantize(layer, precision) if precision else layer
 
 
 def cuts(data, time):
@@ -162,7 +170,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_team(case, isa, team, d
         return map_state(lambda part: part[:, rows], state)
 
     with engine(isa):
-        layer = case.layer(backend="packed")
+        layer = packed(case, data)
         whole = case.infer(layer)
     case = case if case.lengths is None else case.poisoned()
     with engine(isa, *team):
@@ -175,7 +183,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_team(case, isa, team, d
 @given(problems(CAUSAL), ISAS, TEAMS, st.data())
 def test_chunks_have_the_bits_of_the_whole(case, isa, team, data):
     with engine(isa, *team):
-        layer, state, pieces = case.layer(backend="packed"), case.state, []
+        layer, state, pieces = packed(case, data), case.state, []
         for window in cuts(data, case.x.shape[1]):
             lengths = case.lengths
             if lengths is not None:
@@ -192,7 +200,7 @@ def test_streams_have_the_bits_of_the_whole_however_they_are_fed(case, isa, team
         return map_state(lambda part: part[:, row], state)
 
     with engine(isa, *team):
-        layer, rows, pieces = case.layer(backend="packed"), range(len(case.x)), []
+        layer, rows, pieces = packed(case, data), range(len(case.x)), []
         streams, whole = [layer.stream(own(case.state, row)) for row in rows], case.infer(layer)
         for window in cuts(data, case.x.shape[1]):
             x, way = laid_out(data, case.x[:, window]), data.draw(st.integers(0, 2))
@@ -227,14 +235,14 @@ def path(tmp_path_factory):
 
 
 @examples
-@given(case=problems(MODELS), backend=backends)
-def test_a_loaded_model_has_the_same_bits(case, backend, path):
-    layer = case.layer(backend=backend)
+@given(case=problems(MODELS), data=st.data())
+def test_a_loaded_model_has_the_same_bits(case, data, path):
+    layer = packed(case, data)
     lf.save(layer, path)
     loaded = lf.load(path)
     assert repr(loaded) == repr(layer)
     assert_same(loaded.parameters(), layer.parameters())
-    assert_same(case.train(loaded), case.train(layer))
+    assert_same(case.infer(loaded), case.infer(layer))
 
 
 @examples

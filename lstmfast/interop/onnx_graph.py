@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ FOLDED = SIZING | {
 # them. The fixed shapes that it declares for data may come to the larger count.
 FREE_CONSTANTS, FREE_DATA, ELEMENTS_PER_BYTE = 1 << 23, 1 << 28, 4
 # Functions that call each other can expand exponentially.
-MAX_INLINED_NODES = 1 << 18
+FREE_INLINED_BYTES, INLINED_GROWTH, NODE_BYTES = 1 << 24, 16, 64
 # Inputs up to this size may be shapes, axes or bounds, whose values decide an output's shape.
 SHAPE_ELEMENTS = 1024
 
@@ -70,15 +71,24 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def _check_expansion(model: onnx.ModelProto) -> None:
-    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
-    pending, count = [model.graph.node], 0
-    while pending:
-        nodes = pending.pop()
-        if (count := count + len(nodes)) > MAX_INLINED_NODES:
-            raise ValueError(f"its functions expand to more than {MAX_INLINED_NODES} nodes")
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+
+    @functools.cache
+    def expanded(key: tuple[str, str, str]) -> int:
+        function = functions[key]
+        return int(function.ByteSize()) + NODE_BYTES * len(function.node) + called(function.node)
+
+    def called(nodes: Iterable[onnx.NodeProto]) -> int:
+        total = 0
         for node in nodes:
-            pending += [graph.node for graph in _subgraphs(node)]
-            pending.append(bodies.get((node.domain, node.op_type, node.overload), ()))
+            key = (node.domain, node.op_type, node.overload)
+            total += expanded(key) if key in functions else 0
+            total += sum(called(graph.node) for graph in _subgraphs(node))
+        return total
+
+    allowed = FREE_INLINED_BYTES + INLINED_GROWTH * sum(f.ByteSize() for f in model.functions)
+    if called(model.graph.node) > allowed:
+        raise ValueError(f"its functions expand to more than {allowed} bytes")
 
 
 def _stored_bytes(graph: onnx.GraphProto) -> int:

@@ -64,8 +64,8 @@ class ConvLSTM(Recurrent):
         **options: Unpack[Options],
     ) -> None:
         frame = check_frame(input_shape)
-        grid = check_grid(frame, kernel_size)
         super().__init__(frame[2], hidden_size, num_layers, **options)
+        grid = check_grid(frame, kernel_size, self.hidden_size)
         if self._config.pop("bidirectional"):
             raise ValueError("bidirectional must be False in a ConvLSTM, which runs one way")
         self._config.update(
@@ -117,7 +117,7 @@ class Conv2D(Dense):
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
         frame, channels = check_frame(input_shape), check_count("channels", channels)
-        self._grid = grid = check_grid(frame, kernel_size)
+        self._grid = grid = check_grid(frame, kernel_size, channels)
         super().__init__(
             frame[2], channels, bias=bias, dtype=dtype, backend=backend, seed=seed,
             parameters=parameters,

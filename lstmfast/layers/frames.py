@@ -46,10 +46,12 @@ def check_frame(input_shape: Any) -> tuple[int, ...]:
     return check_sizes("input_shape", input_shape, ("height", "width", "channels"))
 
 
-def check_grid(frame: tuple[int, ...], kernel_size: Any) -> Grid:
+def check_grid(frame: tuple[int, ...], kernel_size: Any, channels: int) -> Grid:
     tall, wide = check_sizes("kernel_size", kernel_size, ("height", "width"))
     if not tall % 2 or not wide % 2:
         raise ValueError(f"kernel_size must be odd, so that it has a centre, got {kernel_size}")
+    patch = (tall, wide, max(frame[2], channels))
+    check_sizes("the kernel with its channels", patch, ("height", "width", "channels"))
     return Grid(frame[0], frame[1], tall, wide)
 
 

@@ -49,7 +49,9 @@ def _writable_status(path: str) -> os.stat_result | None:
     return status
 
 
-def _replace(target: str, content: Iterable[bytes | memoryview], old: os.stat_result | None) -> None:
+def _replace(
+    target: str, content: Iterable[bytes | memoryview], old: os.stat_result | None
+) -> None:
     folder = os.path.dirname(target)
     temporary = os.path.join(folder, f".lstmfast-{os.urandom(8).hex()}.tmp")
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)

@@ -47,7 +47,7 @@ def exercise(model: lf.Layer, scratch: Path) -> None:
     y = model(x, **options)[0]
     lf.save(model, scratch)
     np.testing.assert_array_equal(lf.load(scratch)(x, **options)[0], y)
-    if all(weight.dtype.kind == "f" for weight in model.parameters().values()):
+    if not model.quantized:
         outputs, _, backward = model.forward(x, rng=0, **options)
         gradients = backward(np.ones_like(outputs))[2] if outputs.dtype.kind == "f" else {}
         assert gradients.keys() == model.parameters().keys()
