@@ -8,7 +8,8 @@ source "$(dirname "$0")/distributions.sh"
 CELLS=("3.11    newest      oldest"
        "3.12    oldest      newest"
        "3.13    newest      newest")
-EXTRAS=(test serve)
+# The tests that need PyTorch, JAX or Keras itself skip.
+EXTRAS=(test serve mpich dask keras onnx)
 
 # find_python VERSION: on PATH, from pyenv, or else from conda-forge.
 find_python() {
@@ -53,9 +54,11 @@ for cell in "${CELLS[@]}"; do
         wheel="$(ls "wheel$version"/*.whl)"
     fi
     versions "$run" required "${EXTRAS[@]}" > run.txt
+    # The ONNX tests skip without this. On the newest versions, `make test-peers` runs them.
+    if [ "$run" = oldest ]; then echo onnxruntime >> run.txt; fi
     new_environment "${interpreters[$version]}" "env$version" "$wheel" --requirements run.txt
     uv pip freeze --quiet --python "env$version" | grep -E '^(numpy|scipy|scikit-learn)=' | xargs
-    run_tests "env$version" -m "not peer" "$@" || failed+=("$version")
+    run_tests "env$version" "$@" || failed+=("$version")
 done
 if ((${#failed[@]})); then
     echo "The tests failed on Python ${failed[*]}." >&2
