@@ -75,7 +75,7 @@ def test_the_onnx_packages_node_cases():
     for module in ("lstm", "gru", "rnn"):
         importlib.import_module(f"onnx.backend.test.case.node.{module}")
     cases = importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
-    assert len(cases) >= 18
+    assert len(cases) >= (18 if tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 23) else 12)
     for case in cases:
         (node,), ((inputs, expected),) = case.model.graph.node, case.data_sets
         values = dict(zip(filter(None, node.input), inputs, strict=True))
