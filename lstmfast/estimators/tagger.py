@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.metrics import accuracy_score
+from sklearn.utils.multiclass import unique_labels
 
 from ..checks import Array, check_flag
 from ..layers import CRF, Dense, Dropout, Layer, Sequential
@@ -72,6 +73,7 @@ class LSTMTagger(LabelEstimator):
         """The share of all steps that get the right label."""
         predicted = Sequences.from_list(list(self.predict(X)))
         tags = _read_tags(y, predicted.lengths)
+        unique_labels(tags.values, predicted.values)  # scikit-learn 1.6 would score a mix as 0.
         weights = None if sample_weight is None else np.repeat(sample_weight, predicted.lengths)
         return float(accuracy_score(tags.values, predicted.values, sample_weight=weights))
 
