@@ -24,6 +24,9 @@ def modules_with_examples():
 
 @pytest.mark.parametrize("name", list(modules_with_examples()))
 def test_docstring_examples(name, tmp_path, monkeypatch):
+    for peer in PEERS:
+        if peer in name:
+            pytest.importorskip(peer)
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(importlib.import_module(name))
     assert attempted and not failed

@@ -97,5 +97,6 @@ run_tests() (
     unpack "$sdist" "$1-tests"
     cd "$1-tests"
     rm -r lstmfast
+    ln -s "$scratch/$1"/lib/python3.*/site-packages/lstmfast .
     PATH="$scratch/$1/bin:$PATH" python -m pytest -q -p no:cacheprovider "${@:2}"
 )
