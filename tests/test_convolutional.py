@@ -323,3 +323,16 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises((ValueError, TypeError), match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize("lit", [0, 68, 95, 96, 123, 207, 415])
+def test_skipping_blank_patches_loses_nothing_around_one_lit_pixel(lit):
+    """A floor too small to count keeps every patch from being skipped."""
+    layer = lf.ConvLSTM((16, 13, 2), 3, kernel_size=(5, 3), dtype="float64", seed=0)
+    results = []
+    for floor in (0, 1e-100):
+        x, h = np.full((2, 1, 16, 13, 2), floor, float), np.full((1, 2, 16, 13, 3), floor, float)
+        x.reshape(-1, 2)[lit, -1] = h.reshape(-1, 3)[lit, -1] = 1
+        y, _, backward = layer.forward(x, (h, None))
+        results.append([y, *backward(np.cos(y))[2].values()])
+    assert_close(*results)

@@ -9,7 +9,7 @@ Where steps are frames, each has a row for every pixel. Groups and plans count w
 chunk counts rows but has one place for each frame.
 """
 
-from libc.string cimport memset
+from libc.string cimport memcmp, memset
 
 from kernels cimport LF_DOT, LF_FLOATS, lf_block, lf_place, lf_product, lf_rounding, lf_rows
 

@@ -12,14 +12,31 @@ cdef inline Py_ssize_t patch_strips(const Worker *w, Py_ssize_t channels) noexce
     return (w.graph.taps * channels - 1) // w.graph.kernels.lanes + 1
 
 
+cdef bint are_blank(
+    const Worker *w, lf_rows pixels, Py_ssize_t rows, Span patches, Py_ssize_t channels
+) noexcept nogil:
+    """Whether these patches are all zeros, as those of a first state are, and so add nothing."""
+    cdef Py_ssize_t row, size = channels * w.graph.kernels.itemsize
+    cdef Py_ssize_t reach = w.graph.grid.kernel_height // 2 * w.graph.grid.width
+    cdef const char *pixel
+    reach += w.graph.grid.kernel_width // 2
+    for row in range(max(patches.first - reach, 0), min(patches.last + reach, rows)):
+        pixel = pixels.data + row * pixels.stride
+        if pixel[0] or memcmp(pixel, pixel + 1, size - 1):
+            return False
+    return True
+
+
 cdef void unfold_and_multiply(Worker *w, lf_product p, Py_ssize_t channels) noexcept nogil:
     cdef Py_ssize_t first = 0, rows = p.rows
     cdef lf_rows pixels = p.left
+    cdef bint adds = p.start.data == p.out.data
     p.left, p.depth = patches_of(w, channels), w.graph.taps * channels
     while first < rows:
         p.rows = min(rows - first, PATCHES)
-        w.graph.kernels.unfold(p.left, pixels, w.graph.grid, first, p.rows, channels)
-        w.job.multiply(w.graph.kernels, &p)
+        if not (adds and are_blank(w, pixels, rows, Span(first, first + p.rows), channels)):
+            w.graph.kernels.unfold(p.left, pixels, w.graph.grid, first, p.rows, channels)
+            w.job.multiply(w.graph.kernels, &p)
         p.start, p.out = rows_from(p.start, p.rows), rows_from(p.out, p.rows)
         first += p.rows
 
@@ -58,8 +75,10 @@ cdef void add_kernel_gradient(Worker *w, const Product *product, lf_product p) n
         p.left.data, p.left_depth_stride = patches.data, patches.stride
     while first < rows:
         p.depth = min(rows - first, PATCHES)
-        w.graph.kernels.unfold(patches, pixels, w.graph.grid, first, p.depth, channels)
-        w.job.multiply(w.graph.kernels, &p)
+        blank = are_blank(w, pixels, rows, Span(first, first + p.depth), channels)
+        if not (blank and p.start.data):
+            w.graph.kernels.unfold(patches, pixels, w.graph.grid, first, p.depth, channels)
+            w.job.multiply(w.graph.kernels, &p)
         if product.folds:
             p.left.data += p.depth * p.left_depth_stride
         else:
