@@ -149,6 +149,18 @@ typedef struct {
     double weight;
 } lf_ctc;
 
+/* One sequence of at least one step. Every row has an element for each tag. */
+typedef struct {
+    ptrdiff_t steps, tags;
+    /* A row for each step. The last three are scratch. */
+    lf_rows scores, marginals, paths, shares, sums;
+    /* The transitions into and out of each tag, and exp(transitions − highest). */
+    lf_rows into, out_of, factors_into, factors_out_of;
+    /* Added to. The marginals of the transitions are pairs ⊙ factors_into + rare_pairs. */
+    lf_rows pairs, rare_pairs;
+    double highest, weight;
+} lf_crf;
+
 enum { LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, LF_ADAM };
 
 /* g = clamp(gradient_scale · gradient, ±gradient_limit) + decay · weights moves the rule's moments
@@ -202,6 +214,8 @@ typedef struct {
     double (*pointwise_loss)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
     double (*cross_entropy)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
     double (*ctc)(const lf_ctc *task);
+    double (*crf_marginals)(const lf_crf *task);
+    void (*crf_best_paths)(const lf_crf *task);
     double (*norm)(const char *values, ptrdiff_t count);
     void (*update)(const lf_update *update, ptrdiff_t first, ptrdiff_t last);
 } lf_kernels;

@@ -6,6 +6,7 @@
 #include "cells/masks.h"
 #include "cells/rnn.h"
 #include "cells/softmax.h"
+#include "crf.h"
 #include "ctc.h"
 #include "dropout.h"
 #include "one_hot.h"
@@ -70,6 +71,8 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .pointwise_loss = pointwise_loss,
     .cross_entropy = cross_entropy,
     .ctc = ctc,
+    .crf_marginals = crf_marginals,
+    .crf_best_paths = crf_best_paths,
     .norm = norm,
     .update = update,
 };

@@ -100,6 +100,13 @@ cdef extern from "kernels.h" nogil:
         char *scratch
         double weight
 
+    ctypedef struct lf_crf:
+        ptrdiff_t steps, tags
+        lf_rows scores, marginals, paths, shares, sums
+        lf_rows into, out_of, factors_into, factors_out_of
+        lf_rows pairs, rare_pairs
+        double highest, weight
+
     ctypedef struct lf_update:
         int rule
         const char *weights
@@ -148,5 +155,7 @@ cdef extern from "kernels.h" nogil:
         double (*pointwise_loss)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
         double (*cross_entropy)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
         double (*ctc)(const lf_ctc *) noexcept nogil
+        double (*crf_marginals)(const lf_crf *) noexcept nogil
+        void (*crf_best_paths)(const lf_crf *) noexcept nogil
         double (*norm)(const char *, ptrdiff_t) noexcept nogil
         void (*update)(const lf_update *, ptrdiff_t, ptrdiff_t) noexcept nogil

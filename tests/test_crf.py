@@ -55,15 +55,16 @@ def test_loss_path_and_marginals_match_brute_force(spread):
     np.testing.assert_allclose(crf.marginals(scores, LENGTHS), marginals, atol=1e-9)
 
 
-def test_gradients_match_finite_differences():
-    weights, scores, tags = problem()
+@pytest.mark.parametrize("spread", [1.0, 2000.0])
+def test_gradients_match_finite_differences(spread):
+    weights, scores, tags = problem(spread)
 
     def loss(scores, **weights):
         return crf_with(weights).loss(scores, tags, LENGTHS, sample_weight=[1, 3, 1, 0.5])
 
     point, (_, dscores, grads) = {"scores": scores, **weights}, loss(scores, **weights)
     for name, gradient in {"scores": dscores, **grads}.items():
-        step = 1e-6 * np.random.default_rng(1).standard_normal(gradient.shape)
+        step = 1e-6 * spread * np.random.default_rng(1).standard_normal(gradient.shape)
         up, down = (loss(**point | {name: point[name] + sign * step})[0] for sign in (1, -1))
         assert (up - down) / 2 == pytest.approx((gradient * step).sum(), rel=1e-6)
 
@@ -93,3 +94,24 @@ def test_bad_arguments_are_named():
         crf.decode(scores[..., :2])
     with pytest.raises(ValueError, match="NaN in sequence 0, step 0"):
         crf.decode(scores * np.nan)
+
+
+@pytest.mark.parametrize("spread", [1.0, 500.0])
+def test_many_tags_match_the_recursions_in_logarithms(spread):
+    rng = np.random.default_rng(0)
+    transitions, scores = (spread * rng.standard_normal(shape) for shape in [(21, 21), (9, 21)])
+    ends = dict.fromkeys(["start", "end"], np.zeros(21))
+    crf = lf.CRF(21, dtype="float64", parameters={"transitions": transitions, **ends})
+
+    def through_each_tag(reduce):
+        ahead, behind = [scores[0]], [np.zeros(21)]
+        for step in range(1, 9):
+            ahead.append(reduce(ahead[-1][:, None] + transitions, axis=0) + scores[step])
+            behind.append(reduce(transitions + scores[-step] + behind[-1], axis=1))
+        return np.add(ahead, behind[::-1])
+
+    sums = through_each_tag(logsumexp)
+    np.testing.assert_allclose(
+        crf.marginals([scores])[0], np.exp(sums - logsumexp(sums[0])), atol=1e-9
+    )
+    np.testing.assert_array_equal(crf.decode([scores])[0], through_each_tag(np.max).argmax(1))

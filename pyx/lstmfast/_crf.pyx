@@ -3,14 +3,12 @@
 `scores` is (batch, time, tags), and `into[j, i]` is the score of tag j after tag i.
 """
 
-from libc.math cimport INFINITY, exp, log
+from kernels cimport lf_crf, lf_kernels, lf_rows
 
+from ._runtime cimport kernels_for
 from ._views cimport length_of
 
 import numpy as np
-
-# A sum this far below its largest possible term is redone in logarithms, which cannot underflow.
-cdef double LOG_RANGE = 400
 
 
 cdef int check(
@@ -23,26 +21,8 @@ cdef int check(
     return 0
 
 
-cdef inline double scaled_exp(const double *logs, double *out, Py_ssize_t count) noexcept nogil:
-    """Writes exp(logs − top), and returns top, the largest of them."""
-    cdef double top = -INFINITY
-    cdef Py_ssize_t i
-    for i in range(count):
-        top = max(logs[i], top)
-    for i in range(count):
-        out[i] = exp(logs[i] - top)
-    return top
-
-
-cdef inline double log_sum(const double *a, const double *b, Py_ssize_t count) noexcept nogil:
-    """log Σ exp(a + b)"""
-    cdef double top = -INFINITY, total = 0
-    cdef Py_ssize_t i
-    for i in range(count):
-        top = max(a[i] + b[i], top)
-    for i in range(count):
-        total += exp(a[i] + b[i] - top)
-    return top if top == -INFINITY else top + log(total)
+cdef inline lf_rows rows_of(const double[:, ::1] matrix) noexcept nogil:
+    return lf_rows(<char *>&matrix[0, 0], matrix.shape[1] * sizeof(double))
 
 
 def forward_backward(
@@ -53,54 +33,28 @@ def forward_backward(
     check(scores, lengths, into)
     if weights.shape[0] != scores.shape[0]:
         raise ValueError("expected one weight for each sequence")
-    cdef Py_ssize_t b, t, i, j, length, steps = scores.shape[1], tags = scores.shape[2]
-    results = np.zeros(len(scores)), np.zeros((len(scores), steps, tags)), np.zeros((tags, tags))
-    cdef double[::1] log_z = results[0], shares = np.empty(tags)
-    cdef double[:, :, ::1] marginals = results[1]
-    cdef double[:, ::1] pairs = results[2], factors = np.empty((tags, tags))
-    # The log of the sum over all paths to a tag: with its own score, and before it.
-    cdef double[:, ::1] alpha = np.empty((steps, tags)), before = np.zeros((steps, tags))
-    cdef double top, total, gap, scale, pair
-    cdef double highest = scaled_exp(&into[0, 0], &factors[0, 0], tags * tags)
+    cdef Py_ssize_t b, steps = scores.shape[1], tags = scores.shape[2]
+    cdef const lf_kernels *kernels = kernels_for(sizeof(double))
+    cdef lf_crf task
+    task.tags, task.highest = tags, np.max(into)
+    with np.errstate(all="ignore"):
+        factors = np.exp(np.subtract(into, task.highest))
+    results = np.zeros(len(scores)), np.zeros((len(scores), steps, tags))
+    pairs, transposed = np.zeros((2, tags, tags)), factors.T.copy()
+    cdef double[::1] log_z = results[0]
+    cdef double[:, :, ::1] marginals = results[1], scratch = np.empty((3, steps, tags))
+    task.paths, task.shares = rows_of(scratch[0]), rows_of(scratch[1])
+    task.sums = rows_of(scratch[2])
+    task.factors_into, task.factors_out_of = rows_of(factors), rows_of(transposed)
+    task.into, task.pairs, task.rare_pairs = rows_of(into), rows_of(pairs[0]), rows_of(pairs[1])
     with nogil:
         for b in range(scores.shape[0]):
-            length = length_of(lengths, b, steps)
-            if length == 0:
-                continue
-            for j in range(tags):
-                alpha[0, j] = scores[b, 0, j]
-            for t in range(1, length):
-                top = scaled_exp(&alpha[t - 1, 0], &shares[0], tags) + highest
-                for j in range(tags):
-                    total = 0
-                    for i in range(tags):
-                        total += shares[i] * factors[j, i]
-                    before[t, j] = top + log(total)
-                    if top - before[t, j] > LOG_RANGE:
-                        before[t, j] = log_sum(&alpha[t - 1, 0], &into[j, 0], tags)
-                    alpha[t, j] = before[t, j] + scores[b, t, j]
-
-            top, total = scaled_exp(&alpha[length - 1, 0], &shares[0], tags), 0
-            for j in range(tags):
-                total += shares[j]
-            log_z[b] = top + log(total)
-            for j in range(tags):
-                marginals[b, length - 1, j] = weights[b] * shares[j] / total
-            for t in range(length - 1, 0, -1):
-                top = scaled_exp(&alpha[t - 1, 0], &shares[0], tags) + highest
-                for j in range(tags):
-                    if marginals[b, t, j] == 0:
-                        continue
-                    gap = top - before[t, j]
-                    scale = marginals[b, t, j] * (1 if gap > LOG_RANGE else exp(gap))
-                    for i in range(tags):
-                        if gap > LOG_RANGE:
-                            pair = scale * exp(alpha[t - 1, i] + into[j, i] - before[t, j])
-                        else:
-                            pair = scale * shares[i] * factors[j, i]
-                        marginals[b, t - 1, i] += pair
-                        pairs[j, i] += pair
-    return results
+            task.steps, task.weight = length_of(lengths, b, steps), weights[b]
+            if task.steps:
+                task.scores, task.marginals = rows_of(scores[b]), rows_of(marginals[b])
+                log_z[b] = kernels.crf_marginals(&task)
+    with np.errstate(all="ignore"):
+        return *results, pairs[0] * factors + pairs[1]
 
 
 cdef inline Py_ssize_t best_sum(const double *a, const double *b, Py_ssize_t count) noexcept nogil:
@@ -118,23 +72,23 @@ def viterbi(
 ):
     """The best path of each sequence, (batch, time), with zeros as padding."""
     check(scores, lengths, into)
-    cdef Py_ssize_t b, t, i, j, length, steps = scores.shape[1], tags = scores.shape[2]
+    cdef Py_ssize_t b, t, j, steps = scores.shape[1], tags = scores.shape[2]
     result = np.zeros((len(scores), steps), np.intp)
     cdef Py_ssize_t[:, ::1] paths = result
     cdef double[:, ::1] best = np.empty((steps, tags))
     cdef double[::1] nothing = np.zeros(tags)
     cdef const double *following
+    cdef const lf_kernels *kernels = kernels_for(sizeof(double))
+    cdef lf_crf task
+    out_of = np.transpose(into).copy()
+    task.tags, task.paths, task.out_of = tags, rows_of(best), rows_of(out_of)
     with nogil:
         for b in range(scores.shape[0]):
-            length = length_of(lengths, b, steps)
-            for t in range(length):
-                for j in range(tags):
-                    best[t, j] = scores[b, t, j]
-                    if t:
-                        i = best_sum(&best[t - 1, 0], &into[j, 0], tags)
-                        best[t, j] += best[t - 1, i] + into[j, i]
+            task.steps, task.scores = length_of(lengths, b, steps), rows_of(scores[b])
+            if task.steps:
+                kernels.crf_best_paths(&task)
             following = &nothing[0]
-            for t in range(length - 1, -1, -1):
+            for t in range(task.steps - 1, -1, -1):
                 j = best_sum(&best[t, 0], following, tags)
                 paths[b, t], following = j, &into[j, 0]
     return result
