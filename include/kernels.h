@@ -152,7 +152,7 @@ typedef struct {
 /* One sequence of at least one step. Every row has an element for each tag. */
 typedef struct {
     ptrdiff_t steps, tags;
-    /* A row for each step. The last three are scratch. */
+    /* A row for each step. The first two may be the same, and the last three are scratch. */
     lf_rows scores, marginals, paths, shares, sums;
     /* The transitions into and out of each tag, and exp(transitions − highest). */
     lf_rows into, out_of, factors_into, factors_out_of;

@@ -13,5 +13,11 @@ class Attention:
         self, queries: Array, weights: Array, outputs: Array, starts: Array, counts: Array
     ) -> None: ...
     def backward(
-        self, queries: Array, weights: Array, d_outputs: Array, starts: Array, counts: Array
+        self,
+        queries: Array,
+        weights: Array,
+        d_outputs: Array,
+        starts: Array,
+        counts: Array,
+        d_shared: Array | None = None,
     ) -> tuple[Array, Array, Array, Array | None]: ...

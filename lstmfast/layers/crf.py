@@ -87,11 +87,11 @@ class CRF(Layer):
         weights = target_weights((len(scores),), None, sample_weight, True)
         weights = np.ones(len(scores)) if weights is None else weights
         weights /= (weights * lengths).sum() or 1
-        log_z, dscores, dinto = _crf.forward_backward(scores, lengths, into, weights)
         path, paired = (*np.nonzero(live), tags[live]), live[:, 1:]
         pairs = tags[:, 1:][paired], tags[:, :-1][paired]
         step_weights, pair_weights = weights[path[0]], weights.repeat(paired.sum(axis=1))
         gold = (step_weights * scores[path]).sum() + (pair_weights * into[pairs]).sum()
+        log_z, dscores, dinto = _crf.forward_backward(scores, lengths, into, weights)
         loss = (weights * log_z).sum() - gold
         dscores[path] -= step_weights
         np.subtract.at(dinto, pairs, pair_weights)

@@ -36,9 +36,10 @@ class AttentionStage(PoolStage):
             return y[:, None], None
 
         def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
-            dqueries, dkeys, dvalues = attention.backward(queries, shares, dy[:, 0], *spans)[:3]
+            dx = batch.empty(kept, kept.shape[2], kept.dtype)
+            dx.fill(0)
+            dqueries = attention.backward(queries, shares, dy[:, 0], *spans, dx)[0]
             with np.errstate(all="ignore"):
-                dx = np.add(dkeys, dvalues, out=batch.empty(kept, kept.shape[2], kept.dtype))
                 return dx, {"query": dqueries.sum(0, np.float64).astype(dx.dtype)}
 
         return y[:, None], backward

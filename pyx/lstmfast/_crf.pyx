@@ -26,10 +26,13 @@ cdef inline lf_rows rows_of(const double[:, ::1] matrix) noexcept nogil:
 
 
 def forward_backward(
-    const double[:, :, ::1] scores not None, const Py_ssize_t[::1] lengths not None,
+    double[:, :, ::1] scores not None, const Py_ssize_t[::1] lengths not None,
     const double[:, ::1] into not None, const double[::1] weights not None,
 ):
-    """Each sequence's log Z, and the gradients of Σ weight · log Z by `scores` and by `into`."""
+    """Each sequence's log Z, and the gradients of Σ weight · log Z by `scores` and by `into`.
+
+    The first gradient takes the place of the live scores.
+    """
     check(scores, lengths, into)
     if weights.shape[0] != scores.shape[0]:
         raise ValueError("expected one weight for each sequence")
@@ -39,10 +42,9 @@ def forward_backward(
     task.tags, task.highest = tags, np.max(into)
     with np.errstate(all="ignore"):
         factors = np.exp(np.subtract(into, task.highest))
-    results = np.zeros(len(scores)), np.zeros((len(scores), steps, tags))
     pairs, transposed = np.zeros((2, tags, tags)), factors.T.copy()
-    cdef double[::1] log_z = results[0]
-    cdef double[:, :, ::1] marginals = results[1], scratch = np.empty((3, steps, tags))
+    cdef double[::1] log_z = np.zeros(len(scores))
+    cdef double[:, :, ::1] scratch = np.empty((3, steps, tags))
     task.paths, task.shares = rows_of(scratch[0]), rows_of(scratch[1])
     task.sums = rows_of(scratch[2])
     task.factors_into, task.factors_out_of = rows_of(factors), rows_of(transposed)
@@ -51,10 +53,10 @@ def forward_backward(
         for b in range(scores.shape[0]):
             task.steps, task.weight = length_of(lengths, b, steps), weights[b]
             if task.steps:
-                task.scores, task.marginals = rows_of(scores[b]), rows_of(marginals[b])
+                task.scores = task.marginals = rows_of(scores[b])
                 log_z[b] = kernels.crf_marginals(&task)
     with np.errstate(all="ignore"):
-        return *results, pairs[0] * factors + pairs[1]
+        return log_z.base, scores.base, pairs[0] * factors + pairs[1]
 
 
 cdef inline Py_ssize_t best_sum(const double *a, const double *b, Py_ssize_t count) noexcept nogil:

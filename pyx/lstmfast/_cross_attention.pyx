@@ -132,13 +132,16 @@ cdef class Attention:
         self.view_targets(&job.arrays, len(queries), queries, weights, outputs)
         self.execute(&job, len(queries), starts, counts)
 
-    def backward(self, queries, weights, d_outputs, starts, counts):
-        """The gradients of the queries, the keys, the values and the score vector."""
+    def backward(self, queries, weights, d_outputs, starts, counts, d_shared=None):
+        """The gradients of the queries, the keys, the values and the score vector.
+
+        Where the keys are the values, both gradients can be added to one array, `d_shared`.
+        """
         cdef Job job = self.job
         job.backward, dtype = True, queries.dtype
-        d_queries, d_keys, d_values = [
-            np.zeros(array.shape, dtype) for array in (queries, self.keys, self.values)
-        ]
+        d_queries, d_keys, d_values = np.zeros(queries.shape, dtype), d_shared, d_shared
+        if d_shared is None:
+            d_keys, d_values = np.zeros(self.keys.shape, dtype), np.zeros(self.values.shape, dtype)
         slopes = np.empty(weights.shape, dtype)
         # A row for each sequence, so that the sum does not depend on the threads.
         d_score = np.zeros((job.batch, 1, job.key_width), dtype)
