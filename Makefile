@@ -8,12 +8,15 @@ QUICK := --seconds 0.002 --repeats 1
 # Some tools start others by name.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: help build test test-install test-peers demo bench bench-suite bench-smoke docs lint peers clean
+.PHONY: help build dist test test-install test-peers demo bench bench-suite bench-smoke docs lint peers clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
 build: $(VENV)/built ## Compile the extensions in place
+
+dist: ## Build the source distribution and a manylinux wheel, in dist/
+	PYTHON="$(PYTHON)" tools/build_dist.sh
 
 test: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(VENV)/extra-dask ## Run the tests that need no other framework
 	$(RUN) -m pytest -m "not peer" $(ARGS)
@@ -66,7 +69,7 @@ peers: $(VENV)/extra-peers ## Install the other frameworks, without OpenVINO's t
 	@$(RUN) -m pip uninstall --quiet --quiet --yes openvino-telemetry
 
 clean: ## Remove the environment and all that was built
-	rm -rf $(VENV) build *.egg-info lstmfast/*.so
+	rm -rf $(VENV) build dist *.egg-info lstmfast/*.so
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -41,7 +41,8 @@ build_sdist
 # With the same flags for every Python, ccache compiles the kernels once.
 shared_flags="$("$python" -c "import sysconfig; print(sysconfig.get_config_var('CFLAGS'))")"
 
-failed=()
+# The builds take turns, and each wheel's tests run meanwhile.
+declare -A tests
 for cell in "${CELLS[@]}"; do
     read -r version built run <<< "$cell"
     echo "== Python $version, built with the $built versions, run with the $run"
@@ -58,7 +59,19 @@ for cell in "${CELLS[@]}"; do
     if [ "$run" = oldest ]; then echo onnxruntime >> run.txt; fi
     new_environment "${interpreters[$version]}" "env$version" "$wheel" --requirements run.txt
     uv pip freeze --quiet --python "env$version" | grep -E '^(numpy|scipy|scikit-learn)=' | xargs
-    run_tests "env$version" "$@" || failed+=("$version")
+    run_tests "env$version" "$@" > "tests$version.log" 2>&1 &
+    tests[$version]=$!
+done
+
+failed=()
+for version in "${CELLS[@]%% *}"; do
+    echo "== Tests on Python $version"
+    if wait "${tests[$version]}"; then
+        tail -n 1 "tests$version.log"
+    else
+        cat "tests$version.log"
+        failed+=("$version")
+    fi
 done
 if ((${#failed[@]})); then
     echo "The tests failed on Python ${failed[*]}." >&2

@@ -6,7 +6,7 @@ checkout="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 dist="$checkout/dist"
 python="$("${PYTHON:-python3}" -c "import sys; print(sys.executable)")"
 scratch="$(mktemp -d)"
-trap 'rm -rf "$scratch"' EXIT
+trap 'wait; rm -rf "$scratch"' EXIT
 cd "$scratch"
 unset PYTHONPATH VIRTUAL_ENV
 
@@ -98,5 +98,5 @@ run_tests() (
     cd "$1-tests"
     rm -r lstmfast
     ln -s "$scratch/$1"/lib/python3.*/site-packages/lstmfast .
-    PATH="$scratch/$1/bin:$PATH" python -m pytest -q -p no:cacheprovider "${@:2}"
+    PATH="$scratch/$1/bin:$PATH" python -m pytest -q --basetemp="$scratch/$1-temp" "${@:2}"
 )
