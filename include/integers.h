@@ -42,14 +42,22 @@ INLINE vec v_splat_word(const char *word) {
     return (vec)(*(const int32_t *)word - (ivec){0});
 }
 
+#if defined(NEON)
+INLINE uint8x16_t evens_then_odds(vec pairs) {
+    const uint8x16_t order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return vqtbl1q_u8((uint8x16_t)pairs, order);
+}
+#endif
+
 /* Adds to each lane the products of its two int16. */
 INLINE vec v_add_pairs(vec sums, vec left, vec right) {
 #if defined(X86)
     return (vec)((uvec)sums + (uvec)X86_INTEGER(madd_epi16, left, right));
 #elif defined(NEON)
-    int16x4_t word = vget_low_s16((int16x8_t)left);
-    int32x4_t first = vmlal_lane_s16((int32x4_t)sums, vmovn_s32((int32x4_t)right), word, 0);
-    return (vec)vmlal_lane_s16(first, vshrn_n_s32((int32x4_t)right, 16), word, 1);
+    /* With intrinsics, GCC copies the sums at every turn of a loop, as they are typed as floats. */
+    __asm__("smlal %0.4s, %1.4h, %2.4h\n\tsmlal2 %0.4s, %1.8h, %2.8h"
+            : "+&w"(sums) : "w"(evens_then_odds(left)), "w"(evens_then_odds(right)));
+    return sums;
 #else
     ivec low = ((ivec)((uvec)left << 16) >> 16) * ((ivec)((uvec)right << 16) >> 16);
     return (vec)((uvec)sums + (uvec)low + (uvec)(((ivec)left >> 16) * ((ivec)right >> 16)));
@@ -64,7 +72,8 @@ INLINE vec v_add_quads(vec sums, vec left, vec right) {
 #elif defined(NEON)
     int8x16_t a = (int8x16_t)left, b = (int8x16_t)right;
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-    return (vec)vpadalq_s16((int32x4_t)sums, pairs);
+    __asm__("sadalp %0.4s, %1.8h" : "+w"(sums) : "w"(pairs));
+    return sums;
 #else
 #define EVEN_BYTES(x) (vec)((halves)((unsigned_halves)(x) << 8) >> 8)
 #define ODD_BYTES(x) (vec)((halves)(x) >> 8)
@@ -77,7 +86,12 @@ INLINE vec v_add_quads(vec sums, vec left, vec right) {
 #if defined(DOT)
 #define HAS_INT16_DOT 1
 #define HAS_INT8_DOT 1
-#elif defined(NEON)
+#elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
+#define SDOT "sdot"
+#define HAS_INT16_DOT 0
+#define HAS_INT8_DOT 1
+#elif defined(NEON) && !defined(__clang__) /* Clang 14 ignores the directive. */
+#define SDOT ".arch armv8.2-a+dotprod\n\tsdot"
 #define HAS_INT16_DOT 0
 #define HAS_INT8_DOT 1
 #else
@@ -91,9 +105,8 @@ INLINE vec v_add_words(const int kind, vec sums, vec left, vec right) {
 #if defined(DOT)
     if (kind == LF_INT16_DOT) __asm__(DOT("vpdpwssd"));
     else __asm__(DOT("vpdpbusd"));
-#elif defined(NEON)
-    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
-            : "+w"(sums) : "w"(left), "w"(right));
+#elif defined(SDOT)
+    __asm__(SDOT " %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(right), "w"(left[0]));
 #endif
     return sums;
 }

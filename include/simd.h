@@ -86,6 +86,8 @@ typedef lane_int ivec __attribute__((vector_size(VECTOR_BYTES)));
 /* Keeps the compiler from loading a value again for each of its uses. */
 #if defined(X86)
 #define V_IN_REGISTER(value) __asm__("" : "+v"(value))
+#elif defined(NEON)
+#define V_IN_REGISTER(value) __asm__("" : "+w"(value))
 #else
 #define V_IN_REGISTER(value) (void)(value)
 #endif

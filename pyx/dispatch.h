@@ -25,6 +25,13 @@ static int lf_has_vnni(int vector_bytes) {
     if (vector_bytes == 64) return __get_cpuid_count(7, 0, &a, &b, &c, &d) && c >> 11 & 1;
     return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
 }
+#elif defined(__ARM_FEATURE_DOTPROD) /* As on every Mac with an Arm processor. */
+#define lf_has_sdot() 1
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#define lf_has_sdot() ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0)
+#else
+#define lf_has_sdot() 0
 #endif
 
 /* Fills `found`, slowest first, and returns how many there are. */
@@ -33,7 +40,7 @@ static int lf_supported_isas(lf_isa *found) {
 #if defined(LF_PORTABLE)
     OFFER(portable, 0);
 #elif defined(__aarch64__)
-    OFFER(neon, 0);
+    OFFER(neon, lf_has_sdot());
 #elif defined(__x86_64__)
     OFFER(baseline, 0);
     __builtin_cpu_init();
