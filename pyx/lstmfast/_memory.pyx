@@ -25,6 +25,19 @@ cdef extern from *:
     """
     void prefer_huge_pages(void *data, size_t size)
 
+# AddressSanitizer must be told that an idle block, and the slack of a recycled one, are not in use.
+cdef extern from *:
+    """
+    #ifdef __SANITIZE_ADDRESS__
+    #include <sanitizer/asan_interface.h>
+    #define mark_in_use(data, used, size) \\
+        (ASAN_POISON_MEMORY_REGION(data, size), ASAN_UNPOISON_MEMORY_REGION(data, used))
+    #else
+    #define mark_in_use(data, used, size)
+    #endif
+    """
+    void mark_in_use(void *data, size_t used, size_t size)
+
 cdef enum:
     TRACE_DOMAIN = 0x6C66
     ALIGNMENT = 128
@@ -64,6 +77,7 @@ cdef class Block:
         if self.data == NULL:
             return
         PyTraceMalloc_Untrack(TRACE_DOMAIN, <uintptr_t>self.data)
+        mark_in_use(self.data, 0, self.size)
         cdef int64_t now = nanoseconds()
         cdef size_t budget = RECURRING_IDLE_BYTES if self.recurring else IDLE_BYTES
         if idle_bytes + self.size > IDLE_BYTES:
@@ -102,4 +116,5 @@ cdef Block take_block(Py_ssize_t size):
             prefer_huge_pages(data, needed)
         block.data, block.size = <char *>data, needed
     PyTraceMalloc_Track(TRACE_DOMAIN, <uintptr_t>block.data, needed)
+    mark_in_use(block.data, size, block.size)
     return block
