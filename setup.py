@@ -1,7 +1,8 @@
 """Builds the extensions.
 
-LSTMFAST_WERROR=1 makes C warnings errors. LSTMFAST_PORTABLE=1 is for tests: it builds one table,
-with AVX-512's vector width and tiles, from plain C that any processor runs.
+LSTMFAST_WERROR=1 makes C warnings errors, and LSTMFAST_CFLAGS overrides flags such as -O2, which
+CFLAGS cannot. LSTMFAST_PORTABLE=1 is for tests: it builds one table, with AVX-512's vector width
+and tiles, from plain C that any processor runs.
 """
 
 import os
@@ -36,7 +37,7 @@ const char target[] = "targets arm64";
 """
 PORTABLE = os.environ.get("LSTMFAST_PORTABLE") == "1"
 
-C_FLAGS = ["-O2", "-g0", "-Wall"]
+C_FLAGS = ["-O2", "-g0", "-Wall", *os.environ.get("LSTMFAST_CFLAGS", "").split()]
 if os.environ.get("LSTMFAST_WERROR") == "1":
     C_FLAGS += ["-Wextra", "-Werror"]
 if PORTABLE:

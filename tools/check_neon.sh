@@ -8,7 +8,7 @@ version=3.11
 site="$sysroot/usr/local/lib/python$version/dist-packages"
 
 # Unpacked with a private apt state, so the machine's own packages and architectures stay as they are.
-if [ ! "$sysroot/installed" -nt "$root/pyproject.toml" ]; then
+if ! is_current "$sysroot/installed" required; then
     rm -rf "$sysroot"
     mkdir -p "$sysroot"/apt/{lists,archives}/partial
     apt=(
@@ -19,10 +19,10 @@ if [ ! "$sysroot/installed" -nt "$root/pyproject.toml" ]; then
     "${apt[@]}" install --download-only --no-install-recommends \
         "python$version" "libpython$version-dev" libgomp1 libstdc++6
     for package in "$sysroot"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$sysroot"; done
-    requirements | "$python" -m pip install --quiet --root-user-action=ignore --target "$site" \
+    "$python" -m pip install --quiet --root-user-action=ignore --target "$site" \
         --python-version "$version" --only-binary=:all: --platform=manylinux{_2_28,2014}_aarch64 \
-        --requirement /dev/stdin pytest
-    touch "$sysroot/installed"
+        --requirement <(requirements required) pytest
+    requirements required > "$sysroot/installed"
 fi
 
 # The target's headers come before those of the Python that runs the build.
@@ -30,6 +30,9 @@ CC=aarch64-linux-gnu-gcc LDSHARED="aarch64-linux-gnu-gcc -shared" SETUPTOOLS_EXT
     CFLAGS="-DNDEBUG -I$sysroot/usr/include/python$version -I$site/numpy/_core/include \
         -idirafter $sysroot/usr/include" build
 
-emulated=(qemu-aarch64 -cpu neoverse-n1 -L "$sysroot" "$sysroot/usr/bin/python$version")
+emulated=(qemu-aarch64 -L "$sysroot" "$sysroot/usr/bin/python$version")
+export QEMU_CPU=neoverse-n1
 expect_isas neon packed "${emulated[@]}"
-"${emulated[@]}" -m pytest -q ${LSTMFAST_TESTS:-"${kernel_tests[@]}"} "$@"
+run_kernel_tests 8 "${emulated[@]}"
+# This processor has no dot products of integers.
+QEMU_CPU=cortex-a72 LSTMFAST_TESTS=tests/test_quantization.py run_kernel_tests 4 "${emulated[@]}"

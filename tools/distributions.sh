@@ -27,16 +27,7 @@ fi
 
 uv() { "$toolbox/bin/uv" --no-config --no-python-downloads "$@"; }
 
-# requirements GROUP...: what pyproject.toml asks for in "build", "required" or an extra.
-requirements() {
-    "$python" - "$checkout/pyproject.toml" "$@" <<'END'
-import sys, tomllib
-file = tomllib.load(open(sys.argv[1], "rb"))
-groups = file["project"]["optional-dependencies"]
-groups |= {"build": file["build-system"]["requires"], "required": file["project"]["dependencies"]}
-print(*(line for name in sys.argv[2:] for line in groups[name]), sep="\n")
-END
-}
+requirements() { "$python" "$checkout/tools/requirements.py" "$@"; }
 
 # The files that a commit of everything would hold, as an archive that depends only on their content.
 source_archive() (

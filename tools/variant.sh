@@ -5,12 +5,13 @@ set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 variants="$root/build/full"
 python="$variants/env/bin/python"
+pytest_arguments=("$@")
 mkdir -p "$variants"
 
 # The tests that hold each kernel to an independent result. They need only NumPy, SciPy and pytest.
 kernel_tests=(
     tests/test_{contract,convolutional,crf,ctc,dropout,folding,losses,optimizers}.py
-    tests/test_{language,seq2seq,sequences,streams}.py
+    tests/test_{language,quantization,seq2seq,sequences,streams}.py
 )
 
 install_debian_packages() (
@@ -23,23 +24,18 @@ install_debian_packages() (
     "${apt[@]}" install --no-install-recommends "$@" > /dev/null
 ) 9> "$variants/apt.lock"
 
-# Prints the package's dependencies, and those of the named extras or of "build".
-requirements() {
-    "$python" - "$root/pyproject.toml" "$@" <<'PYTHON'
-import sys, tomllib
-file = tomllib.load(open(sys.argv[1], "rb"))
-groups = file["project"]["optional-dependencies"] | {"build": file["build-system"]["requires"]}
-print(*file["project"]["dependencies"], *sum((groups[name] for name in sys.argv[2:]), []), sep="\n")
-PYTHON
-}
+requirements() { "${PYTHON:-python3}" "$root/tools/requirements.py" "$@"; }
+
+# Whether the file $1 lists just the requirements of the groups that follow.
+is_current() { requirements "${@:2}" | cmp --silent - "$1"; }
 
 make_environment() (
     flock 9
-    [ "$variants/env/installed" -nt "$root/pyproject.toml" ] && return
+    groups=(required build test serve)
+    is_current "$variants/env/installed" "${groups[@]}" && return
     "${PYTHON:-python3}" -m venv "$variants/env"
-    requirements build test serve > "$variants/env/requirements.txt"
-    "$python" -m pip install --quiet --requirement "$variants/env/requirements.txt"
-    touch "$variants/env/installed"
+    "$python" -m pip install --quiet --requirement <(requirements "${groups[@]}")
+    requirements "${groups[@]}" > "$variants/env/installed"
 ) 9> "$variants/env.lock"
 
 # Copies the source to build/full/$1, and goes there.
@@ -58,6 +54,22 @@ enter_variant() {
 
 build() {
     LSTMFAST_WERROR=1 "$python" setup.py --quiet build_ext --inplace
+}
+
+# Goes to the checkout, with the build and environment that `make test` uses, and any more targets.
+enter_checkout() {
+    install_debian_packages build-essential python3-dev python3-venv
+    cd "$root"
+    flock "$variants/make.lock" make build .venv/extra-{test,serve} "$@"
+    python="$root/.venv/bin/python"
+}
+
+# run_kernel_tests CASES PYTHON...: at most that many cases of each test. Those of finite differences
+# take thousands of calls each, and the reference holds the same gradients.
+run_kernel_tests() {
+    OMP_WAIT_POLICY=passive "${@:2}" -m pytest -q -p tools.sample_cases --cases "$1" \
+        -k "not finite_differences" \
+        ${LSTMFAST_TESTS:-"${kernel_tests[@]}"} "${pytest_arguments[@]}"
 }
 
 # expect_isas "neon" packed PYTHON...: the tables on offer, and what backend="auto" stands for.

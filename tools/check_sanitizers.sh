@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Runs the tests under AddressSanitizer and UBSan. The first finding ends the run.
+source "$(dirname "$0")/variant.sh"
+enter_variant sanitizers
+sanitize="-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+CFLAGS="$sanitize" LDFLAGS="$sanitize" LSTMFAST_CFLAGS="-O1 -g1" build
+
+# Python is not instrumented, so the runtime is loaded first, and C++'s for the libraries that throw.
+# Python leaves memory to the system at exit, and a failed allocation must become a MemoryError.
+sanitized=(
+    env LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
+    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0
+    UBSAN_OPTIONS=print_stacktrace=1 "$python"
+)
+
+# The pool recycles workspaces, which could hide an overrun. Make one, and see that it is caught.
+"${sanitized[@]}" - > overrun.log 2>&1 <<'PYTHON' || true
+import ctypes
+from lstmfast import _memory
+
+capsule, api = ctypes.py_object(_memory.__pyx_capi__["take_block"]), ctypes.pythonapi
+api.PyCapsule_GetName.restype = api.PyCapsule_GetPointer.restype = ctypes.c_void_p
+address = api.PyCapsule_GetPointer(capsule, ctypes.c_void_p(api.PyCapsule_GetName(capsule)))
+take_block = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_ssize_t)(address)
+take_block(1200)
+block = take_block(1000)
+data = ctypes.c_void_p.from_address(id(block) + object.__basicsize__)
+ctypes.memset(data, 0, 1000)
+ctypes.memset(data, 0, 1001)
+PYTHON
+grep "WRITE of size 1001" overrun.log > /dev/null || { cat overrun.log; exit 1; }
+
+# Two kinds of test measure resident memory, which the sanitizer fills with freed blocks.
+# Reports go straight to the descriptor, and would be lost if pytest captured that.
+"${sanitized[@]}" -m pytest -q --capture=sys --ignore=tests/peers \
+    -k "not memory_is_flat and not pin_its_workspace" ${LSTMFAST_TESTS:-} "$@"
