@@ -35,6 +35,12 @@ def test_links_lead_to_files_and_headings(page):
             assert not anchor or anchor in Page(target).anchors, link
 
 
+def test_the_readme_leads_to_every_page():
+    readme = Page(ROOT / "README.md")
+    linked = {ROOT / link.partition("#")[0] for link in readme.links}
+    assert not {page.path for page in PAGES} - linked - {readme.path}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_commands_name_real_targets_extras_and_scripts(page):
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
