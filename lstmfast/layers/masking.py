@@ -123,7 +123,7 @@ class Masking(Layer):
     layer stands before an `Embedding` and looks at the ids. Prefer `lengths` for trailing padding.
 
     fill: what a recurrent layer gives at a masked step: its "previous" output (the initial h before
-        the first), or "zeros".
+        the first), or "zeros". A stream gives that there even if a `LastPool` follows.
     first_only: the mask ends after the first level of recurrence, as in Keras 3.16.0.
     everywhere: False has only recurrent layers and means skip steps, and leaves the mask as it is
         at a `Flip`, as Keras does.

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from ..checks import Array
+from ..checks import Array, live_steps
 from .tensors import as_array
 
 # A packed batch is not padded if that would multiply it by more than this and make it this large.
@@ -29,7 +29,7 @@ class Packed(Padded):
 
     def __init__(self, batch_sizes: Tensor) -> None:
         sizes = as_array(batch_sizes)
-        live = np.arange(sizes[0]) < sizes[:, None]
+        live = live_steps(sizes, sizes[0])
         self.batch_sizes, self.lengths = batch_sizes, live.sum(axis=0)
         self._shape, self._rows = live.shape, np.flatnonzero(live)
 
