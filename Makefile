@@ -41,14 +41,14 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(
 	$(RUN) -m bench.targets --shapes 1 --no-memory --rows step ragged int8 ort-int8 blas64 --threads 1 \
 		$(QUICK) --json build/smoke.json
 	$(RUN) -m bench.targets --redraw build/smoke.json --chart build/smoke.png
-	$(RUN) -m bench.wide --sizes small --peers pytorch ort $(QUICK)
+	$(RUN) -m bench.wide --sizes small --peers pytorch ort --threads 1 $(QUICK)
 	$(RUN) -m bench.wide crf stateless --sizes small --peers jax --threads 1 $(QUICK)
 	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --mode inference train --cell gru --memory \
 		--peers openvino jax --threads 1 $(QUICK) --chart build/smoke.png
 	$(RUN) -m bench.costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
-	$(RUN) -m bench.characters bench/race.py --steps 4 --every 2 --threads 1
+	$(RUN) -m bench.characters bench/cases.py --steps 4 --every 2 --threads 1
 	$(RUN) -m bench.serving all --shapes 3,7,5,9 $(QUICK)
-	$(RUN) -m bench.architectures bench/race.py --seconds 0.1 --widths 8 32
+	$(RUN) -m bench.architectures bench/cases.py --seconds 0.1 --widths 8 32
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.accuracy "$(LSTMFAST_DATA)/data" BasicMotions --seeds 1)
 	$(RUN) -m bench.distributed mpi --shapes 4,7,5,9 --seconds 0.00001 --repeats 1
 	$(RUN) -m bench.distributed dask --samples 30 --epochs 1 --repeats 1

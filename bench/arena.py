@@ -21,6 +21,10 @@ _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _WAKING_SECONDS = 0.02  # The first few calls after a pause are slow, unless each is this long.
 
 
+class Mismatch(RuntimeError):
+    """A contestant did not do the same work."""
+
+
 class Entry(NamedTuple):
     contestant: str
     case: Work
@@ -143,12 +147,13 @@ def checked_error(who: str, case: Work, results: Arrays, expected: Arrays) -> fl
     """The worst relative difference; raises unless the two did the same work."""
     shapes = [{name: a.shape for name, a in arrays.items()} for arrays in (results, expected)]
     if shapes[0] != shapes[1]:
-        raise RuntimeError(f"{case}: {who} gave {shapes[0]}, expected {shapes[1]}")
+        raise Mismatch(f"{case}: {who} gave {shapes[0]}, expected {shapes[1]}")
     errors = []
-    for name, values in expected.items():
+    for name in filter(case.is_comparable, expected):
+        values = expected[name]
         errors.append(float(np.abs(results[name] - values).max() / (np.abs(values).max() or 1)))
         if not errors[-1] <= _TOLERANCE[case.precision or case.dtype]:
-            raise RuntimeError(f"{case}: {name} of {who} differs by {errors[-1]:.1e}")
+            raise Mismatch(f"{case}: {name} of {who} differs by {errors[-1]:.1e}")
     return max(errors)
 
 

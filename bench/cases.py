@@ -65,6 +65,9 @@ class Work:
         """The same work as the peers do it, whose results every contestant must match."""
         return self
 
+    def is_comparable(self, result: str) -> bool:
+        return True
+
     def flops(self) -> float | None:
         return None
 
@@ -151,6 +154,10 @@ class Case(Work):
     @property
     def has_custom_cell(self) -> bool:
         return bool(self.peephole or self.layer_norm or self.recurrent_dropout)
+
+    def is_comparable(self, result: str) -> bool:
+        """Where two steps tie for a maximum, rounding decides which of them gets the gradient."""
+        return "max" not in self.pools or result.startswith(("y", "head"))
 
     def suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: self.directions]

@@ -54,7 +54,10 @@ class PartCase(Work):
             query = rng.standard_normal(self.width, np.float32) / self.width
             return {"x": x, "y": y[:, 0].copy(), "weight": query}
         if self.name in CRF:
-            return {"x": x, "y": y, "weight": rng.standard_normal([self.width] * 2, np.float32)}
+            # Sums of these are exact in float32 too, so that all find the same best path.
+            weight = rng.standard_normal([self.width] * 2, np.float32)
+            x, weight = (np.round(1024 * values) / 1024 for values in (x, weight))
+            return {"x": x, "y": y, "weight": weight}
         return {"x": x, "y": y}
 
     def __str__(self) -> str:

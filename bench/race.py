@@ -10,7 +10,7 @@ from bench.charts import draw_cases
 from bench.contestants import FLOAT_PEERS, PEERS
 from bench.regimes import DEFAULT_SHAPES, random_shapes, suits
 from bench.report import write_json
-from bench.results import Heat, race_heats
+from bench.results import Heat, fail_on, race_heats
 from bench.summary import print_table, summarize
 
 
@@ -68,6 +68,7 @@ def main() -> None:
     write_json(arguments.json, **run.as_json(), summary=summary)
     if arguments.chart:
         draw_cases(run.results, run.machine["cpu"], arguments.chart)
+    fail_on(run.mismatches)
 
 
 if __name__ == "__main__":

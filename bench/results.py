@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from bench.arena import Arena, Entry, Timing
+from bench.arena import Arena, Entry, Mismatch, Timing
 from bench.cases import Work
 from bench.contestants import FLOAT_PEERS, ORT_INT8, OURS, entrants, our_contestant
 from bench.report import describe_machine, microseconds, print_row, times
@@ -48,10 +48,16 @@ class Run(NamedTuple):
     machine: dict[str, Any]
     limits: dict[str, float]  # Of one core, in 10⁹ operations a second.
     results: list[Result]
+    mismatches: list[str]  # Of the cases that were not timed.
 
     def as_json(self) -> dict[str, Any]:
         rows = [vars(r) | {"fastest": r.fastest, "ratio": r.ratio()} for r in self.results]
         return self._asdict() | {"results": rows}
+
+
+def fail_on(mismatches: list[str]) -> None:
+    if mismatches:
+        raise SystemExit("\n".join(["not timed, as the results differ:", *mismatches]))
 
 
 def _entries(case: Work, peers: list[str]) -> dict[str, Entry]:
@@ -68,34 +74,37 @@ def _measure_limits(arena: Arena, heat: Heat, limits: dict[str, float]) -> None:
         limits[kind] = max(limit, limits.get(kind, 0))
 
 
-def _race(arena: Arena, scales: Arena, heat: Heat, limits: dict[str, float]) -> list[Result]:
+def _race(arena: Arena, scales: Arena, heat: Heat, run: Run) -> None:
     everyone = {case: _entries(case, heat.peers) for case in heat.cases}
     labels = [n for n in (OURS, UNQUANTIZED, *heat.peers) if any(n in e for e in everyone.values())]
     row = partial(print_row, title_width=max(len(str(case)) for case in [*heat.cases, " " * 30]))
     print(f"\n{heat.name}")
     row(f"{arena.threads} thread(s), µs a call", *labels, "over fastest", "of the limit")
-    results = []
     for case, entries in everyone.items():
-        timings, share = arena.race(entries), None
+        try:
+            timings, share = arena.race(entries), None
+        except Mismatch as mismatch:
+            run.mismatches.append(str(mismatch))
+            print(mismatch)
+            continue
         if flops := case.flops():
-            limit = 1e9 * limits[case.precision or case.dtype] * arena.threads
+            limit = 1e9 * run.limits[case.precision or case.dtype] * arena.threads
             share = flops / timings[OURS].median / limit
         peaks = {
             label: scales.workers[contestant].request("weigh", own, timings[label].variant)
             for label, (contestant, own) in entries.items()
             if scales.workers
         }
-        results.append(Result(heat.name, str(case), case, arena.threads, timings, share, peaks))
+        run.results.append(Result(heat.name, str(case), case, arena.threads, timings, share, peaks))
         spent = [microseconds(timings.get(label)) for label in labels]
-        row(str(case), *spent, times(results[-1].ratio()), f"{share:.0%}" if share else "-")
+        row(str(case), *spent, times(run.results[-1].ratio()), f"{share:.0%}" if share else "-")
         if peaks:
             row("  peak MB", *(f"{peaks[n] / 1e6:.1f}" if n in peaks else "-" for n in labels))
-    return results
 
 
 def race_heats(heats: list[Heat], arguments: argparse.Namespace, memory: bool = False) -> Run:
     names = [*dict.fromkeys(name for heat in heats for name in entrants(heat.peers, heat.cases))]
-    run = Run({}, {}, [])
+    run = Run({}, {}, [], [])
     for threads in arguments.threads:
         with (
             Arena(names, threads, arguments.seconds, arguments.repeats) as arena,
@@ -107,7 +116,7 @@ def race_heats(heats: list[Heat], arguments: argparse.Namespace, memory: bool = 
             for heat in heats:
                 if heat.cases and heat.threads in (None, threads):
                     _measure_limits(arena, heat, run.limits)
-                    run.results.extend(_race(arena, scales, heat, run.limits))
+                    _race(arena, scales, heat, run)
     if limits := [f"{kind} {limit:.0f}" for kind, limit in sorted(run.limits.items())]:
         print(f"\nmultiply-add limits, GOP/s a core: {', '.join(limits)}")
     return run

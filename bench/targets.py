@@ -9,7 +9,7 @@ from bench.charts import draw_regimes
 from bench.contestants import FLOAT_PEERS
 from bench.regimes import REGIMES
 from bench.report import write_json
-from bench.results import Heat, race_heats
+from bench.results import Heat, fail_on, race_heats
 from bench.summary import print_table, summarize
 
 
@@ -48,6 +48,7 @@ def main() -> None:
     print_table(report["summary"])
     if arguments.chart:
         draw_regimes(report["summary"], report["machine"]["cpu"], arguments.chart)
+    fail_on(report["mismatches"])
 
 
 if __name__ == "__main__":

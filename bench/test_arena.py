@@ -1,6 +1,7 @@
 """The guarantees that the benchmarks' figures rest on."""
 
 import os
+from argparse import Namespace
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from bench.arena import Arena, Entry, checked_error
 from bench.cases import Case, Shape
 from bench.contestants import OURS
 from bench.regimes import REGIMES
+from bench.results import Heat, fail_on, race_heats
 
 CASE = Case(Shape(2, 3, 4, 5))
 
@@ -17,7 +19,7 @@ CASE = Case(Shape(2, 3, 4, 5))
 @pytest.mark.parametrize(
     "results", [{"y": np.full(3, 1.001)}, {"y": np.full(3, np.nan)}, {"y": np.ones(1)}, {}]
 )
-def test_different_work_stops_the_race(results):
+def test_different_work_is_refused(results):
     with pytest.raises(RuntimeError, match="peer"):
         checked_error("peer", CASE, results, {"y": np.ones(3)})
 
@@ -36,6 +38,15 @@ def test_integer_results_get_the_tolerance_of_their_precision():
     assert checked_error("peer", replace(CASE, precision="int8"), results, expected) < 0.011
     with pytest.raises(RuntimeError, match="peer"):
         checked_error("peer", replace(CASE, precision="int16"), results, expected)
+
+
+def test_a_case_whose_results_differ_is_not_timed_and_fails_the_run(monkeypatch):
+    monkeypatch.setattr("bench.arena._TOLERANCE", {"int8": 0})
+    heat = Heat("heat", [Case(Shape(2, 3, 64, 64), precision="int8"), CASE], [])
+    run = race_heats([heat], Namespace(threads=[1], seconds=0.001, repeats=1))
+    assert [result.case for result in run.results] == [CASE]
+    with pytest.raises(SystemExit, match="int8 2,3,64,64: y of lstmfast"):
+        fail_on(run.mismatches)
 
 
 def test_peak_memory_counts_the_arrays_of_this_case_and_of_no_earlier_one():

@@ -14,7 +14,7 @@ from bench.contestants import FLOAT_PEERS, OURS
 from bench.groups import GROUPS, Draw
 from bench.regimes import seed_for
 from bench.report import microseconds, print_markdown, times, write_json
-from bench.results import Heat, Result, race_heats
+from bench.results import Heat, Result, fail_on, race_heats
 
 SIZES = ("small", "large")
 
@@ -79,6 +79,7 @@ def main() -> None:
     raced = [result for result in run.results if result.ratio()]
     print_markdown([_case_row(result) for result in run.results])
     print_markdown([_group_row(group, raced) for group in dict.fromkeys(r.heat for r in raced)])
+    fail_on(run.mismatches)
 
 
 if __name__ == "__main__":
