@@ -13,6 +13,8 @@ kernel_tests=(
     tests/test_{contract,convolutional,crf,ctc,dropout,folding,losses,optimizers}.py
     tests/test_{language,quantization,seq2seq,sequences,streams}.py
 )
+# Among them, these repeat a kernel thousands of times, draw, or start a Python that is not emulated.
+unsuited="finite_differences or fit_learns or memory_grows or the_plot or another_process"
 
 install_debian_packages() (
     flock 9
@@ -64,12 +66,10 @@ enter_checkout() {
     python="$root/.venv/bin/python"
 }
 
-# run_kernel_tests CASES PYTHON...: at most that many cases of each test. Those of finite differences
-# take thousands of calls each, and the reference holds the same gradients.
+# run_kernel_tests CASES PYTHON...: at most that many cases of each test.
 run_kernel_tests() {
     OMP_WAIT_POLICY=passive "${@:2}" -m pytest -q -p tools.sample_cases --cases "$1" \
-        -k "not finite_differences" \
-        ${LSTMFAST_TESTS:-"${kernel_tests[@]}"} "${pytest_arguments[@]}"
+        -k "not ($unsuited)" ${LSTMFAST_TESTS:-"${kernel_tests[@]}"} "${pytest_arguments[@]}"
 }
 
 # expect_isas "neon" packed PYTHON...: the tables on offer, and what backend="auto" stands for.
