@@ -107,8 +107,9 @@ class BuildExtensions(build_ext):
                     objects = self.compiler.compile(
                         [str(probe)], output_dir=folder, extra_postargs=compile_flags
                     )
-                    self.compiler.link_executable(
-                        objects, "probe", output_dir=folder, extra_postargs=link_flags
+                    # As an extension is linked, since an executable would not get LDFLAGS.
+                    self.compiler.link_shared_object(
+                        objects, "probe.so", output_dir=folder, extra_postargs=link_flags
                     )
                 except (CompileError, LinkError):
                     continue

@@ -13,6 +13,8 @@ sanitized=(
     UBSAN_OPTIONS=print_stacktrace=1 "$python"
 )
 
+"${sanitized[@]}" -c "import lstmfast; assert lstmfast.get_config()['openmp'], 'no OpenMP'"
+
 # The pool recycles workspaces, which could hide an overrun. Make one, and see that it is caught.
 "${sanitized[@]}" - > overrun.log 2>&1 <<'PYTHON' || true
 import ctypes
