@@ -299,3 +299,13 @@ def test_keys_that_are_misread_get_a_hint():
         quick().fit(pd.Series(Y, months))
     with pytest.raises(TypeError, match="id_column must name one column"):
         quick(id_column=["shop", "size"]).fit(shops())
+
+
+def test_keys_named_in_the_index_and_blank_rows_give_the_plain_forecast():
+    frame = shops()[["shop", "day", "sales"]]
+    forecaster = quick(id_column="shop", time_column="day").fit(frame)
+    expected = forecaster.predict()
+    pd.testing.assert_frame_equal(forecaster.predict(frame.reindex(range(123))), expected)
+    indexed = forecaster.predict(frame.set_index(["shop", "day"]))
+    pd.testing.assert_frame_equal(indexed.reset_index(), expected)
+    assert list(forecaster.predict_quantiles()) == [0.05, 0.5, 0.95]

@@ -176,3 +176,23 @@ def test_what_has_no_meaning_is_refused():
     for layer in (lf.Masking(), lf.Flip()):
         with pytest.raises(ValueError, match="resets"):
             lf.Sequential(layer, lf.GRU(1, 2))([[1.0], [2.0]], resets=[False, True])
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([], "at least one layer"),
+        ([lf.Dropout(), lf.Embedding(3, 2)], r"1 \(Embedding\) takes token ids"),
+        ([lf.MeanPool(), lf.GRU(2, 2)], r"1 \(GRU\) needs a time axis"),
+        ([lf.GRU(2, 3), lf.Dense(2, 2)], r"1 \(Dense\) takes 2 features, but gets 3"),
+        ([lf.Dense(2, 2)] * 2, r"1 \(Dense\) is already in the model"),
+        ([lf.Softmax(), lf.Flatten((2, 2, 1))], r"0 \(Softmax\) gets frames"),
+        (
+            [lf.GRU(2, 2, bidirectional=True), lf.Merge(2), lf.LastPool()],
+            r"2 \(LastPool\) gets features that mix both directions",
+        ),
+    ],
+)
+def test_a_layer_that_does_not_fit_its_place_is_named(layers, message):
+    with pytest.raises(ValueError, match=message):
+        lf.Sequential(*layers)
