@@ -147,60 +147,97 @@ INLINE real level_size(const int bytes, vec sizes, vec squares, ptrdiff_t width)
     return level < tiny ? tiny : level;
 }
 
-/* A rotation by Hadamard's butterflies, which spreads a large value over the row. The weights have
- * been given the same one, so the sums are unchanged. `width` is a multiple of LF_MIXED_BLOCK. */
-INLINE void mix(real *row, ptrdiff_t width) {
-    for (ptrdiff_t reach = LF_MIXED_BLOCK; reach < width; reach *= 2)
-        for (ptrdiff_t k = 0; k + reach < width; k += LANES, k += k & reach) {
-            vec a = v_load(row + k) * HALF_ROOT, b = v_load(row + k + reach);
-            v_store(row + k, v_fma(b, v_splat(HALF_ROOT), a));
-            v_store(row + k + reach, v_fma(b, v_splat(-HALF_ROOT), a));
+/* Up to three rounds of Hadamard's butterflies, on `count` vectors that lie `reach` apart. A vector
+ * without a partner sits a round out, so this is a rotation for any count. */
+INLINE void mix_vectors(const int count, real *first, ptrdiff_t reach) {
+    vec v[8];
+    real scale = 1;
+    UNROLLED for (int i = 0; i < count; i++) v[i] = v_load(first + i * reach);
+    UNROLLED for (int round = 0; round < 3; round++) {
+        const int gap = 1 << round;
+        if (gap >= count) break;
+        UNROLLED for (int i = 0; i < count; i++) {
+            if (i & gap) continue;
+            const vec low = v[i];
+            if (i + gap < count) v[i] += v[i + gap], v[i + gap] = low - v[i + gap];
+            else v[i] *= 2 * HALF_ROOT;
         }
+        scale *= HALF_ROOT;
+    }
+    UNROLLED for (int i = 0; i < count; i++) v_store(first + i * reach, v[i] * scale);
 }
 
-INLINE void quantize_rows(const int bytes, const int in_pairs, const lf_rounding *rounding) {
+/* Spreads a large value over the row's blocks. The weights have been given the same rotation, so
+ * the sums are unchanged. */
+INLINE void mix(real *row, ptrdiff_t width) {
+    for (ptrdiff_t reach = LF_MIXED_BLOCK; reach < width; reach *= 8)
+        for (ptrdiff_t start = 0; start + reach < width; start += 8 * reach)
+            for (ptrdiff_t k = start; k < start + reach; k += LANES) {
+#define MIX(count) if (k + (count - 1) * reach < width) mix_vectors(count, row + k, reach); else
+                MIX(8) MIX(7) MIX(6) MIX(5) MIX(4) MIX(3) MIX(2) break;
+#undef MIX
+            }
+}
+
+INLINE real level_of_row(const int bytes, const int in_pairs, const real *row, ptrdiff_t width) {
+    vec sizes = v_zero(), squares = v_zero();
+    for (ptrdiff_t k = 0; k < width; k += LANES) {
+        vec value = v_load(row + k), size = v_abs(value);
+        /* Each of a pair may round up by a half. */
+        if (in_pairs) size = v_larger_size(size, v_abs(value + V_SHUFFLE(value, value, LANE_XOR_1)));
+        sizes = v_larger_size(sizes, size);
+        if (bytes == 2) squares = v_fma(value, value, squares);
+    }
+    return level_size(bytes, sizes, squares, width);
+}
+
+INLINE void round_row(const int bytes, char *to, const real *row, ptrdiff_t width, real level) {
     typedef int8_t int8_lanes __attribute__((vector_size(LANES)));
     typedef int16_t int16_lanes __attribute__((vector_size(2 * LANES)));
-    const lf_rounding q = *rounding;
-    const ptrdiff_t padded = q.words * 4 / bytes;
     /* Adding this leaves the nearest integer in the lowest bits. */
-    const vec shifter = v_splat(3 << 22);
-    real *scaled = (real *)q.spare;
-    for (ptrdiff_t r = 0; r < q.rows; r++) {
-        const real *row = row_of(q.source, r), *scales = (const real *)q.column_scales;
-        char *words = q.target.data + r * q.target.stride;
-        ptrdiff_t k = 0;
-        for (; k < q.width; k += LANES)
-            v_store(scaled + k, v_load_first(row + k, q.width - k) * v_load(scales + k));
-        for (; k < padded; k += LANES) v_store(scaled + k, v_zero());
-        if (bytes == 1) mix(scaled, padded);
+    const vec shifter = v_splat(3 << 22), inverse = v_splat(1 / level);
+    vec sum = v_zero();
+    for (ptrdiff_t k = 0; k < width; k += LANES) {
+        vec rounded = v_fma(v_load(row + k), inverse, shifter);
+        int8_lanes narrow = __builtin_convertvector((ivec)rounded, int8_lanes);
+        int16_lanes wide = __builtin_convertvector((ivec)rounded, int16_lanes);
+        memcpy(to + k * bytes, bytes == 1 ? (void *)&narrow : &wide, LANES * bytes);
+        sum += rounded - shifter;
+    }
+    real *end = (real *)(to + width * bytes);
+    /* What is not finite has no levels, and spoils its own row alone. */
+    end[0] = level + (level - level);
+    if (bytes == 1 && BYTE_OFFSET) {
+        /* Exact, as it is below 2²³. */
+        const real total = v_total(sum)[0];
+        *(int32_t *)(end + 1) = fabsf(total) < 1 << 23 ? (int)total * -BYTE_OFFSET : 0;
+    }
+}
 
-        vec sizes = v_zero(), squares = v_zero();
-        for (k = 0; k < padded; k += LANES) {
-            vec value = v_load(scaled + k);
-            sizes = v_larger_size(sizes, v_abs(value));
-            /* Each of a pair may round up by a half. */
-            if (in_pairs)
-                sizes = v_larger_size(sizes, v_abs(value + V_SHUFFLE(value, value, LANE_XOR_1)));
-            if (bytes == 2) squares = v_fma(value, value, squares);
+/* Each stage takes a few rows before the next begins, so that their waits overlap. */
+INLINE void quantize_rows(const int bytes, const int in_pairs, const lf_rounding *rounding) {
+    const lf_rounding q = *rounding;
+    const real *scales = (const real *)q.column_scales;
+    const ptrdiff_t padded = q.words * 4 / bytes;
+    const lf_rows scaled = {q.spare, (padded + LANES - 1) / LANES * VECTOR_BYTES};
+    for (ptrdiff_t first = 0; first < q.rows; first += LF_ROUNDED_TOGETHER) {
+        const ptrdiff_t count = smaller(q.rows - first, LF_ROUNDED_TOGETHER);
+        real levels[LF_ROUNDED_TOGETHER];
+        for (ptrdiff_t r = 0; r < count; r++) {
+            const real *from = row_of(q.source, first + r);
+            real *to = row_of(scaled, r);
+            ptrdiff_t k = 0;
+            for (; k + LANES <= q.width; k += LANES)
+                v_store(to + k, v_load(from + k) * v_load(scales + k));
+            for (; k < padded; k += LANES)
+                v_store(to + k, k < q.width ? v_load_first(from + k, q.width - k) * v_load(scales + k)
+                                            : v_zero());
         }
-        const real level = level_size(bytes, sizes, squares, q.width);
-        const vec inverse = v_splat(1 / level);
-        vec sum = v_zero();
-        for (k = 0; k < padded; k += LANES) {
-            ivec rounded = (ivec)v_fma(v_load(scaled + k), inverse, shifter);
-            sum += (vec)rounded - shifter;
-            int8_lanes narrow = __builtin_convertvector(rounded, int8_lanes);
-            int16_lanes wide = __builtin_convertvector(rounded, int16_lanes);
-            memcpy(words + k * bytes, bytes == 1 ? (void *)&narrow : &wide, LANES * bytes);
-        }
-        /* What is not finite has no levels, and spoils its own row alone. */
-        ((real *)words)[q.words] = level + (level - level);
-        if (bytes == 1 && BYTE_OFFSET) {
-            /* Exact, as it is below 2²³. */
-            real total = v_total(sum)[0];
-            ((int32_t *)words)[q.words + 1] = fabsf(total) < 1 << 23 ? (int)total * -BYTE_OFFSET : 0;
-        }
+        for (ptrdiff_t r = 0; r < count && bytes == 1; r++) mix(row_of(scaled, r), padded);
+        for (ptrdiff_t r = 0; r < count; r++)
+            levels[r] = level_of_row(bytes, in_pairs, row_of(scaled, r), padded);
+        for (ptrdiff_t r = 0; r < count; r++)
+            round_row(bytes, (char *)row_of(q.target, first + r), row_of(scaled, r), padded, levels[r]);
     }
 }
 

@@ -17,6 +17,7 @@
 #define LF_MAX_GATES 4
 /* An int8 row is padded to blocks of this many levels. Saved models rely on it. */
 #define LF_MIXED_BLOCK 16
+#define LF_ROUNDED_TOGETHER 8
 
 /* A stride of 0 repeats one row. */
 typedef struct {
@@ -68,7 +69,7 @@ typedef struct {
 } lf_product;
 
 /* Rows of `width` floats, times the column scales, to the left side of an integer product. Each row
- * of `target` has room for a vector more, and `spare` for one padded row of floats. */
+ * of `target` has room for a vector more, and `spare` for LF_ROUNDED_TOGETHER padded rows of floats. */
 typedef struct {
     int kind;
     ptrdiff_t rows, width, words;

@@ -6,6 +6,7 @@ cdef extern from "kernels.h" nogil:
         LF_MAX_OPERANDS
         LF_MAX_GATES
         LF_MIXED_BLOCK
+        LF_ROUNDED_TOGETHER
         LF_TANH
         LF_LINEAR
         LF_SOFTSIGN

@@ -11,7 +11,9 @@ chunk counts rows but has one place for each frame.
 
 from libc.string cimport memcmp, memset
 
-from kernels cimport LF_DOT, LF_FLOATS, lf_block, lf_place, lf_product, lf_rounding, lf_rows
+from kernels cimport (
+    LF_DOT, LF_FLOATS, LF_ROUNDED_TOGETHER, lf_block, lf_place, lf_product, lf_rounding, lf_rows
+)
 
 from ._planner cimport MAX_CHUNK_ROWS
 from ._program cimport (
@@ -26,8 +28,8 @@ cdef enum:
     BLOCK_BYTES = 32 << 10
     # A convolution unfolds this many at a time: whole tiles, and few enough to stay in cache.
     PATCHES = 96
-    # A row of floats, on its way to being rounded, takes the room of this many rows of words.
-    SPARE_ROWS = 4
+    # Rows on their way to being rounded are floats, each as long as four rows of words.
+    SPARE_ROWS = 4 * LF_ROUNDED_TOGETHER
 
 cdef struct Chunk:
     Py_ssize_t first, steps, rows
