@@ -199,8 +199,9 @@ INLINE void round_row(const int bytes, char *to, const real *row, ptrdiff_t widt
     vec sum = v_zero();
     for (ptrdiff_t k = 0; k < width; k += LANES) {
         vec rounded = v_fma(v_load(row + k), inverse, shifter);
-        int8_lanes narrow = __builtin_convertvector((ivec)rounded, int8_lanes);
+        /* GCC narrows by halves in vectors, but by quarters lane by lane. */
         int16_lanes wide = __builtin_convertvector((ivec)rounded, int16_lanes);
+        int8_lanes narrow = __builtin_convertvector(wide, int8_lanes);
         memcpy(to + k * bytes, bytes == 1 ? (void *)&narrow : &wide, LANES * bytes);
         sum += rounded - shifter;
     }

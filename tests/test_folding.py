@@ -27,7 +27,7 @@ def example(cell, options, dtype="float64", backend="packed"):
 
 
 def unfolded(monkeypatch):
-    monkeypatch.setattr("lstmfast.layers.chain._fused", lambda links, *_: links)
+    monkeypatch.setattr("lstmfast.layers.chain.fused", lambda links, *_: links)
 
 
 @pytest.mark.parametrize("split", [None, "rows", "units"])

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from .. import _runtime
+from .._shortcut import Shortcut
 from .._stream import Steppers, weights_changed
 from ..checks import Array, as_floats, check_choice, check_count, check_shape
 from . import chain
 from .frames import Frame, flattened, framed
 from .inputs import dropout_key, read_batch, read_checkpoint, read_gradient
 from .levels import PRECISIONS, SCALES, float_shapes, integers_among, precisions_for, read_matrix
+from .shortcuts import bind_shortcut
 from .stage import Arrays, Shapes, Stage, StageState
 from .stream import FrameStream, Stream
 from .weights import Weights, swap_lock
@@ -73,7 +75,7 @@ class Layer:
         self._config = config
         self._isa = _runtime.current_isa()
         self._weights = Weights({})
-        self._steppers = Steppers()
+        self._steppers, self._shortcut = Steppers(), Shortcut()
 
     def __call__(
         self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
@@ -84,6 +86,8 @@ class Layer:
         `lengths`, padding is never read and the output is zero there. `resets` has a flag for each
         step, and a new episode starts from a zero state where it is set.
         """
+        if lengths is None and resets is None and (done := self._shortcut.call(self, x, state)):
+            return done
         x, batch, layout = read_batch(self, x, lengths, resets)
         state, states = self._own_state("state", state, len(x), layout.is_single)
         y = chain.infer(self._links(), x, states, batch)
@@ -181,7 +185,8 @@ class Layer:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_weights": self._weights.arrays, "_isa": None, "_steppers": None}
+        state = vars(self) | dict.fromkeys(["_isa", "_steppers", "_shortcut"])
+        state["_weights"] = self._weights.arrays
         # Inner layers are copied one by one, and another thread may train between two of them.
         with swap_lock:
             inner = {
@@ -193,7 +198,9 @@ class Layer:
         return state | {"_inner_weights": inner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _isa=_runtime.current_isa(), _steppers=Steppers())
+        vars(self).update(
+            state, _isa=_runtime.current_isa(), _steppers=Steppers(), _shortcut=Shortcut()
+        )
         if inner := vars(self).pop("_inner_weights", None):
             self._adopt({name: array.copy() for name, array in inner.items()})
         self._weights = Weights({name: array.copy() for name, array in state["_weights"].items()})
@@ -252,7 +259,10 @@ class Layer:
                     changed.append((layer, Weights(own | new)))
             for layer, weights in changed:
                 layer._weights = weights
+            self._shortcut.bind(None, None, 0)
             weights_changed()
+
+    _bind_shortcut = bind_shortcut
 
     def _placed(self, place: Place) -> Layer:
         """The layer to run at this place. A ValueError continues the sentence "layer 1 ..."."""

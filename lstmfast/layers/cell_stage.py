@@ -16,7 +16,7 @@ from ..checks import Array
 from .cells import Cell, Traced, compile_cell
 from .frames import as_kernel, as_matrix
 from .levels import SCALES, in_words, integers_among
-from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState, StepPlan
+from .stage import Arrays, Batch, Flow, Recipe, Stage, StageBackward, StageState
 
 FLOWS = {(False,): Flow.FORWARD, (True,): Flow.REVERSE, (False, True): Flow.BOTH}
 
@@ -92,10 +92,8 @@ class CellStage(Stage):
         stage.pools, stage.packed = False, self.weights
         return Stage.for_streams(stage)
 
-    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
-        x, plan.y = plan.y, np.zeros((len(plan.y), 1, self.width), self.dtype)
-        plan.passes.append(Pass(self.plain[0], self.weights, self.reverse, x, plan.y, state))
-        return True
+    def as_pass(self, x: Array) -> Recipe:
+        return self.plain[0], self.packed or self.weights, self.reverse, self.pools
 
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool

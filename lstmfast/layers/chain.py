@@ -28,7 +28,7 @@ MIN_WINDOW_STEPS = 16
 
 
 def infer(links: Sequence[Link], x: Array, states: States, batch: Batch) -> Array:
-    links = _fused(links, x, batch)
+    links = fused(links, x, batch)
     if len(links) == 1 or x.shape[1] <= MIN_WINDOW_STEPS:
         return _infer_whole(links, x, states, batch)
     widest = max(x.shape[-1] if x.ndim == 3 else 1, *(stage.width for _, stage in links))
@@ -52,7 +52,7 @@ def train(
 ) -> tuple[Array, ChainBackward]:
     """With `checkpoint`, backward recomputes windows of that many steps (about √time for True)."""
     parts: list[tuple[list[Link], ChainBackward]] = []
-    links, given = links if checkpoint else _fused(links, x, batch), x
+    links, given = links if checkpoint else fused(links, x, batch), x
     for run, flow in _runs(links) if checkpoint else [([link], Flow.SAME_STEP) for link in links]:
         if flow in (Flow.FORWARD, Flow.REVERSE, Flow.BOTH) and x.shape[1]:
             size = checkpoint
@@ -114,7 +114,7 @@ def named_gradients(
     return grads
 
 
-def _fused(links: Sequence[Link], x: Array, batch: Batch) -> Sequence[Link]:
+def fused(links: Sequence[Link], x: Array, batch: Batch) -> Sequence[Link]:
     if len(links) == 1 or batch.mask is not None:
         return links
     first, second = links[0][1].fuse(links[1][1], x.shape[0] * x.shape[1])

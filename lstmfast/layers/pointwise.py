@@ -19,7 +19,7 @@ from .activations import ActivationSpec, check_activation
 from .base import Layer, Place, Seed
 from .frames import Grid, as_kernel, as_matrix
 from .levels import Integers, float_shapes, in_words, integers_among
-from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState, StepPlan
+from .stage import Arrays, Batch, Recipe, Shapes, Stage, StageBackward, StageState
 
 Settings: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -59,11 +59,9 @@ class StatelessStage(Stage):
     def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
         raise NotImplementedError
 
-    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
-        x, weights = plan.y, self.weights_for(plan.y.shape[2], plan.y.dtype)
-        plan.y = np.zeros((len(x), 1, self.width or x.shape[2]), x.dtype)
-        plan.passes.append(Pass(weights.program, (weights,), (False,), x, plan.y, ()))
-        return True
+    def as_pass(self, x: Array) -> Recipe:
+        weights = self.weights_for(x.shape[2], x.dtype)
+        return weights.program, (weights,), (False,), False
 
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from .._engine import Pass
+from .._program import Program
+from .._weights import PackedWeights
 from ..checks import Array, live_steps
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 StageState: TypeAlias = tuple[Array, ...]
 # (dy, dstate, whether dx is wanted, whether weight gradients are) -> dx, weight gradients
 StageBackward: TypeAlias = Callable[[Array, StageState, bool, bool], tuple[Array | None, Arrays]]
+# A program, the weights and `reverse` of each direction, and whether the output is the final h.
+Recipe: TypeAlias = tuple[Program, tuple[PackedWeights, ...], tuple[bool, ...], bool]
 
 
 class Flow(enum.Enum):
@@ -149,6 +153,15 @@ class Stage:
             raise ValueError("this model cannot stream: it pools or reorders a whole sequence")
         return self
 
+    def as_pass(self, x: Array) -> Recipe | None:
+        """The pass that is all of `run` in inference without lengths, if there is one."""
+        return None
+
     def plan_step(self, plan: StepPlan, state: StageState) -> bool:
         """Add this stage to a stream's compiled step, or return False if it has no such form."""
-        return False
+        x = plan.y
+        if (recipe := self.as_pass(x)) is None:
+            return False
+        plan.y = np.zeros((len(x), 1, self.width or x.shape[2]), x.dtype)
+        plan.passes.append(Pass(*recipe[:3], x, plan.y, state))
+        return True

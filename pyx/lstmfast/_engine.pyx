@@ -4,6 +4,7 @@ Sequences are (batch, time, features) with any strides on the first two axes. A 
 (directions, batch, units), and is updated in place. A frame is flattened into the last axis.
 """
 
+cimport numpy as cnp
 from libc.stdlib cimport qsort
 
 from kernels cimport lf_matrix, lf_sequences
@@ -24,6 +25,8 @@ from ._weights cimport Backend, PackedWeights, matrix_of
 import threading
 
 import numpy as np
+
+cnp.import_array()
 
 cdef double CYCLES_WORTH_INTERRUPTING = 20e6
 
@@ -127,16 +130,18 @@ cdef class Pass:
     """
 
     def __cinit__(
-        self, Program program not None, tuple weights not None, tuple reverse not None, x, y,
-        tuple states, const Py_ssize_t[::1] lengths=None, resets=None, dropout_mask=None,
-        bint keep=False,
+        self, Program program not None, tuple weights not None, tuple reverse not None,
+        cnp.ndarray x not None, y, tuple states, const Py_ssize_t[::1] lengths=None, resets=None,
+        dropout_mask=None, bint keep=False,
     ):
         cdef Graph *graph = &program.graph
         cdef Job *job = &self.job
         cdef Direction *direction
         cdef PackedWeights packed
         self.program, self.weights = program, weights
-        self.batch, job.steps = x.shape[:2]
+        if x.ndim != 3:
+            raise ValueError("a pass takes (batch, time, features)")
+        self.batch, job.steps = x.shape[0], x.shape[1]
         job.graph, job.direction_count = graph, len(weights)
         if not 1 <= len(weights) == len(reverse) <= 2:
             raise ValueError("a pass has one or two directions")
@@ -146,7 +151,8 @@ cdef class Pass:
             raise ValueError("a pass needs one length for each sequence")
         for number in range(job.direction_count):
             packed, direction = weights[number], &job.directions[number]
-            if packed is None or packed.backend is not weights[0].backend or not (
+            self.backend = self.backend or packed and packed.backend
+            if packed is None or packed.backend is not self.backend or not (
                 packed.program is program
                 or packed.program.graph.kernels == graph.kernels
                 and packed.program.parameters == program.parameters
@@ -164,7 +170,7 @@ cdef class Pass:
         check_countable(graph, self.batch, job.steps)
         self.bind(job, y, states)
         self.plan(lengths, keep)
-        self.backend, self.arrays = packed.backend, (x, y, states, resets, dropout_mask)
+        self.arrays = x, y, states, resets, dropout_mask
 
     def run(self):
         if self.arrays is None:

@@ -9,6 +9,7 @@ from libc.string cimport memcpy
 from ._engine cimport CYCLES_WORTH_RELEASING, Pass, take_scratch
 from ._loop cimport Job, run_alone, run_job
 from ._runtime cimport run_team, thread_limit
+from ._views cimport is_plain
 from ._weights cimport Backend
 
 cnp.import_array()
@@ -37,15 +38,6 @@ cdef void run_all_alone(void *argument, int member, int members) noexcept nogil:
     cdef Py_ssize_t index
     for index in range(chain.count):
         run_alone(chain.jobs[index])
-
-
-cdef inline bint is_plain(value, int ndim, int type_number) noexcept:
-    return (
-        cnp.PyArray_CheckExact(value)
-        and cnp.PyArray_NDIM(<cnp.ndarray>value) == ndim
-        and cnp.PyArray_TYPE(<cnp.ndarray>value) == type_number
-        and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
-    )
 
 
 cdef inline bint has_rows_of(value, int ndim, cnp.ndarray matrix) noexcept:

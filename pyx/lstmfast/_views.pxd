@@ -1,5 +1,7 @@
 # Callers' arrays, checked and turned into the pointers and strides that kernels take.
 
+cimport numpy as cnp
+
 from kernels cimport lf_sequences
 
 ctypedef fused real:
@@ -7,23 +9,46 @@ ctypedef fused real:
     double
 
 
+cdef inline bint is_plain(value, int ndim, int type_number) noexcept:
+    return (
+        cnp.PyArray_CheckExact(value)
+        and cnp.PyArray_NDIM(<cnp.ndarray>value) == ndim
+        and cnp.PyArray_TYPE(<cnp.ndarray>value) == type_number
+        and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>value)
+    )
+
+
+cdef inline lf_sequences checked(
+    const void *data, const Py_ssize_t *shape, const Py_ssize_t *strides, Py_ssize_t itemsize,
+    Py_ssize_t first, Py_ssize_t second, Py_ssize_t width,
+) except *:
+    if shape[0] != first or shape[1] != second or shape[2] != width:
+        raise ValueError(f"expected an array of shape {(first, second, width)}")
+    if first and second and width > 1 and strides[2] != itemsize:
+        raise ValueError("expected an array whose last axis is contiguous")
+    return lf_sequences(<char *>data, strides[0], strides[1])
+
+
 cdef inline lf_sequences checked_view(
     const real[:, :, :] view, Py_ssize_t first, Py_ssize_t second, Py_ssize_t width
 ) except *:
-    if view is None or (view.shape[0], view.shape[1], view.shape[2]) != (first, second, width):
-        raise ValueError(f"expected an array of shape {(first, second, width)}")
-    if first and second and width > 1 and view.strides[2] != sizeof(real):
-        raise ValueError("expected an array whose last axis is contiguous")
-    return lf_sequences(<char *>&view[0, 0, 0], view.strides[0], view.strides[1])
+    if view is None:
+        raise ValueError("expected an array, got None")
+    return checked(&view[0, 0, 0], view.shape, view.strides, sizeof(real), first, second, width)
 
 
 cdef inline lf_sequences view_of(
-    array, Py_ssize_t itemsize, Py_ssize_t first, Py_ssize_t second, Py_ssize_t width
+    cnp.ndarray array, Py_ssize_t itemsize, Py_ssize_t first, Py_ssize_t second, Py_ssize_t width
 ) except *:
-    """The caller keeps `array` alive."""
-    if itemsize == 4:
-        return checked_view[float](array, first, second, width)
-    return checked_view[double](array, first, second, width)
+    """The caller keeps `array` alive. Taking a memoryview would last longer than a small pass."""
+    if array is None or array.ndim != 3 or cnp.PyArray_ISBYTESWAPPED(array) or (
+        cnp.PyArray_TYPE(array) != (cnp.NPY_FLOAT32 if itemsize == 4 else cnp.NPY_FLOAT64)
+    ):
+        raise ValueError(f"expected an array of {itemsize}-byte floats with three axes")
+    return checked(
+        array.data, <Py_ssize_t *>array.shape, <Py_ssize_t *>array.strides, itemsize, first, second,
+        width,
+    )
 
 
 cdef inline Py_ssize_t length_of(
