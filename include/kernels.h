@@ -66,6 +66,8 @@ typedef struct {
     /* Sum from zero and add `start` last, which keeps a long running total accurate. */
     int start_last;
     int kind;
+    /* The most strips in a tile. */
+    int widest;
 } lf_product;
 
 /* Rows of `width` floats, times the column scales, to the left side of an integer product. Each row

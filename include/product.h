@@ -17,7 +17,6 @@
 #define TILE_WIDTH (VECTOR_REGISTERS / 8)
 /* Deeper products are cut, so that a tile's strips stay in cache while the rows pass by. */
 #define DEPTH_BLOCK 256
-#define NEAR_BYTES (32 << 10)
 
 INLINE vec multiply_add(const int kind, vec left, vec right, vec sums) {
     return kind == LF_FLOATS ? v_fma(left, right, sums) : v_add_words(kind, sums, left, right);
@@ -128,9 +127,7 @@ static void multiply_block(const lf_product *p) {
     /* Few rows take one wide pass, which reads the right side once and hides the sums' latency. */
     int one_pass = p->rows <= TILE_SIDE && longest_beside[p->rows] > 1;
     unsigned widest = one_pass ? longest_beside[p->rows] : TILE_WIDTH;
-    /* Unless the pass would outgrow L1, where the next step begins by walking back. */
-    if (widest > 4 && p->depth * widest * VECTOR_BYTES > NEAR_BYTES) widest = 4;
-    pieces across = cut_evenly(p->strips, widest);
+    pieces across = cut_evenly(p->strips, smaller(widest, p->widest));
     pieces down = cut_evenly(p->rows, longest_beside[across.size + (across.longer > 0)]);
     for (unsigned turn = 0; turn < across.count; turn++) {
         unsigned piece = p->descending ? across.count - 1 - turn : turn;

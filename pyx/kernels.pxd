@@ -36,7 +36,7 @@ cdef extern from "kernels.h" nogil:
         ptrdiff_t left_depth_stride
         lf_strips right
         lf_rows start, out
-        int descending, start_last, kind
+        int descending, start_last, kind, widest
 
     ctypedef struct lf_rounding:
         int kind

@@ -1,9 +1,10 @@
-/* The processor's float mode, its hint for waiting loops, and the clocks. */
+/* The processor's float mode, its hint for waiting loops, its caches, and the clocks. */
 #ifndef LF_PROCESSOR_H
 #define LF_PROCESSOR_H
 
 #include <stdint.h>
 #include <time.h>
+#include <unistd.h>
 
 #if defined(__SSE2__)
 #include <xmmintrin.h>
@@ -29,6 +30,15 @@ static inline uint64_t lf_float_mode(void) { return 0; }
 static inline void lf_set_float_mode(uint64_t mode) { (void)mode; }
 static inline void lf_relax(void) {}
 #endif
+
+/* Of a core's data cache at level 1 or 2, or a usual size where the system does not say. */
+static inline long lf_cache_bytes(int level) {
+    long reported = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    reported = sysconf(level == 1 ? _SC_LEVEL1_DCACHE_SIZE : _SC_LEVEL2_CACHE_SIZE);
+#endif
+    return reported > 0 ? reported : level == 1 ? 32 << 10 : 1 << 20;
+}
 
 #define LF_MICROSECOND INT64_C(1000)
 #define LF_MILLISECOND INT64_C(1000000)

@@ -66,6 +66,7 @@ include "loop/chunks.pxi"
 include "loop/moves.pxi"
 include "loop/convolution.pxi"
 include "loop/forward.pxi"
+include "loop/overlap.pxi"
 include "loop/backward.pxi"
 
 

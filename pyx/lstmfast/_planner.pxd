@@ -14,6 +14,9 @@ cdef struct Plan:
     int parts, slices, threads
     # A lane takes up to `group_size` sequences at a time, and up to `chunk_rows` of their steps.
     Py_ssize_t group_size, chunk_rows
+    # The most strips in a tile, and whether steps overlap (loop/overlap.pxi).
+    int widest
+    bint overlaps
     double cycles
 
 cdef enum:

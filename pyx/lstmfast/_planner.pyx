@@ -4,28 +4,20 @@ from libc.math cimport ceil
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ._program cimport STATE, STEP
+from ._program cimport STATE, STEP, Program
 from ._runtime cimport (
     BY_ROWS, BY_UNITS, PLANNED, lf_barrier, lf_seat, meet, nanoseconds, run_team
 )
 
 
-cdef extern from *:
-    """
-    #include <unistd.h>
-    #ifdef _SC_LEVEL2_CACHE_SIZE
-    #define reported_l2_bytes() sysconf(_SC_LEVEL2_CACHE_SIZE)
-    #else
-    #define reported_l2_bytes() 0L
-    #endif
-    """
-    long reported_l2_bytes()
+cdef extern from "processor.h":
+    long lf_cache_bytes(int level)
 
-cdef double L2_BYTES = reported_l2_bytes() if reported_l2_bytes() > 0 else 1 << 20
-cdef double L1_BYTES = 32 << 10
+cdef double L1_BYTES = lf_cache_bytes(1), L2_BYTES = lf_cache_bytes(2)
 # Cycles to read one vector from each level of cache.
 cdef double L1_READ = 0.5, L2_READ = 1.1, L3_READ = 2.6
 cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 150
+cdef double OVERLAPPED_SHARE = 0.75
 cdef double TEAM_CYCLES = 40e3
 # A meeting of cores that share a cache, and the share of that for each vector that they exchange.
 cdef double NEAR_MEETING_CYCLES = 700, SHARED_VECTOR_MEETINGS = 1 / 60.0
@@ -34,6 +26,23 @@ cdef double CYCLES_PER_BARE_NANOSECOND = 14
 cdef int64_t MEASUREMENT_LIFETIME = 100_000_000
 cdef Py_ssize_t MAX_GROUP_SIZE = 96
 cdef Py_ssize_t CHUNK_BYTES = <Py_ssize_t>(L2_BYTES / 3), AMORTISING_ROWS = 192
+
+cdef int tile_width = 0, overlap = -1
+
+
+def force(int widest=0, overlaps=None):
+    """Overrule the most strips in a tile, and whether steps overlap where they can."""
+    global tile_width, overlap
+    tile_width, overlap = max(widest, 0), -1 if overlaps is None else bool(overlaps)
+
+
+def describe(
+    Program program not None, Py_ssize_t sequences, Py_ssize_t steps, int threads,
+    int directions=1, bint training=False,
+):
+    """The plan for a batch on the packed backend, as a dict."""
+    cdef Work work = Work(directions, sequences, steps, sequences * steps, training, True)
+    return plan_work(&program.graph, work, threads, PLANNED)
 
 
 cdef double read_cycles(const Graph *graph, double vectors) noexcept nogil:
@@ -45,15 +54,20 @@ cdef double read_cycles(const Graph *graph, double vectors) noexcept nogil:
     return vectors * (near * L2_READ + (1 - near) * L3_READ)
 
 
-cdef double estimate(const Graph *graph, Work work, Plan plan, double meeting) noexcept nogil:
+cdef double estimate(const Graph *graph, Work work, Plan *plan, double meeting) noexcept nogil:
+    """Also decides whether the steps overlap."""
     cdef double lanes = work.directions * plan.parts
     cdef double rows = ceil(work.sequences / <double>plan.parts) * work.rows / work.sequences
     rows *= graph.pixels
     cdef double passes = max(<double>work.steps, rows / MAX_GROUP_SIZE)
     cdef double step_weights = graph.step_weights / plan.slices
     cdef double input_weights = graph.input_weights / plan.slices
+    cdef double reading = passes * read_cycles(graph, step_weights)
+    plan.overlaps = graph.can_overlap and work.by_strips and plan.slices == 1 and work.steps > 1
+    if overlap == 0 or (overlap < 0 and reading * OVERLAPPED_SHARE < rows * step_weights / 2):
+        plan.overlaps = False
     cdef double cycles = (
-        max(rows * step_weights / 2, passes * read_cycles(graph, step_weights))
+        max(rows * step_weights / 2, reading * (OVERLAPPED_SHARE if plan.overlaps else 1))
         + max(rows * input_weights / 2, read_cycles(graph, input_weights))
         + rows * graph.pointwise * EQUATION_CYCLES / plan.slices
         + rows * (graph.fields[graph.input].vectors + graph.fields[graph.output].vectors)
@@ -75,21 +89,21 @@ cdef double estimate(const Graph *graph, Work work, Plan plan, double meeting) n
 cdef Plan best_division(
     const Graph *graph, Work work, int threads, Split split, double meeting, int only_parts
 ) noexcept nogil:
-    cdef Plan best = Plan(max(only_parts, 1), 1, 1, 0, 0, 0), plan = best
+    cdef Plan best = Plan(max(only_parts, 1), 1, 1, 0, 0, 0, False, 0), plan = best
     cdef Py_ssize_t vectors = graph.fields[graph.output].vectors
     cdef int crews
     if graph.folds or (work.training and graph.taps > 1):
         # Patches fold into all units at once.
         vectors = 1
     if work.rows:
-        best.cycles = estimate(graph, work, best, meeting)
+        best.cycles = estimate(graph, work, &best, meeting)
     if work.rows == 0 or (split == PLANNED and best.cycles < TEAM_CYCLES):
         return best
     for plan.slices in range(1, 2 if split == BY_ROWS else min(threads, vectors) + 1):
         crews = threads // plan.slices
         for plan.parts in range(1, 2 if split == BY_UNITS else min(crews, work.sequences) + 1):
             plan.threads = min(crews, work.directions * plan.parts) * plan.slices
-            plan.cycles = estimate(graph, work, plan, meeting)
+            plan.cycles = estimate(graph, work, &plan, meeting)
             if only_parts in (0, plan.parts) and (plan.cycles < best.cycles or split != PLANNED):
                 best = plan
     return best
@@ -137,6 +151,9 @@ cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noe
             best.parts if work.training else 0,
         )
 
+    # A pass over the depth should fit L1, where the next step begins by walking back.
+    best.widest = 8 if best.overlaps or 8 * graph.deepest * graph.vector_bytes < L1_BYTES else 4
+    best.widest = tile_width or best.widest
     for index in range(graph.field_count):
         if graph.fields[index].kind in (STEP, STATE):
             row_bytes += graph.fields[index].stride * graph.pixels

@@ -51,6 +51,9 @@ cdef struct Product:
     # In integers, the source is scaled by a parameter and rounded into this part of a row of words.
     int kind, column_scales
     Py_ssize_t words_offset
+    # This many vectors of units sum from the last term to the first, so that steps can overlap,
+    # which they do in blocks of this many vectors (loop/overlap.pxi).
+    Py_ssize_t mirrored, overlap_block
 
 cdef struct Equation:
     lf_op op
@@ -78,6 +81,10 @@ cdef struct Graph:
     bint folds
     # The longest of any phase, or 0 where all products are in floats.
     Py_ssize_t words_stride
+    # Whether a step is one product of h₋ and its epilogue.
+    bint can_overlap
+    # The most terms in any product's sums.
+    Py_ssize_t deepest
     int field_count, parameter_count, phase_count, state_count
     Field fields[MAX_FIELDS]
     Parameter parameters[MAX_PARAMETERS]

@@ -13,6 +13,8 @@ from ._runtime cimport kernels_for
 # BLAS counts in C ints, and a padded row of four gates must fit one.
 MAX_WIDTH = 1 << 28
 MIXED_BLOCK = LF_MIXED_BLOCK
+# Smaller weights stay mostly in L1, where overlapping steps would gain nothing.
+cdef Py_ssize_t MIRRORED_BYTES = 64 << 10
 CURVES = {"tanh": LF_TANH, "linear": LF_LINEAR, "softsign": LF_SOFTSIGN}
 SIGMOID = ("tanh", 0.5, 0.5, 0.5, -INFINITY, INFINITY)
 TANH = ("tanh", 1.0, 1.0, 0.0, -INFINITY, INFINITY)
@@ -188,12 +190,18 @@ cdef class Program:
         self.graph.folds |= folds
         cdef Product *product = &phase.products[check_room(phase.product_count, MAX_PER_PHASE)]
         product[0] = Product(
-            source, target, start, 0, depth, one_hot, False, folds, channels, LF_FLOATS, 0, 0
+            source, target, start, 0, depth, one_hot, False, folds, channels, LF_FLOATS, 0, 0, 0, 0
         )
         cdef Py_ssize_t reads = left.units * taps
         if name in self.integers and not one_hot:
             reads = depth = self.take_in_words(phase, product, name)
             self.graph.pointwise += left.vectors + out.strips / 4.0
+        elif phase != &self.graph.hoisted and taps == 1 and depth == out.units:
+            if depth * out.strips * self.graph.vector_bytes >= MIRRORED_BYTES:
+                product.mirrored = out.vectors // 2
+                # Enough strips for a wide tile, and blocks enough to share most of their half.
+                product.overlap_block = max(7 // out.gates + 1, out.vectors // 16)
+        self.graph.deepest = max(self.graph.deepest, reads)
         product.parameter = self.add_parameter(
             name, Parameter(first_gate * units, out.gates, units, depth, True, out.tail > 0)
         )
@@ -242,6 +250,12 @@ cdef class Program:
         self.graph.output = output
         cdef Phase *phase
         cdef Product *product
+        phase = &self.graph.phases[0]
+        product = &phase.products[0]
+        self.graph.can_overlap = (
+            self.graph.phase_count == phase.product_count == self.graph.pixels == 1
+            and product.mirrored > 0 and self.graph.fields[product.source].kind == PREVIOUS
+        )
         written_later = set()
         for number in reversed(range(-1, self.graph.phase_count)):
             phase = &self.graph.hoisted if number < 0 else &self.graph.phases[<int>number]

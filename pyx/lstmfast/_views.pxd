@@ -42,7 +42,7 @@ cdef inline lf_sequences view_of(
 ) except *:
     """The caller keeps `array` alive. Taking a memoryview would last longer than a small pass."""
     if array is None or array.ndim != 3 or cnp.PyArray_ISBYTESWAPPED(array) or (
-        cnp.PyArray_TYPE(array) != (cnp.NPY_FLOAT32 if itemsize == 4 else cnp.NPY_FLOAT64)
+        cnp.PyArray_TYPE(array) != <int>(cnp.NPY_FLOAT32 if itemsize == 4 else cnp.NPY_FLOAT64)
     ):
         raise ValueError(f"expected an array of {itemsize}-byte floats with three axes")
     return checked(

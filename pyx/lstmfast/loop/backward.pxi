@@ -20,6 +20,7 @@ cdef inline void multiply_backward(
     )
     p.start = p.out if adds else lf_rows(NULL, 0)
     p.descending, p.start_last, p.kind = descending, False, LF_FLOATS
+    p.widest = w.job.plan.widest
     if w.graph.taps > 1:
         convolve(w, product, p, True)
     else:
@@ -152,7 +153,7 @@ cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcep
         totals = gradient_totals(w.job, w.lane, product.parameter)
         p.rows, p.depth = product.depth, w.chunk.rows
         p.strips, p.descending, p.start_last = strips.last - strips.first, False, True
-        p.kind = LF_FLOATS
+        p.kind, p.widest = LF_FLOATS, w.job.plan.widest
         p.left, p.left_depth_stride = lf_rows(source.data, graph.kernels.itemsize), source.stride
         p.right = lf_strips(gradient.data + offset, gradient.stride, graph.vector_bytes)
         p.out = lf_rows(totals.data + offset, totals.depth_stride)

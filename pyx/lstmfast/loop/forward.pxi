@@ -4,21 +4,32 @@ cdef inline int kind_of(const Worker *w, const Product *integer_product) noexcep
     return integer_product.kind + LF_DOT * w.job.has_dot
 
 
+cdef inline Py_ssize_t mirror_of(const Worker *w, const Product *product) noexcept nogil:
+    return product.mirrored if w.job.by_strips else 0
+
+
 cdef inline void multiply_forward(
     Worker *w, const Phase *phase, const Product *product, const lf_rows *fields, Py_ssize_t rows,
-    Span vectors, bint descending,
+    Span vectors, Span depth, bint descending,
 ) noexcept nogil:
+    """For units on one side of the mirror, the terms at these places in their order of summing."""
     cdef const Field *target = &w.graph.fields[product.target]
     cdef Span strips = strips_of(target, vectors)
+    cdef Py_ssize_t column = strips.first * w.graph.vector_bytes, entry = depth.first
+    cdef bint is_mirrored = vectors.first < mirror_of(w, product)
     cdef lf_product p
-    p.rows, p.strips = rows, strips.last - strips.first
-    p.depth = product.depth
+    p.rows, p.strips, p.depth = rows, strips.last - strips.first, depth.last - depth.first
     p.left, p.left_depth_stride = fields[product.source], w.graph.kernels.itemsize
     p.right = w.direction.weights[product.parameter]
-    p.right.data += strips.first * p.right.strip_stride
-    p.start = columns_from(fields[product.start], strips.first * w.graph.vector_bytes)
-    p.out = columns_from(fields[product.target], strips.first * w.graph.vector_bytes)
-    p.descending, p.start_last, p.kind = descending, False, LF_FLOATS
+    if is_mirrored:
+        entry = product.depth - 1 - entry
+    p.left.data += entry * p.left_depth_stride
+    p.right.data += entry * p.right.depth_stride + strips.first * p.right.strip_stride
+    if is_mirrored:
+        p.left_depth_stride, p.right.depth_stride = -p.left_depth_stride, -p.right.depth_stride
+    p.start = columns_from(fields[product.target if depth.first else product.start], column)
+    p.out = columns_from(fields[product.target], column)
+    p.descending, p.start_last, p.kind, p.widest = descending, False, LF_FLOATS, w.job.plan.widest
     if product.kind != LF_FLOATS:
         p.left, p.kind = words_of(w, phase, product), kind_of(w, product)
     if product.one_hot:
@@ -27,10 +38,36 @@ cdef inline void multiply_forward(
         convolve(w, product, p, False)
     else:
         w.job.multiply(w.graph.kernels, &p)
-    if product.loosens and vectors.last == target.vectors:
+    if product.loosens and vectors.last == target.vectors and depth.last == product.depth:
         w.graph.kernels.loosen(
             tails_of(w.graph, target, fields[product.target]), rows, target.gates, target.tail
         )
+
+
+cdef inline void multiply_units(
+    Worker *w, const Phase *phase, const Product *product, const lf_rows *fields, Py_ssize_t rows,
+    Span vectors, bint descending,
+) noexcept nogil:
+    cdef Py_ssize_t mirror = mirror_of(w, product)
+    cdef Span depth = Span(0, product.depth), low = Span(vectors.first, mirror), high
+    if vectors.first < mirror < vectors.last:
+        high = Span(mirror, vectors.last)
+        vectors = low if descending else high
+        multiply_forward(
+            w, phase, product, fields, rows, high if descending else low, depth, descending
+        )
+    multiply_forward(w, phase, product, fields, rows, vectors, depth, descending)
+
+
+cdef inline void run_equations(
+    const Phase *phase, const lf_rows *fields, Py_ssize_t rows, Span vectors
+) noexcept nogil:
+    cdef lf_block block = lf_block(fields, NULL, rows, vectors.first, vectors.last)
+    cdef int index
+    for index in range(phase.norm_count):
+        phase.norms[index].forward(&phase.norms[index].op, &block)
+    for index in range(phase.epilogue_count):
+        phase.epilogue[index].forward(&phase.epilogue[index].op, &block)
 
 
 cdef void round_sources(
@@ -55,7 +92,7 @@ cdef inline void run_phase(
     Worker *w, const Phase *phase, const lf_rows *fields, Py_ssize_t rows, Span own, bint descending
 ) noexcept nogil:
     cdef Py_ssize_t size = own.last - own.first, blocks = 1, gates, turn
-    cdef lf_block block = lf_block(fields, NULL, rows, 0, 0)
+    cdef Span block
     cdef int index
     if size == 0:
         return
@@ -73,14 +110,8 @@ cdef inline void run_phase(
         block.first = own.first + (blocks - 1 - turn if descending else turn) * size
         block.last = min(block.first + size, own.last)
         for index in range(phase.product_count):
-            multiply_forward(
-                w, phase, &phase.products[index], fields, rows, Span(block.first, block.last),
-                descending,
-            )
-        for index in range(phase.norm_count):
-            phase.norms[index].forward(&phase.norms[index].op, &block)
-        for index in range(phase.epilogue_count):
-            phase.epilogue[index].forward(&phase.epilogue[index].op, &block)
+            multiply_units(w, phase, &phase.products[index], fields, rows, block, descending)
+        run_equations(phase, fields, rows, block)
 
 
 cdef void load_chunk(Worker *w) noexcept nogil:
@@ -106,6 +137,7 @@ cdef void forward_chunk(Worker *w) noexcept nogil:
     cdef const Phase *phase = &graph.hoisted
     cdef Py_ssize_t step, rows, row = 0, entering = w.chunk.entering
     cdef int number, piece
+    cdef bint odd, was_begun = False, begins_next
     load_chunk(w)
     meet_crew(w)
     for piece in range(w.first_slice, w.last_slice):
@@ -114,16 +146,17 @@ cdef void forward_chunk(Worker *w) noexcept nogil:
     for step in range(w.chunk.steps):
         rows = w.chunk.active[step]
         point_at_step(graph, w.values, w.chunk_values, row, entering)
-        for number in range(graph.phase_count):
+        odd = (w.chunk.first + step) & 1
+        begins_next = w.job.plan.overlaps and entering == rows == w.chunk.active[step + 1]
+        if was_begun or begins_next:
+            run_overlapping_step(w, rows, odd, was_begun, begins_next)
+        for number in range(0 if was_begun or begins_next else graph.phase_count):
             phase = &graph.phases[number]
             if phase.product_count or phase.norm_count:
                 meet_crew(w)
             for piece in range(w.first_slice, w.last_slice):
-                run_phase(
-                    w, phase, w.values, rows, share(w, phase.vectors, piece),
-                    (w.chunk.first + step) & 1,
-                )
-        row, entering = row + rows, rows
+                run_phase(w, phase, w.values, rows, share(w, phase.vectors, piece), odd)
+        row, entering, was_begun = row + rows, rows, begins_next
 
     if w.direction.outputs.data:
         move_own_units(

@@ -1,0 +1,11 @@
+from ._program import Program
+
+def force(widest: int = 0, overlaps: bool | None = None) -> None: ...
+def describe(
+    program: Program,
+    sequences: int,
+    steps: int,
+    threads: int,
+    directions: int = 1,
+    training: bool = False,
+) -> dict[str, float]: ...

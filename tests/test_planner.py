@@ -1,0 +1,90 @@
+"""Whatever the planner picks, the work is all done once and the results are the same."""
+
+import itertools
+
+import numpy as np
+import pytest
+from cases import cell
+from support import TOLERANCE, assert_close, assert_same, engine, generator, problem
+
+import lstmfast as lf
+from lstmfast import _planner, _runtime
+
+TEAM_SIZES = (1, 2, 3, 5, 8, 13, 16, 32, 64)
+
+
+def plan(hidden, sequences, steps, threads, **work):
+    (_, stage), *_ = lf.LSTM(8, hidden, backend="packed")._links()
+    return _planner.describe(stage.plain[0], sequences, steps, threads, **work)
+
+
+@pytest.fixture
+def force():
+    yield _planner.force
+    _planner.force()
+
+
+@pytest.mark.parametrize(("directions", "training"), itertools.product((1, 2), (False, True)))
+def test_a_plan_stays_within_its_threads_and_its_work(directions, training):
+    for hidden, sequences, steps in generator().integers(1, [400, 300, 200], (12, 3)).tolist():
+        for threads in TEAM_SIZES:
+            found = plan(
+                hidden, sequences, steps, threads, directions=directions, training=training
+            )
+            assert 1 <= found["slices"] <= found["threads"] <= threads
+            assert found["threads"] % found["slices"] == 0
+            assert found["threads"] <= directions * found["parts"] * found["slices"]
+            assert 1 <= found["parts"] <= sequences
+            assert 1 <= found["group_size"] <= found["chunk_rows"]
+
+
+@pytest.mark.parametrize("threads", TEAM_SIZES)
+def test_large_batches_take_most_threads_and_small_calls_one(threads):
+    assert plan(64, 2048, 100, threads)["threads"] >= 0.75 * threads
+    assert plan(16, 2, 5, threads)["threads"] == 1
+
+
+@pytest.mark.skipif(not _runtime.HAS_OPENMP, reason="a serial build has one thread")
+@pytest.mark.parametrize("split", ["rows", "units"])
+@pytest.mark.parametrize("threads", [5, 13, 32, 64])
+def test_up_to_64_threads_share_the_work_without_a_gap_or_an_overlap(threads, split):
+    batch, hidden = (131, 9) if split == "rows" else (3, 530)
+    case = problem(cell("gru", 5, hidden, bidirectional=True), batch, 3, ragged=True)
+    layer = case.layer(backend="packed")
+    with engine():
+        alone, rounded = case.infer(layer), lf.quantize(layer, "int8")
+        rounded_alone = case.infer(rounded)
+    with engine(None, threads, split):
+        assert_same(case.infer(layer), alone)
+        assert_same(case.infer(rounded), rounded_alone)
+        assert_close(case.train(layer), case.expected())
+
+
+@pytest.mark.parametrize("name", ["lstm", "lstm-coupled", "lstm-diagonal", "gru", "rnn"])
+@pytest.mark.parametrize("hidden", [81, 130, 277])
+def test_overlapping_steps_give_the_same_bits(name, hidden, dtype, each_isa, force):
+    make = cell(name, 3, hidden, bidirectional=True)
+    for case in (problem(make, 1, 7, dtype=dtype), problem(make, 4, 9, dtype=dtype, ragged=True)):
+        layer = case.layer(backend="packed")
+        force(overlaps=False)
+        apart = case.train(layer)
+        force(overlaps=True)
+        assert_same(case.train(layer), apart)
+        assert_same(case.infer(layer), {key: apart[key] for key in ("y", "state")})
+        assert_close(apart, case.expected(), TOLERANCE[dtype])
+
+
+def test_a_long_sequence_overlaps_across_chunks_and_equals_its_stream(force):
+    layer = lf.LSTM(3, 150, backend="packed", seed=0)
+    x, stream = generator().standard_normal((1101, 3), np.float32), layer.stream()
+    force(overlaps=True)
+    assert plan(150, 1, 1101, 1)["overlaps"]
+    assert_same(layer(x)[0], np.array([stream.step(step) for step in x]))
+
+
+@pytest.mark.parametrize("widest", range(1, 9))
+def test_every_tile_width_gives_the_same_bits(widest, force):
+    case = problem(cell("gru", 20, 70), 3, 4, dtype="float32", ragged=True)
+    expected = case.train(layer := case.layer(backend="packed"))
+    force(widest)
+    assert_same(case.train(layer), expected)
