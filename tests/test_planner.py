@@ -1,7 +1,5 @@
 """Whatever the planner picks, the work is all done once and the results are the same."""
 
-import itertools
-
 import numpy as np
 import pytest
 from cases import cell
@@ -24,7 +22,8 @@ def force():
     _planner.force()
 
 
-@pytest.mark.parametrize(("directions", "training"), itertools.product((1, 2), (False, True)))
+@pytest.mark.parametrize("directions", [1, 2])
+@pytest.mark.parametrize("training", [False, True])
 def test_a_plan_stays_within_its_threads_and_its_work(directions, training):
     for hidden, sequences, steps in generator().integers(1, [400, 300, 200], (12, 3)).tolist():
         for threads in TEAM_SIZES:
