@@ -66,7 +66,7 @@ typedef struct {
     /* Sum from zero and add `start` last, which keeps a long running total accurate. */
     int start_last;
     int kind;
-    /* The most strips in a tile. */
+    /* The most strips in a tile, or 0 for any number. */
     int widest;
 } lf_product;
 

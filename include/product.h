@@ -127,7 +127,8 @@ static void multiply_block(const lf_product *p) {
     /* Few rows take one wide pass, which reads the right side once and hides the sums' latency. */
     int one_pass = p->rows <= TILE_SIDE && longest_beside[p->rows] > 1;
     unsigned widest = one_pass ? longest_beside[p->rows] : TILE_WIDTH;
-    pieces across = cut_evenly(p->strips, smaller(widest, p->widest));
+    if (p->widest) widest = smaller(widest, p->widest);
+    pieces across = cut_evenly(p->strips, widest);
     pieces down = cut_evenly(p->rows, longest_beside[across.size + (across.longer > 0)]);
     for (unsigned turn = 0; turn < across.count; turn++) {
         unsigned piece = p->descending ? across.count - 1 - turn : turn;
