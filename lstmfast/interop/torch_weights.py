@@ -180,7 +180,7 @@ def recurrent_layer(
     input_size, levels = weights.matrix_shape(f"weight_ih{first}")[1], max(len(depths), 1)
     bias = any(name.startswith("bias") for name in weights.names)
     ways, width = 1 + any(match[2] for match in matches), options.get("proj_size", hidden_size)
-    parameters = {}
+    parameters: dict[str, Array] = {}
     for level, way in itertools.product(range(levels), DIRECTIONS[:ways]):
         ours = f"_l{level}{way}"
         theirs = ours if depths else ""

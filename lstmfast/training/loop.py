@@ -48,7 +48,7 @@ class Position:
         check_count("seed", fields["seed"], 0)
         check_like("a position", fields | {"seed": 0}, vars(cls(0)))
         check_like("a cursor", fields["cursor"], vars(Cursor()))
-        position = cls(**fields | {"cursor": Cursor(**fields["cursor"])})
+        position = dataclasses.replace(cls(**fields), cursor=Cursor(**fields["cursor"]))
         for name, values in position.history.items():
             figures = check_shape(name, as_numbers(name, values), (len(values),))
             position.history[name] = figures.tolist()
