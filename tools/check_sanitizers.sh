@@ -3,7 +3,9 @@
 source "$(dirname "$0")/variant.sh"
 enter_variant sanitizers
 sanitize="-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-CFLAGS="$sanitize" LDFLAGS="$sanitize" LSTMFAST_CFLAGS="-O1 -g1" build
+# Watching the scope of locals would keep every tile's sums in memory.
+flags="-O1 -g1 -fno-sanitize-address-use-after-scope"
+CFLAGS="$sanitize" LDFLAGS="$sanitize" LSTMFAST_CFLAGS="$flags" build
 
 # Python is not instrumented, so the runtime is loaded first, and C++'s for the libraries that throw.
 # Python leaves memory to the system at exit, and a failed allocation must become a MemoryError.
@@ -32,7 +34,9 @@ ctypes.memset(data, 0, 1001)
 PYTHON
 grep "WRITE of size 1001" overrun.log > /dev/null || { cat overrun.log; exit 1; }
 
-# Two kinds of test measure resident memory, which the sanitizer fills with freed blocks.
+# Resident memory says nothing here, as the sanitizer holds on to freed blocks. And training to a
+# given accuracy repeats the same calls for minutes.
+left_out="memory_is_flat or pin_its_workspace or _learn or defaults_beat or intervals_cover"
 # Reports go straight to the descriptor, and would be lost if pytest captured that.
-"${sanitized[@]}" -m pytest -q --capture=sys --ignore=tests/peers \
-    -k "not memory_is_flat and not pin_its_workspace" ${LSTMFAST_TESTS:-} "$@"
+"${sanitized[@]}" -m pytest -q --capture=sys --ignore=tests/peers -k "not ($left_out)" \
+    ${LSTMFAST_TESTS:-} "$@"
