@@ -65,13 +65,13 @@ def as_floats(name: str, value: object, dtype: np.dtype[Any] | None) -> Array:
 
 
 def as_integers(name: str, value: object) -> Array:
-    """An array of indices. Floats pass if they are whole numbers."""
+    """An aligned array of indices. Floats pass if they are whole numbers."""
     array = as_numbers(name, value)
     if array.dtype.kind == "f" or array.dtype == np.uint64:
         whole = (array == np.rint(array)) & (np.abs(array) < np.float64(2**62))
         if not whole.all():
             raise ValueError(f"{name} must hold whole numbers, got {array[~whole].flat[0]}")
-    return np.asarray(array, np.intp, order="C")
+    return np.array(array, np.intp, order="C", copy=None if array.flags.aligned else True)
 
 
 def as_lengths(value: object, batch: int, steps: int, name: str = "lengths") -> Array:
