@@ -77,3 +77,4 @@ if ((${#failed[@]})); then
     echo "The tests failed on Python ${failed[*]}." >&2
     exit 1
 fi
+echo "The tests passed on Python ${CELLS[*]%% *}."
