@@ -300,3 +300,14 @@ def test_a_copy_made_during_an_update_has_the_weights_of_one_moment(copier, monk
 
     monkeypatch.setattr(lf.Dense, "__getstate__", update_midway)
     assert_same(copier(model).parameters(), before)
+
+
+@pytest.mark.parametrize("checkpoint", [False, 2])
+def test_without_state_gradients_the_trained_weights_get_the_same_ones(checkpoint):
+    model = lf.Sequential(lf.LSTM(3, 4, seed=0), lf.GRU(4, 4, seed=0), lf.Dense(4, 2, seed=0))
+    y, _, backward = model.forward(np.ones((2, 5, 3)), checkpoint=checkpoint)
+    for layers in ("0", "01", "1", "012"):
+        frozen = [name for name in model.parameters() if name[0] in layers]
+        dx, dstate, grads = backward(y, None, False, frozen=frozen, state_grad=False)
+        assert (dx, dstate) == (None, None)
+        assert_same(grads, backward(y, frozen=frozen)[2])

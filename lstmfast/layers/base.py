@@ -33,9 +33,11 @@ class Backward(Protocol):
         input_grad: bool = True,
         *,
         frozen: Collection[str] = (),
+        state_grad: bool = True,
     ) -> tuple[Array | None, State, Arrays]:
         """From the gradients of `y` and the final state to those of `x`, the initial state and
         the parameters. Parameters named in `frozen` are left out, and their work is skipped.
+        Without `input_grad` or `state_grad`, that gradient is None and may be skipped too.
         """
 
 
@@ -127,14 +129,20 @@ class Layer:
         shape, dtype = y.shape, y.dtype
 
         def backward(
-            dy: Any, dstate: State = None, input_grad: bool = True, *, frozen: Collection[str] = ()
+            dy: Any,
+            dstate: State = None,
+            input_grad: bool = True,
+            *,
+            frozen: Collection[str] = (),
+            state_grad: bool = True,
         ) -> tuple[Array | None, State, Arrays]:
             dy = flattened(read_gradient(dy, shape, dtype), self.output_shape)
             dy = layout.to_stages(dy, self.pools)
             dstate, dstates = self._own_state("dstate", dstate, size, layout.is_single)
             skipped = chain.frozen_positions(links, prefixes, frozen)
             found: list[Arrays] = [{} for _ in links]
-            dx = chain_backward(dy, dstates, bool(input_grad), skipped, found)
+            dx = chain_backward(dy, dstates, bool(input_grad), skipped, found, bool(state_grad))
+            dstate = dstate if state_grad else None
             grads = chain.named_gradients(links, prefixes, found, frozen)
             if dx is None or not input_grad:
                 return None, dstate, grads

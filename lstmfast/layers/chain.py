@@ -20,6 +20,9 @@ ChainBackward: TypeAlias = Callable[
     [Array, States, bool, Collection[int], list[Arrays]], Array | None
 ]
 
+# The same, and then optionally whether the initial states' gradients are wanted.
+WholeBackward: TypeAlias = Callable[..., Array | None]
+
 # What passes between two stages in inference is at most about this many numbers.
 WINDOW_ELEMENTS = 1 << 18
 # Fewer rows than this would not pay for a window's calls and for reading the weights.
@@ -49,7 +52,7 @@ def infer(links: Sequence[Link], x: Array, states: States, batch: Batch) -> Arra
 
 def train(
     links: Sequence[Link], x: Array, states: States, batch: Batch, checkpoint: int | bool = False
-) -> tuple[Array, ChainBackward]:
+) -> tuple[Array, WholeBackward]:
     """With `checkpoint`, backward recomputes windows of that many steps (about √time for True)."""
     parts: list[tuple[list[Link], ChainBackward]] = []
     links, given = links if checkpoint else fused(links, x, batch), x
@@ -73,12 +76,19 @@ def train(
             batch = batch.pooled()
 
     def backward_through_all(
-        dy: Array, dstates: States, input_grad: bool, frozen: Collection[int], grads: list[Arrays]
+        dy: Array,
+        dstates: States,
+        input_grad: bool,
+        frozen: Collection[int],
+        grads: list[Arrays],
+        state_grad: bool = True,
     ) -> Array | None:
         # A part's dx is of use to the caller, or to an earlier part with weights or a state.
         wanted = [input_grad]
         for run, _ in parts:
-            wanted.append(wanted[-1] or any(_needs_gradient(link, frozen) for link in run))
+            wanted.append(
+                wanted[-1] or any(_needs_gradient(link, frozen, state_grad) for link in run)
+            )
         dx: Array | None = dy
         for index in reversed(range(len(parts))):
             if dx is None:
@@ -121,10 +131,10 @@ def fused(links: Sequence[Link], x: Array, batch: Batch) -> Sequence[Link]:
     return [(links[0][0], first), (links[1][0], second), *links[2:]]
 
 
-def _needs_gradient(link: Link, frozen: Collection[int]) -> bool:
+def _needs_gradient(link: Link, frozen: Collection[int], state_grad: bool) -> bool:
     position, stage = link
-    has_state = stage.flow in (Flow.FORWARD, Flow.REVERSE, Flow.BOTH)
-    return has_state or (bool(stage.parameter_names) and position not in frozen)
+    wants_state = state_grad and stage.flow in (Flow.FORWARD, Flow.REVERSE, Flow.BOTH)
+    return wants_state or (bool(stage.parameter_names) and position not in frozen)
 
 
 def _runs(links: Sequence[Link], merging: bool = False) -> Iterator[tuple[list[Link], Flow]]:

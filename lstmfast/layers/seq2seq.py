@@ -202,7 +202,12 @@ class Seq2Seq(Layer):
         shape = logits.shape
 
         def backward(
-            dy: Any, dstate: State = None, input_grad: bool = True, *, frozen: Any = ()
+            dy: Any,
+            dstate: State = None,
+            input_grad: bool = True,
+            *,
+            frozen: Any = (),
+            state_grad: bool = True,
         ) -> tuple[Array | None, State, Arrays]:
             _refuse(dstate=dstate)
             dy = read_gradient(dy, shape, self.dtype).reshape(*labels.shape, shape[-1])

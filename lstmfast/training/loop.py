@@ -220,7 +220,9 @@ class Run:
         )  # fmt: skip
         score, grads = objective(outputs, batch), None
         if score.weight:
-            grads = backward(score.gradient, input_grad=False, frozen=self.frozen)[2]
+            grads = backward(
+                score.gradient, input_grad=False, frozen=self.frozen, state_grad=False
+            )[2]
             grads |= objective.own_gradients(score, self.frozen)
         is_weighted = batch.sample_weight is not None
         return Step(score.loss, grads, score.weight, score.targets, is_weighted, windows), state
