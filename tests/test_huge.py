@@ -86,8 +86,8 @@ def test_pooling_sees_the_last_steps():
 
 
 def test_a_mean_over_more_steps_than_32_bits_count():
-    x = np.broadcast_to(np.float32([0.1]), (2**32 + 1000, 1))
-    assert_close(lf.MeanPool()(x)[0], np.array([0.1]), CLOSE)
+    x = np.broadcast_to(TAIL[0, :2], (2**32 + 1000, 2))
+    assert_close(lf.MeanPool()(x)[0], TAIL[0, :2], CLOSE)
 
 
 def test_dropout_reaches_the_end():

@@ -48,6 +48,9 @@ def attempt(sample: Path, path: Path, rng: Random) -> None:
     # Training goes on to write the file, and a finding needs it as it was.
     copy = path.with_name("resumed")
     copy.write_bytes(path.read_bytes())
-    # Weights may be NaN or huge, and then training diverges and says so.
-    with contextlib.suppress(FloatingPointError), may_refuse(naming=str(copy)):
+    # Weights may be NaN or huge, or the rest of an epoch empty, and then training says so.
+    with (
+        contextlib.suppress(FloatingPointError),
+        may_refuse(naming="cannot (load|resume)|no target that counts"),
+    ):
         train(sample.stem, copy)

@@ -35,7 +35,7 @@ def write_samples(folder: Path) -> Iterator[Path]:
 
 
 def attempt(sample: Path, path: Path, rng: Random) -> None:
-    with may_refuse(naming=str(path)):
+    with may_refuse(naming="cannot load"):
         estimator = lf.load(path)
     # A changed file may well describe an estimator of other data, or one of its parts.
     with may_refuse():

@@ -50,6 +50,6 @@ def write_samples(folder: Path) -> Iterator[Path]:
 
 
 def attempt(sample: Path, path: Path, rng: Random) -> None:
-    with may_refuse(naming=str(path)):
+    with may_refuse(naming="cannot load"):
         model = lf.load(path, rng.choice([None, None, "blas"]))
     exercise(model, path.with_name("again"))

@@ -1,6 +1,7 @@
 """What must hold of a file that is refused, and of a model that is read."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def may_refuse(naming: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        if naming not in str(error):
+        if not re.search(naming, str(error)):
             raise
         assert len(str(error)) < LONGEST_MESSAGE, f"a message of {len(str(error))} characters"
         cause: BaseException | None = error
