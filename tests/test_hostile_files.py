@@ -97,6 +97,12 @@ def test_a_checkpoint_that_makes_no_sense_is_refused_and_changes_nothing(route, 
     assert_same(model.parameters(), lf.LSTM(2, 2, seed=0).parameters())
 
 
+def test_a_message_about_thousands_of_names_stays_short():
+    with pytest.raises(ValueError, match=r"missing .*weight_ih_l0.*unexpected .*'0'") as caught:
+        lf.GRU(1, 1, 1000, parameters=dict.fromkeys(map(str, range(1000))))
+    assert len(str(caught.value)) < 1000
+
+
 @pytest.mark.parametrize(
     "extra",
     [

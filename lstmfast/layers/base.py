@@ -243,10 +243,11 @@ class Layer:
             raise TypeError(f"parameters must map names to arrays, got {type(parameters).__name__}")
         names = parameters.keys() - {name + scale for name in precisions for scale in SCALES}
         if names != shapes.keys():
+            missing = [name for name in shapes if name not in parameters]
+            unexpected = [name for name in parameters if name in names and name not in shapes]
             raise ValueError(
                 "parameters must have this layer's names: "
-                f"missing {[name for name in shapes if name not in parameters]}, "
-                f"unexpected {[name for name in parameters if name in names - shapes.keys()]}"
+                f"missing {missing!s:.300}, unexpected {unexpected!s:.300}"
             )
         copies: Arrays = {}
         for name, shape in shapes.items():

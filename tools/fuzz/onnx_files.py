@@ -166,7 +166,9 @@ def compare_with_runtime(model: lf.Layer, proto: onnx.ModelProto) -> None:
     try:
         y = model(x)[0]
         onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)
-        session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+        session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, enable_fallback=0
+        )
         feeds = {
             entry.name: np.zeros([n if isinstance(n, int) else 2 for n in entry.shape], model.dtype)
             for entry in session.get_inputs()
