@@ -5,6 +5,7 @@ import pytest
 from support import TOLERANCE, assert_close, assert_same, generator
 
 import lstmfast as lf
+from lstmfast.storage import write_file
 
 pytestmark = pytest.mark.huge
 
@@ -109,3 +110,18 @@ def test_ctc_reads_the_last_sequence():
     targets = np.broadcast_to([3, 5], (len(logits), 2))
     gradient = lf.losses.ctc(logits, targets, lengths, lengths // 4)[1]
     assert_close(gradient[-1] * len(logits), lf.losses.ctc(TAIL[None], [[3, 5]])[1][0], CLOSE)
+
+
+def test_attention_refuses_more_steps_than_its_kernel_counts():
+    with pytest.raises(ValueError, match="at most 1073741824 source steps"):
+        lf.AttentionPool(2)(np.broadcast_to(TAIL[0, :2], (2**30 + 1, 2)))
+
+
+def test_what_a_file_could_not_hold_is_refused_before_it_is_written(tmp_path):
+    table = zeros_then_tail()[: ROWS // 4]
+    layer = holding(lambda p: lf.Embedding(*table.shape, parameters=p), weight=table)
+    with pytest.raises(ValueError, match="under 2 GiB"):
+        lf.to_onnx(layer, tmp_path / "model")
+    with pytest.raises(ValueError, match="description must be at most 100000000 bytes"):
+        write_file(tmp_path / "model", "model", "a" * 10**8, {})
+    assert not list(tmp_path.iterdir())

@@ -14,6 +14,9 @@ from ..layers import Layer
 from ..layers.base import check_model
 from ..storage.atomic import FilePath, replace_file
 
+# Of a protobuf message.
+MAX_FILE_BYTES = 2**31 - 1
+
 
 def from_onnx(
     source: Any,
@@ -84,6 +87,11 @@ def to_onnx(
     ['x', 'lengths', 'h0', 'c0']
     """
     check_model(model)
+    size = sum(weight.nbytes for weight in model.parameters().values())
+    if path is not None and size > MAX_FILE_BYTES:
+        raise ValueError(
+            f"model must have under 2 GiB of weights for an ONNX file, got {size} bytes"
+        )
     require("onnx", "onnx", "to_onnx")
     from .onnx_export import OnnxExporter
 

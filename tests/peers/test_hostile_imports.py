@@ -34,6 +34,11 @@ def test_a_scale_for_each_of_many_features_does_not_become_a_huge_matrix():
         lf.from_onnx(graph_of([node("Mul", ["x", "w"], ["y"])], 9000, w=np.ones(9000, "f")))
 
 
+def test_fixed_shapes_that_are_too_large_to_follow_are_refused():
+    with refusing("too large to evaluate"):
+        lf.from_onnx(graph_of([node("Relu", ["x"], ["y"])], 2**28 + 1))
+
+
 def test_functions_that_double_each_other_are_not_expanded():
     def calls(level):
         kind = {"op_type": f"f{level}", "domain": "own"} if level else {"op_type": "Relu"}
