@@ -31,7 +31,7 @@ from lstmfast import _runtime
 
 SEARCH = int(os.environ.get("LSTMFAST_EXAMPLES", "0"))
 examples = settings(
-    max_examples=SEARCH or 100,
+    max_examples=SEARCH or 200,
     derandomize=not SEARCH,
     database=None,
     deadline=None,
