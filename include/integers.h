@@ -156,11 +156,14 @@ INLINE void mix_vectors(const int count, real *first, ptrdiff_t reach) {
     UNROLLED for (int round = 0; round < 3; round++) {
         const int gap = 1 << round;
         if (gap >= count) break;
-        UNROLLED for (int i = 0; i < count; i++) {
-            if (i & gap) continue;
-            const vec low = v[i];
-            if (i + gap < count) v[i] += v[i + gap], v[i + gap] = low - v[i + gap];
-            else v[i] *= 2 * HALF_ROOT;
+        UNROLLED for (int pair = 0; pair < 4; pair++) {
+            const int i = pair / gap * 2 * gap + pair % gap;
+            if (i + gap < count) {
+                const vec low = v[i];
+                v[i] += v[i + gap], v[i + gap] = low - v[i + gap];
+            } else if (i < count) {
+                v[i] *= 2 * HALF_ROOT;
+            }
         }
         scale *= HALF_ROOT;
     }
