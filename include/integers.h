@@ -211,7 +211,7 @@ INLINE void round_row(const int bytes, char *to, const real *row, ptrdiff_t widt
     real *end = (real *)(to + width * bytes);
     /* What is not finite has no levels, and spoils its own row alone. */
     end[0] = level + (level - level);
-    if (bytes == 1 && BYTE_OFFSET) {
+    if (bytes == 1 && BYTE_OFFSET != 0) {
         /* Exact, as it is below 2²³. */
         const real total = v_total(sum)[0];
         *(int32_t *)(end + 1) = fabsf(total) < 1 << 23 ? (int)total * -BYTE_OFFSET : 0;
