@@ -39,7 +39,8 @@ static inline void lf_wait_out_stall(lf_seat *seat, long arrivals) {
         if (now - began > LF_STALL) nanosleep(&(struct timespec){0, 50 * LF_MICROSECOND}, NULL);
     }
     if (now - began < LF_STALL) return;
-    int64_t stalled = barrier->stalled_nanoseconds += (now - began) / (seat->members - 1);
+    int64_t share = (now - began) / (seat->members - 1);
+    int64_t stalled = atomic_fetch_add(&barrier->stalled_nanoseconds, share) + share;
     /* Nobody passes the next round before this thread arrives there, so all will see this. */
     long none = 0;
     if (stalled > 2 * LF_MILLISECOND && 3 * stalled > now - seat->started)
