@@ -164,6 +164,21 @@ def fork_among_busy_threads(backend):
         stop.set()
 
 
+def fork_among_tiny_blas_products():
+    """They spend much of their time under OpenBLAS's own lock."""
+    import lstmfast as lf
+
+    lf.set_num_threads(1)
+    model = lf.RNN(2, 4, return_sequences=False, backend="blas")
+    x = np.broadcast_to(np.ones(2, np.float32), (13, 10**9, 2))
+    model(x[:, :2])
+    for _ in range(3):
+        threading.Thread(target=model, args=(x,), daemon=True).start()
+    for _ in range(40):
+        in_child(lambda: model(x[:, :2]))
+    os._exit(0)
+
+
 def print_blas_limits_during_another_threads_call():
     import lstmfast as lf
 

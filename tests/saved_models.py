@@ -44,9 +44,18 @@ def doubles(m, **options):
     )
 
 
+def int16(m, **options):
+    """Wide enough to be quantized, and for int8 to mix three blocks."""
+    return m.Sequential(m.Dense(3, 35), m.RNN(35, 16, **options), m.MeanPool())
+
+
+def int8(m, **options):
+    return int16(m, **options)
+
+
 def write_current_format():
     folder, expected = FOLDER / f"format_{FORMAT_VERSION}", {}
-    for make in (tokens, features, doubles):
+    for make in (tokens, features, doubles, int16, int8):
         rng, check = generator(make.__name__), make(reference)
         layers = make(lf, recurrent_dropout=0.25)
         model = lf.Sequential(*layers, lf.Dropout(0.1, variational=True))
@@ -55,7 +64,7 @@ def write_current_format():
         check.load_parameters(weights)
         x = rng.integers(7, size=(2, 4)) if make is tokens else rng.integers(-8, 8, (2, 4, 3)) / 4
         name = f"{make.__name__}.safetensors"
-        lf.save(model, folder / name)
+        lf.save(lf.quantize(model, make.__name__) if make in (int16, int8) else model, folder / name)
         expected[name] = {"x": x.tolist(), "y": np.asarray(check(x)[0]).tolist()}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 

@@ -51,6 +51,10 @@ def test_a_child_finishes_though_other_threads_were_inside_calls(backend):
     run("hosts.fork_among_busy_threads", backend)
 
 
+def test_a_child_does_not_inherit_a_lock_that_blas_held():
+    run("hosts.fork_among_tiny_blas_products")
+
+
 @needs_linux
 @needs_openmp
 @pytest.mark.parametrize(("variable", "expected"), [(None, "1"), ("3", "3")])

@@ -84,7 +84,8 @@ def test_files_of_every_format_version_give_their_recorded_outputs(file, backend
     expected = json.loads((file.parent / "expected.json").read_text())[file.name]
     model = lf.load(file, backend=backend)
     assert {leaf.backend for leaf in leaves(model) if hasattr(leaf, "backend")} == {backend}
-    assert_close(model(expected["x"])[0], np.array(expected["y"]), TOLERANCE[model.dtype.name])
+    tolerance = {"int16": 5e-4, "int8": 3e-2}.get(model.quantized, TOLERANCE[model.dtype.name])
+    assert_close(model(expected["x"])[0], np.array(expected["y"]), tolerance)
 
 
 def test_every_format_version_has_files():

@@ -18,6 +18,12 @@ from kernels cimport lf_kernels, lf_product
 
 from ._weights cimport Backend
 
+
+cdef extern from "fork_gate.h" nogil:
+    unsigned lf_delay_fork()
+    void lf_allow_fork(unsigned gate)
+    int lf_guard_forks()
+
 # On these processors OpenBLAS multiplies a small product straight from its operands. A larger one
 # has its weights repacked at every call, which for a few rows takes longer than the arithmetic.
 SMALL_PRODUCT_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
@@ -95,10 +101,12 @@ cdef void multiply(const lf_kernels *kernels, const lf_product *product) noexcep
     cdef bint has_start = product.start.data != NULL
     if has_start and product.start.data != product.out.data:
         kernels.copy(product.out, product.start, product.rows, columns, False)
+    cdef unsigned gate = lf_delay_fork()
     if kernels.itemsize == 4:
         gemm[float](product, columns, has_start)
     else:
         gemm[double](product, columns, has_start)
+    lf_allow_fork(gate)
 
 
 cdef inline Py_ssize_t even_share(Py_ssize_t total, Py_ssize_t most) noexcept nogil:
@@ -202,6 +210,8 @@ cdef class BlasBackend(Backend):
 
 
 BLAS = BlasBackend()
+if lf_guard_forks():
+    raise MemoryError("cannot register the handlers for fork")
 # OpenBLAS stops its threads at a fork, and hangs if another thread changes their count just then.
 os.register_at_fork(
     before=BLAS.lock.acquire,
