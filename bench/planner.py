@@ -103,10 +103,9 @@ def main() -> None:
             rows.append(row | {"case": title, "timings": timings})
     for name in ("over the best choice", "over one thread"):
         values = [row[name] for row in rows]
-        print(
-            f"planned time {name}: mean {times(geometric_mean(values))}, worst "
-            f"{times(max(values))}, {sum(value > 1.1 for value in values)} of {len(rows)} over 1.10×"
-        )
+        summary = f"mean {times(geometric_mean(values))}, worst {times(max(values))}"
+        misses = sum(value > 1.1 for value in values)
+        print(f"planned time {name}: {summary}, {misses} of {len(rows)} over 1.10×")
     write_json(arguments.json, results=rows)
 
 

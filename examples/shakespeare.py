@@ -47,6 +47,9 @@ def main() -> None:
     print(
         f"validation loss {math.log(perplexity):.3f} nats a character, perplexity {perplexity:.2f}"
     )
+    for precision in ("int16", "int8"):
+        change = math.log(lf.perplexity(lf.quantize(model, precision), held_out) / perplexity)
+        print(f"in {precision} the loss moves by {change:+.6f}")
     sample = lf.generate(model, held_out[:WINDOW], 500, temperature=0.8, top_p=0.95, seed=0)
     sys.stdout.reconfigure(errors="replace")
     print("\n" + "".join(alphabet[token] for token in sample))
