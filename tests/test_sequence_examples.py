@@ -30,7 +30,9 @@ def example(monkeypatch, capsys, tmp_path):
 def test_shakespeare_scores_a_text_and_writes_with_its_characters(example, tmp_path):
     (tmp_path / "text").write_text("To be, or not.\n" * 150)
     report, sample = example("shakespeare", tmp_path / "text").split("\n\n", 1)
-    assert re.fullmatch(r"validation loss \d\.\d+ nats a character, perplexity [\d.]+", report)
+    score, *changes = report.splitlines()
+    assert re.fullmatch(r"validation loss \d\.\d+ nats a character, perplexity [\d.]+", score)
+    assert [abs(float(line.split()[-1])) < 0.01 for line in changes] == [True, True]
     assert len(sample) == 501 and set(sample) <= set("To be, or not.\n")
 
 
