@@ -12,7 +12,8 @@ chunk counts rows but has one place for each frame.
 from libc.string cimport memcmp, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_ROUNDED_TOGETHER, lf_block, lf_place, lf_product, lf_rounding, lf_rows
+    LF_DOT, LF_FLOATS, LF_ROUNDED_TOGETHER, lf_block, lf_place, lf_product, lf_rounding, lf_rows,
+    lf_sequences,
 )
 
 from ._planner cimport MAX_CHUNK_ROWS
@@ -21,8 +22,14 @@ from ._program cimport (
 )
 from ._runtime cimport abandon, is_calling_thread, lf_seat, meet, nanoseconds, run_team
 
+
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void *address)
+
 cdef enum:
     CACHE_LINE = 64
+    # Beyond this many rows, a product has enough else to do while it waits.
+    FETCHED_ROWS = 8
     POLL_NANOSECONDS = 100_000_000
     # The sums of a block of units should still be near when their epilogue runs.
     BLOCK_BYTES = 32 << 10

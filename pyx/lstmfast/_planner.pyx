@@ -15,12 +15,13 @@ cdef extern from "processor.h":
 
 cdef double L1_BYTES = lf_cache_bytes(1), L2_BYTES = lf_cache_bytes(2)
 # Cycles to read one vector from each level of cache.
-cdef double L1_READ = 0.5, L2_READ = 1.1, L3_READ = 2.6
-cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 150
+cdef double L1_READ = 0.5, L2_READ = 1.35, L3_READ = 2.8
+cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 250
 cdef double OVERLAPPED_SHARE = 0.75
-cdef double TEAM_CYCLES = 40e3
+# Starting and ending a team: a fixed part, and about this many meetings.
+cdef double TEAM_CYCLES = 9e3, TEAM_MEETINGS = 9
 # A meeting of cores that share a cache, and the share of that for each vector that they exchange.
-cdef double NEAR_MEETING_CYCLES = 700, SHARED_VECTOR_MEETINGS = 1 / 60.0
+cdef double NEAR_MEETING_CYCLES = 500, SHARED_VECTOR_MEETINGS = 1 / 60.0
 # A meeting in earnest also passes states between caches, and so costs more than a bare one.
 cdef double CYCLES_PER_BARE_NANOSECOND = 14
 cdef int64_t MEASUREMENT_LIFETIME = 100_000_000
@@ -83,7 +84,7 @@ cdef double estimate(const Graph *graph, Work work, Plan *plan, double meeting) 
         # Each lane sums weight gradients of its own, which are then added up.
         cycles += 2 * (step_weights + input_weights)
     cycles *= ceil(lanes * plan.slices / plan.threads)
-    return cycles + (TEAM_CYCLES if plan.threads > 1 else 0)
+    return cycles + (TEAM_CYCLES + TEAM_MEETINGS * meeting if plan.threads > 1 else 0)
 
 
 cdef Plan best_division(
@@ -97,7 +98,7 @@ cdef Plan best_division(
         vectors = 1
     if work.rows:
         best.cycles = estimate(graph, work, &best, meeting)
-    if work.rows == 0 or (split == PLANNED and best.cycles < TEAM_CYCLES):
+    if work.rows == 0 or (split == PLANNED and best.cycles < 2 * TEAM_CYCLES):
         return best
     for plan.slices in range(1, 2 if split == BY_ROWS else min(threads, vectors) + 1):
         crews = threads // plan.slices
@@ -145,7 +146,7 @@ cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noe
     cdef int index
     # The moment may decide only what cannot change a result. Parts set the order in which
     # gradients are summed, and BLAS rounds differently on slices, so it assumes distant cores.
-    if best.slices > 1 and split == PLANNED and work.by_strips:
+    if best.threads > 1 and split == PLANNED and work.by_strips:
         best = best_division(
             graph, work, threads, split, current_meeting_cycles(best.threads),
             best.parts if work.training else 0,

@@ -29,6 +29,8 @@ cdef struct Field:
     Py_ssize_t stride, gradient_stride
     # Backward reads it, so training keeps every step.
     bint kept
+    # Something reads or writes whole rows of it, and not only its own thread's units.
+    bint is_shared
     bint has_gradient, gradient_starts_at_zero
     # A PREVIOUS field's state, a VECTOR field's parameter.
     int link

@@ -205,7 +205,9 @@ cdef class Program:
         product.parameter = self.add_parameter(
             name, Parameter(first_gate * units, out.gates, units, depth, True, out.tail > 0)
         )
-        left.kept = True
+        left.kept = left.is_shared = True
+        if left.kind == PREVIOUS:
+            self.graph.fields[left.link].is_shared = True
         if phase == &self.graph.hoisted:
             phase.vectors = out.vectors
             self.graph.input_weights += reads * out.strips
@@ -236,7 +238,7 @@ cdef class Program:
             phase.epilogue_count += 1
         equation.forward, equation.backward = kernel.forward, kernel.backward
         for position, operand in enumerate(operands):
-            self.field(operand)
+            self.field(operand).is_shared |= whole_rows
             equation.op.operands[position] = operand
         cdef Field *shape = self.field(operands[0])
         equation.op.units, equation.op.gates = shape.units, shape.gates
@@ -248,6 +250,8 @@ cdef class Program:
     def finish(self, int output):
         self.field(output)
         self.graph.output = output
+        self.graph.fields[self.graph.input].is_shared = True
+        self.graph.fields[self.graph.resets].is_shared = True
         cdef Phase *phase
         cdef Product *product
         phase = &self.graph.phases[0]

@@ -96,6 +96,8 @@ cdef void locate_fields(Worker *w) noexcept nogil:
             value = lf_rows(tape + taped_at[index], field.stride)
             if field.kind != SEQUENCE:
                 value = rows_from(value, w.chunk.rows_before)
+        elif is_private(job, field):
+            value = private_rows(w, index)
         elif index and not job.backward:
             value = lf_rows(w.scratch + job.value_offsets[index], field.stride)
         if job.backward and field.has_gradient:

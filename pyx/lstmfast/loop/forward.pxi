@@ -132,14 +132,32 @@ cdef void load_chunk(Worker *w) noexcept nogil:
         move_entering_states(w, LOAD, w.chunk_values)
 
 
-cdef void forward_chunk(Worker *w) noexcept nogil:
+cdef inline bint meet_and_go_on(Worker *w) noexcept nogil:
+    """False if the crew has just disbanded, and taken private fields with it."""
+    cdef int members = w.seat.members
+    meet_crew(w)
+    return w.seat.members == members or not has_private_fields(w.job)
+
+
+cdef inline void fetch_sources(const Worker *w, const Phase *phase, Py_ssize_t rows) noexcept nogil:
+    """Met one by one inside a product, each line from another core would be a wait of its own."""
+    cdef int source = phase.products[0].source
+    cdef Py_ssize_t row, line, size = w.graph.fields[source].vectors * w.graph.vector_bytes
+    for row in range(min(rows, FETCHED_ROWS) if phase.product_count else 0):
+        for line in range((size + CACHE_LINE - 1) // CACHE_LINE):
+            prefetch(rows_from(w.values[source], row).data + line * CACHE_LINE)
+
+
+cdef bint run_steps(Worker *w) noexcept nogil:
+    """False if they must be run again. Nothing has left the scratch by then."""
     cdef const Graph *graph = w.graph
     cdef const Phase *phase = &graph.hoisted
     cdef Py_ssize_t step, rows, row = 0, entering = w.chunk.entering
     cdef int number, piece
     cdef bint odd, was_begun = False, begins_next
     load_chunk(w)
-    meet_crew(w)
+    if not meet_and_go_on(w):
+        return False
     for piece in range(w.first_slice, w.last_slice):
         run_phase(w, phase, w.chunk_values, w.chunk.rows, share(w, phase.vectors, piece), False)
 
@@ -152,15 +170,26 @@ cdef void forward_chunk(Worker *w) noexcept nogil:
             run_overlapping_step(w, rows, odd, was_begun, begins_next)
         for number in range(0 if was_begun or begins_next else graph.phase_count):
             phase = &graph.phases[number]
-            if phase.product_count or phase.norm_count:
-                meet_crew(w)
+            if w.seat.members > 1 and (phase.product_count or phase.norm_count):
+                if not meet_and_go_on(w):
+                    return False
+                fetch_sources(w, phase, rows)
             for piece in range(w.first_slice, w.last_slice):
                 run_phase(w, phase, w.values, rows, share(w, phase.vectors, piece), odd)
         row, entering, was_begun = row + rows, rows, begins_next
+    return meet_and_go_on(w)
 
-    if w.direction.outputs.data:
-        move_own_units(
-            w, STORE, graph.output, w.chunk_values[graph.output], &w.direction.outputs, w.chunk.rows
+
+cdef void forward_chunk(Worker *w) noexcept nogil:
+    cdef int output = w.graph.output
+    cdef const lf_sequences *outputs = &w.direction.outputs
+    while not run_steps(w):
+        locate_fields(w)
+    if outputs.data and w.graph.fields[output].is_shared and w.graph.state_count:
+        # Every thread has read these rows already, and whole ones share no line of the array.
+        move_whole_rows(
+            w, STORE, output, w.chunk_values[output], outputs, own_vectors(w, w.chunk.rows)
         )
+    elif outputs.data:
+        move_own_units(w, STORE, output, w.chunk_values[output], outputs, w.chunk.rows)
     move_leaving_states(w, STORE, w.chunk_values)
-    meet_crew(w)

@@ -43,6 +43,38 @@ cdef inline Py_ssize_t words_bytes(const Job *job) noexcept nogil:
     return (SPARE_ROWS + job.plan.chunk_rows) * job.graph.words_stride
 
 
+cdef inline bint has_private_fields(const Job *job) noexcept nogil:
+    return job.plan.slices > 1 and job.directions[0].tape == NULL
+
+
+cdef inline bint is_private(const Job *job, const Field *field) noexcept nogil:
+    """Whether each thread keeps its units in rows of its own. Side by side in one row, the cores'
+    prefetchers would keep taking each other's lines."""
+    return has_private_fields(job) and field.kind in (STEP, STATE) and not field.is_shared
+
+
+cdef inline Py_ssize_t private_bytes(
+    const Job *job, const Field *field, Py_ssize_t vectors, int slices
+) noexcept nogil:
+    """For this many slices and their vectors of units, each with a vector to spare in a row."""
+    cdef Py_ssize_t rows = (job.plan.group_size + job.plan.chunk_rows) * job.graph.pixels
+    return rows * (vectors * field.gates + slices) * job.graph.vector_bytes
+
+
+cdef inline lf_rows private_rows(const Worker *w, int index) noexcept nogil:
+    """Placed so that this thread's units have their usual columns."""
+    cdef const Field *field = &w.graph.fields[index]
+    cdef Span own = own_vectors(w, field.vectors)
+    cdef Py_ssize_t stride = ((own.last - own.first) * field.gates | 1) * w.graph.vector_bytes
+    return lf_rows(
+        w.scratch + w.job.value_offsets[index]
+        + private_bytes(w.job, field, own.first, w.first_slice)
+        + w.job.plan.group_size * w.graph.pixels * stride
+        - own.first * field.gates * w.graph.vector_bytes,
+        stride,
+    )
+
+
 cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
     """Place each lane's working fields, and return the size of all lanes' scratch."""
     cdef const Graph *graph = job.graph
@@ -63,6 +95,10 @@ cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
                 job.gradient_offsets[index] = reserve(&end, field.stride)
             elif field.kind == PREVIOUS:
                 job.value_offsets[index] = reserve(&end, rows * field.stride)
+        elif is_private(job, field):
+            job.value_offsets[index] = reserve(
+                &end, private_bytes(job, field, field.vectors, job.plan.slices)
+            )
         elif field.kind in (STEP, STATE, SEQUENCE) and not (has_tape and field.kept):
             job.value_offsets[index] = reserve_rows(&end, field, field.stride, rows, sequences)
     for index in range(graph.parameter_count if job.backward else 0):
