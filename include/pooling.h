@@ -33,14 +33,29 @@ static void mean(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
     }
 }
 
-/* `winners` starts as zeros and gets the first row that holds each maximum. NaN wins. */
+/* Without a step to find, only one instruction of each row has to wait for the row before. */
+INLINE vec largest_in_column(vec best, lf_rows from, ptrdiff_t rows, ptrdiff_t k, ptrdiff_t width) {
+    ivec has_nan = {0};
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        vec value = v_load_first(row_of(from, r) + k, width - k);
+        best = v_at_least(best, value);
+        has_nan |= value != value;
+    }
+    return v_select(has_nan, v_splat(NAN), best);
+}
+
+/* `winners`, if given, starts as zeros and gets the first row that holds each maximum. NaN wins. */
 static void maximum(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
     for (ptrdiff_t first = 0; first < rows; first += POOL_RUN) {
         ptrdiff_t count = smaller(POOL_RUN, rows - first);
         for (ptrdiff_t k = 0; k < width; k += LANES) {
             vec best = v_load_first((first ? (real *)to : row_of(from, 0)) + k, width - k);
             vec winner = v_splat(-1);
-            for (ptrdiff_t r = 0; r < count; r++) {
+            if (!winners) {
+                lf_rows run = {(char *)row_of(from, first), from.stride};
+                best = largest_in_column(best, run, count, k, width);
+            }
+            for (ptrdiff_t r = 0; winners && r < count; r++) {
                 vec value = v_load_first(row_of(from, first + r) + k, width - k);
                 ivec wins = (value > best) | (value != value);
                 best = v_select(wins, value, best);

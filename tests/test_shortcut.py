@@ -10,6 +10,10 @@ from support import arrays, assert_same, generator
 import lstmfast as lf
 
 
+class Subclass(np.ndarray):
+    """Takes the general path."""
+
+
 def models(**layout):
     yield lf.GRU(3, 5, **layout)
     yield lf.LSTM(3, 5, 3, bidirectional=True, dropout=0.5, proj_size=2, **layout)
@@ -17,6 +21,7 @@ def models(**layout):
     yield lf.Sequential(lf.Dense(3, 4), lf.Sequential(lf.RNN(4, 4, 2, **layout), lf.Softmax()))
     yield lf.Sequential(lf.GRU(3, 4, **layout), lf.Flip(**layout), lf.Dense(4, 2))
     yield lf.Sequential(lf.LSTM(3, 4, **layout), lf.MeanPool(**layout), lf.Dense(4, 2))
+    yield from (lf.MaxPool(**layout), lf.MeanPool(**layout), lf.Softmax(), lf.Dropout(0.5))
     for tokens in (4, 400):
         yield lf.Sequential(lf.Embedding(tokens, 3), lf.LSTM(3, 4, **layout), lf.Dense(4, 2))
 
@@ -29,11 +34,11 @@ def test_it_gives_the_bits_of_the_general_path(leading, batch_first):
         x = rng.integers(4, size=leading) if model.takes_tokens else rng.random((*leading, 3), "f")
         for _ in range(2):
             given = {path: array.copy() for path, array in arrays(state).items()}
-            short, general = model._shortcut.call(model, x, state), model(x.tolist(), state)
+            short, general = model._shortcut.call(model, x, state), model(x.view(Subclass), state)
             assert_same(short, general, repr(model))
             assert type(short[1]) is type(general[1])
-            assert short[0].flags.writeable
-            assert short[0].flags.c_contiguous == general[0].flags.c_contiguous
+            assert short[0].flags.writeable and not np.shares_memory(short[0], x)
+            assert short[0].flags.c_contiguous >= general[0].flags.c_contiguous
             assert_same(list(arrays(state).values()), list(given.values()))
             state = short[1]
 

@@ -18,14 +18,15 @@ static void softmax_forward(const lf_op *restrict op, const lf_block *block) {
         real largest = lanes[0];
         for (int lane = 1; lane < LANES; lane++)
             largest = lanes[lane] > largest ? lanes[lane] : largest;
-        for (ptrdiff_t v = 0; v * LANES < op->units; v++)
-            total += v_exp(live_logits(op, x, r, v) - largest);
+        for (ptrdiff_t v = 0; v * LANES < op->units; v++) {
+            vec share = v_exp(live_logits(op, x, r, v) - largest);
+            if (block->first <= v && v < block->last) AT(y, r, v) = share;
+            total += share;
+        }
         total = v_total(total);
         const real log_total = op->variant ? BY_DTYPE(logf, log)(total[0]) : 0;
-        for (ptrdiff_t v = block->first; v < block->last; v++) {
-            vec shifted = AT(x, r, v) - largest;
-            AT(y, r, v) = op->variant ? shifted - log_total : v_exp(shifted) / total;
-        }
+        for (ptrdiff_t v = block->first; v < block->last; v++)
+            AT(y, r, v) = op->variant ? AT(x, r, v) - largest - log_total : AT(y, r, v) / total;
     }
 }
 

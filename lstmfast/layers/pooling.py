@@ -34,6 +34,8 @@ class MeanStage(PoolStage):
             return batch.mask.run(self, x, state, batch, position, keep)
         y = np.empty((len(x), x.shape[2]), x.dtype)
         _rowwise.pool(x, batch.lengths, y, False)
+        if not keep:
+            return y[:, None], None
         outline, lengths = np.empty((*x.shape[:2], 0)), batch.live_lengths(x)
 
         def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
@@ -53,11 +55,17 @@ class PickingStage(PoolStage):
         """The output and the steps that it came from, both (batch, features)."""
         raise NotImplementedError
 
+    def pick_alone(self, x: Array, batch: Batch) -> Array:
+        """The output, where no backward will need its steps."""
+        return self.pick(x, batch.live_lengths(x))[0]
+
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
     ) -> tuple[Array, StageBackward | None]:
         if batch.mask is not None and batch.mask.everywhere:
             return batch.mask.run(self, x, state, batch, position, keep)
+        if not keep:
+            return self.pick_alone(x, batch)[:, None], None
         outline, lengths = np.empty((*x.shape[:2], 0)), batch.live_lengths(x)
         y, steps = self.pick(x, lengths)
 
@@ -82,7 +90,12 @@ class MaxStage(PickingStage):
 
     def pick(self, x: Array, lengths: Array) -> tuple[Array, Array]:
         y = np.empty((len(x), x.shape[2]), x.dtype)
-        return y, _rowwise.pool(x, lengths, y, True)
+        _rowwise.pool(x, lengths, y, True, steps := np.zeros(y.shape, np.int64))
+        return y, steps
+
+    def pick_alone(self, x: Array, batch: Batch) -> Array:
+        _rowwise.pool(x, batch.lengths, y := np.empty((len(x), x.shape[2]), x.dtype), True)
+        return y
 
 
 class LastStage(PickingStage):

@@ -26,7 +26,7 @@ def bind_shortcut(model: Layer) -> None:
 
 
 def _suits(model: Layer, links: list[chain.Link]) -> bool:
-    if model.dtype is None or any(stage.sets_mask for _, stage in links):
+    if any(stage.sets_mask for _, stage in links):
         return False
     return not any(layer.input_shape or layer.output_shape for _, layer in model._leaves())
 

@@ -27,6 +27,7 @@ cdef struct Rows:
     Py_ssize_t first_step
     double rate
     bint same_at_every_step
+    bint maximum
     int64_t *winners
 
 
@@ -152,30 +153,30 @@ cdef void pool_rows(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept 
     cdef const Rows *job = <Rows *>argument
     cdef Py_ssize_t sequence, length
     cdef lf_rows pooled, rows
+    cdef int64_t *winners
     for sequence in range(first, last):
         pooled, rows = row_at(job.other, sequence, 0), row_at(job.sequences, sequence, 0)
         length = job.lengths[sequence]
         if length == 0:
             job.kernels.copy(pooled, ZEROS, 1, job.width, False)
-        elif job.winners:
-            job.kernels.maximum(
-                pooled.data, job.winners + sequence * job.width, rows, length, job.width
-            )
+        elif job.maximum:
+            winners = job.winners + sequence * job.width if job.winners else NULL
+            job.kernels.maximum(pooled.data, winners, rows, length, job.width)
         else:
             job.kernels.mean(pooled.data, rows, length, job.width)
 
 
-def pool(x, lengths, out, bint maximum):
-    """The mean over time, or the maximum, for which it returns the winning steps."""
+def pool(x, lengths, out, bint maximum, int64_t[:, ::1] winners=None):
+    """The mean over time, or the maximum. `winners` starts as zeros and gets the latter's steps."""
     cdef Rows job
     _held = describe_pooling(&job, x, lengths, out)
-    winners = np.zeros(out.shape, np.int64) if maximum else None
-    cdef int64_t[:, ::1] winners_view = winners
-    if maximum:
-        job.winners = &winners_view[0, 0]
+    job.maximum = maximum
+    if winners is not None:
+        if (winners.shape[0], winners.shape[1]) != (job.batch, job.width):
+            raise ValueError("expected a winner for each of the outputs")
+        job.winners = &winners[0, 0]
     with nogil:
         run_ranges(pool_rows, &job, job.batch, cycles_of(&job, 2))
-    return winners
 
 
 cdef void repeat_rows(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:

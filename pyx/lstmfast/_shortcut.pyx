@@ -49,7 +49,9 @@ cdef class Shortcut:
     # (levels, units) of each array; and for each stage, (index, first level, levels) of its own.
     cdef list sizes, shares
     cdef object new_batch, fused
-    cdef int type_number, least_axes
+    cdef int least_axes
+    # A model without weights takes either type of float, and any width: -1 and 0.
+    cdef int type_number
     cdef Py_ssize_t input_size
     cdef readonly bint is_usable
     cdef bint takes_tokens, time_major, pools
@@ -57,7 +59,8 @@ cdef class Shortcut:
     def describe(self, model, form, list sizes not None, list shares not None, new_batch, fused):
         self.form, self.sizes, self.shares = form, sizes, shares
         self.new_batch, self.fused = new_batch, fused
-        self.type_number, self.input_size = model.dtype.num, model.input_size or 0
+        self.type_number = -1 if model.dtype is None else model.dtype.num
+        self.input_size = model.input_size or 0
         self.takes_tokens, self.time_major = model.takes_tokens, not model.batch_first
         self.least_axes, self.pools, self.is_usable = model.uses_time, model.pools, True
 
@@ -127,7 +130,7 @@ cdef class Shortcut:
             return reshaped(h, batch, 1, width)
         cdef cnp.ndarray ordered = cnp.PyArray_SwapAxes(x, 0, 1) if time_major else x
         cdef cnp.ndarray out = cnp.PyArray_SimpleNew(
-            3, [ordered.shape[0], ordered.shape[1], width], self.type_number
+            3, [ordered.shape[0], ordered.shape[1], width], program.dtype.num
         )
         cdef cnp.ndarray y = cnp.PyArray_SwapAxes(out, 0, 1) if time_major else out
         if steps > 1 and not state and cnp.PyArray_IS_C_CONTIGUOUS(ordered):
@@ -147,19 +150,26 @@ cdef class Shortcut:
         cdef list links = self.links
         cdef cnp.ndarray x = given
         cdef int axes = x.ndim - (not self.takes_tokens)
+        cdef int wanted = cnp.NPY_INTP if self.takes_tokens else self.type_number
+        if wanted < 0:
+            wanted = cnp.NPY_FLOAT32 if x.itemsize == 4 else cnp.NPY_FLOAT64
         if not (
             self.is_usable
             and links is not None
             and self.least_axes <= axes <= 2
-            and is_plain(x, x.ndim, cnp.NPY_INTP if self.takes_tokens else self.type_number)
-            and (self.takes_tokens or x.shape[axes] == self.input_size)
+            and is_plain(x, x.ndim, wanted)
+            and cnp.PyArray_SIZE(x)
+            and (self.takes_tokens or self.input_size in (0, x.shape[axes]))
         ):
             return None
         cdef bint time_major = self.time_major and axes == 2
         cdef Py_ssize_t batch = x.shape[<int>time_major] if axes == 2 else 1
         cdef Py_ssize_t steps = x.shape[axes - 1 - time_major] if axes else 1
-        if not (batch and steps and batch * steps <= self.most_rows):
+        if batch * steps > self.most_rows or (
+            len(links) > 1 and self.input_size == 0 and not self.takes_tokens
+        ):
             return None
+        cdef Py_ssize_t width
         cdef list arrays = []
         state = self.own_state(self.form, given_state, arrays, batch, axes == 1)
         if state is DECLINED:
@@ -168,7 +178,8 @@ cdef class Shortcut:
         if time_major:
             x = cnp.PyArray_SwapAxes(x, 0, 1)
         elif axes < 2:
-            x = seen_as(x, 0, 3 - self.takes_tokens, [1, steps, self.input_size], NULL)
+            width = 1 if self.takes_tokens else x.shape[axes]
+            x = seen_as(x, 0, 3 - self.takes_tokens, [1, steps, width], NULL)
         cdef cnp.ndarray y = x
         facts = None
         if self.takes_tokens:
@@ -184,6 +195,8 @@ cdef class Shortcut:
                 facts = self.new_batch(None, time_major)
             y = stage.run(y, own, facts, position, False)[0]
 
+        if y is x:
+            y = y.copy("K")
         if self.pools:
             return (y[0, 0] if axes == 1 else y[:, 0]), state
         if axes < 2:
