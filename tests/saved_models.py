@@ -64,7 +64,9 @@ def write_current_format():
         check.load_parameters(weights)
         x = rng.integers(7, size=(2, 4)) if make is tokens else rng.integers(-8, 8, (2, 4, 3)) / 4
         name = f"{make.__name__}.safetensors"
-        lf.save(lf.quantize(model, make.__name__) if make in (int16, int8) else model, folder / name)
+        lf.save(
+            lf.quantize(model, make.__name__) if make in (int16, int8) else model, folder / name
+        )
         expected[name] = {"x": x.tolist(), "y": np.asarray(check(x)[0]).tolist()}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
