@@ -36,8 +36,10 @@ def read_frame(name: str, data: Any, reading: Reading) -> tuple[list[Series], Fo
     if not len(frame.columns):
         raise ValueError(f"{name} must have a column of values, besides times and series ids")
     # A spreadsheet's empty rows. Without times, such a row is a step with missing values.
-    if "time" in keys and (blank := keys["time"].isna() & frame.isna().all(axis=1).array).any():
-        frame, keys = frame[~blank], {role: key[~blank] for role, key in keys.items()}
+    if "time" in keys:
+        blank = np.asarray(keys["time"].isna()) & frame.isna().all(axis=1).to_numpy()
+        if blank.any():
+            frame, keys = frame[~blank], {role: key[~blank] for role, key in keys.items()}
     columns = {column: _to_numpy(frame[column]) for column in frame}
 
     codes, ids = pd.factorize(keys["id"]) if "id" in keys else (np.zeros(len(frame), int), None)
