@@ -58,6 +58,8 @@ def test_commands_name_real_targets_extras_and_scripts(page):
 
 @pytest.mark.parametrize(("program", "arguments"), [*python_commands("examples/")])
 def test_examples_take_the_arguments_shown(program, arguments):
+    if "dask" in str(program):
+        pytest.importorskip("distributed")
     check_arguments(program, arguments)
 
 
