@@ -183,7 +183,10 @@ class Case(Work):
         step = self.directions * hidden * (GATES[self.cell] * columns + layers * self.projection)
         head = (batch if self.pools else steps) * self.head_size * self.outputs
         passes = {"inference": 1, "train": 3, "fit": 3 * FIT_BATCHES}[self.mode]
-        return 2.0 * passes * (steps * step + head)
+        # Nothing in `fit` needs the gradient of the data.
+        first = self.directions * hidden * GATES[self.cell] * self.input_size(0)
+        skipped = FIT_BATCHES * steps * first if self.mode == "fit" and not self.tokens else 0
+        return 2.0 * (passes * (steps * step + head) - skipped)
 
     def __str__(self) -> str:
         parts = [f"embed {self.tokens}"] * bool(self.tokens)

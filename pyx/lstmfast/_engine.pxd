@@ -7,7 +7,7 @@ from ._weights cimport Backend
 
 cdef enum:
     # Below this, handing the GIL over costs other threads more than it gives them.
-    CYCLES_WORTH_RELEASING = 20_000
+    CYCLES_WORTH_RELEASING = 40_000
 
 
 cdef class Pass:
