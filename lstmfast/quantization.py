@@ -53,6 +53,5 @@ def _converted(value: Any, precision: str) -> Any:
     if value.can_quantize:
         config["quantized"] = precision
     if "parameters" in inspect.signature(type(value)).parameters:
-        # A name with a dot belongs to a layer among the fields.
-        config["parameters"] = {k: v for k, v in value.parameters().items() if "." not in k}
+        config["parameters"] = value._constructor_parameters()
     return type(value)(**config)

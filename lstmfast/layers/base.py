@@ -221,6 +221,10 @@ class Layer:
         precisions = precisions_for(shapes, self.quantized)
         self._weights = Weights(self._copies(given, shapes, precisions))
 
+    def _constructor_parameters(self) -> Arrays:
+        """What goes with `config()`. A name with a dot belongs to a layer among its fields."""
+        return {name: array for name, array in self.parameters().items() if "." not in name}
+
     def _take_precision(self, quantized: str | None) -> None:
         if check_choice("quantized", quantized, (None, *PRECISIONS)):
             if not self.can_quantize:

@@ -115,8 +115,7 @@ def _describe_object(model: Any, prefix: str, arrays: dict[str, Array]) -> dict[
         return {"class": name, "layers": _describe(list(model), prefix, arrays)}
     if isinstance(model, Layer):
         fields = model.config()
-        # A name with a dot belongs to a layer among the fields.
-        arrays.update({prefix + k: v for k, v in model.parameters().items() if "." not in k})
+        arrays.update({prefix + k: v for k, v in model._constructor_parameters().items()})
     else:
         fields = model._saved_fields()
     return {"class": name, "config": _describe(fields, prefix, arrays)["dict"]}
