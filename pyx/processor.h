@@ -6,14 +6,17 @@
 #include <time.h>
 #include <unistd.h>
 
+/* Kernels round to nearest, trap nothing and flush denormals, whatever the host has set.
+ * LF_KERNEL_MODE gives that mode from the host's. */
 #if defined(__SSE2__)
 #include <xmmintrin.h>
-#define LF_FLUSH_DENORMALS 0x8040
+/* The record of past exceptions stays, since raising one afresh is slow. */
+#define LF_KERNEL_MODE(host) (((host) & _MM_EXCEPT_MASK) | _MM_MASK_MASK | 0x8040)
 static inline uint64_t lf_float_mode(void) { return _mm_getcsr(); }
 static inline void lf_set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 static inline void lf_relax(void) { _mm_pause(); }
 #elif defined(__aarch64__)
-#define LF_FLUSH_DENORMALS (1u << 24)
+#define LF_KERNEL_MODE(host) (1u << 24)
 static inline uint64_t lf_float_mode(void) {
     uint64_t mode;
     __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
@@ -25,9 +28,11 @@ static inline void lf_set_float_mode(uint64_t mode) {
 /* `yield` takes no time on cores without SMT. This drains the pipeline, which is a short wait. */
 static inline void lf_relax(void) { __asm__ volatile("isb"); }
 #else
-#define LF_FLUSH_DENORMALS 0
-static inline uint64_t lf_float_mode(void) { return 0; }
-static inline void lf_set_float_mode(uint64_t mode) { (void)mode; }
+#include <fenv.h>
+/* Standard C can set only the rounding. */
+#define LF_KERNEL_MODE(host) FE_TONEAREST
+static inline uint64_t lf_float_mode(void) { return fegetround(); }
+static inline void lf_set_float_mode(uint64_t mode) { fesetround((int)mode); }
 static inline void lf_relax(void) {}
 #endif
 

@@ -36,7 +36,7 @@ static _Thread_local int is_relay, own_cap;
 
 static void run_member(lf_task task, void *job, int member, int members) {
     uint64_t mode = host_float_mode = lf_float_mode();
-    lf_set_float_mode(mode | LF_FLUSH_DENORMALS);
+    lf_set_float_mode(LF_KERNEL_MODE(mode));
     task(job, member, members);
     lf_set_float_mode(mode);
 }
