@@ -11,7 +11,7 @@ if _find_spec(f"{__name__}._runtime") is None:
 
 from . import ctc, losses, plots, schedules
 from .config import __version__, get_config, show_config
-from .interop import from_keras, from_onnx, from_torch, to_onnx, to_torch_state_dict
+from .keras import from_keras
 from .language import generate, perplexity
 from .layers import (
     CRF,
@@ -43,10 +43,13 @@ from .layers import (
     WordDropoutEmbedding,
     step_many,
 )
+from .onnx import from_onnx, to_onnx
 from .optimizers import SGD, Adam
 from .quantization import quantize
 from .storage import load, save
 from .threads import get_num_threads, set_num_threads
+from .torch.export import to_torch_state_dict
+from .torch.importer import from_torch
 from .training import Callback, EarlyStopping, Minibatch, ReduceOnPlateau, evaluate, fit
 
 __all__ = [

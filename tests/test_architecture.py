@@ -3,7 +3,11 @@
 import ast
 import importlib.util
 import re
+import subprocess
+import sys
 from pathlib import Path
+
+import lstmfast as lf
 
 ROOT = Path(__file__).parent.parent
 # A part may import those on earlier lines, and none on its own. Compiled modules come first.
@@ -14,8 +18,9 @@ ORDER = [
     {"layers"},
     {"ctc", "optimizers", "plots", "quantization", "storage"},
     {"training"},
-    {"interop", "language"},
-    {"estimators", "torch"},
+    {"conversion", "language"},
+    {"keras", "onnx", "torch"},
+    {"estimators"},
 ]
 LEVELS = {part: level for level, parts in enumerate(ORDER, 1) for part in parts}
 
@@ -63,3 +68,15 @@ def test_kernels_know_nothing_of_python_blas_or_openmp():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("include/**/*.h"))
     included = re.findall(r'#\s*include [<"](.+)[>"]', source)
     assert included and not [name for name in included if re.search("Python|numpy|blas|omp", name)]
+
+
+def test_pytorch_is_needed_only_for_the_drop_in():
+    script = """
+import sys, numpy as np, pytest, lstmfast as lf
+assert not {"h5py", "keras", "onnx", "torch"} & set(sys.modules)
+sys.modules["torch"] = None
+assert lf.from_torch({"weight": np.ones((2, 3))}, kind="linear").output_size == 2
+with pytest.raises(ImportError, match="'torch' extra"):
+    from lstmfast.torch import LSTM
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(lf.__file__).parents[1])

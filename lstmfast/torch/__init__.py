@@ -1,10 +1,24 @@
 """PyTorch's recurrent modules on our kernels. Needs the `torch` extra."""
 
-try:
-    import torch  # noqa: F401
-except ImportError as error:
-    raise ImportError("lstmfast.torch needs PyTorch: install the 'torch' extra") from error
+from typing import TYPE_CHECKING, Any
 
-from .modules import GRU, LSTM, RNN, accelerate
+from ..extras import require
+
+if TYPE_CHECKING:
+    from .modules import GRU, LSTM, RNN, accelerate
 
 __all__ = ["GRU", "LSTM", "RNN", "accelerate"]
+
+
+def __getattr__(name: str) -> Any:
+    # `from_torch` is in this package too, and works without PyTorch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("torch", "torch", __name__)
+    from . import modules
+
+    return getattr(modules, name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -89,4 +89,4 @@ def test_a_zip_member_that_hides_its_size_is_not_unpacked_whole(method, tmp_path
 
 @processes.needs_linux
 def test_importers_raise_memory_error_and_do_not_blame_the_file():
-    starved.run("starved.starve_each", 1, ["h5py", "lstmfast.interop.onnx_import"])
+    starved.run("starved.starve_each", 1, ["h5py", "lstmfast.onnx.importer"])

@@ -13,13 +13,14 @@ from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
 import lstmfast as lf
-from lstmfast.interop import onnx_export, onnx_graph
+from lstmfast.onnx.export import DESCRIPTION, FINGERPRINT, fingerprint
+from lstmfast.onnx.graph import FOLDED
 
 from .model_files import models
 from .mutations import FLOATS, INTEGERS, a_few, mutate_array, mutate_bytes, mutate_json
 from .trials import exercise, input_for, may_refuse
 
-OPERATORS = [*sorted(onnx_graph.FOLDED), "LSTM", "GRU", "RNN", "Relu", "Softmax", "ReduceMax"]
+OPERATORS = [*sorted(FOLDED), "LSTM", "GRU", "RNN", "Relu", "Softmax", "ReduceMax"]
 ATTRIBUTES = {
     **dict.fromkeys(["axis", "keepdims", "layout", "transA", "transB", "allowzero"], (0, 1, -1)),
     **dict.fromkeys(["input_forget", "linear_before_reset", "noop_with_empty_axes"], (0, 1)),
@@ -130,9 +131,9 @@ def mutate(sample: Path, path: Path, rng: Random) -> None:
     model, left = onnx.load(sample), len(a_few(rng))
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if metadata and rng.random() < 0.2:
-        text = json.dumps(mutate_json(json.loads(metadata[onnx_export.DESCRIPTION]), rng))
-        metadata[onnx_export.DESCRIPTION], left = text, 0
-        metadata[onnx_export.FINGERPRINT] = onnx_export.fingerprint(model.graph, text)
+        text = json.dumps(mutate_json(json.loads(metadata[DESCRIPTION]), rng))
+        metadata[DESCRIPTION], left = text, 0
+        metadata[FINGERPRINT] = fingerprint(model.graph, text)
         helper.set_model_props(model, metadata | {"forged": ""})
     for _ in range(20):
         try:

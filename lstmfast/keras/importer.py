@@ -9,13 +9,12 @@ from numpy.typing import DTypeLike
 
 from ..checks import check_choice, check_dtype
 from ..config import BACKENDS
+from ..conversion import Unsupported, quote, reproducing
 from ..layers import Layer
-from .common import Unsupported, reproducing
-from .keras_cells import inferred_part
-from .keras_graph import RECURRENT, Part
-from .keras_layers import KerasImporter
-from .keras_sources import Source, opened
-from .torch_weights import quote
+from .cells import inferred_part
+from .graph import RECURRENT, Part
+from .layers import KerasImporter
+from .sources import Source, opened
 
 UNRECORDED = (
     *("activation", "recurrent_activation", "reset_after"),

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
+from ..conversion import Unsupported
 from ..layers import Flip, LastPool, Layer
-from .common import Unsupported
-from .onnx_graph import Evaluator
+from .graph import Evaluator
 
 # Each block lists all the layers before it.
 MAX_CHAIN = 2000

@@ -13,12 +13,12 @@ from ..checks import check_count, check_dtype
 from ..layers import Layer
 from ..layers.recurrent import Recurrent
 from ..storage.models import _Builder
-from .common import Unsupported, chained, reproducing
-from .onnx_cells import inputs_of, read_layer
-from .onnx_chain import ChainReader
-from .onnx_export import DESCRIPTION, FINGERPRINT, TRANSPOSED, fingerprint
-from .onnx_graph import Evaluator, Scope, attributes, name_of, title
-from .torch_weights import quote
+from ..conversion import Unsupported, chained, reproducing
+from .cells import inputs_of, read_layer
+from .chain import ChainReader
+from .export import DESCRIPTION, FINGERPRINT, TRANSPOSED, fingerprint
+from .graph import Evaluator, Scope, attributes, name_of, title
+from ..conversion import quote
 
 
 @dataclasses.dataclass

@@ -1,18 +1,18 @@
-"""What the ONNX and Keras converters share."""
+"""What the converters for ONNX, Keras and PyTorch share."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..checks import Array
-from ..layers import GRU, LSTM, RNN, Layer, Sequential
-from ..layers.recurrent import Recurrent
-from ..layers.stage import Arrays
+from .checks import Array
+from .layers import GRU, LSTM, RNN, Layer, Sequential
+from .layers.recurrent import Recurrent
+from .layers.stage import Arrays
 
 CELLS: dict[str, type[LSTM | GRU | RNN]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 # The order of our blocks of rows.
@@ -33,6 +33,12 @@ def reproducing(what: str) -> Iterator[None]:
         if isinstance(error, Unsupported) and str(error).startswith("cannot reproduce"):
             raise
         raise Unsupported(f"cannot reproduce {what}: {error}") from error
+
+
+def quote(names: Iterable[str], most: int = 12) -> str:
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more or "nothing"
 
 
 def regroup(rows: Array, source: str, target: str) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import helper
 
 from ..layers.cells import Cell, GruCell, LstmCell, RnnCell
-from .onnx_writer import Writer, declared
+from .writer import Writer, declared
 
 LAYER_NORM_EPSILON = 1e-5
 # The graph's value for each of the cell's parameters; matrices are transposed.

@@ -9,9 +9,17 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from ..checks import check_choice
+from ..conversion import quote
 from ..layers import Layer
-from . import torch_weights
-from .torch_modules import ModuleImporter
+from .live_modules import ModuleImporter
+from .weights import (
+    dense_layer,
+    embedding_layer,
+    from_safetensors,
+    from_state_dict,
+    is_recurrent,
+    recurrent_layer,
+)
 
 
 def from_torch(
@@ -64,7 +72,7 @@ def from_torch(
     if torch is not None and isinstance(source, torch.nn.Module):
         modules = dict(source.named_modules(remove_duplicate=False))
         if path not in modules:
-            names = torch_weights.quote(filter(None, modules))
+            names = quote(filter(None, modules))
             raise ValueError(f"prefix must name a submodule, got {path!r}; found {names}")
         importer = ModuleImporter(batch_first, nonlinearity, dtype, backend)
         layer = importer.convert(modules[path], prefix)
@@ -73,27 +81,27 @@ def from_torch(
         return layer
 
     if isinstance(source, Mapping):
-        weights = torch_weights.from_state_dict(source, prefix)
+        weights = from_state_dict(source, prefix)
     elif isinstance(source, str | os.PathLike):
-        weights = torch_weights.from_safetensors(source, prefix)
+        weights = from_safetensors(source, prefix)
     else:
         raise TypeError(
             "source must be a torch.nn module, a state dict or the path of a safetensors file, "
             f"got {type(source).__name__}"
         )
     if kind == "embedding":
-        return torch_weights.embedding_layer(weights, dtype)
-    if kind == "linear" or not torch_weights.is_recurrent(weights):
+        return embedding_layer(weights, dtype)
+    if kind == "linear" or not is_recurrent(weights):
         if kind is None and weights.names == ["weight"]:
             raise ValueError(
                 f"kind must be 'linear' or 'embedding', as '{prefix}weight' alone could be either"
             )
-        return torch_weights.dense_layer(weights, dtype, backend)
+        return dense_layer(weights, dtype, backend)
     if batch_first is None:
         raise ValueError(
             "batch_first must be given, as a state dict does not record it: True for "
             "(batch, time, features), False for (time, batch, features), PyTorch's default"
         )
-    return torch_weights.recurrent_layer(
+    return recurrent_layer(
         weights, nonlinearity, dtype, batch_first=bool(batch_first), backend=backend
     )

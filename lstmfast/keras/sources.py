@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..checks import Array
+from ..conversion import Unsupported, reproducing
 from ..extras import require
 from ..storage.atomic import as_path, check_regular
-from .common import Unsupported, reproducing
 
 if TYPE_CHECKING:
     import zipfile

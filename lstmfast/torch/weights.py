@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..checks import Array, as_numbers
+from ..conversion import DIRECTIONS, one_bias, quote
 from ..layers import GRU, LSTM, RNN, Dense, Embedding
 from ..storage.atomic import as_path, check_regular
-from .common import DIRECTIONS, one_bias
 
 _RECURRENT_NAME = re.compile(r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(\d+)(_reverse)?)?")
 _BY_GATE_COUNT: dict[int, type[LSTM | GRU | RNN]] = {4: LSTM, 3: GRU, 1: RNN}
@@ -63,12 +63,6 @@ class Weights:
             found = quote(self.prefix + name for name in self.names)
             raise ValueError(f"{self.prefix + name!r} is missing; found {found}")
         return self._arrays[name]
-
-
-def quote(names: Iterable[str], most: int = 12) -> str:
-    quoted = [repr(name) for name in names]
-    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + more or "nothing"
 
 
 def _to_array(value: Any, key: str) -> Array:

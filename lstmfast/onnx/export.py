@@ -20,9 +20,9 @@ from ..layers.recurrent import Recurrent
 from ..layers.stage import Arrays
 from ..layers.weights import swap_lock
 from ..storage.models import _describe_object
-from .onnx_cells import has_operator, operator_attributes, operator_weights
-from .onnx_scan import scan
-from .onnx_writer import Writer, declared
+from .cells import has_operator, operator_attributes, operator_weights
+from .scan import scan
+from .writer import Writer, declared
 
 # Old enough for the runtimes of phones and browsers.
 OPSET, IR_VERSION = 17, 8

@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 
 from ..checks import Array
 from ..storage.atomic import as_path, check_regular
-from .common import CELLS, Unsupported
+from ..conversion import CELLS, Unsupported
 
 # Operators whose output holds elements of their first input (for Concat, of all), unchanged.
 MOVES = {

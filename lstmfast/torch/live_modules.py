@@ -4,14 +4,9 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from ..conversion import quote
 from ..layers import Activation, Dropout, Layer, Sequential, Softmax
-from .torch_weights import (
-    Weights,
-    dense_layer,
-    embedding_layer,
-    quote,
-    recurrent_layer,
-)
+from .weights import Weights, dense_layer, embedding_layer, recurrent_layer
 
 _STACKS = ("LSTM", "GRU", "RNN")
 _CELLS = ("LSTMCell", "GRUCell", "RNNCell")

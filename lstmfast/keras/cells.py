@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array, check_shape
+from ..conversion import GATES, Unsupported, one_bias, regroup
 from ..layers.activations import ActivationSpec
 from ..layers.stage import Arrays
-from .common import GATES, Unsupported, one_bias, regroup
-from .keras_graph import Part
+from .graph import Part
 
 KINDS = {"LSTM": "LSTM", "GRU": "GRU", "SimpleRNN": "RNN", "CuDNNLSTM": "LSTM", "CuDNNGRU": "GRU"}
 KERAS_GATES = {"LSTM": "ifgo", "GRU": "zrn", "RNN": "h"}

@@ -47,8 +47,8 @@ def from_onnx(
     3
     """
     require("onnx", "onnx", "from_onnx")
-    from .onnx_graph import read_model
-    from .onnx_import import OnnxImporter
+    from .graph import read_model
+    from .importer import OnnxImporter
 
     if isinstance(node, bool) or not (node is None or isinstance(node, str | int)):
         raise TypeError(f"node must be a name or an index, got {node!r}")
@@ -93,7 +93,7 @@ def to_onnx(
             f"model must have under 2 GiB of weights for an ONNX file, got {size} bytes"
         )
     require("onnx", "onnx", "to_onnx")
-    from .onnx_export import OnnxExporter
+    from .export import OnnxExporter
 
     proto = OnnxExporter(
         model, check_flag("lengths", lengths), check_flag("state", state)

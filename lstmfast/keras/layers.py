@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from ..checks import Array, check_choice
+from ..conversion import Unsupported, chained, dtype_for, recurrent_layer, reproducing
 from ..layers import (
     Activation,
     Dense,
@@ -20,10 +21,9 @@ from ..layers import (
     Merge,
     Softmax,
 )
-from .common import Unsupported, chained, dtype_for, recurrent_layer, reproducing
-from .keras_cells import cell_of, cell_weights, layer_activation, read_activation
-from .keras_graph import MODELS, RECURRENT, Part, chain_of
-from .keras_sources import Source, Step
+from .cells import cell_of, cell_weights, layer_activation, read_activation
+from .graph import MODELS, RECURRENT, Part, chain_of
+from .sources import Source, Step
 
 MERGES = {"concat": None, None: None, "sum": "sum", "ave": "mean", "mul": "product"}
 POOLS = {"GlobalAveragePooling1D": MeanPool, "GlobalMaxPooling1D": MaxPool}

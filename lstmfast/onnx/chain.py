@@ -25,10 +25,10 @@ from ..layers import (
     Softmax,
 )
 from ..layers.recurrent import Recurrent
-from .common import CELLS, Unsupported, altered, dtype_for, reproducing
-from .onnx_cells import ACTIVATIONS, inputs_of, read_activation
-from .onnx_graph import MOVES, SIZING, Scope, attributes, operator, title
-from .onnx_labels import Block, Labels
+from ..conversion import CELLS, Unsupported, altered, dtype_for, reproducing
+from .cells import ACTIVATIONS, inputs_of, read_activation
+from .graph import MOVES, SIZING, Scope, attributes, operator, title
+from .labels import Block, Labels
 
 INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 # How exporters write "to the end" in a Slice, at the least.
