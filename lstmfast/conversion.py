@@ -36,9 +36,12 @@ def reproducing(what: str) -> Iterator[None]:
 
 
 def quote(names: Iterable[str], most: int = 12) -> str:
-    quoted = [repr(name) for name in names]
-    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + more or "nothing"
+    return listing([repr(name) for name in names], most)
+
+
+def listing(items: Sequence[str], most: int) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more or "nothing"
 
 
 def regroup(rows: Array, source: str, target: str) -> Array:

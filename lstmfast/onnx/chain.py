@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from onnx import TensorProto
 
 from ..checks import Array
+from ..conversion import CELLS, Unsupported, altered, dtype_for, reproducing
 from ..layers import (
     Activation,
     Dense,
@@ -25,7 +26,6 @@ from ..layers import (
     Softmax,
 )
 from ..layers.recurrent import Recurrent
-from ..conversion import CELLS, Unsupported, altered, dtype_for, reproducing
 from .cells import ACTIVATIONS, inputs_of, read_activation
 from .graph import MOVES, SIZING, Scope, attributes, operator, title
 from .labels import Block, Labels
@@ -49,6 +49,8 @@ class ChainReader:
         # The values that hold data, as labels; and those that depend on the data's shape only.
         self.data: dict[str, Array] = {}
         self.sized: dict[str, Array] = {}
+        # The latter again, as if every free axis were twice as long.
+        self.doubled: dict[str, Array] = {}
         self.transposed: set[str] = set()
         self.recurrent_outputs: dict[str, Block] = {}
         self.lengths: set[str | None] = set()
@@ -100,10 +102,10 @@ class ChainReader:
         if kind in CELLS:
             self._recurrent(node)
         elif kind == "Shape" or (kind in SIZING and not carried):
-            self.sized |= self._evaluate(node)
+            self._size(node)
         elif kind in MOVES and carried == (reads if kind == "Concat" else reads[:1]):
             self._require_any_length(node)
-            self.data |= self._evaluate(node)
+            self.data |= self._evaluate(node, self.sized)
         elif kind == "Gather" and carried == reads[1:] and not attributes(node).get("axis"):
             self.data[node.output[0]] = self._embedding(self.scope.constant(reads[0]), carried[0])
         elif carried and kind in ("Add", "Sub", "Mul", "Div"):
@@ -115,30 +117,59 @@ class ChainReader:
         if kind == "Transpose" or not self.transposed.isdisjoint(reads[:1]):
             self.transposed.update(node.output)
 
-    def _evaluate(self, node: onnx.NodeProto) -> dict[str, Array]:
-        known = ChainMap(self.data, self.sized)
+    def _evaluate(self, node: onnx.NodeProto, sized: dict[str, Array]) -> dict[str, Array]:
+        known = ChainMap(self.data, sized)
         inputs = {n: known[n] if n in known else self.scope.constant(n) for n in node.input if n}
         return self.scope.evaluator.run(node, inputs, is_data=True)
 
+    def _size(self, node: onnx.NodeProto) -> None:
+        self.sized |= self._evaluate(node, self.sized)
+        doubled = self._evaluate(node, self.doubled)
+        if node.op_type == "Shape" and node.input[0] in self.data:
+            doubled = {name: self._double(shape) for name, shape in doubled.items()}
+        self.doubled |= doubled
+
+    def _double(self, sizes: Any) -> Any:
+        """What these sizes would be if every free axis were twice as long."""
+        return sizes * 2 ** sum(sizes % n == 0 for n in self.free.values())
+
     def _require_any_length(self, node: onnx.NodeProto) -> None:
         """x[:100] keeps everything at the size that is tried here, but not at every size."""
-        given = attributes(node)
-        names = {"Gather": ["indices"], "Slice": ["starts", "ends", "axes"]}.get(node.op_type, [])
-        for key, name in zip(names, node.input[1:], strict=False):
-            if self.scope.is_constant(name):
-                given[key] = self.scope.constant(name).ravel().tolist()
-        if node.op_type == "Gather":
-            bounds = [(given.get("axis", 0), index) for index in given.get("indices", [])]
-        else:
-            bounds = [
-                pair
-                for key in names[:2]
-                for pair in zip(given.get("axes", itertools.count()), given.get(key, []))  # noqa: B905
-            ]
         shape = self.data[node.input[0]].shape
-        for axis, bound in bounds:
-            if 1 < abs(bound) < OPEN_END and any(shape[axis] % n == 0 for n in self.free.values()):
-                raise Unsupported(f"it cuts an axis of free length at the fixed position {bound}")
+        cuts = zip(self._cuts(node, self.sized), self._cuts(node, self.doubled), strict=True)
+        for (axis, role, value), (_, _, doubled) in cuts:
+            size, doubled_size = shape[axis], self._double(shape[axis])
+            if value != doubled:
+                # Only the length itself and the last position are the same at every length.
+                if role == "steps" or not size - value == doubled_size - doubled in (0, 1):
+                    raise Unsupported("it cuts at a position computed from a free length")
+            elif size != doubled_size and abs(value) > 1:
+                if role == "steps":
+                    raise Unsupported(f"it cuts an axis of free length in steps of {value}")
+                if role == "parts":
+                    raise Unsupported(f"it cuts an axis of free length into {value} parts")
+                if abs(value) < OPEN_END:
+                    raise Unsupported(
+                        f"it cuts an axis of free length at the fixed position {value}"
+                    )
+
+    def _cuts(self, node: onnx.NodeProto, sized: dict[str, Array]) -> list[tuple[int, str, int]]:
+        """The axis, role and value of each number that says where a node cuts."""
+        given = attributes(node)
+        if node.op_type == "Split":
+            return [(given.get("axis", 0), "parts", len(node.output))]
+        roles = {"Gather": ["indices"], "Slice": ["starts", "ends", "axes", "steps"]}
+        for role, name in zip(roles.get(node.op_type, []), node.input[1:], strict=False):
+            if name:
+                values = sized[name] if name in sized else self.scope.constant(name)
+                given[role] = values.ravel().tolist()
+        if node.op_type == "Gather":
+            return [(given.get("axis", 0), "indices", index) for index in given["indices"]]
+        return [
+            (axis, role, value)
+            for role in ("starts", "ends", "steps")
+            for axis, value in zip(given.get("axes", itertools.count()), given.get(role, []))  # noqa: B905
+        ]
 
     def _fresh(self, block: Block, shape: tuple[int, ...], swapped: bool) -> Array:
         labels = self.labels.add(block, shape).labels

@@ -15,8 +15,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from ..checks import Array
-from ..storage.atomic import as_path, check_regular
 from ..conversion import CELLS, Unsupported
+from ..storage.atomic import as_path, check_regular
 
 # Operators whose output holds elements of their first input (for Concat, of all), unchanged.
 MOVES = {
@@ -65,9 +65,10 @@ def read_model(source: Any) -> onnx.ModelProto:
     return model
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+def _subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
     for entry in node.attribute:
-        yield from [entry.g] if entry.HasField("g") else entry.graphs
+        for graph in [entry.g] if entry.HasField("g") else entry.graphs:
+            yield entry.name, graph
 
 
 def _check_expansion(model: onnx.ModelProto) -> None:
@@ -83,7 +84,7 @@ def _check_expansion(model: onnx.ModelProto) -> None:
         for node in nodes:
             key = (node.domain, node.op_type, node.overload)
             total += expanded(key) if key in functions else 0
-            total += sum(called(graph.node) for graph in _subgraphs(node))
+            total += sum(called(graph.node) for _, graph in _subgraphs(node))
         return total
 
     allowed = FREE_INLINED_BYTES + INLINED_GROWTH * sum(f.ByteSize() for f in model.functions)
@@ -96,7 +97,7 @@ def _stored_bytes(graph: onnx.GraphProto) -> int:
     return sum(
         len(t.raw_data) + 4 * (len(t.float_data) + len(t.double_data) + len(t.int32_data))
         for t in tensors
-    ) + sum(_stored_bytes(inner) for node in graph.node for inner in _subgraphs(node))
+    ) + sum(_stored_bytes(inner) for node in graph.node for _, inner in _subgraphs(node))
 
 
 def operator(node: onnx.NodeProto) -> str:
@@ -182,9 +183,13 @@ class Scope:
     """A graph's names, and through `outer` those of the graphs around it."""
 
     def __init__(
-        self, graph: onnx.GraphProto, evaluator: Evaluator, outer: Scope | None = None
+        self,
+        graph: onnx.GraphProto,
+        evaluator: Evaluator,
+        outer: Scope | None = None,
+        role: str = "",
     ) -> None:
-        self.graph, self.evaluator, self.outer = graph, evaluator, outer
+        self.graph, self.evaluator, self.outer, self.role = graph, evaluator, outer, role
         self.tensors = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = {entry.name: entry for entry in graph.input if entry.name not in self.tensors}
         self.producers = {name: node for node in graph.node for name in node.output}
@@ -198,8 +203,13 @@ class Scope:
         for node in self.graph.node:
             if operator(node) in CELLS:
                 yield node, self
-            for graph in _subgraphs(node):
-                yield from Scope(graph, self.evaluator, self).recurrent_nodes()
+            for attribute, graph in _subgraphs(node):
+                role = f"the {attribute} of {title(node)}"
+                yield from Scope(graph, self.evaluator, self, role).recurrent_nodes()
+
+    def place(self) -> str:
+        """The branches and bodies that this graph is in, innermost first, to follow a name."""
+        return "" if self.outer is None else f" in {self.role}{self.outer.place()}"
 
     def _home(self, name: str) -> Scope:
         own = name in self.tensors or name in self.inputs or name in self.producers

@@ -10,15 +10,14 @@ import onnx
 from numpy.typing import DTypeLike
 
 from ..checks import check_count, check_dtype
+from ..conversion import Unsupported, chained, listing, reproducing
 from ..layers import Layer
 from ..layers.recurrent import Recurrent
 from ..storage.models import _Builder
-from ..conversion import Unsupported, chained, reproducing
 from .cells import inputs_of, read_layer
 from .chain import ChainReader
 from .export import DESCRIPTION, FINGERPRINT, TRANSPOSED, fingerprint
 from .graph import Evaluator, Scope, attributes, name_of, title
-from ..conversion import quote
 
 
 @dataclasses.dataclass
@@ -34,7 +33,7 @@ class OnnxImporter:
     def convert(self, model: onnx.ModelProto, node: str | int | None) -> Layer:
         scope = Scope(model.graph, Evaluator(model))
         found = list(scope.recurrent_nodes())
-        listed = quote((name_of(entry) for entry, _ in found), 50)
+        listed = listing([f"{name_of(entry)!r}{home.place()}" for entry, home in found], 50)
         if isinstance(node, str):
             chosen = [pair for pair in found if node == pair[0].name or node in pair[0].output]
             if len(chosen) != 1 or not node:

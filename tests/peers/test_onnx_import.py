@@ -176,8 +176,16 @@ def test_a_node_in_a_subgraph_with_weights_computed_outside_it():
     for name in ("cell", "Y_h", 0):
         assert_close(as_operator(lf.from_onnx(model, name), feeds), run(model, feeds), 2e-5)
     for name in (None, "lstm", 1):
-        with pytest.raises(ValueError, match="found 'cell'"):
+        with pytest.raises(ValueError, match="found 'cell' in the then_branch of the If node 'a'"):
             lf.from_onnx(model, name)
+    inner = helper.make_node(
+        "If", ["on"], node.output, "inner", then_branch=other, else_branch=taken
+    )
+    inner = helper.make_graph([inner], "nested", [], outputs)
+    nodes[-1] = helper.make_node("If", ["on"], "ab", "rate", then_branch=inner, else_branch=other)
+    places = "else_branch of the If node 'inner' in the then_branch of the If node 'rate'$"
+    with pytest.raises(ValueError, match=f"found 'cell' in the {places}"):
+        lf.from_onnx(model_of(nodes, feeds, constants, "ab"))
 
 
 def test_weights_that_depend_on_an_input_are_refused():
@@ -286,6 +294,8 @@ CHAINS = {
     ),
     "scaled": (lambda m, x: m.rnn((x - m.table.weight[0]) / m.table.weight[1])[0] * 2 + 1, FIRST),
     "summed": (lambda m, x: (y := m.rnn(x)[0])[..., :4] + y[..., 4:], BOTH),
+    "last by length": (lambda m, x: m.rnn(x)[0][:, x.shape[1] - 1], FIRST),
+    "cut to length": (lambda m, x: m.rnn(x)[0][:, : x.shape[1]], FIRST),
     "flipped": (lambda m, x: m.rnn(x)[0].flip(1), FIRST),
 }
 
@@ -305,6 +315,34 @@ def test_chains_from_pytorchs_exporters(name, dynamo, free):
     imported = lf.from_onnx(exported(torch, model, (draw(2, 5),), dynamo, free))
     for x in (draw(2, 5), draw(7, 1), draw(1, 6)):
         assert_close(imported(x)[0], model(x).detach(), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("cut", "named"),
+    [
+        (lambda y: y[::24], "steps of 24"),
+        (lambda y: y[:, ::24], "steps of 24"),
+        (lambda y: y[y.shape[0] - 30 :].mean(0), "computed from a free length"),
+        (lambda y: y[: y.shape[1]], "computed from a free length"),
+        # At the length that the importer tries, these are an end step or all the steps.
+        *((lambda y, n=n: y[y.shape[0] - n], "computed from") for n in (11, 12)),
+        (lambda y: y[y.shape[0] - 11 :], "computed from a free length"),
+        (lambda y: y.split([y.shape[0] - 11, 11])[1], "computed from a free length"),
+    ],
+)
+def test_cuts_of_a_free_axis_do_not_vanish(cut, named):
+    torch, model = torch_model(lambda m, x: cut(m.rnn(x)[0]), "GRU")
+    with pytest.raises(ValueError, match=named):
+        lf.from_onnx(exported(torch, model, (torch.randn(40, 2, 3),)))
+
+
+def test_a_split_of_a_free_axis_is_not_taken_for_its_first_step():
+    node, feeds, constants = recurrent("GRU", without=ROLES[3:])
+    split = helper.make_node("Split", ["Y"], [f"part_{k}" for k in range(11)], axis=0)
+    model = model_of([node, split], feeds, constants, ["part_0"])
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "time"
+    with pytest.raises(ValueError, match="into 11 parts"):
+        lf.from_onnx(model)
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
