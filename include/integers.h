@@ -2,7 +2,7 @@
  *
  * A float32 lane holds a "word" of two int16 or four int8, so integer products have the layout and
  * the tiles of float32 ones, and count their depth in words. The limits below and those on weights
- * (lstmfast/layers/levels.py) keep every sum exact.
+ * (lstmfast/cells/levels.py) keep every sum exact.
  */
 #ifndef LF_INTEGERS_H
 #define LF_INTEGERS_H

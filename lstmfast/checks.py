@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = dict[str, Array]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Choice = TypeVar("Choice")
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .checks import Array
+from .checks import Array, Arrays
 from .layers import GRU, LSTM, RNN, Layer, Sequential
 from .layers.recurrent import Recurrent
-from .layers.stage import Arrays
 
 CELLS: dict[str, type[LSTM | GRU | RNN]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 # The order of our blocks of rows.

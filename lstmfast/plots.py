@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .cells.frames import Frame, flattened
 from .checks import Array, as_generator, as_numbers, check_count, is_ragged
 from .extras import require
 from .layers import Layer, Masking, Sequential
 from .layers.base import Seed, check_model
-from .layers.frames import Frame, flattened
 from .layers.inputs import step_axes
 from .layers.recurrent import Recurrent
 

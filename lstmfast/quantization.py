@@ -6,9 +6,9 @@ import copy
 import inspect
 from typing import Any, TypeVar, cast
 
+from .cells.levels import PRECISIONS
 from .checks import check_choice
 from .layers import Layer, Sequential
-from .layers.levels import PRECISIONS
 
 Model = TypeVar("Model")
 

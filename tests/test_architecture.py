@@ -15,6 +15,8 @@ ORDER = [
     {"checks", "extras"},
     {"threads", "schedules"},
     {"config", "losses"},
+    {"cells"},
+    {"graph"},
     {"layers"},
     {"ctc", "optimizers", "plots", "quantization", "storage"},
     {"training"},

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array, check_shape
+from ..cells.activations import ActivationSpec
+from ..checks import Array, Arrays, check_shape
 from ..conversion import GATES, Unsupported, one_bias, regroup
-from ..layers.activations import ActivationSpec
-from ..layers.stage import Arrays
 from .graph import Part
 
 KINDS = {"LSTM": "LSTM", "GRU": "GRU", "SimpleRNN": "RNN", "CuDNNLSTM": "LSTM", "CuDNNGRU": "GRU"}

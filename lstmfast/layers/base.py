@@ -10,13 +10,20 @@ import numpy as np
 from .. import _runtime
 from .._shortcut import Shortcut
 from .._stream import Steppers, weights_changed
-from ..checks import Array, as_floats, check_choice, check_count, check_shape
+from ..cells.frames import Frame, flattened, framed
+from ..cells.levels import (
+    PRECISIONS,
+    SCALES,
+    float_shapes,
+    integers_among,
+    precisions_for,
+    read_matrix,
+)
+from ..checks import Array, Arrays, Shapes, as_floats, check_choice, check_count, check_shape
 from . import chain
-from .frames import Frame, flattened, framed
 from .inputs import dropout_key, read_batch, read_checkpoint, read_gradient
-from .levels import PRECISIONS, SCALES, float_shapes, integers_among, precisions_for, read_matrix
 from .shortcuts import bind_shortcut
-from .stage import Arrays, Shapes, Stage, StageState
+from .stage import Stage, StageState
 from .stream import FrameStream, Stream
 from .weights import Weights, swap_lock
 

@@ -12,11 +12,11 @@ from .. import _rowwise
 from .._engine import Pass
 from .._program import Program
 from .._weights import Backend, PackedWeights
-from ..checks import Array
-from .cells import Cell, Traced, compile_cell
-from .frames import as_kernel, as_matrix
-from .levels import SCALES, in_words, integers_among
-from .stage import Arrays, Batch, Flow, Recipe, Stage, StageBackward, StageState
+from ..cells.frames import as_kernel, as_matrix
+from ..cells.levels import SCALES, in_words, integers_among
+from ..cells.wiring import Cell, Traced, compile_cell
+from ..checks import Array, Arrays
+from .stage import Batch, Flow, Recipe, Stage, StageBackward, StageState
 
 FLOWS = {(False,): Flow.FORWARD, (True,): Flow.REVERSE, (False, True): Flow.BOTH}
 

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..checks import Array
-from .stage import Arrays, Batch, Flow, Stage, StageState
+from ..checks import Array, Arrays
+from .stage import Batch, Flow, Stage, StageState
 
 # A stage with its position in the model, by which its state and its gradients are found.
 Link: TypeAlias = tuple[int, Stage]

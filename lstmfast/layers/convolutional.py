@@ -8,11 +8,11 @@ from typing import Any, Unpack
 
 from numpy.typing import DTypeLike
 
+from ..cells.activations import ActivationSpec
+from ..cells.frames import Grid, check_frame, check_grid, check_sizes
+from ..cells.wiring import LstmCell
 from ..checks import check_choice, check_count, check_number
-from .activations import ActivationSpec
 from .base import Layer, Seed
-from .cells import LstmCell
-from .frames import Grid, check_frame, check_grid, check_sizes
 from .pointwise import Dense
 from .recurrent import Options, Recurrent
 

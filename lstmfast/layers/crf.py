@@ -11,6 +11,8 @@ from numpy.typing import DTypeLike
 from .. import _crf
 from ..checks import (
     Array,
+    Arrays,
+    Shapes,
     as_integers,
     as_lengths,
     as_numbers,
@@ -22,7 +24,7 @@ from ..checks import (
 from ..losses import target_weights
 from .base import Layer
 from .dropout import IdentityStage
-from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
+from .stage import Batch, Stage, StageBackward, StageState
 
 
 class CarryingStage(IdentityStage):

@@ -17,10 +17,10 @@ import numpy as np
 from .._beam import Search
 from .._cross_attention import Attention
 from .._engine import Pass
-from ..checks import Array
+from ..checks import Array, Arrays
 from . import chain
 from .pointwise import DenseStage
-from .stage import Arrays, Batch, StageState, StepPlan
+from .stage import Batch, StageState, StepPlan
 from .weights import swap_lock
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from .. import _rowwise
-from ..checks import Array, check_flag, check_number
+from ..checks import Array, Arrays, check_flag, check_number
 from .base import Layer
-from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
+from .stage import Batch, Stage, StageBackward, StageState, StepPlan
 
 
 class DropoutStage(Stage):

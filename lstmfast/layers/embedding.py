@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from .. import _rowwise
 from ..checks import (
     Array,
+    Arrays,
     as_generator,
     check_count,
     check_dtype,
@@ -22,7 +23,7 @@ from .base import Layer, Seed
 from .cell_stage import CellStage
 from .folding import FoldedCellStage, is_worth_folding
 from .sparse import RowGradient
-from .stage import Arrays, Batch, Stage, StageBackward, StageState, StepPlan
+from .stage import Batch, Stage, StageBackward, StageState, StepPlan
 
 
 class EmbeddingStage(Stage):

@@ -10,11 +10,11 @@ import functools
 
 import numpy as np
 
-from ..checks import Array
+from ..cells.levels import SCALES
+from ..checks import Array, Arrays
 from .cell_stage import CellStage
-from .levels import SCALES
 from .pointwise import DenseStage
-from .stage import Arrays, Batch, StageBackward, StageState
+from .stage import Batch, StageBackward, StageState
 
 # A larger table of sums is slower to read from than the product is to take.
 MAX_TABLE_BYTES = 4 << 20

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..cells.frames import flattened
 from ..checks import (
     Array,
     as_flags,
@@ -21,7 +22,6 @@ from ..checks import (
     is_ragged,
     pad,
 )
-from .frames import flattened
 from .stage import Batch
 
 if TYPE_CHECKING:

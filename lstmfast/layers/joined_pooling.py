@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._cross_attention import Attention
-from ..checks import Array, check_choice, check_choices, check_count, check_dtype
+from ..checks import Array, Arrays, Shapes, check_choice, check_choices, check_count, check_dtype
 from .pooling import LastStage, MaxStage, MeanStage, Pool, PoolStage
-from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
+from .stage import Batch, Stage, StageBackward, StageState
 
 POOLINGS = ("last", "mean", "max", "attention")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array, check_choice, check_flag, check_number, live_steps
+from ..checks import Array, Arrays, check_choice, check_flag, check_number, live_steps
 from .base import Layer, Place
-from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
+from .stage import Batch, Flow, Stage, StageBackward, StageState
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,13 +13,22 @@ from numpy.typing import DTypeLike
 from .._engine import Pass
 from .._program import MAX_WIDTH, Program
 from .._weights import PACKED, Backend, PackedWeights
-from ..checks import Array, as_generator, check_choice, check_count, check_dtype, check_flag
+from ..cells.activations import ActivationSpec, check_activation
+from ..cells.frames import Grid, as_kernel, as_matrix
+from ..cells.levels import Integers, float_shapes, in_words, integers_among
+from ..checks import (
+    Array,
+    Arrays,
+    Shapes,
+    as_generator,
+    check_choice,
+    check_count,
+    check_dtype,
+    check_flag,
+)
 from ..config import BACKENDS, load_backend
-from .activations import ActivationSpec, check_activation
 from .base import Layer, Place, Seed
-from .frames import Grid, as_kernel, as_matrix
-from .levels import Integers, float_shapes, in_words, integers_among
-from .stage import Arrays, Batch, Recipe, Shapes, Stage, StageBackward, StageState
+from .stage import Batch, Recipe, Stage, StageBackward, StageState
 
 Settings: TypeAlias = tuple[tuple[str, Any], ...]
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import _rowwise
-from ..checks import Array, check_choice
+from ..checks import Array, Arrays, check_choice
 from .base import Layer, Place
 from .dropout import IdentityStage
-from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
+from .stage import Batch, Flow, Stage, StageBackward, StageState
 
 
 class PoolStage(Stage):

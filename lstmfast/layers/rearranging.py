@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array, check_choice, check_count
+from ..checks import Array, Arrays, check_choice, check_count
 from .base import Layer
 from .inputs import NEW_EPISODE
-from .stage import Arrays, Batch, Flow, Stage, StageBackward, StageState
+from .stage import Batch, Flow, Stage, StageBackward, StageState
 
 
 class MergeStage(Stage):

@@ -9,7 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._program import MAX_WIDTH
+from ..cells.activations import ActivationSpec, Curve, check_activation
+from ..cells.frames import framed
+from ..cells.initializers import INITS, initial_weights
+from ..cells.wiring import Cell, GruCell, LstmCell, RnnCell
 from ..checks import (
+    Arrays,
     as_floats,
     as_generator,
     check_choice,
@@ -22,15 +27,11 @@ from ..checks import (
 )
 from ..config import BACKENDS, load_backend
 from . import chain
-from .activations import ActivationSpec, Curve, check_activation
 from .base import Layer, Seed, State
 from .cell_stage import CellStage, Direction
-from .cells import Cell, GruCell, LstmCell, RnnCell
 from .dropout import DropoutStage
-from .frames import framed
-from .initializers import INITS, initial_weights
 from .inputs import read_batch
-from .stage import Arrays, Stage, StageState
+from .stage import Stage, StageState
 
 MAX_LAYERS = 1000
 

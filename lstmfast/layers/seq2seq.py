@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cells.frames import framed
+from ..cells.levels import precisions_for
 from ..checks import (
     Array,
+    Arrays,
     as_flags,
     as_generator,
     as_integers,
@@ -27,12 +30,9 @@ from .base import Backward, Layer, Seed, State
 from .decoding import Decoder, Source
 from .dropout import Dropout
 from .embedding import Embedding
-from .frames import framed
 from .inputs import Layout, dropout_key, read_batch, read_checkpoint, read_gradient
-from .levels import precisions_for
 from .pointwise import Activation, Dense
 from .recurrent import Recurrent
-from .stage import Arrays
 from .stream import Stream
 
 ATTENTIONS = ("additive", "dot", "bilinear", None)

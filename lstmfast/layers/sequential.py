@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+from ..cells.frames import Frame
 from .base import Layer, Place, State
 from .chain import Link
 from .embedding import Embedding, EmbeddingStage
-from .frames import Frame
 from .stage import StageState
 from .tying import NEEDS_EMBEDDING, LooseStage, TiedDense
 

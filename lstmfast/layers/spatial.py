@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array, check_choice
+from ..cells.frames import check_frame, check_sizes
+from ..checks import Array, Arrays, check_choice
 from .base import Layer
 from .dropout import IdentityStage
-from .frames import check_frame, check_sizes
 from .pooling import MaxStage, MeanStage
-from .stage import Arrays, Batch, Stage, StageBackward, StageState
+from .stage import Batch, Stage, StageBackward, StageState
 
 POOLS = {"mean": MeanStage(), "max": MaxStage()}
 

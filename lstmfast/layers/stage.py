@@ -16,13 +16,11 @@ import numpy as np
 from .._engine import Pass
 from .._program import Program
 from .._weights import PackedWeights
-from ..checks import Array, live_steps
+from ..checks import Array, Arrays, live_steps
 
 if TYPE_CHECKING:
     from .masking import Mask
 
-Arrays: TypeAlias = dict[str, Array]
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
 # A stage's (directions, batch, units) arrays, which it updates in place.
 StageState: TypeAlias = tuple[Array, ...]
 # (dy, dstate, whether dx is wanted, whether weight gradients are) -> dx, weight gradients

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._stream import Stepper, StreamCore, step_together
+from ..cells.frames import Frame, flattened, framed
 from ..checks import Array, as_floats, as_integers
 from . import chain
-from .frames import Frame, flattened, framed
 from .stage import Batch, StageState, StepPlan
 from .weights import swap_lock
 

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._weights import Backend
-from ..checks import Array
+from ..cells.levels import precisions_for, rounded
+from ..checks import Array, Arrays, Shapes
 from ..config import load_backend
-from .levels import precisions_for, rounded
 from .pointwise import Affine, Dense, DenseStage
-from .stage import Arrays, Batch, Shapes, Stage, StageBackward, StageState
+from .stage import Batch, Stage, StageBackward, StageState
 
 NEEDS_EMBEDDING = "must be in a Sequential, after the Embedding whose weight it uses"
 

@@ -3,7 +3,8 @@
 import os
 import threading
 
-from .stage import Arrays, Stage
+from ..checks import Arrays
+from .stage import Stage
 
 # Held while the layers of a model swap their weights or have them read, so that a call gets all
 # the old ones or all the new.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..checks import Array, as_numbers
+from ..checks import Array, Arrays, as_numbers
 from .base import Seed
 from .embedding import Embedding, EmbeddingStage
-from .stage import Arrays, Batch, Stage, StageBackward, StageState
+from .stage import Batch, Stage, StageBackward, StageState
 
 UNKNOWN = 0
 

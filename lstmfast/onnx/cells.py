@@ -8,11 +8,10 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from ..checks import Array, check_choice, check_shape
+from ..cells.activations import ActivationSpec, check_activation
+from ..checks import Array, Arrays, check_choice, check_shape
 from ..conversion import GATES, Unsupported, dtype_for, one_bias, recurrent_layer, regroup
-from ..layers.activations import ActivationSpec, check_activation
 from ..layers.recurrent import Recurrent
-from ..layers.stage import Arrays
 from .graph import Scope, attributes
 
 ONNX_GATES = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}

@@ -13,11 +13,10 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from .. import layers
-from ..checks import FLOAT32, Array
+from ..checks import FLOAT32, Array, Arrays
 from ..config import __version__
 from ..layers import Layer
 from ..layers.recurrent import Recurrent
-from ..layers.stage import Arrays
 from ..layers.weights import swap_lock
 from ..storage.models import _describe_object
 from .cells import has_operator, operator_attributes, operator_weights

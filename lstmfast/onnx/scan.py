@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import helper
 
-from ..layers.cells import Cell, GruCell, LstmCell, RnnCell
+from ..cells.wiring import Cell, GruCell, LstmCell, RnnCell
 from .writer import Writer, declared
 
 LAYER_NORM_EPSILON = 1e-5

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ..cells.activations import ACTIVATIONS, Curve
 from ..checks import Array
-from ..layers.activations import ACTIVATIONS, Curve
 
 
 class Writer:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..checks import Array
+from ..checks import Array, Arrays
 from ..layers import GRU, LSTM, RNN
-from ..layers.stage import Arrays
 from .tensors import as_array
 
 BYTES_WORTH_REUSING = 1 << 16

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..checks import Arrays
 from ..extras import require
-from ..layers.stage import Arrays
 from ..optimizers import Optimizer
 from ..threads import cpu_quotas, default_thread_count, get_num_threads, set_num_threads
 from .ranks import Ranks, Step, Value

@@ -10,9 +10,8 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import losses
-from ..checks import Array, as_floats, check_choice
+from ..checks import Array, Arrays, as_floats, check_choice
 from ..layers import CRF, Activation, Layer, Seq2Seq, Softmax
-from ..layers.stage import Arrays
 from .samples import Minibatch
 
 Loss: TypeAlias = str | Callable[..., tuple[Any, ...]]

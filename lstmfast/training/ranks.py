@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Self, TypeVar
 
-from ..layers.stage import Arrays
+from ..checks import Arrays
 from ..optimizers import Optimizer
 
 Value = TypeVar("Value")

@@ -14,8 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._program import MIXED_BLOCK, Program
-from ..checks import Array, as_floats, as_numbers, check_shape
-from .stage import Arrays, Shapes
+from ..checks import Array, Arrays, Shapes, as_floats, as_numbers, check_shape
 
 PRECISIONS = ("int16", "int8")
 ROW_SCALE, COLUMN_SCALE = SCALES = "_row_scale", "_column_scale"

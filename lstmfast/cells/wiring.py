@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._program import Program
+from ..checks import Shapes
 from .activations import Curve
 from .frames import Grid
 from .levels import Integers
-from .stage import Shapes
 
 # For each name in a trace: the field, the gate within it, and its width.
 Traced: TypeAlias = dict[str, tuple[int, int, int]]

@@ -6,9 +6,8 @@ import math
 
 import numpy as np
 
-from ..checks import Array
-from .cells import Cell, LstmCell
-from .stage import Arrays
+from ..checks import Array, Arrays
+from .wiring import Cell, LstmCell
 
 INITS = ("uniform", "glorot", "orthogonal", "chrono")
 
