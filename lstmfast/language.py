@@ -19,6 +19,7 @@ from .checks import (
 from .layers import Embedding, Layer, Sequential, Softmax, Stream
 from .layers.base import Seed, check_model
 from .layers.stage import Flow
+from .layers.stream import PinnedStream
 from .training import evaluate
 
 # A long text is read in windows of about this many logits.
@@ -90,8 +91,8 @@ def generate(
     stops[_token_ids("stop", stop, classes)] = True
     bits = as_generator("seed", seed).bit_generator
 
-    own, given = layer.stream(), model if isinstance(model, Stream) else layer.stream()
-    own._fold_embedding()
+    own = PinnedStream(layer.stream())
+    given = model if isinstance(model, Stream) else layer.stream()
     with given:
         own._flat_state[...] = given._flat_state
         window = max(WINDOW_LOGITS // classes, 16)

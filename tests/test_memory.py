@@ -94,3 +94,17 @@ def test_a_dropped_backward_frees_what_it_kept():
 def test_pooled_inference_does_not_grow_with_length(pool):
     model = lf.Sequential(lf.LSTM(INPUT, HIDDEN), pool(), lf.Dense(HIDDEN, 2))
     assert floats_per_unit_and_step(model) < 0.1
+
+
+def test_streams_give_back_a_large_workspace():
+    model = lf.Sequential(lf.GRU(1, 4), lf.Dense(4, 20_000))
+    streams, x = [model.stream() for _ in range(256)], np.ones((256, 1), np.float32)
+    streams[0].step(x[0])  # packs the weights
+    tracemalloc.start()
+    try:
+        lf.step_many(streams, x)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak > 20e6
+    assert held < 1e6

@@ -131,7 +131,7 @@ class RecurrentEstimator(SavableEstimator):
             self.hidden_size,
             self.num_layers,
             bidirectional=self.bidirectional,
-            dropout=self.dropout,
+            dropout=self.dropout if self.num_layers > 1 else 0.0,
             dtype=self.dtype,
             seed=rng,
             **options,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .. import _runtime
 from .._shortcut import Shortcut
-from .._stream import Steppers, weights_changed
+from .._stream import Steppers
 from ..cells.frames import Frame, flattened, framed
 from ..cells.levels import (
     PRECISIONS,
@@ -22,10 +23,11 @@ from ..cells.levels import (
 from ..checks import Array, Arrays, Shapes, as_floats, check_choice, check_count, check_shape
 from . import chain
 from .inputs import dropout_key, read_batch, read_checkpoint, read_gradient
+from .settings import ReadOnlySettings
 from .shortcuts import bind_shortcut
 from .stage import Stage, StageState
 from .stream import FrameStream, Stream
-from .weights import Weights, swap_lock
+from .weights import Weights, at_one_moment, swap, swap_lock
 
 # None; h; (h, c); or a list of those, one for each layer of a Sequential.
 State: TypeAlias = Any
@@ -57,8 +59,8 @@ class Place(NamedTuple):
     direction: str | None
 
 
-class Layer:
-    """Holds weights and nothing else, so any number of threads can share one."""
+class Layer(ReadOnlySettings):
+    """Holds weights and read-only settings, so any number of threads can share one."""
 
     dtype: np.dtype[Any] | None = None
     # None where any width will do, and where the output is as wide as the input.
@@ -172,12 +174,11 @@ class Layer:
 
     def parameters(self) -> Arrays:
         """The weights by name. They are read-only, and a later update leaves them as they are."""
-        with swap_lock:
-            return {
-                prefix + name: array.view()
-                for prefix, layer in self._leaves()
-                for name, array in layer._weights.arrays.items()
-            }
+        return {
+            prefix + name: array.view()
+            for prefix, _, weights in self._snapshot()
+            for name, array in weights.arrays.items()
+        }
 
     def load_parameters(self, parameters: Mapping[str, Any]) -> None:
         """Replace all the weights with copies of these. On an error, none is replaced.
@@ -195,7 +196,7 @@ class Layer:
     def __repr__(self) -> str:
         defaults: dict[str, Any] = {}
         for cls in type(self).__mro__[::-1]:
-            defaults |= getattr(vars(cls).get("__init__"), "__kwdefaults__", None) or {}
+            defaults |= getattr(inspect.unwrap(cls.__init__), "__kwdefaults__", None) or {}
         shown = {k: v for k, v in self._config.items() if k not in defaults or v != defaults[k]}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
@@ -203,13 +204,12 @@ class Layer:
         state = vars(self) | dict.fromkeys(["_isa", "_steppers", "_shortcut"])
         state["_weights"] = self._weights.arrays
         # Inner layers are copied one by one, and another thread may train between two of them.
-        with swap_lock:
-            inner = {
-                prefix + name: array
-                for prefix, layer in self._leaves()
-                for name, array in layer._weights.arrays.items()
-                if layer is not self
-            }
+        inner = {
+            prefix + name: array
+            for prefix, layer, weights in self._snapshot()
+            for name, array in weights.arrays.items()
+            if layer is not self
+        }
         return state | {"_inner_weights": inner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -277,10 +277,13 @@ class Layer:
                 own = layer._weights.arrays
                 if new := {name: arrays[prefix + name] for name in own if prefix + name in arrays}:
                     changed.append((layer, Weights(own | new)))
-            for layer, weights in changed:
-                layer._weights = weights
+            swap(changed)
             self._shortcut.bind(None, None, 0)
-            weights_changed()
+
+    def _snapshot(self) -> list[tuple[str, Layer, Weights]]:
+        """Each leaf with its prefix, and the weights that they all had at one moment."""
+        leaves = self._leaves()
+        return at_one_moment(lambda: [(prefix, leaf, leaf._weights) for prefix, leaf in leaves])
 
     _bind_shortcut = bind_shortcut
 
@@ -298,13 +301,10 @@ class Layer:
 
     def _links(self, prefixes: list[str] | None = None) -> list[chain.Link]:
         """The stages for the current weights. Appends each one's prefix to `prefixes`."""
-        leaves = self._leaves()
-        if leaves[0][1] is self and (own := self._weights.stages) and prefixes is None:
+        if self._leaves()[0][1] is self and (own := self._weights.stages) and prefixes is None:
             return list(enumerate(own))
-        with swap_lock:
-            snapshot = [layer._weights for _, layer in leaves]
         stages: list[Stage] = []
-        for (prefix, layer), weights in zip(leaves, snapshot, strict=True):
+        for prefix, layer, weights in self._snapshot():
             if weights.stages is None:
                 weights.stages = layer._build_stages(weights.arrays)
             stages += weights.stages

@@ -41,10 +41,12 @@ def infer(links: Sequence[Link], x: Array, states: States, batch: Batch) -> Arra
     if x.shape[1] <= size:
         return _infer_whole(links, x, states, batch)
     for run, flow in _runs(links, not any(stage.sets_mask for _, stage in links)):
-        if len(run) > 1 and x.shape[1] > size:
-            x = _infer_in_windows(run, x, states, batch, _windows(x, size, flow))
-        else:
+        if len(run) == 1 or x.shape[1] <= size:
             x = _infer_whole(run, x, states, batch)
+        elif run[-1][1].merges_windows:
+            x = _pool_in_windows(run, x, states, batch, _windows(x, size, flow))
+        else:
+            x = _infer_in_windows(run, x, states, batch, _windows(x, size, flow))
         if run[-1][1].pools:
             batch = batch.pooled()
     return x
@@ -191,13 +193,19 @@ def _infer_in_windows(
         piece = _infer_whole(links, x[:, window], states, batch.window(window.start, window.stop))
         if y is None:
             y = batch.empty(piece if last.pools else x, piece.shape[2], piece.dtype)
-        elif last.merges_windows:
-            lengths = batch.live_lengths(x)
-            steps = lengths.clip(window.start, window.stop)[:, None, None] - window.start
-            piece = np.where(steps > 0, last.merge(y, window.start, piece, steps), y)
         y[:, slice(None) if last.pools else window] = piece
     assert y is not None
     return y
+
+
+def _pool_in_windows(
+    links: Sequence[Link], x: Array, states: States, batch: Batch, windows: list[slice]
+) -> Array:
+    def pool_input(window: slice) -> tuple[Array, Batch]:
+        own = batch.window(window.start, window.stop)
+        return _infer_whole(links[:-1], x[:, window], states, own), own
+
+    return links[-1][1].pool_windows(map(pool_input, windows))
 
 
 def _copy_states(links: Sequence[Link], states: States) -> States:

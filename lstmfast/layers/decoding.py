@@ -21,7 +21,7 @@ from ..checks import Array, Arrays
 from . import chain
 from .pointwise import DenseStage
 from .stage import Batch, StageState, StepPlan
-from .weights import swap_lock
+from .weights import at_one_moment
 
 if TYPE_CHECKING:
     from .seq2seq import Seq2Seq
@@ -68,14 +68,16 @@ class Decoder:
         self.prefixes: list[str] = []
         order = ("encoder", "embedding", "decoder", "tanh", "drop")
         parts = model._children()
-        with swap_lock:
-            for part in dict.fromkeys([*(name for name in order if name in parts), *parts]):
-                own: list[str] = []
-                for position, stage in parts[part]._links(own):
-                    self.chains[CHAINS.get(part, part)].append((len(self.prefixes), stage))
-                    self.prefixes.append(
-                        part + ("_" if part in model._parts else ".") + own[position]
-                    )
+
+        def read(part: str) -> tuple[str, list[chain.Link], list[str]]:
+            own: list[str] = []
+            return part, parts[part]._links(own), own
+
+        names = dict.fromkeys([*(name for name in order if name in parts), *parts])
+        for part, links, own in at_one_moment(lambda: list(map(read, names))):
+            for position, stage in links:
+                self.chains[CHAINS.get(part, part)].append((len(self.prefixes), stage))
+                self.prefixes.append(part + ("_" if part in model._parts else ".") + own[position])
         self.chains = dict(self.chains)
 
     def force(

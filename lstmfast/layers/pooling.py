@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from .base import Layer, Place
 from .dropout import IdentityStage
 from .stage import Batch, Flow, Stage, StageBackward, StageState
 
+# As in include/pooling.h.
+POOL_RUN = 128
+
 
 class PoolStage(Stage):
     flow = Flow.ALL_STEPS
@@ -21,11 +25,27 @@ class PoolStage(Stage):
 class MeanStage(PoolStage):
     merges_windows = True
 
-    @np.errstate(invalid="ignore")
-    def merge(self, earlier: Array, earlier_steps: int, later: Array, later_steps: Array) -> Array:
-        share = later_steps / (earlier_steps + later_steps)
-        mean: Array = earlier * (1 - share) + later * share
-        return mean
+    def pool_windows(self, windows: Iterable[tuple[Array, Batch]]) -> Array:
+        # The kernel's order: each run of steps is summed in x's type, and the runs in float64.
+        done = 0
+        for x, batch in windows:
+            if not done:
+                run = np.zeros((len(x), x.shape[2]), x.dtype)
+                total, counts = np.zeros(run.shape), np.zeros(len(x), np.intp)
+            lengths = batch.live_lengths(x)
+            for start in range(-(done % POOL_RUN), x.shape[1], POOL_RUN):
+                if start >= 0:
+                    with np.errstate(all="ignore"):
+                        total += run
+                    run.fill(0)
+                first, stop = max(start, 0), start + POOL_RUN
+                own = np.maximum(np.minimum(lengths, stop) - first, 0)
+                _rowwise.add_steps(x[:, first:stop], own, run)
+            done += x.shape[1]
+            counts += lengths
+        with np.errstate(all="ignore"):
+            mean = (total + run).astype(run.dtype) / np.maximum(counts, 1, dtype=run.dtype)[:, None]
+        return np.expand_dims(mean, 1)
 
     def run(
         self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
@@ -54,6 +74,18 @@ class PickingStage(PoolStage):
     def pick(self, x: Array, lengths: Array) -> tuple[Array, Array]:
         """The output and the steps that it came from, both (batch, features)."""
         raise NotImplementedError
+
+    def merge(self, earlier: Array, later: Array) -> Array:
+        """The output of two windows together, from that of each."""
+        raise NotImplementedError
+
+    def pool_windows(self, windows: Iterable[tuple[Array, Batch]]) -> Array:
+        y = None
+        for x, batch in windows:
+            picked, has_steps = self.pick_alone(x, batch), batch.live_lengths(x)[:, None] > 0
+            y = picked if y is None else np.where(has_steps, self.merge(y, picked), y)
+        assert y is not None
+        return y[:, None]
 
     def pick_alone(self, x: Array, batch: Batch) -> Array:
         """The output, where no backward will need its steps."""
@@ -84,7 +116,7 @@ class PickingStage(PoolStage):
 class MaxStage(PickingStage):
     merges_windows = True
 
-    def merge(self, earlier: Array, earlier_steps: int, later: Array, later_steps: Array) -> Array:
+    def merge(self, earlier: Array, later: Array) -> Array:
         largest: Array = np.maximum(earlier, later)
         return largest
 
@@ -102,7 +134,7 @@ class LastStage(PickingStage):
     def __init__(self, direction: str) -> None:
         self.direction, self.merges_windows = direction, direction == "forward"
 
-    def merge(self, earlier: Array, earlier_steps: int, later: Array, later_steps: Array) -> Array:
+    def merge(self, earlier: Array, later: Array) -> Array:
         return later
 
     def for_streams(self) -> Stage:

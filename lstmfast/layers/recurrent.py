@@ -55,6 +55,11 @@ class Options(TypedDict, total=False):
     quantized: str | None
 
 
+def without_unused_dropout(config: dict[str, Any]) -> dict[str, Any]:
+    """Files and pickles from 0.1.0 may have a dropout on one layer, which had no effect."""
+    return config | {"dropout": 0.0} if config.get("num_layers") == 1 else config
+
+
 class Recurrent(Layer):
     """Stacked recurrent layers of any cell.
 
@@ -64,7 +69,8 @@ class Recurrent(Layer):
     batch_first: False takes and gives (time, batch, features).
     bidirectional, reverse: run both ways and join the outputs, or only from the end.
     return_sequences: False gives (batch, features), each direction's final h, and stores no steps.
-    dropout: the rate between stacked layers; `variational` uses one mask for all steps.
+    dropout: the rate between stacked layers, so it needs `num_layers` above 1. `variational` uses
+        one mask for all steps.
     recurrent_dropout: the rate on h₋ as the gates see it, with one mask for each sequence.
     gate_clip: clamps each gate's sum to ± this before its activation.
     init: "uniform" (±1/√hidden), "glorot", "orthogonal", or "chrono" with `chrono_steps`, the
@@ -125,6 +131,11 @@ class Recurrent(Layer):
             backend=check_choice("backend", backend, BACKENDS),
         )
         self._take_precision(quantized)
+        if dropout and num_layers == 1:
+            raise ValueError(
+                f"dropout acts between stacked layers, so it must be 0 with num_layers=1, got "
+                f"{dropout}: put a Dropout layer before or after this one, or use recurrent_dropout"
+            )
         if bidirectional and reverse:
             raise ValueError("reverse must be False in a bidirectional layer, which runs both ways")
         if (init == "chrono") != (chrono_steps is not None) or (init == "chrono" and not bias):
@@ -155,6 +166,9 @@ class Recurrent(Layer):
             )
             for name in batch.traces[0]
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_config": without_unused_dropout(state["_config"])})
 
     def _complete_trace(self, level: Arrays, lengths: Any) -> None:
         """Add what the cell does not compute."""

@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 
 def bind_shortcut(model: Layer) -> None:
     with swap_lock:
+        # Weights first: if a signal handler swaps them after this, the next call binds again.
+        weights = [own for _, _, own in model._snapshot()]
         links, shortcut = model._links(), model._shortcut
         stages = [stage for _, stage in links]
         if not shortcut.is_usable and _suits(model, links):
             shortcut.describe(model, *_state_layout(model), Batch, chain.fused)
         # Larger calls go window by window.
         widest = max(model.input_size or 1, *(stage.width for stage in stages))
-        weights = [layer._weights for _, layer in model._leaves()]
         shortcut.bind(weights, links, chain.WINDOW_ELEMENTS // widest)
 
 

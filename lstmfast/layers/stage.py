@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -113,7 +113,7 @@ class Stage:
     flow = Flow.SAME_STEP
     # Whether the output has one step for the whole sequence.
     pools = False
-    # Whether it pools, and has `merge`.
+    # Whether it pools, and has `pool_windows`.
     merges_windows = False
     is_random = False
     # Whether `run` sets `batch.mask`, which must then be the whole call's batch and not a window's.
@@ -134,8 +134,8 @@ class Stage:
         """A first stage and the next, or two that do their work faster on this many rows."""
         return self, following
 
-    def merge(self, earlier: Array, earlier_steps: int, later: Array, later_steps: Array) -> Array:
-        """The pooled output of two windows together, from that of each."""
+    def pool_windows(self, windows: Iterable[tuple[Array, Batch]]) -> Array:
+        """Exactly what `run` gives for a whole input, from its windows in order."""
         raise NotImplementedError
 
     def directions(self) -> list[Stage]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._stream import Stepper, StreamCore, step_together
+from .._stream import Stepper, Steppers, StreamCore, step_together
 from ..cells.frames import Frame, flattened, framed
 from ..checks import Array, as_floats, as_integers
 from . import chain
@@ -26,6 +26,8 @@ class Bound(NamedTuple):
     links: list[chain.Link]
     # Where each stage's state arrays lie in a stream's flat state.
     spans: list[list[slice]]
+    # Those of the streams that are pinned to these weights.
+    pinned: Steppers
 
     def states(self, flat: Array) -> list[StageState]:
         """The stages' views of (streams, state) rows."""
@@ -162,18 +164,8 @@ class Stream(StreamCore):
             end = 0
             for parts in self.model._own_state("state", None, 1, True)[1]:
                 spans.append([slice(end, end := end + part.shape[2]) for part in parts])
-            self._steppers.bound = Bound(own, links, spans)
+            self._steppers.bound = Bound(own, links, spans, Steppers())
             self._steppers.discard()
-
-    def _fold_embedding(self) -> None:
-        """For many steps on these weights: a small embedding's products are then taken once."""
-        with swap_lock:
-            bound = self._current()
-            if len(bound.links) > 1:
-                (_, first), (_, second), *rest = bound.links
-                if (fused := first.fuse(second, sys.maxsize)) != (first, second):
-                    self._steppers.bound = bound._replace(links=[*enumerate(fused), *rest])
-                    self._steppers.discard()
 
     def _new_stepper(self, streams: int) -> Stepper | None:
         bound, capacity = self._current(), 1 << (streams - 1).bit_length()
@@ -184,6 +176,26 @@ class Stream(StreamCore):
             if not stage.plan_step(plan, own):
                 return None
         return Stepper(plan.table, plan.x[:, 0], state, plan.y[:, 0], plan.passes)
+
+
+class PinnedStream(Stream):
+    """A copy of a stream for many steps within one call, which stays on the present weights."""
+
+    __slots__ = ()
+
+    def __init__(self, stream: Stream) -> None:
+        self.model, bound = stream.model, stream._current()
+        StreamCore.__init__(self, bound.pinned, stream._flat_state.copy())
+        if self._steppers.bound is None:
+            links = bound.links
+            if len(links) > 1:
+                # A small embedding's products are taken once.
+                links = [*enumerate(links[0][1].fuse(links[1][1], sys.maxsize)), *links[2:]]
+            # Without a way back to itself, all of this is freed as soon as the weights change.
+            self._steppers.bound = bound._replace(links=links, pinned=Steppers())
+
+    def _refresh(self) -> None:
+        """New weights are for the next call."""
 
 
 class FrameStream(Stream):

@@ -13,12 +13,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from .. import layers
-from ..checks import FLOAT32, Array, Arrays
+from ..checks import FLOAT32, Array
 from ..config import __version__
 from ..layers import Layer
 from ..layers.recurrent import Recurrent
-from ..layers.weights import swap_lock
-from ..storage.models import _describe_object
+from ..storage.models import describe_model
 from .cells import has_operator, operator_attributes, operator_weights
 from .scan import scan
 from .writer import Writer, declared
@@ -54,9 +53,7 @@ class OnnxExporter:
                     f"the layers with an ONNX form are {', '.join(EXPORTED)}"
                 )
         self.model, self.has_lengths, self.has_state = model, lengths, state
-        self.arrays: Arrays = {}
-        with swap_lock:
-            described = _describe_object(model, "", self.arrays)
+        described, self.arrays = describe_model(model)
         self.description = json.dumps({"model": described, "parameters": list(self.arrays)})
         self.op = Writer(model.dtype or FLOAT32)
         self.weights: list[TensorProto] = []

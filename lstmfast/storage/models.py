@@ -19,7 +19,8 @@ import numpy as np
 from ..checks import MALFORMED, Array, check_choice
 from ..config import BACKENDS
 from ..layers import Layer, Sequential
-from ..layers.weights import swap_lock
+from ..layers.recurrent import Recurrent, without_unused_dropout
+from ..layers.weights import at_one_moment
 from .atomic import FilePath, as_path
 from .container import read_file, write_file
 
@@ -72,11 +73,7 @@ def save(model: object, path: FilePath) -> None:
     ...     lf.load(f"{folder}/model.safetensors").hidden_size
     8
     """
-    arrays: dict[str, Array] = {}
-    # All the layers' weights are from one moment, even while another thread trains.
-    with swap_lock:
-        description = _describe_object(model, "", arrays)
-    write_file(path, "model", description, arrays)
+    write_file(path, "model", *describe_model(model))
 
 
 def load(path: FilePath, backend: str | None = None) -> Any:
@@ -97,6 +94,16 @@ def load(path: FilePath, backend: str | None = None) -> Any:
             f"so it is damaged or from a newer version: {error!s:.400}"
         ) from error
     return model
+
+
+def describe_model(model: object) -> tuple[dict[str, Any], dict[str, Array]]:
+    """JSON and arrays. All the weights are from one moment, even while another thread trains."""
+
+    def read() -> tuple[dict[str, Any], dict[str, Array]]:
+        arrays: dict[str, Array] = {}
+        return _describe_object(model, "", arrays), arrays
+
+    return at_one_moment(read)
 
 
 def _class_named(name: str) -> Any:
@@ -166,6 +173,8 @@ class _Builder:
         if not issubclass(cls, Layer):
             return cls._from_saved_fields(fields)
         fields = IMPLIED.get(node["class"], {}) | fields
+        if issubclass(cls, Recurrent):
+            fields = without_unused_dropout(fields)
         if self.backend and "backend" in fields:
             fields["backend"] = self.backend
         # Even if the file has none: without them, the layer would draw weights of the claimed size.

@@ -179,6 +179,24 @@ def pool(x, lengths, out, bint maximum, int64_t[:, ::1] winners=None):
         run_ranges(pool_rows, &job, job.batch, cycles_of(&job, 2))
 
 
+cdef void add_own_steps(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+    cdef const Rows *job = <Rows *>argument
+    cdef Py_ssize_t sequence
+    for sequence in range(first, last):
+        job.kernels.copy(
+            lf_rows(row_at(job.other, sequence, 0).data, 0), row_at(job.sequences, sequence, 0),
+            job.lengths[sequence], job.width, True,
+        )
+
+
+def add_steps(x, lengths, sums):
+    """Add each sequence's live steps to its row of `sums`, one after another."""
+    cdef Rows job
+    _held = describe_pooling(&job, x, lengths, sums)
+    with nogil:
+        run_ranges(add_own_steps, &job, job.batch, cycles_of(&job, 2))
+
+
 cdef void repeat_rows(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
     cdef const Rows *job = <Rows *>argument
     cdef Py_ssize_t sequence, length

@@ -8,6 +8,7 @@ from libc.string cimport memcpy
 
 from ._engine cimport CYCLES_WORTH_RELEASING, Pass, take_scratch
 from ._loop cimport Job, run_alone, run_job
+from ._memory cimport Block
 from ._runtime cimport run_team, thread_limit
 from ._views cimport is_plain
 from ._weights cimport Backend
@@ -18,6 +19,8 @@ cdef enum:
     MAX_IDLE_STEPPERS = 16
     # A stepper for more streams than this is not kept: its work dwarfs its making.
     MAX_IDLE_CAPACITY = 256
+    # The most that one model's idle steppers hold together.
+    MAX_IDLE_BYTES = 8 << 20
 
 cdef Py_ssize_t weights_version = 0
 
@@ -66,7 +69,7 @@ cdef class Stepper:
     cdef cnp.ndarray table, x, state, y
     cdef list passes, scratch, backends
     cdef Jobs chain
-    cdef Py_ssize_t capacity, rows, discards_before
+    cdef Py_ssize_t capacity, rows, discards_before, held_bytes
     cdef bint releases_gil, has_team
     cdef Stepper next_idle
 
@@ -95,12 +98,16 @@ cdef class Stepper:
 
     cdef int plan_for(self, Py_ssize_t rows) except -1:
         cdef Pass step
+        cdef Block scratch
         cdef double cycles = 0
         self.rows, self.scratch, self.has_team = 0, [], False
+        self.held_bytes = self.x.nbytes + self.state.nbytes + self.y.nbytes
         for step in self.passes:
             step.batch = rows
             step.plan(None, False)
-            self.scratch.append(take_scratch(&step.job))
+            scratch = take_scratch(&step.job)
+            self.scratch.append(scratch)
+            self.held_bytes += scratch.size
             cycles += step.job.plan.cycles
             self.has_team |= step.job.plan.threads > 1
         self.rows, self.releases_gil = rows, cycles >= CYCLES_WORTH_RELEASING
@@ -160,7 +167,7 @@ cdef class Steppers:
     """The idle steppers of one model, which its streams borrow."""
 
     cdef Stepper first_idle
-    cdef Py_ssize_t idle_count, version, discards
+    cdef Py_ssize_t idle_count, idle_bytes, version, discards
     cdef int threads
     # The model's stages, as the streams found them at `version`.
     cdef public object bound
@@ -170,13 +177,15 @@ cdef class Steppers:
 
     def discard(self):
         self.discards += 1
-        self.idle_count, self.first_idle = 0, None
+        self.idle_count, self.idle_bytes, self.first_idle = 0, 0, None
 
     cdef inline void give_back(self, Stepper stepper) noexcept:
+        cdef Py_ssize_t idle_bytes = self.idle_bytes + stepper.held_bytes
         if stepper.discards_before == self.discards and self.idle_count < MAX_IDLE_STEPPERS:
-            if stepper.capacity <= MAX_IDLE_CAPACITY:
+            if stepper.capacity <= MAX_IDLE_CAPACITY and idle_bytes <= MAX_IDLE_BYTES:
                 stepper.next_idle, self.first_idle = self.first_idle, stepper
                 self.idle_count += 1
+                self.idle_bytes = idle_bytes
 
 
 cdef class StreamCore:
@@ -230,6 +239,7 @@ cdef class StreamCore:
         if stepper is not None:
             steppers.first_idle, stepper.next_idle = stepper.next_idle, None
             steppers.idle_count -= 1
+            steppers.idle_bytes -= stepper.held_bytes
         if stepper is None or stepper.capacity < rows:
             stepper = self._new_stepper(rows)
             if stepper is None or stepper.capacity < rows:
