@@ -13,7 +13,8 @@
 typedef struct {
     _Alignas(128) atomic_long arrivals;
     _Alignas(128) atomic_long stalled_nanoseconds;
-    /* The round from which member 0 works alone; 0 while the members keep up with each other. */
+    /* The round from which member 0 works alone; 0 while the members keep up with each other.
+     * A test may fix it beforehand, and then stalls change nothing. */
     atomic_long last_round;
     atomic_int abandoned;
 } lf_barrier;
@@ -33,10 +34,12 @@ static inline int lf_is_waiting(lf_barrier *barrier, long arrivals) {
 static inline void lf_wait_out_stall(lf_seat *seat, long arrivals) {
     lf_barrier *barrier = seat->barrier;
     int64_t began = lf_nanoseconds(), now = began;
+    /* Members that cannot disband may outnumber the cores, so they give theirs up sooner. */
+    const int64_t patience = barrier->last_round ? LF_STALL / 30 : LF_STALL;
     while (lf_is_waiting(barrier, arrivals) && !barrier->abandoned) {
         lf_relax();
         now = lf_nanoseconds();
-        if (now - began > LF_STALL) nanosleep(&(struct timespec){0, 50 * LF_MICROSECOND}, NULL);
+        if (now - began > patience) nanosleep(&(struct timespec){0, 50 * LF_MICROSECOND}, NULL);
     }
     if (now - began < LF_STALL) return;
     int64_t share = (now - began) / (seat->members - 1);
@@ -58,6 +61,10 @@ static inline void lf_meet(lf_seat *seat) {
         if (lf_is_waiting(barrier, arrivals)) lf_wait_out_stall(seat, arrivals);
     }
     if (barrier->last_round == seat->round) seat->members = 1;
+}
+
+static inline void lf_fix_last_round(lf_barrier *barrier, long round) {
+    barrier->last_round = round;
 }
 
 /* Leave early without making the others wait. */

@@ -1,11 +1,13 @@
 #define _GNU_SOURCE
 #include "team.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 
+#include "paths.h"
 #include "processor.h"
 
 /* How long other callers are assumed to be around after they were last seen. */
@@ -26,6 +28,8 @@ typedef struct {
     atomic_int arrived;
     atomic_char taken_cores[1024];
 } region;
+
+atomic_uint lf_paths_taken;
 
 static atomic_int thread_limit = 1;
 static atomic_int callers, crowd, team_taken;
@@ -118,6 +122,7 @@ static void run_region(region *r) {
         int members = team < r->granted ? team : r->granted;
         if (member) take_own_core(r), r->arrived++;
         else await_workers(r, team);
+        if (member == 0) lf_record_path(members > 1 ? LF_TEAM : LF_TEAM_REFUSED);
         if (member < members) {
             int64_t used = lf_read_clock(CLOCK_THREAD_CPUTIME_ID);
             run_member(r->task, r->job, member, members);
@@ -171,6 +176,7 @@ static void relay_region(region *r) {
         return;
     }
     relay.started = 1;
+    lf_record_path(LF_RELAY);
     host_float_mode = lf_float_mode();
     pthread_mutex_lock(&relay.lock);
     relay.pending = r;
@@ -211,6 +217,7 @@ int lf_is_calling_thread(void) { return !is_relay; }
 uint64_t lf_host_float_mode(void) { return host_float_mode; }
 
 static int threads_to_grant(int wanted, double cycles, int64_t now) {
+    if (cycles == INFINITY) return wanted;
     if (now < resting_until || (now > warm_until && cycles < CYCLES_WORTH_WAKING)) return 1;
     if (was_forked && cycles < CYCLES_WORTH_RELAYING) return 1;
     int spare = thread_limit - (now < crowded_until ? crowd : 0);
@@ -230,6 +237,7 @@ void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_
         (was_forked ? relay_region : run_region)(&r);
         team_taken = 0;
     } else {
+        if (wanted > 1) lf_record_path(LF_TEAM_REFUSED);
         run_member(task, job, 0, 1);
     }
     /* A job without work, which only measures the team, is no reason to keep it awake. */

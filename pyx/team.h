@@ -17,6 +17,7 @@ int lf_cap_own_threads(int threads);
 int lf_thread_limit(void);
 
 /* Run `task`, about `cycles` of work in all, on at most `wanted` threads with denormals flushed.
+ * With infinite `cycles` it gets them however busy the machine is, unless another call has the team.
  * A caller that is not itself a member calls `while_waiting`, if given, every so often. */
 void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_task while_waiting);
 

@@ -51,7 +51,7 @@ def in_child(function):
     assert status == 0, "the child hung" if status == -signal.SIGALRM else f"status {status}"
 
 
-def use_lstmfast():
+def use_lstmfast(path="team"):
     """Inference and training on a team, split both ways, against the calling thread alone."""
     import lstmfast as lf
     from lstmfast import _runtime
@@ -65,17 +65,9 @@ def use_lstmfast():
         return np.concatenate([model(X)[0], backward(y)[0]], axis=2)
 
     for split in ("rows", "units"):
+        _runtime.pop_paths()
         np.testing.assert_allclose(results(2, split), results(1, None), atol=1e-5)
-
-
-def use_lstmfast_on_a_new_team():
-    """On a busy machine calls go without a team for a while, and those would prove nothing."""
-    from lstmfast import _runtime
-
-    before = thread_count()
-    use_lstmfast()
-    while _runtime.HAS_OPENMP and thread_count() == before:
-        use_lstmfast()
+        assert path in _runtime.pop_paths() or not _runtime.HAS_OPENMP
 
 
 def use_torch():
@@ -107,7 +99,7 @@ def in_order(*steps):
     for step in steps:
         if step == "fork":
             assert thread_count() > 1, "there is no pool for the child to inherit"
-            in_child(use_lstmfast_on_a_new_team)
+            in_child(lambda: use_lstmfast("relay"))
         elif step.startswith("import "):
             importlib.import_module(step.removeprefix("import "))
         else:
@@ -123,16 +115,13 @@ def fork_a_loaded_model(backend):
     model = lf.LSTM(24, 64, backend=backend, seed=0)
 
     def work():
-        np.testing.assert_allclose(model(X)[0], expected, atol=1e-5)
-        if thread_count() == 1 and lf.get_config()["openmp"]:
-            time.sleep(0.01)  # The machine was too busy for a team.
-            work()
+        with engine(threads=2, split="units"):
+            np.testing.assert_allclose(model(X)[0], expected, atol=1e-5)
 
-    with engine(threads=2, split="units"):
-        expected = model(X)[0]
-        work()
-        in_child(lambda: (work(), in_child(work), work()))
-        work()
+    expected = model(X)[0]
+    work()
+    in_child(lambda: (work(), in_child(work), work()))
+    work()
 
 
 def fork_among_busy_threads(backend):
@@ -154,7 +143,7 @@ def fork_among_busy_threads(backend):
         assert blas_limits() == limits
 
     sys.setswitchinterval(1e-4)
-    with engine(threads=2, split="units"):
+    with engine(threads=2, split="units", one_caller=False):
         limits = blas_limits()
         for work in [(model, X), (model.forward, X), (model.load_parameters, weights)]:
             threading.Thread(target=repeat, args=work, daemon=True).start()
@@ -204,6 +193,21 @@ def print_blas_limits_set_after_another_threads_call():
     called.wait()
     with threadpool_limits(1, "blas"):
         print(max(blas_limits()))
+
+
+def share_one_core(disbands):
+    """Prints the paths of forced splits whose two threads keep taking the core from each other."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    from support import assert_same, engine, taking
+
+    import lstmfast as lf
+
+    model, x = lf.LSTM(24, 64, backend="packed", seed=0), np.tile(X, (1, 5, 1))
+    expected = model(x)
+    with engine(threads=2, split="units", disbands=disbands), taking() as taken:
+        for _ in range(10):
+            assert_same(model(x), expected)
+    print(*taken, sep=",")
 
 
 def print_default_threads(cores=None):

@@ -19,21 +19,55 @@ DTYPES = tuple(TOLERANCE)
 BACKENDS = ("packed", "blas")
 SERIAL = (1, None)
 TEAMS = tuple(itertools.product((2, 3, 4), ("rows", "units")))
+NEVER, ON_A_STALL = -1, 0
+
+needs_openmp = pytest.mark.skipif(not _runtime.HAS_OPENMP, reason="this build is serial")
+_open_records = []
 
 
 @contextlib.contextmanager
-def engine(isa=None, threads=1, split=None):
-    """Build and run layers on one instruction set, with work split over threads however small."""
+def taking(*expected):
+    """Expect calls to take these of `_runtime.PATHS`. At the end the set has all they took."""
+
+    def collect():
+        paths = _runtime.pop_paths()
+        for record in _open_records:
+            record.update(paths)
+
+    collect()
+    _open_records.append(taken := set())
+    try:
+        yield taken
+    finally:
+        collect()
+        _open_records.pop()
+    assert taken >= set(expected), f"expected the paths {expected}, got {taken}"
+
+
+@contextlib.contextmanager
+def engine(isa=None, threads=1, split=None, *, disbands=NEVER, divisible=True, one_caller=True):
+    """Build and run layers on one instruction set, with work split over threads however small.
+
+    The split must really run, unless the work may be too small to be `divisible`. With
+    `one_caller`, every call that asks for a team must get it.
+    """
     before = lf.get_config()["isa"], lf.get_num_threads()
     try:
         _runtime.use_isa(isa or before[0])
         lf.set_num_threads(threads)
         _runtime.force_split(split)
-        yield
+        _runtime.force_disbanding(disbands if split else ON_A_STALL)
+        with taking() as taken:
+            yield
+        if split and lf.get_num_threads() > 1:
+            shared = {"slices"} if split == "units" else {"lanes", "ranges"}
+            assert taken & shared or not divisible, f"nothing was split by {split}: {taken}"
+            assert "team refused" not in taken or not one_caller, "a call ran without its team"
     finally:
         _runtime.use_isa(before[0])
         lf.set_num_threads(before[1])
         _runtime.force_split(None)
+        _runtime.force_disbanding(ON_A_STALL)
 
 
 @contextlib.contextmanager

@@ -35,7 +35,9 @@ def assert_matches_reference(case, teams):
         case = case.poisoned()
     for (backend, isa), (threads, split) in itertools.product(KERNELS, teams):
         context = f"{backend}, {isa}, {threads} threads by {split}"
-        with engine(isa, threads, split):
+        # Two directions of at most 16 units may have one vector each. LastPool is plain NumPy.
+        divisible = len(case.x) > 1 if split == "rows" else case.dy.shape[-1] > 32
+        with engine(isa, threads, split, divisible=divisible and case.make.label != "LastPool"):
             layer = case.layer(backend=backend)
             trained, inferred = case.train(layer), case.infer(layer)
         assert_close(trained, expected, TOLERANCE[case.dtype], f"training on {context}")

@@ -119,7 +119,8 @@ def test_every_kernel_and_split_matches_the_reference(make, dtype, ragged):
     wanted = expected(case)
     teams = [SERIAL, (2, "rows"), (3, "units")]
     for backend, isa, team in itertools.product(BACKENDS, _runtime.available_isas(), teams):
-        with engine(isa, *team):
+        divisible = team[1] == "rows" or make is MODELS["several vectors"]
+        with engine(isa, *team, divisible=divisible):
             layer = case.layer(backend=backend)
             trained, inferred = case.train(layer), case.infer(layer)
         assert_close(trained, wanted, TOLERANCE[dtype], f"training {backend} {isa} {team}")

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support import engine, taking
 
 import lstmfast as lf
-from lstmfast import _runtime
 
 CELLS = [
     (lf.LSTM, {}),
@@ -33,19 +33,19 @@ def unfolded(monkeypatch):
 @pytest.mark.parametrize("split", [None, "rows", "units"])
 @pytest.mark.parametrize("backend", ["packed", "blas"])
 @pytest.mark.parametrize(("cell", "options"), CELLS)
-def test_folding_changes_no_output_or_gradient(cell, options, backend, split, monkeypatch, request):
+def test_folding_changes_no_output_or_gradient(cell, options, backend, split, monkeypatch):
     model, tokens, lengths = example(cell, options, backend=backend)
-    _runtime.force_split(split)
-    request.addfinalizer(lambda: _runtime.force_split(None))
 
     def run():
         y, _, backward = model.forward(tokens, lengths=lengths, rng=3, resets=tokens == 0)
         return {"y": y} | backward(np.cos(y))[2]
 
-    found = run()
-    assert model[0]._links()[0][1].folded is not None
+    with engine(threads=2, split=split), taking("look-up"):
+        found = run()
     unfolded(monkeypatch)
-    expected = run()
+    with taking() as taken:
+        expected = run()
+    assert "look-up" not in taken
     assert list(found) == list(expected)
     for name in expected:
         assert np.abs(found[name] - expected[name]).max() < 1e-11 * np.abs(expected[name]).max()
@@ -54,7 +54,8 @@ def test_folding_changes_no_output_or_gradient(cell, options, backend, split, mo
 @pytest.mark.parametrize(("cell", "options"), CELLS)
 def test_folded_inference_is_bitwise_the_same(cell, options, monkeypatch):
     model, tokens, lengths = example(cell, options, "float32")
-    found = model(tokens, lengths=lengths)[0]
+    with taking("look-up"):
+        found = model(tokens, lengths=lengths)[0]
     unfolded(monkeypatch)
     np.testing.assert_array_equal(found, model(tokens, lengths=lengths)[0])
 
@@ -65,7 +66,8 @@ def test_either_layer_may_be_frozen_or_updated_alone(index, monkeypatch):
     model(tokens)
     model[index].load_parameters({k: 2 * v for k, v in model[index].parameters().items()})
     frozen = {name for name in model.parameters() if name.startswith(str(index))}
-    y, _, backward = model.forward(tokens)
+    with taking("look-up"):
+        y, _, backward = model.forward(tokens)
     found = backward(y, input_grad=False, frozen=frozen)[2]
     unfolded(monkeypatch)
     expected = model.forward(tokens)[2](y)[2]

@@ -361,6 +361,7 @@ for backend in ("packed", "blas"):
             assert mode() == before, "forward"
             backward(y)
             assert mode() == before, "backward"
+            assert "team" in _runtime.pop_paths() or not (split and _runtime.HAS_OPENMP)
 """
 
 

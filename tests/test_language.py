@@ -122,11 +122,17 @@ def test_generation_draws_what_a_loop_with_a_full_sort_draws(tokens, options, dt
     assert found.tolist() == by_hand(model, [2, 0, 1], 40, **options)
 
 
-def test_generation_is_the_same_on_any_path_through_the_engine(backend):
-    model = language_model(backend=backend)
+def test_generation_is_the_same_on_a_team(backend):
+    # Its output layer has several vectors of units to share.
+    model = language_model(40, backend=backend)
     expected = by_hand(model, [4], 30)
     with engine(threads=2, split="units"):
         assert lf.generate(model, 4, 30, seed=0).tolist() == expected
+
+
+def test_generation_is_the_same_on_any_path_through_the_engine(backend):
+    model = language_model(backend=backend)
+    expected = by_hand(model, [4], 30)
     for same in (
         lf.Sequential(model, lf.Softmax()),
         lf.Sequential(lf.Masking(-1, tokens=True), model),

@@ -1,12 +1,28 @@
 """Whatever the planner picks, the work is all done once and the results are the same."""
 
+import itertools
+
 import numpy as np
 import pytest
 from cases import cell
-from support import TOLERANCE, assert_close, assert_same, engine, generator, problem
+from processes import needs_linux, run
+from support import (
+    NEVER,
+    ON_A_STALL,
+    TOLERANCE,
+    assert_close,
+    assert_same,
+    engine,
+    generator,
+    needs_openmp,
+    outputs_of,
+    problem,
+    taking,
+)
 
 import lstmfast as lf
-from lstmfast import _planner, _runtime
+from lstmfast import _planner
+from lstmfast._blas import BLAS
 
 TEAM_SIZES = (1, 2, 3, 5, 8, 13, 16, 32, 64)
 
@@ -43,7 +59,7 @@ def test_large_batches_take_most_threads_and_small_calls_one(threads):
     assert plan(16, 2, 5, threads)["threads"] == 1
 
 
-@pytest.mark.skipif(not _runtime.HAS_OPENMP, reason="a serial build has one thread")
+@needs_openmp
 @pytest.mark.parametrize("split", ["rows", "units"])
 @pytest.mark.parametrize("threads", [5, 13, 32, 64])
 def test_up_to_64_threads_share_the_work_without_a_gap_or_an_overlap(threads, split):
@@ -59,17 +75,78 @@ def test_up_to_64_threads_share_the_work_without_a_gap_or_an_overlap(threads, sp
         assert_close(case.train(layer), case.expected())
 
 
-@pytest.mark.parametrize("name", ["lstm", "lstm-coupled", "lstm-diagonal", "gru", "rnn"])
-@pytest.mark.parametrize("hidden", [81, 130, 277])
+@needs_linux
+@needs_openmp
+@pytest.mark.parametrize("disbands", [NEVER, ON_A_STALL])
+def test_a_forced_split_runs_though_its_threads_lose_their_core(disbands):
+    taken = run("hosts.share_one_core", disbands).split(",")
+    assert "slices" in taken
+    assert ("disbanding" in taken) == (disbands == ON_A_STALL)
+
+
+@needs_openmp
+@pytest.mark.parametrize("meeting", range(1, 6))
+@pytest.mark.parametrize("name", ["lstm", "lstm-everything", "gru-reset-before"])
+def test_threads_may_disband_at_any_meeting(name, meeting, backend):
+    case = problem(cell(name, 5, 37), 4, 4, ragged=True)
+    layer, expected = case.layer(backend=backend), case.expected()
+    with engine(threads=3, split="units", disbands=meeting):
+        with taking("disbanding", "rerun"):
+            assert_close(case.infer(layer), outputs_of(expected))
+        with taking("disbanding"):
+            y, state, backward = layer.forward(case.x, case.state, case.lengths)
+        with taking("disbanding"):
+            dx, dstate, grads = backward(case.dy, case.dstate)
+    assert_close({"y": y, "state": state, "dx": dx, "dstate": dstate, "grads": grads}, expected)
+
+
+@needs_openmp
+def test_threads_may_disband_in_a_later_chunk():
+    case = problem(cell("lstm", 3, 37), 1, 700)
+    layer = case.layer(backend="packed")
+    alone = case.infer(layer)
+    with engine(threads=2, split="units", disbands=600), taking("rerun"):
+        assert_same(case.infer(layer), alone)
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_phase_in_blocks_of_units_matches_the_reference(name, dtype, each_isa):
+    case = problem(cell(name, 3, 71), 67, 2, dtype=dtype)
+    with taking("unit blocks"):
+        assert_close(case.train(case.layer(backend="packed")), case.expected(), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("path", "batch"), [("blas blocks", 67), ("blas rows", 5)])
+def test_blas_products_in_pieces_match_the_reference(path, batch, dtype, request):
+    case = problem(cell("lstm", 269, 263), batch, 3, dtype=dtype)
+    request.addfinalizer(lambda: BLAS.force_small_products(None))
+    BLAS.force_small_products(path == "blas blocks")
+    with engine(), taking(path):
+        assert_close(case.train(case.layer(backend="blas")), case.expected(), TOLERANCE[dtype])
+
+
+# Smaller weights than these never overlap.
+@pytest.mark.parametrize(
+    ("name", "hidden"),
+    [
+        *itertools.product(["lstm", "lstm-coupled", "lstm-diagonal", "gru"], [81, 130, 277]),
+        ("rnn", 130),
+        ("rnn", 277),
+    ],
+)
 def test_overlapping_steps_give_the_same_bits(name, hidden, dtype, each_isa, force):
     make = cell(name, 3, hidden, bidirectional=True)
     for case in (problem(make, 1, 7, dtype=dtype), problem(make, 4, 9, dtype=dtype, ragged=True)):
         layer = case.layer(backend="packed")
         force(overlaps=False)
-        apart = case.train(layer)
+        with taking() as taken:
+            apart = case.train(layer)
+        assert "overlap" not in taken
         force(overlaps=True)
-        assert_same(case.train(layer), apart)
-        assert_same(case.infer(layer), {key: apart[key] for key in ("y", "state")})
+        with taking("overlap"):
+            assert_same(case.train(layer), apart)
+        with taking("overlap"):
+            assert_same(case.infer(layer), outputs_of(apart))
         assert_close(apart, case.expected(), TOLERANCE[dtype])
 
 
@@ -78,7 +155,9 @@ def test_a_long_sequence_overlaps_across_chunks_and_equals_its_stream(force):
     x, stream = generator().standard_normal((1101, 3), np.float32), layer.stream()
     force(overlaps=True)
     assert plan(150, 1, 1101, 1)["overlaps"]
-    assert_same(layer(x)[0], np.array([stream.step(step) for step in x]))
+    with engine(), taking("overlap"):
+        y = layer(x)[0]
+    assert_same(y, np.array([stream.step(step) for step in x]))
 
 
 @pytest.mark.parametrize("widest", range(1, 9))

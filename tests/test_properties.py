@@ -148,7 +148,7 @@ def test_any_layout_on_any_team_matches_the_reference(case, backend, isa, team, 
         dstate=map_state(lambda part: laid_out(data, part), case.dstate),
         weights={name: laid_out(data, weight) for name, weight in case.weights.items()},
     )
-    with engine(isa, *team):
+    with engine(isa, *team, divisible=False):
         layer = moved.layer(backend=backend)
         checkpoint = data.draw(st.sampled_from([False, True, 1, 3]))
         trained, inferred = moved.train(layer, checkpoint=checkpoint), moved.infer(layer)
@@ -173,7 +173,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_team(case, isa, team, d
         layer = packed(case, data)
         whole = case.infer(layer)
     case = case if case.lengths is None else case.poisoned()
-    with engine(isa, *team):
+    with engine(isa, *team, divisible=False):
         lengths = None if case.lengths is None else case.lengths[rows]
         found = layer(laid_out(data, case.x[rows]), chosen(case.state), lengths)
     assert_same(found, (whole["y"][rows], chosen(whole["state"])))
@@ -182,7 +182,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_team(case, isa, team, d
 @examples
 @given(problems(CAUSAL), ISAS, TEAMS, st.data())
 def test_chunks_have_the_bits_of_the_whole(case, isa, team, data):
-    with engine(isa, *team):
+    with engine(isa, *team, divisible=False):
         layer, state, pieces = packed(case, data), case.state, []
         for window in cuts(data, case.x.shape[1]):
             lengths = case.lengths
@@ -199,7 +199,7 @@ def test_streams_have_the_bits_of_the_whole_however_they_are_fed(case, isa, team
     def own(state, row):
         return map_state(lambda part: part[:, row], state)
 
-    with engine(isa, *team):
+    with engine(isa, *team, divisible=False):
         layer, rows, pieces = packed(case, data), range(len(case.x)), []
         streams, whole = [layer.stream(own(case.state, row)) for row in rows], case.infer(layer)
         for window in cuts(data, case.x.shape[1]):
@@ -221,9 +221,9 @@ def test_dropout_depends_on_its_seed_and_not_on_how_the_work_is_run(
 ):
     options = {"recurrent_dropout": 0.3, "variational": data.draw(st.booleans())}
     options["dropout"] = 0.4 * (case.layer().num_layers > 1)
-    with engine(None, *one):
+    with engine(None, *one, divisible=False):
         expected = case.train(case.layer(backend="packed", **options), rng=5)
-    with engine(data.draw(ISAS), *other):
+    with engine(data.draw(ISAS), *other, divisible=False):
         layer = case.layer(backend=backend, **options)
         found = case.train(layer, rng=5, checkpoint=data.draw(st.integers(1, 4)))
     assert_close(found, expected, 1e3 * TOLERANCE["float64"])
@@ -265,6 +265,6 @@ def test_sequence_losses_and_searches_do_not_depend_on_layout_or_team(dtype, isa
 
     with engine(isa):
         expected = results(logits.copy(), labels, lengths)
-    with engine(isa, *team):
+    with engine(isa, *team, divisible=False):
         logits = logits if 0 in logits.strides else laid_out(data, logits)
         assert_same(results(logits, laid_out(data, labels), laid_out(data, lengths)), expected)

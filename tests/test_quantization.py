@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 from cases import CELLS, cell
-from support import TEAMS, arrays, assert_close, assert_same, engine, generator, problem
+from support import TEAMS, arrays, assert_close, assert_same, engine, generator, problem, taking
 
 import lstmfast as lf
 from lstmfast import _runtime
@@ -162,7 +162,8 @@ def test_threads_give_the_same_bits(threads, split, precision):
 def test_streams_and_folded_embeddings_give_the_same_bits(precision, backend):
     model = lf.quantize(stack(backend=backend), precision)
     tokens = generator().integers(20, size=(3, 30))
-    y = model(tokens)[0]
+    with taking("look-up"):
+        y = model(tokens)[0]
     stream, streams = model.stream(), [model.stream() for _ in tokens]
     assert_same(np.array([stream.step(token) for token in tokens[0]]), y[0])
     assert_same(np.stack([lf.step_many(streams, step) for step in tokens.T], 1), y)

@@ -82,7 +82,7 @@ def test_without_steps_the_state_passes_through_and_nothing_has_a_gradient(make,
     case = problem(make, *shape)
     if all(shape):
         case = case.but(lengths=[0, 0, 0]).poisoned()
-    with engine(threads=2, split="rows"):
+    with engine(threads=2, split="rows", divisible=False):
         layer = case.layer(backend=backend)
         result, inferred = case.train(layer), case.infer(layer)
     assert_same(inferred, {"y": np.zeros_like(case.dy), "state": case.state})

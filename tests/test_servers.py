@@ -9,13 +9,12 @@ import hosts
 import numpy as np
 import pytest
 from processes import needs_linux, run
-from support import TOLERANCE, assert_close, engine, generator
+from support import TOLERANCE, assert_close, engine, generator, needs_openmp
 from threadpoolctl import threadpool_limits
 
 import lstmfast as lf
-from lstmfast import _runtime, threads
+from lstmfast import threads
 
-needs_openmp = pytest.mark.skipif(not _runtime.HAS_OPENMP, reason="this build is serial")
 # Without BLAS's own pools, any thread but the first is a team's.
 ONLY_TEAMS = {"OPENBLAS_NUM_THREADS": "1"}
 
@@ -123,8 +122,9 @@ def test_a_bad_thread_count_is_refused(count):
 
 
 @needs_linux
+@needs_openmp
 def test_a_runtime_that_grants_fewer_threads_gives_the_same_results():
-    run("hosts.in_order", "lstmfast", OMP_THREAD_LIMIT="1")
+    run("hosts.use_lstmfast", "team refused", OMP_THREAD_LIMIT="1")
 
 
 @pytest.mark.parametrize("split", [None, "units"])
@@ -139,7 +139,7 @@ def test_64_threads_on_one_model_match_serial_results(backend, split):
         y, _, backward = model.forward(x, lengths=lengths)
         return backward(y)
 
-    with engine(threads=2, split=split):
+    with engine(threads=2, split=split, one_caller=False):
         # First, so that the threads also race to pack the weights.
         found = in_threads(64, lambda index: [work(index) for _ in range(3)])
     with engine(threads=1):
@@ -178,7 +178,7 @@ def test_blas_limits_are_left_as_found_and_the_host_multiplies_meanwhile(limit):
             else:
                 assert (square @ square == 200).all()
 
-    with threadpool_limits(limit, "blas"), engine(threads=2, split="rows"):
+    with threadpool_limits(limit, "blas"), engine(threads=2, split="rows", one_caller=False):
         before = hosts.blas_limits()
         in_threads(6, work)
         with pytest.raises(ValueError):

@@ -303,7 +303,8 @@ def test_streams_join_and_leave_step_many_freely(name, backend, threads, split):
     model, x = model_and_sequences(name, 150, 8, backend=backend)
     expected, rng = model(x)[0], generator(name)
     streams, done = [model.stream() for _ in x], np.zeros(len(x), int)
-    with engine(threads=threads, split=split):
+    # That model's layers have one vector of units.
+    with engine(threads=threads, split=split, divisible=(name, split) != ("everything", "units")):
         for count in (150, 1, 7, 0, 101, 2, 33):
             ready = rng.permutation(len(x))[:count]
             y = lf.step_many([streams[index] for index in ready], x[ready, done[ready]])

@@ -16,6 +16,7 @@ from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 
 from kernels cimport lf_kernels, lf_product
 
+from ._runtime cimport LF_BLAS_BLOCKS, LF_BLAS_ROWS, record_path
 from ._weights cimport Backend
 
 
@@ -147,6 +148,7 @@ cdef void multiply_as_small(const lf_kernels *kernels, const lf_product *whole) 
     cdef Py_ssize_t columns = BLOCK_WIDTH_BYTES // kernels.itemsize
     cdef Py_ssize_t depth = even_share(whole.depth, BLOCK_DEPTH)
     cdef Py_ssize_t rows = even_share(whole.rows, SMALL_PRODUCT // (depth * columns))
+    record_path(LF_BLAS_BLOCKS)
     multiply_by_blocks(kernels, whole, rows, depth, columns // kernels.lanes)
 
 
@@ -154,6 +156,7 @@ cdef void multiply_by_height(const lf_kernels *kernels, const lf_product *whole)
     """A few rows go one by one through gemv, on a part of the weights that stays in cache."""
     cdef Py_ssize_t depth = max(CACHED_BYTES // whole.right.depth_stride, 16)
     if 1 < whole.rows <= FEW_ROWS and whole.left_depth_stride == kernels.itemsize:
+        record_path(LF_BLAS_ROWS)
         multiply_by_blocks(kernels, whole, 1, even_share(whole.depth, depth), whole.strips)
     else:
         multiply(kernels, whole)
@@ -176,12 +179,17 @@ cdef class BlasBackend(Backend):
     cdef readonly object lock
 
     def __cinit__(self):
-        self.multiply, self.by_strips = multiply_by_height, False
+        self.by_strips = False
         self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
-        kernels = {getattr(library, "architecture", None) for library in self.libraries}
-        if kernels and kernels <= SMALL_PRODUCT_KERNELS:
-            self.multiply = multiply_as_small
+        self.force_small_products(None)
         self.controls, self.host_limits, self.lock = thread_controls(self.libraries), [], RLock()
+
+    def force_small_products(self, small):
+        """Overrule whether products are cut into small ones. None goes by OpenBLAS's kernels."""
+        if small is None:
+            kernels = {getattr(library, "architecture", None) for library in self.libraries}
+            small = kernels and kernels <= SMALL_PRODUCT_KERNELS
+        self.multiply = multiply_as_small if small else multiply_by_height
 
     cdef int enter(self) except -1:
         with self.lock:

@@ -20,7 +20,11 @@ from ._planner cimport MAX_CHUNK_ROWS
 from ._program cimport (
     PREVIOUS, SEQUENCE, STATE, STEP, VECTOR, Equation, Field, Parameter, Phase, Product
 )
-from ._runtime cimport abandon, is_calling_thread, lf_seat, meet, nanoseconds, run_team
+from ._runtime cimport (
+    LF_DISBANDING, LF_LANES, LF_LOOK_UP, LF_OVERLAP, LF_RERUN, LF_SLICES, LF_UNIT_BLOCKS, abandon,
+    fix_last_round, forced_disbanding, is_calling_thread, lf_seat, meet, nanoseconds, record_path,
+    run_team,
+)
 
 
 cdef extern from * nogil:
@@ -111,6 +115,9 @@ cdef void run_member(void *argument, int member, int members) noexcept nogil:
     w.seat = lf_seat(NULL, member % crew_size, crew_size, 0, 0)
     if crew_size > 1:
         w.seat.barrier, w.seat.started = &job.barriers[crew], nanoseconds()
+        record_path(LF_SLICES)
+    if 0 < crew < crews:
+        record_path(LF_LANES)
     take_slices(&w)
     w.lane = crew
     while crew < crews and w.lane < job.direction_count * job.plan.parts:
@@ -124,8 +131,11 @@ cdef void run_alone(Job *job) noexcept nogil:
 
 
 cdef void run_job(Job *job) noexcept nogil:
+    cdef int crew
     if job.plan.slices > 1:
         memset(job.barriers, 0, job.plan.threads * sizeof(lf_barrier))
+        for crew in range(job.plan.threads if forced_disbanding() else 0):
+            fix_last_round(&job.barriers[crew], forced_disbanding())
     run_team(run_member, job, job.plan.threads, job.plan.cycles * job.plan.threads, poll_caller)
 
 

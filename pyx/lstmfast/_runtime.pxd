@@ -21,7 +21,13 @@ cdef extern from "barrier.h" nogil:
         int64_t started
 
     void meet "lf_meet"(lf_seat *seat)
+    void fix_last_round "lf_fix_last_round"(lf_barrier *barrier, long round)
     void abandon "lf_abandon"(lf_seat *seat)
+
+cdef extern from "paths.h" nogil:
+    ctypedef enum lf_path:
+        LF_RANGES, LF_LANES, LF_SLICES, LF_DISBANDING, LF_RERUN, LF_OVERLAP, LF_UNIT_BLOCKS
+        LF_BLAS_BLOCKS, LF_BLAS_ROWS, LF_LOOK_UP
 
 
 # Handles the items [first, last) of a job.
@@ -35,6 +41,8 @@ cdef bint has_dot(const lf_kernels *kernels) noexcept nogil
 
 cdef int thread_limit() noexcept nogil
 cdef Split forced_split() noexcept nogil
+cdef long forced_disbanding() noexcept nogil
+cdef void record_path(lf_path path) noexcept nogil
 cdef void run_team(
     lf_task task, void *job, int wanted, double cycles, waiting_task while_waiting
 ) noexcept nogil

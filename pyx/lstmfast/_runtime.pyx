@@ -21,6 +21,10 @@ cdef extern from "processor.h" nogil:
     uint64_t lf_float_mode()
     void lf_set_float_mode(uint64_t mode)
 
+cdef extern from "paths.h" nogil:
+    void lf_record_path(lf_path path)
+    unsigned lf_pop_paths()
+
 cdef extern from "dispatch.h":
     enum:
         LF_MAX_ISAS
@@ -40,9 +44,26 @@ cdef lf_isa isas[LF_MAX_ISAS]
 cdef int isa_count = lf_supported_isas(isas)
 cdef lf_isa chosen = isas[isa_count - 1]
 cdef Split split = PLANNED
+cdef long disbanding = 0
 cdef bint dot_allowed = True
 
 HAS_OPENMP = bool(lf_has_openmp)
+# In the order of paths.h.
+PATHS = (
+    "team",  # Several threads ran a task.
+    "team refused",  # A task wanted several threads, and ran on one.
+    "relay",  # The relay thread started the team.
+    "ranges",  # Threads shared the items of `run_ranges`.
+    "lanes",  # Threads shared a pass by directions or sequences.
+    "slices",  # Threads shared a pass by units.
+    "disbanding",  # Threads that shared units left the rest to one of them.
+    "rerun",  # That one ran the chunk again.
+    "overlap",  # One pass over the weights served two steps.
+    "unit blocks",  # A phase took its units a block at a time.
+    "blas blocks",  # A product was cut to the size that OpenBLAS does not repack.
+    "blas rows",  # A product went through gemv, row by row.
+    "look-up",  # The sums of a folded embedding were looked up.
+)
 
 
 cdef const lf_kernels *kernels_for(Py_ssize_t itemsize, str isa=None) except NULL:
@@ -123,9 +144,32 @@ def get_thread_limit():
 
 
 def force_split(name):
-    """Use every thread on work of any size, by "rows" or by "units". None lets the planner pick."""
+    """Use every thread, by "rows" or by "units", on work of any size and under any load.
+
+    None lets the planner pick.
+    """
     global split
     split = {None: PLANNED, "rows": BY_ROWS, "units": BY_UNITS}[name]
+
+
+def force_disbanding(long meeting):
+    """Threads that share units disband at this meeting: never if it is -1, and if 0 on a stall."""
+    global disbanding
+    disbanding = meeting
+
+
+def pop_paths():
+    """The names of the special paths that any thread has taken since this was last called."""
+    cdef unsigned taken = lf_pop_paths()
+    return {name for index, name in enumerate(PATHS) if taken >> index & 1}
+
+
+cdef void record_path(lf_path path) noexcept nogil:
+    lf_record_path(path)
+
+
+cdef long forced_disbanding() noexcept nogil:
+    return disbanding
 
 
 cdef int thread_limit() noexcept nogil:
@@ -155,6 +199,8 @@ cdef struct Ranges:
 cdef void run_own_range(void *job, int member, int members) noexcept nogil:
     cdef Ranges *ranges = <Ranges *>job
     cdef Py_ssize_t count = ranges.count
+    if member:
+        lf_record_path(LF_RANGES)
     ranges.task(ranges.job, count * member // members, count * (member + 1) // members)
 
 

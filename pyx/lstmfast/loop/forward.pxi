@@ -33,6 +33,7 @@ cdef inline void multiply_forward(
     if product.kind != LF_FLOATS:
         p.left, p.kind = words_of(w, phase, product), kind_of(w, product)
     if product.one_hot:
+        record_path(LF_LOOK_UP)
         w.graph.kernels.look_up(&p)
     elif w.graph.taps > 1:
         convolve(w, product, p, False)
@@ -106,6 +107,8 @@ cdef inline void run_phase(
             size = max(BLOCK_BYTES // (rows * 4 * w.graph.vector_bytes), 1)
             size = size if gates == 4 else (size + 3) & ~3
             blocks = (own.last - own.first + size - 1) // size
+            if blocks > 1:
+                record_path(LF_UNIT_BLOCKS)
     for turn in range(blocks):
         block.first = own.first + (blocks - 1 - turn if descending else turn) * size
         block.last = min(block.first + size, own.last)
@@ -184,6 +187,7 @@ cdef void forward_chunk(Worker *w) noexcept nogil:
     cdef int output = w.graph.output
     cdef const lf_sequences *outputs = &w.direction.outputs
     while not run_steps(w):
+        record_path(LF_RERUN)
         locate_fields(w)
     if outputs.data and w.graph.fields[output].is_shared and w.graph.state_count:
         # Every thread has read these rows already, and whole ones share no line of the array.

@@ -168,6 +168,7 @@ cdef inline void meet_crew(Worker *w) noexcept nogil:
     if w.seat.members > 1:
         meet(&w.seat)
         if w.seat.members == 1:
+            record_path(LF_DISBANDING)
             take_slices(w)
 
 

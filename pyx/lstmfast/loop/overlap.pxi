@@ -32,6 +32,8 @@ cdef void run_overlapping_step(
     cdef Span low = Span(0, product.mirrored), high = Span(product.mirrored, phase.vectors)
     cdef Span first = high if odd else low, second = low if odd else high, block
     cdef Py_ssize_t turn, done, size = product.overlap_block
+    if was_begun:
+        record_path(LF_OVERLAP)
     for turn in reversed(range((first.last - first.first + size - 1) // size)):
         block = block_of(product, first, turn)
         done = shared_depth(w, product, block) if was_begun else 0
