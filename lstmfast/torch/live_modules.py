@@ -1,5 +1,6 @@
 """Layers from live `torch.nn` modules, and the refusal of those we cannot reproduce."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -10,6 +11,8 @@ from .weights import Weights, dense_layer, embedding_layer, recurrent_layer
 
 _STACKS = ("LSTM", "GRU", "RNN")
 _CELLS = ("LSTMCell", "GRUCell", "RNNCell")
+_CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_MODES = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 _ACTIVATIONS: dict[str, Any] = {
     "Identity": "linear",
     "Tanh": "tanh",
@@ -40,7 +43,8 @@ class ModuleImporter:
         self.batch_first, self.nonlinearity = batch_first, nonlinearity
         self.dtype, self.backend = dtype, backend
         self.caveats: list[str] = []  # settings that change training but not outputs
-        self._first_names: dict[int, str] = {}
+        # By a tensor's id. Holding the tensor keeps that id from being used again.
+        self._first_uses: dict[int, tuple[str, Any]] = {}
 
     def convert(self, module: Any, prefix: str) -> Layer:
         where = type(module).__name__ + (f" at {prefix[:-1]!r}" if prefix else "")
@@ -52,7 +56,8 @@ class ModuleImporter:
         if kind in _STACKS + _CELLS:
             return self._recurrent(module, prefix, where, is_cell=kind in _CELLS)
         if kind == "Linear":
-            return dense_layer(self._weights(module, prefix), self.dtype, self.backend)
+            weights = self._weights(module, prefix, ("weight", "bias"))
+            return dense_layer(weights, self.dtype, self.backend)
         if kind == "Embedding":
             return self._embedding(module, prefix, where)
         if kind == "Dropout":
@@ -76,11 +81,17 @@ class ModuleImporter:
             for name, unset in (("padding_idx", None), ("scale_grad_by_freq", False))
             if getattr(module, name) is not unset
         ]
-        return embedding_layer(self._weights(module, prefix), self.dtype)
+        return embedding_layer(self._weights(module, prefix, ("weight",)), self.dtype)
 
     def _recurrent(self, module: Any, prefix: str, where: str, is_cell: bool) -> Layer:
-        for name in ("batch_first", "nonlinearity"):
-            given, recorded = getattr(self, name), getattr(module, name, None)
+        # nn.RNN reads its mode, and ignores a later change of its nonlinearity.
+        nonlinearity = getattr(module, "nonlinearity", None) if is_cell else _MODES.get(module.mode)
+        settings = {
+            "batch_first": getattr(module, "batch_first", None),
+            "nonlinearity": nonlinearity,
+        }
+        for name, recorded in settings.items():
+            given = getattr(self, name)
             if None not in (given, recorded) and given != recorded:
                 raise ValueError(f"got {name}={given!r}, but {where} has {name}={recorded!r}")
         if is_cell:  # A cell has no time axis, so there is no layout of the source's to keep.
@@ -88,21 +99,31 @@ class ModuleImporter:
         else:
             batch_first = bool(module.batch_first)
             dropout = module.dropout if module.num_layers > 1 else 0.0
-        return recurrent_layer(
-            self._weights(module, prefix),
-            getattr(module, "nonlinearity", None),
+        layer = recurrent_layer(
+            self._weights(module, prefix, _CELL_WEIGHTS if is_cell else module._flat_weights_names),
+            nonlinearity,
             self.dtype,
             batch_first=batch_first,
             dropout=dropout,
             backend=self.backend,
         )
+        for name in () if is_cell else ("num_layers", "bidirectional", "bias"):
+            if getattr(module, name) != layer.config()[name]:
+                raise ValueError(
+                    f"cannot reproduce {where}: it has {name}={getattr(module, name)!r}, "
+                    f"but the weights for {name}={layer.config()[name]!r}"
+                )
+        return layer
 
-    def _weights(self, module: Any, prefix: str) -> Weights:
+    def _weights(self, module: Any, prefix: str, names: Sequence[str]) -> Weights:
         # The tensors that forward reads: a state dict's hooks can rename or change them.
         tensors = dict(module.named_buffers(recurse=False, remove_duplicate=False))
         tensors |= dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        # A weight may also be a plain attribute or a property.
+        tensors |= {name: t for name in names if (t := getattr(module, name, None)) is not None}
         for name, tensor in tensors.items():
-            if (first := self._first_names.setdefault(id(tensor), prefix + name)) != prefix + name:
+            first, _ = self._first_uses.setdefault(id(tensor), (prefix + name, tensor))
+            if first != prefix + name:
                 self.caveats.append(
                     f"{prefix + name!r} is tied to {first!r}: the outputs are the same, "
                     "but training here updates them separately"
@@ -112,9 +133,14 @@ class ModuleImporter:
 
 def _supported_kind(module: Any, prefix: str, where: str) -> str:
     """The name of the `torch.nn` class whose computation `module` is sure to have."""
-    from torch import nn
+    from torch import jit, nn
     from torch.nn.utils.parametrize import is_parametrized
 
+    if isinstance(module, jit.ScriptModule):
+        raise ValueError(
+            f"cannot reproduce {where}: it is TorchScript. Pass the whole model's state_dict(), "
+            "with prefix= and batch_first=, to take one layer's weights"
+        )
     kind = next((name for name in _SUPPORTED if isinstance(module, getattr(nn, name))), None)
     if kind is None:
         inside = [

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -267,6 +268,11 @@ def changed(module, change):
     return module
 
 
+def scripted(module):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(module)
+
+
 def prune(module):
     from torch.nn.utils.prune import l1_unstructured
 
@@ -289,6 +295,12 @@ REFUSALS = {
     "max-norm": (lambda: nn.Embedding(3, 4, max_norm=1.0), {}, "max_norm"),
     "meta": (lambda: nn.GRU(3, 4, device="meta"), {}, "meta"),
     "complex": (lambda: nn.Linear(3, 4, dtype=torch.complex64), {}, "complex"),
+    "script": (lambda: scripted(nn.Sequential(nn.GRU(3, 4))), {"prefix": "0"}, r"state_dict\(\)"),
+    "fewer-levels": (
+        lambda: changed(nn.GRU(3, 4, 2), lambda m: setattr(m, "num_layers", 1)),
+        {},
+        "num_layers=1",
+    ),
     "other-layout": (lambda: nn.GRU(3, 4), {"batch_first": True}, "batch_first"),
     "other-nonlinearity": (lambda: nn.RNN(3, 4), {"nonlinearity": "relu"}, "nonlinearity"),
     "two-layouts": (
@@ -313,6 +325,26 @@ def test_a_subclass_that_keeps_forward_imports():
                 nn.init.ones_(parameter)
 
     assert (lf.from_torch(Initialised(3, 4)).parameters()["weight_hh_l0"] == 1).all()
+
+
+@pytest.mark.parametrize("as_property", [False, True])
+@pytest.mark.parametrize("kind", ["Linear", "Embedding", "GRU", "GRUCell"])
+def test_weights_that_are_not_registered_are_imported(kind, as_property):
+    module = type(kind, (getattr(nn, kind),), {})(3, 4)
+    expected = lf.from_torch(module).parameters()
+    for name, parameter in list(module.named_parameters()):
+        delattr(module, name)
+        if as_property:
+            setattr(type(module), name, property(lambda _, own=parameter: own.clone()))
+        else:
+            setattr(module, name, parameter.detach())
+        assert_same(lf.from_torch(module).parameters(), expected, name)
+
+
+def test_settings_that_pytorch_ignores_are_ignored():
+    module, x = nn.RNN(3, 4), torch.randn(5, 2, 3)
+    module.nonlinearity, module.dropout = "relu", 0.5
+    assert_close(lf.from_torch(module).forward(x, rng=0)[0], numpy(module(x)[0]), 2e-5)
 
 
 def test_a_padding_row_imports_with_a_warning_about_training():
