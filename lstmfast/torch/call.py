@@ -72,7 +72,8 @@ def call(module: nn.RNNBase, sequences: Any, hx: Any) -> tuple[Any, Any] | None:
         output = PackedSequence(y, *sequences[1:])
         state = _permute(state, sequences.unsorted_indices)
     elif module.batch_first:
-        output = y.transpose(0, 1)
+        # In place, as a view could not be detached in place.
+        output = y.transpose_(0, 1)
     return output, tuple(state) if len(state) == 2 else state[0]
 
 

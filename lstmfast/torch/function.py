@@ -117,6 +117,8 @@ class Recurrence(torch.autograd.Function):
         given = [grad for grad in grads if grad is not None]
         if not given:
             return (None,) * (2 + len(tensors))
-        if torch.is_grad_enabled() or not (is_eager() and are_plain(given, tensors[0].dtype)):
+        # Without its kept steps, backward reads whatever a hook on saved tensors handed back.
+        read = given if hasattr(tape, "kept") else given + [t for t in tensors if t is not None]
+        if torch.is_grad_enabled() or not (is_eager() and are_plain(read, tensors[0].dtype)):
             return None, None, *_backward_in_pytorch(ctx, tensors, grads)
         return None, None, *_within_torch_threads(_backward, ctx, tensors, tape, grads)

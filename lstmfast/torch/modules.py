@@ -1,9 +1,10 @@
 """The modules, and turning a model's own into them."""
 
 import functools
+import warnings
 from typing import Any, ClassVar, TypeVar
 
-from torch import fx, nn
+from torch import fx, jit, nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from .call import call
@@ -81,7 +82,8 @@ def accelerate(model: Model) -> Model:
     """Run every `nn.LSTM`, `nn.GRU` and `nn.RNN` in `model` on our kernels, and return `model`.
 
     Only the modules' classes change, so parameters, optimisers, hooks and references to the modules
-    all stay valid. A subclass keeps its own methods, and its `super().forward` is ours.
+    all stay valid. A subclass keeps its own methods, and its `super().forward` is ours. A model
+    without any such module, as in TorchScript, gives a warning.
 
     >>> model = accelerate(nn.ModuleDict({"encoder": nn.GRU(3, 8)}))
     >>> isinstance(model["encoder"], GRU), isinstance(model["encoder"], nn.GRU)
@@ -89,8 +91,18 @@ def accelerate(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    for module in model.modules():
-        if isinstance(module, nn.LSTM | nn.GRU | nn.RNN) and not isinstance(module, _Accelerated):
+    found = [module for module in model.modules() if isinstance(module, nn.LSTM | nn.GRU | nn.RNN)]
+    if not found:
+        reason = "Cells and quantized modules are left alone"
+        if any(isinstance(module, jit.ScriptModule) for module in model.modules()):
+            reason = "TorchScript cannot be changed: pass the model that it was made from"
+        warnings.warn(
+            f"accelerate changed nothing: the {type(model).__name__} has no nn.LSTM, nn.GRU or "
+            f"nn.RNN. {reason}",
+            stacklevel=2,
+        )
+    for module in found:
+        if not isinstance(module, _Accelerated):
             module.__class__ = _on_base(module, _accelerated(type_before_parametrizations(module)))
     return model
 

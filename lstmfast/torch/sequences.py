@@ -1,10 +1,11 @@
 """How a call's sequences are laid out, and how they become the padded batch that layers take."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..checks import Array, live_steps
-from .tensors import as_array
+from .tensors import are_plain, as_array
 
 # A packed batch is not padded if that would multiply it by more than this and make it this large.
 MOST_PADDING = 16
@@ -45,6 +46,8 @@ class Packed(Padded):
 
 def can_pad(batch_sizes: Tensor, rows: int, width: int) -> bool:
     """Whether these describe `rows` packed rows, which padding would not blow up."""
+    if not are_plain([batch_sizes], torch.int64):
+        return False
     sizes = as_array(batch_sizes)
     if sizes.ndim != 1 or sizes.sum() != rows or sizes[-1] < 1 or (sizes[1:] > sizes[:-1]).any():
         return False

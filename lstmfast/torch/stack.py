@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -62,29 +63,37 @@ class Design(NamedTuple):
 class Snapshot(NamedTuple):
     """The bytes of a weight at one moment."""
 
-    shape: tuple[int, ...]
     memory: bytearray
+    # A view of that memory, which is not reused while the view lives.
+    array: Array
 
     def equals(self, array: Array) -> bool:
         # One memcmp. A tensor's version counter misses edits through `.data` and NumPy.
-        return array.shape == self.shape and self.memory == array.data
+        return array.shape == self.array.shape and self.memory == array.data
 
 
-def _copy(array: Array, spares: list[bytearray]) -> tuple[Snapshot, Array]:
+class Version(NamedTuple):
+    """A layer and the bytes that it was made from. Neither changes, so threads need no lock."""
+
+    snapshots: Sequence[Snapshot]
+    layer: LSTM | GRU | RNN
+
+
+def _copy(array: Array, spares: list[bytearray]) -> Snapshot:
     """Fresh pages cost several times the copy, so a copy that is gone leaves its memory spare."""
     if array.nbytes < BYTES_WORTH_REUSING:
         memory = bytearray(array.data)
-        return Snapshot(array.shape, memory), np.ndarray(array.shape, array.dtype, memory)
+        return Snapshot(memory, np.ndarray(array.shape, array.dtype, memory))
     try:
         memory = spares.pop()
     except IndexError:
         memory = bytearray()
     if len(memory) != array.nbytes:
         memory = bytearray(array.nbytes)
-    copy = np.ndarray(array.shape, array.dtype, memory)
-    copy[...] = array
-    weakref.finalize(copy, spares.append, memory)
-    return Snapshot(array.shape, memory), copy
+    view = np.ndarray(array.shape, array.dtype, memory)
+    view[...] = array
+    weakref.finalize(view, spares.append, memory)
+    return Snapshot(memory, view)
 
 
 class Stack:
@@ -92,7 +101,9 @@ class Stack:
         self.design, self.names = design, design.weight_names()
         # For each of PyTorch's weights, those of ours that it is a part of.
         self.sources = [self._own_names(name) for name in self.names]
-        self._snapshots: Sequence[Snapshot] = ()
+        self._version: Version | None = None
+        # A layer without weights, once its constructor has accepted weights of these shapes.
+        self._blanks: dict[object, LSTM | GRU | RNN] = {}
         self._spares: list[list[bytearray]] = [[] for _ in self.names]
 
     def _own_names(self, name: str) -> tuple[str, ...]:
@@ -106,20 +117,26 @@ class Stack:
     def layer(self, weights: Sequence[Tensor]) -> LSTM | GRU | RNN:
         """The layer with these weights. It packs them again only if a byte has changed."""
         arrays = [as_array(weight.contiguous()) for weight in weights]
-        old = self._snapshots
-        # Another thread may have begun to replace the snapshots meanwhile.
-        if old and all(map(Snapshot.equals, old, arrays)) and self._snapshots is old:
-            return self._layer
-        # Until the layer has the new weights, no snapshot may vouch for it.
-        self._snapshots = ()
-        new, copies = zip(*map(_copy, arrays, self._spares), strict=True)
-        parameters = self._merge(copies)
-        if [snapshot.shape for snapshot in old] == [array.shape for array in arrays]:
-            self._layer._adopt(parameters)
-        else:
-            self._layer: LSTM | GRU | RNN = self.design.build(parameters)
-        self._snapshots = new
-        return self._layer
+        version = self._version
+        if version and all(map(Snapshot.equals, version.snapshots, arrays)):
+            return version.layer
+        # Dropping the old version first lets the new one reuse its memory.
+        self._version = version = None
+        snapshots = list(map(_copy, arrays, self._spares))
+        layer = self._layer_with(self._merge([snapshot.array for snapshot in snapshots]))
+        self._version = Version(snapshots, layer)
+        return layer
+
+    def _layer_with(self, parameters: Arrays) -> LSTM | GRU | RNN:
+        """A new layer that owns these arrays. Its constructor would copy them once more."""
+        shapes = tuple(array.shape for array in parameters.values())
+        if (blank := self._blanks.get(shapes)) is None:
+            blank = self.design.build(parameters)
+            blank._adopt(dict.fromkeys(parameters, np.empty(0)))
+            self._blanks[shapes] = blank
+        layer = copy.copy(blank)
+        layer._adopt(parameters)
+        return layer
 
     @np.errstate(all="ignore")
     def _merge(self, arrays: Sequence[Array]) -> Arrays:

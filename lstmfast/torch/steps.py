@@ -41,4 +41,5 @@ def step(module: nn.RNNBase, x: Tensor, state: Any, weights: Sequence[Any]) -> l
         else:
             finals.append((operator(x, state[0][level], *own),))
         x = finals[-1][0]
-    return [x[None], *map(torch.stack, zip(*finals, strict=True))]
+    # A copy, since the operator keeps x for backward and callers may edit the output in place.
+    return [torch.stack([x]), *map(torch.stack, zip(*finals, strict=True))]

@@ -41,7 +41,8 @@ def are_plain(tensors: Iterable[Any], dtype: torch.dtype) -> bool:
             and tensor.dtype is dtype
             and tensor.is_cpu
             and torch._C._has_storage(tensor)
-            and not (tensor.is_nested or tensor.is_neg())
+            # The memory of these does not hold their values. A ZeroTensor has none at all.
+            and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
         ):
             return False
     return True

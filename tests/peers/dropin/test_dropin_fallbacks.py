@@ -1,7 +1,9 @@
 """What the kernels cannot do goes to PyTorch, or is refused by name."""
 
 import re
+import warnings
 
+import numpy as np
 import pytest
 from dropin_support import (
     agree,
@@ -86,6 +88,57 @@ def test_batched_gradients_go_to_pytorch():
         return torch.autograd.functional.jacobian(lambda x: module(x)[0], x, vectorize=True)
 
     agree(pair("gru"), work)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+UNUSUAL_TENSORS = {
+    "zero": lambda t: torch._efficientzerotensor(t.shape),
+    "part of zero": lambda t: torch._efficientzerotensor((2, *t.shape))[1],
+    "negated": lambda t: torch._neg_view(t),
+    "part of a conjugate": lambda t: torch.complex(t, t).conj().imag,
+    "expanded": lambda t: t[:1].expand(t.shape),
+    "subclass": lambda t: t.as_subclass(Tagged),
+}
+
+
+@pytest.mark.parametrize("role", ["input", "state", "weight", "gradient", "state's gradient"])
+@pytest.mark.parametrize("kind", UNUSUAL_TENSORS)
+def test_tensors_are_read_by_value_and_not_by_memory(kind, role):
+    def work(module):
+        def draw(name, *shape):
+            # Freed memory that is not zeros.
+            [np.full(shape, 1e6, "f") for _ in range(8)]
+            tensor = torch.randn(shape)
+            return UNUSUAL_TENSORS[kind](tensor) if name == role else tensor
+
+        del module.weight_ih_l0
+        module.weight_ih_l0 = draw("weight", 15, 4)
+        outputs = module(draw("input", 6, 3, 4), draw("state", 1, 3, 5))
+        seeds = draw("gradient", 6, 3, 5), draw("state's gradient", 1, 3, 5)
+        return outputs, torch.autograd.grad(outputs, list(module.parameters()), seeds)
+
+    agree(pair("gru"), work)
+
+
+def test_saved_tensors_may_come_back_as_negated_views():
+    def work(module):
+        with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch._neg_view):
+            return trained(module)
+
+    agree(pair("gru"), work)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_accelerate_says_when_it_finds_nothing():
+    with pytest.warns(UserWarning, match=r"changed nothing.*TorchScript"):
+        fast.accelerate(torch.jit.script(nn.Sequential(nn.GRU(4, 5))))
+    with pytest.warns(UserWarning, match=r"changed nothing.*Cells"):
+        fast.accelerate(nn.LSTMCell(4, 5))
+    with warnings.catch_warnings(action="error"):
+        fast.accelerate(fast.accelerate(nn.GRU(4, 5)))
 
 
 def test_a_batch_that_is_nearly_all_padding_is_not_padded(passes, monkeypatch):

@@ -203,3 +203,28 @@ def test_a_loop_of_single_steps_is_pytorchs(cell, options, shape, passes):
 
     agree(pair(cell, **options), work)
     assert bool(passes) == (cell == "projected" or shape == (1, 9, 4))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 4), (1, 4), (6, 3, 4), (6, 4)])
+@pytest.mark.parametrize("cell", CELLS)
+def test_outputs_can_be_edited_in_place_where_pytorchs_can(cell, shape, batch_first):
+    def edited(module):
+        outputs = flat(module(torch.randn(shape)))
+        loss = loss_of([tensor.mul_(2).relu_() for tensor in outputs])
+        return outputs, torch.autograd.grad(loss, list(module.parameters()))
+
+    modules = pair(cell, batch_first=batch_first)
+    # oneDNN's LSTM keeps its output for backward, and PyTorch's own does not.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        agree(modules, edited)
+        for ours, theirs in zip(*(flat(m(torch.randn(shape))) for m in modules), strict=True):
+            assert theirs._is_view() or not ours.detach_().requires_grad
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru", "tanh"])
+def test_dropout_on_one_level_does_nothing_as_in_pytorch(cell, passes):
+    with pytest.warns(UserWarning, match="num_layers greater than 1"):
+        modules = pair(cell, dropout=0.5)
+    agree(modules, trained)
+    assert passes
