@@ -196,7 +196,8 @@ class Layer(ReadOnlySettings):
     def __repr__(self) -> str:
         defaults: dict[str, Any] = {}
         for cls in type(self).__mro__[::-1]:
-            defaults |= getattr(inspect.unwrap(cls.__init__), "__kwdefaults__", None) or {}
+            if constructor := vars(cls).get("__init__"):
+                defaults |= getattr(inspect.unwrap(constructor), "__kwdefaults__", None) or {}
         shown = {k: v for k, v in self._config.items() if k not in defaults or v != defaults[k]}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._stream import weights_changed
 from ..checks import Arrays
@@ -58,4 +58,5 @@ def swap(changes: Sequence[tuple[Layer, Weights]]) -> None:
         # calls, and the old weights, which may have finalizers, live until it is done.
         _replaced = [layer._weights for layer, _ in changes]
         calls = [partial(object.__setattr__, layer, "_weights", new) for layer, new in changes]
-        list(map(operator.call, [*calls, weights_changed]))
+        call: Callable[[Any], object] = operator.call
+        list(map(call, [*calls, weights_changed]))
