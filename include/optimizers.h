@@ -35,7 +35,10 @@ INLINE void update_by(const int rule, const lf_update u, ptrdiff_t first, ptrdif
     real *means = (real *)u.mean, *squares = (real *)u.square;
     for (ptrdiff_t k = first; k < last; k += LANES) {
         ptrdiff_t count = last - k;
-        vec weight = v_load_first((const real *)u.weights + k, count);
+        const vec old = v_load_first((const real *)u.weights + k, count);
+        /* A weight of −∞ bans a transition or a class. It stays, and out of the arithmetic. */
+        const ivec is_ban = old == v_splat(-INFINITY);
+        vec weight = v_keep(~is_ban, old);
         vec g = v_load_first((const real *)u.gradient + k, count) * half_scale * half_scale;
         vec step = g = v_fma(weight, v_splat(u.decay), v_clamp(g, -limit, limit));
         if (rule == LF_MOMENTUM || rule == LF_NESTEROV) {
@@ -50,7 +53,7 @@ INLINE void update_by(const int rule, const lf_update u, ptrdiff_t first, ptrdif
             step = mean / (v_sqrt(square) + (real)u.epsilon);
         }
         weight = v_fma(step, v_splat(-u.rate), weight * (real)u.shrink);
-        v_store_first((real *)u.updated + k, weight, count);
+        v_store_first((real *)u.updated + k, v_select(is_ban, old, weight), count);
     }
 }
 

@@ -79,7 +79,8 @@ class Optimizer:
     def step(self, grads: Mapping[str, Any]) -> None:
         """Update the weights that `grads` names, and leave the others alone.
 
-        A gradient that is not finite raises FloatingPointError, and nothing changes.
+        A gradient that is not finite raises FloatingPointError, and nothing changes. A weight of
+        -inf, such as a transition that a `CRF` bans, stays as it is.
         """
         weights = self.model.parameters()
         gradients, parts, rows = self._read(grads, weights)

@@ -48,7 +48,8 @@ class CarryingStage(IdentityStage):
 
 class CRF(Layer):
     """Scores a whole path of tags: each step's score, `transitions[i, j]` for tag j after tag i,
-    and `start` and `end` for the first tag and the last. All three start at zero.
+    and `start` and `end` for the first tag and the last. All three start at zero. An entry of
+    -inf bans that transition, first tag or last tag, and training keeps it so.
 
     Its methods take scores of shape (batch, time, tags). As the last layer of a Sequential it
     passes the scores on unchanged, so that one model holds and saves all the weights. The
@@ -89,10 +90,16 @@ class CRF(Layer):
         weights = target_weights((len(scores),), None, sample_weight, True)
         weights = np.ones(len(scores)) if weights is None else weights
         weights /= (weights * lengths).sum() or 1
+        if (unweighted := weights == 0).any():
+            # Their scores may be infinite, which a factor of zero would turn into NaN.
+            scores[unweighted], live[unweighted] = 0, False
+            lengths = np.where(unweighted, 0, lengths)
         path, paired = (*np.nonzero(live), tags[live]), live[:, 1:]
         pairs = tags[:, 1:][paired], tags[:, :-1][paired]
         step_weights, pair_weights = weights[path[0]], weights.repeat(paired.sum(axis=1))
         gold = (step_weights * scores[path]).sum() + (pair_weights * into[pairs]).sum()
+        if gold == -np.inf:
+            self._refuse_banned(tags, lengths)
         log_z, dscores, dinto = _crf.forward_backward(scores, lengths, into, weights)
         loss = (weights * log_z).sum() - gold
         dscores[path] -= step_weights
@@ -112,13 +119,28 @@ class CRF(Layer):
         if np.isnan(scores).any():
             sequence, step, _ = np.argwhere(np.isnan(scores))[0]
             raise ValueError(f"scores must be numbers, got NaN in sequence {sequence}, step {step}")
-        return _crf.viterbi(scores, lengths, into)
+        return _best_paths(scores, lengths, into)
 
     def marginals(self, scores: Any, lengths: Any = None) -> Array:
         """Each tag's probability at each step: (batch, time, tags), with zeros as padding."""
         scores, lengths, into = self._read(scores, lengths)
+        if _has_bans(scores, into) and not np.isnan(scores).any():
+            _best_paths(scores, lengths, into)
         marginals = _crf.forward_backward(scores, lengths, into, np.ones(len(scores)))[1]
         return marginals.astype(self.dtype)
+
+    def _refuse_banned(self, tags: Array, lengths: Array) -> None:
+        banned = {name: array == -np.inf for name, array in self.parameters().items()}
+        wrong = np.zeros(tags.shape, bool)
+        wrong[:, 1:] = banned["transitions"][tags[:, :-1], tags[:, 1:]]
+        for place, name in zip(_ends(lengths), ("start", "end"), strict=True):
+            wrong[place] |= banned[name][tags[place]]
+        for sequence, step in np.argwhere(wrong & live_steps(lengths, tags.shape[1])):
+            raise ValueError(
+                f"tags must follow a path that the CRF allows, but a weight of -inf bans tag "
+                f"{tags[sequence, step]} at step {step} of sequence {sequence}: correct the tags, "
+                "or make that weight finite"
+            )
 
     def _read(self, scores: Any, lengths: Any) -> tuple[Array, Array, Array]:
         """A float64 copy of the scores that includes `start` and `end`, and the kernels' rest."""
@@ -137,6 +159,24 @@ class CRF(Layer):
 
     def _build_stages(self, arrays: Arrays) -> list[Stage]:
         return [CarryingStage(arrays)]
+
+
+def _has_bans(scores: Array, into: Array) -> bool:
+    return bool(min(into.min(), scores.min(initial=0)) == -np.inf)
+
+
+def _best_paths(scores: Array, lengths: Array, into: Array) -> Array:
+    """Refuses a sequence in which even the best path is banned."""
+    paths = _crf.viterbi(scores, lengths, into)
+    if _has_bans(scores, into):
+        banned = np.take_along_axis(scores, paths[..., None], 2)[..., 0] == -np.inf
+        banned[:, 1:] |= into[paths[:, 1:], paths[:, :-1]] == -np.inf
+        for sequence, _ in np.argwhere(banned & live_steps(lengths, paths.shape[1])):
+            raise ValueError(
+                f"sequence {sequence} has no allowed path: every path of {lengths[sequence]} "
+                "steps meets a score or a weight of -inf. Make some of those finite"
+            )
+    return paths
 
 
 def _ends(lengths: Array) -> tuple[tuple[Array, Array], ...]:
