@@ -9,7 +9,7 @@ import numpy as np
 from . import _ctc
 from .checks import Array, check_count, live_steps
 from .layers import Softmax
-from .losses import read_frames
+from .losses import read_frames, refuse_probabilities
 
 __all__ = ["Reading", "beam_search", "greedy"]
 
@@ -52,7 +52,8 @@ def beam_search(
 ) -> list[list[Reading]]:
     """Prefix beam search: at most `top` readings of each sequence, the likeliest first.
 
-    Unlike `greedy`, it adds up the alignments that spell the same labels.
+    Unlike `greedy`, it adds up the alignments that spell the same labels. It refuses probabilities:
+    pass `np.log` of them.
 
     >>> logits = np.log([[[0.6, 0.4], [0.6, 0.4]]])
     >>> [(r.labels, round(r.log_probability, 2)) for r in beam_search(logits, top=2)[0]]
@@ -62,6 +63,7 @@ def beam_search(
     beam_width = check_count("beam_width", beam_width, maximum=MAX_BEAM_WIDTH)
     top = check_count("top", top, maximum=beam_width)
     _likeliest(frames, lengths)
+    refuse_probabilities(frames, lengths)
     scores = Softmax(log=True)(frames, None, lengths)[0]
     labels, counts, totals = _ctc.beam_search(scores, lengths, blank, beam_width, top)
     return [

@@ -190,7 +190,7 @@ def ctc(
 ) -> Result:
     """Connectionist temporal classification: the mean over sequences of −log P(target), in nats.
 
-    logits: (batch, time, classes).
+    logits: (batch, time, classes). Log probabilities work too, and probabilities are refused.
     targets: a list of label sequences, or (batch, longest) in either layout with `target_lengths`.
     blank: the class that stands for no label. -1 is the last.
     sample_weight: (batch,).
@@ -202,6 +202,7 @@ def ctc(
     0.2877
     """
     frames, lengths, blank = read_frames(logits, lengths, blank, batch_first)
+    refuse_probabilities(frames, lengths)
     size = len(frames)
     weights = target_weights((size,), None, sample_weight, True)
     weights = np.ones(size) if weights is None else weights
@@ -280,6 +281,24 @@ def read_frames(
     size, steps, classes = frames.shape
     lengths = np.full(size, steps) if lengths is None else as_lengths(lengths, size, steps)
     return frames, lengths, check_count("blank", blank, -classes, classes - 1) % classes
+
+
+def refuse_probabilities(frames: Array, lengths: Array) -> None:
+    """Taken for logits, they would be all but uniform, and give wrong results with no sign."""
+    if not lengths.any() or frames.shape[2] == 1:
+        return
+    # Logits nearly always show themselves in one frame.
+    first = frames[lengths.argmax(), 0]
+    if not (first.min() >= 0 and first.max() <= 1):
+        return
+    live = frames[live_steps(lengths, frames.shape[1])]
+    # A softmax in 16 bits sums to 1 only roughly, which a few logits could do by chance.
+    tolerance = 1e-2 if live.size >= 32 else 1e-6
+    if live.min() >= 0 and live.max() <= 1 and abs(live.sum(1, np.float64) - 1).max() < tolerance:
+        raise ValueError(
+            "logits must be logits or log probabilities, got probabilities: each frame is at least "
+            "0 and sums to 1. Pass np.log of them, or leave out the model's last Softmax"
+        )
 
 
 def _read_labels(

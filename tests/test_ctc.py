@@ -223,3 +223,40 @@ def test_fit_learns_to_read_unaligned_labels(batch_first):
         lf.evaluate(model, x, y, loss="ctc")
     assert lf.evaluate(model, x, y, loss=functools.partial(ctc, skipped=skipped)) < 0.1
     assert len(skipped) == 1
+
+
+def spoken(probabilities):
+    return [reading.labels.tolist() for (reading,) in lf.ctc.beam_search(probabilities, [12, 7])]
+
+
+@pytest.mark.parametrize("kind", ["float16", "float32", "float64"])
+def test_probabilities_are_refused_and_their_logarithms_are_read(kind):
+    path = np.eye(11)[[3, 3, 0, 0, 7, 7, 0, 0, 1, 1, 0, 0]]
+    probabilities = np.exp(log_softmax(7 * np.stack([path, path]), axis=2)).astype(kind)
+    probabilities[1, 7:] = 9  # padding
+    for use in (spoken, lambda frames: ctc(frames, [[3], [3]], [12, 7])):
+        with pytest.raises(ValueError, match=r"got probabilities.*np\.log.*Softmax"):
+            use(probabilities)
+    assert spoken(np.log(probabilities)) == [[3, 7, 1], [3, 7]]
+    # The likeliest class is the same either way.
+    assert lf.ctc.greedy(probabilities)[0].tolist() == [3, 7, 1]
+    with pytest.raises(ValueError, match="got probabilities"):
+        lf.ctc.beam_search([[[0.25, 0.75]], [[1, 0]]], batch_first=False)
+
+
+@pytest.mark.parametrize(
+    "logits",
+    [
+        np.zeros((9, 4)),
+        np.ones((9, 1)),
+        generator().random((9, 4)),
+        [[0.5, 0.501]],
+        [[0.5, 0.5], [-1.0, 2.0]],
+        [[0.5, 0.5], [0.1, 0.2]],
+        [[0.0, -np.inf]],
+    ],
+)
+def test_logits_that_resemble_probabilities_are_taken(logits):
+    expected = log_softmax(logits, axis=1)[:, 0].sum()
+    assert ctc([logits], [[]])[0] == pytest.approx(-expected)
+    assert lf.ctc.beam_search([logits])[0]
