@@ -354,6 +354,47 @@ def the_checkpoint_of_another_job_is_refused():
         resumable("other", comm=MPI.COMM_SELF)
 
 
+def no_call_carries_more_than_a_piece():
+    limit, calls = 512, set()
+
+    class Bounded(MPI.Intracomm):
+        def Idup(self):
+            copy, request = super().Idup()
+            request.Wait()
+            return Bounded(copy), request
+
+        def Allreduce(self, source, buffer):
+            calls.add(("reduce", buffer.nbytes))
+            super().Allreduce(source, buffer)
+
+        def Bcast(self, buffer, root):
+            calls.add((f"broadcast from {root}", buffer.nbytes))
+            super().Bcast(buffer, root)
+
+        def allgather(self, value):
+            if isinstance(value[0], bytes):
+                calls.add(("gather", len(value[0]) * self.size))
+            return super().allgather(value)
+
+    def in_pieces(*callbacks):
+        # Only rank 0 has the right weights to start from.
+        model = network(RANK, dropout=0.3)
+        return resumable("pieces", *callbacks, model=model, comm=Bounded(WORLD))
+
+    expected = resumable(None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mpi, "PIECE_BYTES", limit)
+        with pytest.raises((OSError, RuntimeError), match="on fire"):
+            in_pieces(At("on_update", crash, 3))
+        np.testing.assert_equal(in_pieces(), expected)
+        if RANK == LAST:
+            patch.setattr(mpi, "bytearray", crash, raising=False)
+        with pytest.raises((OSError, RuntimeError), match="on fire"):
+            in_pieces()
+    assert max(size for _, size in calls) == limit
+    assert calls >= {(name, limit) for name in ("reduce", "broadcast from 0", "broadcast from 1")}
+
+
 def one_rank_is_a_plain_fit():
     np.testing.assert_equal(fit(comm=MPI.COMM_SELF), fit(comm=None))
     with pytest.raises(TypeError, match="comm must be a communicator"):
@@ -370,7 +411,8 @@ IN_ONE_JOB = [
     ranks_share_the_cores, an_error_in_a_callback_reaches_all,
     an_error_in_the_data_or_arguments_reaches_all, ranks_that_disagree_are_refused,
     a_job_that_fails_after_every_update_ends_as_if_it_never_had,
-    the_checkpoint_of_another_job_is_refused, one_rank_is_a_plain_fit,
+    the_checkpoint_of_another_job_is_refused, no_call_carries_more_than_a_piece,
+    one_rank_is_a_plain_fit,
 ]  # fmt: skip
 
 

@@ -2,7 +2,8 @@
 
 They meet in two ways. During an epoch each meeting is one all-reduce of one buffer, and otherwise
 it is an all-gather of small objects. The way changes only at a meeting, so a rank that fails
-anywhere knows where the others will wait for it, and goes there with its error.
+anywhere knows where the others will wait for it, and goes there with its error. Large objects are
+announced at a meeting, and broadcast in pieces after the next.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..checks import Arrays
+from ..checks import Array, Arrays
 from ..extras import require
 from ..optimizers import Optimizer
 from ..threads import cpu_quotas, default_thread_count, get_num_threads, set_num_threads
@@ -28,6 +29,8 @@ from .ranks import Ranks, Step, Value
 
 # How long a rank waits for the others to make the same call, and to hear of its error.
 ARRIVAL_SECONDS, FAILURE_SECONDS = 600.0, 30.0
+# The most that one MPI call carries. Many MPIs count in 32 bits, and so fail from 2 GiB.
+PIECE_BYTES = 1 << 28
 
 
 class Note(NamedTuple):
@@ -97,7 +100,21 @@ class MpiRanks(Ranks):
 
     def share(self, value: Value) -> list[Value]:
         # Pickling can fail, and nothing may fail between the two halves of a meeting.
-        values, failures = self._gather(pickle.dumps(value), None)
+        own = pickle.dumps(value)
+        pickles = self._meet(own if len(own) * self.size <= PIECE_BYTES else len(own))
+        if large := [rank for rank, sent in enumerate(pickles) if isinstance(sent, int)]:
+            for rank in large:
+                pickles[rank] = own if rank == self.rank else bytearray(pickles[rank])
+            # A rank that lacks the memory says so here.
+            self._meet(b"")
+            for rank in large:
+                for piece in _pieces(np.frombuffer(pickles[rank], np.uint8)):
+                    self._comm.Bcast(piece, rank)
+        return [pickle.loads(each) for each in pickles]
+
+    def _meet(self, value: bytes | int) -> list[Any]:
+        """Every rank's pickle or its size, unless one has failed."""
+        values, failures = self._gather(value, None)
         if failures:
             self._all_know_of_failure = True
             rank, (summary, details) = next(iter(failures.items()))
@@ -105,7 +122,7 @@ class MpiRanks(Ranks):
             # That rank may be ended before it has printed anything.
             error.add_note(f"On rank {rank}:\n{details}")
             raise error
-        return [pickle.loads(each) for each in values]
+        return values
 
     def prepare(self, trained: Arrays) -> None:
         sizes = [array.size for array in trained.values()]
@@ -154,12 +171,13 @@ class MpiRanks(Ranks):
     def _sum(self, own: Note) -> list[Note]:
         self._notes.fill(0)
         self._notes[self.rank] = np.array(own, np.float64).view(np.uint16)
-        self._comm.Allreduce(self._mpi.IN_PLACE, self._buffer)
+        for piece in _pieces(self._buffer):
+            self._comm.Allreduce(self._mpi.IN_PLACE, piece)
         return list(map(Note._make, self._notes.astype(np.uint16).view(np.float64).tolist()))
 
     def _gather(
-        self, value: bytes, failure: tuple[str, str] | None
-    ) -> tuple[list[bytes], dict[int, tuple[str, str]]]:
+        self, value: bytes | int, failure: tuple[str, str] | None
+    ) -> tuple[list[bytes | int], dict[int, tuple[str, str]]]:
         if self._is_stepping:
             self._sum(Note(interrupts=True))
             self._is_stepping = False
@@ -189,6 +207,11 @@ class MpiRanks(Ranks):
         )  # fmt: skip
         # The launcher ends the rest. MPI_Abort is not safe beside a waiting thread everywhere.
         os._exit(1)
+
+
+def _pieces(buffer: Array) -> list[Array]:
+    count = PIECE_BYTES // buffer.itemsize
+    return [buffer[start : start + count] for start in range(0, len(buffer), count)]
 
 
 def _check_rates(notes: list[Note]) -> None:
