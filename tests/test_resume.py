@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import assert_close
 
 import lstmfast as lf
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((10, 6, 3)), RNG.standard_normal((10, 6, 2))
 LENGTHS = RNG.integers(1, 7, 10)
+STEPS = np.sin(np.arange(48.0)).reshape(4, 6, 2)
 
 
 def batches(epoch):
@@ -111,7 +114,7 @@ def test_a_run_without_a_seed_resumes_with_the_one_it_drew(tmp_path):
         ({"lr": 0.1}, r"its lr is Cosine\(lr=0.05"),
         ({"loss": "mae"}, "its loss is"),
         ({"x": X[:9], "y": Y[:9], "lengths": LENGTHS[:9]}, r"its shape of x is \(10, 6, 3\)"),
-        ({"y": -Y}, "other values of x or y"),
+        ({"y": -Y}, "other values of y"),
         ({"batch_size": 5}, "its batch_size is 4, and this run's is 5"),
         ({"seed": 1}, "its seed is 0"),
         ({"frozen": [0]}, "its frozen is"),
@@ -134,3 +137,102 @@ def test_a_path_that_cannot_hold_a_checkpoint_is_refused_at_once(tmp_path):
         train(tmp_path / "model", crash_at=1)
     with pytest.raises(FileNotFoundError, match="checkpoint_path"):
         train(tmp_path / "missing" / "run", crash_at=1)
+
+
+def many_samples():
+    """Every kind of data, in arrays that are larger than what is read at a time."""
+    rng = np.random.default_rng(0)
+    return {
+        "x": rng.standard_normal((100, 80, 2)),
+        "y": rng.standard_normal((100, 80, 2)),
+        "lengths": np.resize([78, 75], 100),
+        "sample_weight": np.ones((100, 80)),
+        "resets": rng.random((100, 80)) < 0.1,
+    }
+
+
+def fit_on(path, place, data, **options):
+    data = {
+        "arrays": data,
+        "batches": {"x": [data]},
+        "validation": {"x": X[..., :2], "y": Y, "validation_data": data},
+        "validation batches": {"x": X[..., :2], "y": Y, "validation_data": [data]},
+    }[place]
+    model = lf.GRU(2, 2, seed=0)
+    return lf.fit(model, **data, seed=0, progress=False, checkpoint_path=path, **options)
+
+
+every_place = pytest.mark.parametrize(
+    "place", ["arrays", "batches", "validation", "validation batches"]
+)
+
+
+@every_place
+@pytest.mark.parametrize("name", many_samples())
+def test_one_changed_sample_of_any_data_argument_is_refused(name, place, tmp_path, monkeypatch):
+    monkeypatch.setattr("lstmfast.training.fingerprints.PIECE_ELEMENTS", 100)
+    fit_on(path := tmp_path / "run", place, many_samples())
+    data = many_samples()
+    if name == "lengths":
+        data[name][[4, 5]] = data[name][[5, 4]]
+    else:
+        data[name][5, 70] = ~data[name][5, 70] if name == "resets" else 30
+    owner = "validation_data's " if "validation" in place else ""
+    with pytest.raises(ValueError, match=f"other values of {owner}{name}"):
+        fit_on(path, place, data)
+
+
+@every_place
+def test_padding_unweighted_targets_and_rounding_do_not_make_data_another(place, tmp_path):
+    data = many_samples()
+    data["sample_weight"][3] = 0
+    history = fit_on(path := tmp_path / "run", place, data)
+    data["x"][:, 78:] = data["y"][:, 78:] = data["y"][3] = np.nan
+    data["x"], data["resets"] = data["x"].astype(np.float32), data["resets"].astype(int)
+    assert fit_on(path, place, data) == history
+
+
+def test_other_target_lengths_and_another_order_are_refused(tmp_path):
+    data = {"x": X[..., :2], "y": np.ones((10, 2), int), "target_lengths": np.resize([1, 2], 10)}
+    fit_on(path := tmp_path / "run", "arrays", data, loss="ctc")
+    for name in ("target_lengths", "x"):
+        with pytest.raises(ValueError, match=f"other values of {name}"):
+            fit_on(path, "arrays", data | {name: data[name][::-1]}, loss="ctc")
+
+
+def released_run(path, x=STEPS, epochs=3, **options):
+    """0.1.0 wrote tests/saved/checkpoint_0.1.0 from this, with `epochs=2` and `dropout=0.5`."""
+    model = lf.GRU(2, 2, reverse=True, dtype="float64", seed=0, **options)
+    history = lf.fit(
+        model, x, -x, resets=x[..., 0] > 0.5, validation_data=(x, x), epochs=epochs, seed=0,
+        callbacks=[lf.EarlyStopping()], progress=False, checkpoint_path=path,
+    )  # fmt: skip
+    return history, model.parameters()
+
+
+def test_a_checkpoint_of_the_first_release_resumes_on_its_own_data(tmp_path):
+    path = shutil.copy(Path(__file__).parent / "saved" / "checkpoint_0.1.0", tmp_path)
+    with pytest.raises(ValueError, match="other values of x or y"):
+        released_run(path, 2 * STEPS)
+    seconds = released_run(path, epochs=2)[0]["seconds"]
+    (history, weights), (straight, expected) = released_run(path), released_run(None)
+    assert history["seconds"][:2] == seconds
+    np.testing.assert_allclose(history["val_loss"], straight["val_loss"], rtol=1e-10)
+    assert_close(weights, expected)
+
+
+def test_a_checkpoint_takes_no_more_python_as_the_history_grows(tmp_path):
+    calls, before = [0], sys.getprofile()
+
+    def count(frame, event, argument):
+        calls[-1] += event == "call"
+
+    sys.setprofile(count)
+    try:
+        lf.fit(
+            lf.GRU(3, 2), X, Y, epochs=40, progress=False, checkpoint_path=tmp_path / "run",
+            callbacks=[lambda *_: calls.append(0)],
+        )  # fmt: skip
+    finally:
+        sys.setprofile(before)
+    assert 0 < min(calls[-6:-1]) <= min(calls[2:7])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 
 from ..checks import MALFORMED, Array
 from ..storage import read_file, write_file
+from .fingerprints import find_difference, fingerprint
 from .loop import Run, as_text
 from .sweep import Cursor
 
 KIND = "training checkpoint"
+# In a model's text from 0.1.0, which took a dropout on one layer and ignored it.
+UNUSED_DROPOUT = re.compile(r"(num_layers=1(?:, \w+=(?:True|False))*), dropout=[^,)]+")
 
 
 class Checkpoints:
@@ -28,6 +32,10 @@ class Checkpoints:
             raise FileNotFoundError(f"checkpoint_path must be in a folder that exists, got {path}")
         self.settings = _settings(run, seed)
         self.probe = run.source.probe()
+        self.fingerprint = fingerprint(run.source.parts())
+        if run.validation is not None:
+            validation = fingerprint(run.validation.parts())
+            self.fingerprint |= {f"validation_data's {k}": sums for k, sums in validation.items()}
 
     def resume(self) -> None:
         """Put the run where the file left it, if there is a file."""
@@ -55,11 +63,15 @@ class Checkpoints:
         if len(parts) != run.ranks.size:
             return f"its number of ranks is {len(parts)}, and this run's is {run.ranks.size}"
         own = parts[run.rank]
+        settings = own["settings"] | {"model": UNUSED_DROPOUT.sub(r"\1", own["settings"]["model"])}
         for name, value in self.settings.items():
-            if (theirs := own["settings"].get(name)) != value:
+            if (theirs := settings.get(name)) != value:
                 return f"its {name} is {theirs}, and this run's is {value}"
+        if "fingerprint" in own:
+            if argument := find_difference(self.fingerprint, own["fingerprint"]):
+                return f"it was trained with other values of {argument}"
         # Loosely, as another machine may round the data's preparation differently.
-        if not np.allclose(own["probe"], self.probe, rtol=1e-4, atol=0, equal_nan=True):
+        elif not np.allclose(own["probe"], self.probe, rtol=1e-4, atol=0, equal_nan=True):
             return "it was trained on other values of x or y"
         position = own["run"]["position"]
         begun = position["epoch"] + Cursor(**position["cursor"]).has_moved
@@ -71,6 +83,7 @@ class Checkpoints:
         run = self.run
         if epoch_ended or (self.every and run.updates % self.every == 0):
             own = {"settings": self.settings, "probe": self.probe, "run": run.state()}
+            own["fingerprint"] = self.fingerprint
             others = run.ranks.share(own if run.rank else None)[1:]
             if not run.rank:
                 arrays: dict[str, Array] = {}

@@ -156,8 +156,11 @@ class Run:
 
     def state(self) -> dict[str, Any]:
         """What is the same on all ranks is left to rank 0."""
+        position = dataclasses.asdict(dataclasses.replace(self.position, history={}))
+        # As arrays, which are copied whole. A walk over the lists would slow with every epoch.
+        history = {name: np.array(values, np.float64) for name, values in self.history.items()}
         own = {
-            "position": dataclasses.asdict(self.position),
+            "position": position | {"history": history},
             "dropout": self._dropout.bit_generator.state,
             "callbacks": [
                 None if self.rank and callback.is_shared else callback.state()

@@ -10,11 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..checks import Array
+from .fingerprints import GROUPS
 from .samples import Minibatch, Rows, Samples, as_minibatch
 
 # Bucketing sorts this many batches' samples at a time: few enough that batches vary by epoch.
 BUCKET_BATCHES = 20
 PROBED_SAMPLES, PROBED_STEPS = 32, 64
+# Where an epoch reads only some of the samples, a fingerprint reads as many, but at least these.
+MIN_FINGERPRINTED_SAMPLES = 4096
 
 
 class Source(Protocol):
@@ -31,7 +34,10 @@ class Source(Protocol):
         """What must be the same for a run to resume."""
 
     def probe(self) -> Array:
-        """A few numbers that tell this data from other data of its size."""
+        """Sums over a few samples, which are all that a checkpoint of 0.1.0 knows of the values."""
+
+    def parts(self) -> Iterator[tuple[Samples, Array]]:
+        """The samples and rows to fingerprint: those that can be read without using them up."""
 
 
 class ArraySource:
@@ -78,6 +84,13 @@ class ArraySource:
         ]
         # Each sign apart, as a sum that cancels cannot be compared with a relative tolerance.
         return np.array([(part[part > 0].sum(), part[part < 0].sum()) for part in parts])
+
+    def parts(self) -> Iterator[tuple[Samples, Array]]:
+        count = read = self.samples.count
+        if self.limit is not None:
+            read = min(max(self.limit * self.batch_size, MIN_FINGERPRINTED_SAMPLES), count)
+        rows = np.arange(read) * count // read if self.shuffle else np.arange(read)
+        return ((self.samples, group) for group in np.array_split(rows, min(GROUPS, read)))
 
     def _plan(self, seed: int, epoch: int) -> Iterator[Rows]:
         count, size, lengths = self.samples.count, self.batch_size, self.samples.lengths
@@ -149,6 +162,12 @@ class IterableSource:
 
     def probe(self) -> Array:
         return np.empty((0, 2))
+
+    def parts(self) -> Iterator[tuple[Samples, Array]]:
+        if isinstance(self.given, list | tuple):
+            for number, batch in enumerate(self.given[: self.limit], 1):
+                samples = self._read(number, batch)
+                yield samples, np.arange(samples.count)
 
     def _read(self, number: int, batch: object) -> Samples:
         name = f"batch {number} of {self.name}"
