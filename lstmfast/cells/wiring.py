@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._program import Program
+from .._wiring import ADDS_TO_GRADIENT, ADDS_TO_OUT
 from ..checks import Shapes
 from .activations import Curve
 from .frames import Grid
@@ -17,9 +18,6 @@ from .levels import Integers
 
 # For each name in a trace: the field, the gate within it, and its width.
 Traced: TypeAlias = dict[str, tuple[int, int, int]]
-
-# The variants of include/cells/layer_norm.h.
-ADDS_TO_OUT, ADDS_TO_GRADIENT = 1, 2
 
 
 class Wiring(NamedTuple):

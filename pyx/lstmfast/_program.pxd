@@ -105,6 +105,8 @@ cdef class Program:
     cdef readonly tuple parameters
     cdef readonly Py_ssize_t tokens
     cdef dict integers
+    # What `finish` checks: the units of each phase, and every product and equation.
+    cdef list widths, operations
     cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1
     cdef int add_parameter(self, str name, Parameter parameter) except -1
     cdef Py_ssize_t take_in_words(self, Phase *phase, Product *product, str name) except -1

@@ -10,6 +10,8 @@ from kernels cimport (
 
 from ._runtime cimport kernels_for
 
+from ._wiring import OWN_UNITS, PRODUCT, WHOLE_ROWS, Declared, Operation, check_wiring
+
 # BLAS counts in C ints, and a padded row of four gates must fit one.
 MAX_WIDTH = 1 << 28
 MIXED_BLOCK = LF_MIXED_BLOCK
@@ -18,6 +20,10 @@ cdef Py_ssize_t MIRRORED_BYTES = 64 << 10
 CURVES = {"tanh": LF_TANH, "linear": LF_LINEAR, "softsign": LF_SOFTSIGN}
 SIGMOID = ("tanh", 0.5, 0.5, 0.5, -INFINITY, INFINITY)
 TANH = ("tanh", 1.0, 1.0, 0.0, -INFINITY, INFINITY)
+KINDS = {
+    ABSENT: "absent", STATE: "state", PREVIOUS: "previous", SEQUENCE: "dropout_mask",
+    VECTOR: "vector",
+}
 
 
 cdef lf_activation as_activation(spec) except *:
@@ -29,6 +35,20 @@ cdef int check_room(int count, int limit) except -1:
     if count >= limit:
         raise ValueError("the cell has more parts than a program holds")
     return count
+
+
+cdef object declared(Program program, int index):
+    cdef const Graph *graph = &program.graph
+    cdef const Field *field = &graph.fields[index]
+    if index == graph.input:
+        kind = "tokens" if program.tokens else "input"
+    elif field.kind != STEP:
+        kind = KINDS[field.kind]
+    elif field.has_gradient:
+        kind = "value" if field.gradient_starts_at_zero else "sums"
+    else:
+        kind = "resets" if index == graph.resets else "note"
+    return Declared(kind, field.units, field.gates, field.kept)
 
 
 cdef class Program:
@@ -52,7 +72,7 @@ cdef class Program:
         self.graph.pixels, self.graph.taps = height * width, tall * wide
         self.tokens = tokens
         self.dtype = dtype
-        self.parameters = ()
+        self.parameters, self.widths, self.operations = (), [], []
         self.graph.kernels = kernels_for(dtype.itemsize, isa)
         self.graph.vector_bytes = self.graph.kernels.lanes * self.graph.kernels.itemsize
         self.graph.field_count = 1
@@ -165,6 +185,7 @@ cdef class Program:
         """Begin a phase of the step. Products declared before the first one are hoisted."""
         check_room(self.graph.phase_count, MAX_PHASES)
         self.graph.phase_count += 1
+        self.widths.append(units)
         self.open_phase().vectors = (units - 1) // self.graph.kernels.lanes + 1
 
     def product(
@@ -215,6 +236,9 @@ cdef class Program:
             self.graph.step_weights += reads * out.strips
             self.graph.meetings += phase.product_count + phase.norm_count == 0
         phase.product_count += 1
+        self.operations.append(Operation(
+            self.graph.phase_count - 1, PRODUCT, f"the product with {name}", (source, target, start)
+        ))
 
     def equation(
         self, str name, *operands, int variant=0, gate=SIGMOID, activation=TANH,
@@ -246,9 +270,16 @@ cdef class Program:
         equation.op.gate, equation.op.activation = as_activation(gate), as_activation(activation)
         equation.op.standard = gate == SIGMOID and activation == TANH and limit == INFINITY
         self.graph.pointwise += shape.vectors * shape.gates
+        self.operations.append(Operation(
+            self.graph.phase_count - 1, WHOLE_ROWS if whole_rows else OWN_UNITS, name, operands,
+            variant, gate, activation,
+        ))
 
     def finish(self, int output):
+        """Raises ValueError if the time loop would get the outputs or the gradients wrong."""
         self.field(output)
+        fields = [declared(self, index) for index in range(self.graph.field_count)]
+        check_wiring(fields, self.widths, self.operations, self.parameters, output)
         self.graph.output = output
         self.graph.fields[self.graph.input].is_shared = True
         self.graph.fields[self.graph.resets].is_shared = True
