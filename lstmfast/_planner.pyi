@@ -1,6 +1,7 @@
 from ._program import Program
 
 def force(widest: int = 0, overlaps: bool | None = None) -> None: ...
+def force_caches(l1: int = 0, l2: int = 0) -> None: ...
 def describe(
     program: Program,
     sequences: int,

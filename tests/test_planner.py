@@ -166,3 +166,20 @@ def test_every_tile_width_gives_the_same_bits(widest, force):
     expected = case.train(layer := case.layer(backend="packed"))
     force(widest)
     assert_same(case.train(layer), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 4])
+@pytest.mark.parametrize(("batch", "time", "hidden"), [(64, 30, 64), (4, 150, 32), (3, 8, 200)])
+def test_training_gives_the_same_bits_whatever_caches_are_reported(
+    batch, time, hidden, threads, backend, request
+):
+    request.addfinalizer(_planner.force_caches)
+    case = problem(cell("lstm", 4, hidden), batch, time, dtype="float32")
+    layer, results, plans = case.layer(backend=backend), [], []
+    for kilobytes in [(48, 1280), (32, 2048), (16, 128)]:
+        _planner.force_caches(*(size << 10 for size in kilobytes))
+        plans.append(plan(hidden, batch, 1000, 1)["chunk_rows"])
+        with engine(threads=threads):
+            results.append([case.train(layer), case.infer(layer)])
+    assert len(set(plans)) > 1, "inference should follow the caches"
+    assert_same(results, results[:1] * 3)

@@ -13,7 +13,12 @@ from ._runtime cimport (
 cdef extern from "processor.h":
     long lf_cache_bytes(int level)
 
-cdef double L1_BYTES = lf_cache_bytes(1), L2_BYTES = lf_cache_bytes(2)
+# What a plan depends on beside the work: bytes of cache, and the cycles of a meeting.
+cdef struct Machine:
+    double l1, l2, meeting
+
+cdef double l1_bytes = lf_cache_bytes(1), l2_bytes = lf_cache_bytes(2)
+cdef double USUAL_L1_BYTES = 48 << 10, USUAL_L2_BYTES = 1 << 20
 # Cycles to read one vector from each level of cache.
 cdef double L1_READ = 0.5, L2_READ = 1.35, L3_READ = 2.8
 cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 250
@@ -25,8 +30,7 @@ cdef double NEAR_MEETING_CYCLES = 500, SHARED_VECTOR_MEETINGS = 1 / 60.0
 # A meeting in earnest also passes states between caches, and so costs more than a bare one.
 cdef double CYCLES_PER_BARE_NANOSECOND = 14
 cdef int64_t MEASUREMENT_LIFETIME = 100_000_000
-cdef Py_ssize_t MAX_GROUP_SIZE = 96
-cdef Py_ssize_t CHUNK_BYTES = <Py_ssize_t>(L2_BYTES / 3), AMORTISING_ROWS = 192
+cdef Py_ssize_t MAX_GROUP_SIZE = 96, AMORTISING_ROWS = 192
 
 cdef int tile_width = 0, overlap = -1
 
@@ -35,6 +39,12 @@ def force(int widest=0, overlaps=None):
     """Overrule the most strips in a tile, and whether steps overlap where they can."""
     global tile_width, overlap
     tile_width, overlap = max(widest, 0), -1 if overlaps is None else bool(overlaps)
+
+
+def force_caches(long l1=0, long l2=0):
+    """Overrule the bytes of cache that the system reports."""
+    global l1_bytes, l2_bytes
+    l1_bytes, l2_bytes = l1 or lf_cache_bytes(1), l2 or lf_cache_bytes(2)
 
 
 def describe(
@@ -46,30 +56,30 @@ def describe(
     return plan_work(&program.graph, work, threads, PLANNED)
 
 
-cdef double read_cycles(const Graph *graph, double vectors) noexcept nogil:
+cdef double read_cycles(const Graph *graph, double vectors, Machine machine) noexcept nogil:
     cdef double size = vectors * graph.vector_bytes
-    if size <= L1_BYTES:
+    if size <= machine.l1:
         return vectors * L1_READ
     # Alternate steps walk the weights in opposite orders, so a cache's worth is always at hand.
-    cdef double near = min(1.0, 0.7 * L2_BYTES / size)
+    cdef double near = min(1.0, 0.7 * machine.l2 / size)
     return vectors * (near * L2_READ + (1 - near) * L3_READ)
 
 
-cdef double estimate(const Graph *graph, Work work, Plan *plan, double meeting) noexcept nogil:
+cdef double estimate(const Graph *graph, Work work, Plan *plan, Machine machine) noexcept nogil:
     """Also decides whether the steps overlap."""
-    cdef double lanes = work.directions * plan.parts
+    cdef double lanes = work.directions * plan.parts, meeting = machine.meeting
     cdef double rows = ceil(work.sequences / <double>plan.parts) * work.rows / work.sequences
     rows *= graph.pixels
     cdef double passes = max(<double>work.steps, rows / MAX_GROUP_SIZE)
     cdef double step_weights = graph.step_weights / plan.slices
     cdef double input_weights = graph.input_weights / plan.slices
-    cdef double reading = passes * read_cycles(graph, step_weights)
+    cdef double reading = passes * read_cycles(graph, step_weights, machine)
     plan.overlaps = graph.can_overlap and work.by_strips and plan.slices == 1 and work.steps > 1
     if overlap == 0 or (overlap < 0 and reading * OVERLAPPED_SHARE < rows * step_weights / 2):
         plan.overlaps = False
     cdef double cycles = (
         max(rows * step_weights / 2, reading * (OVERLAPPED_SHARE if plan.overlaps else 1))
-        + max(rows * input_weights / 2, read_cycles(graph, input_weights))
+        + max(rows * input_weights / 2, read_cycles(graph, input_weights, machine))
         + rows * graph.pointwise * EQUATION_CYCLES / plan.slices
         + rows * (graph.fields[graph.input].vectors + graph.fields[graph.output].vectors)
         + passes * STEP_CYCLES * graph.phase_count
@@ -88,7 +98,7 @@ cdef double estimate(const Graph *graph, Work work, Plan *plan, double meeting) 
 
 
 cdef Plan best_division(
-    const Graph *graph, Work work, int threads, Split split, double meeting, int only_parts
+    const Graph *graph, Work work, int threads, Split split, Machine machine, int only_parts
 ) noexcept nogil:
     cdef Plan best = Plan(max(only_parts, 1), 1, 1, 0, 0, 0, False, 0), plan = best
     cdef Py_ssize_t vectors = graph.fields[graph.output].vectors
@@ -97,14 +107,14 @@ cdef Plan best_division(
         # Patches fold into all units at once.
         vectors = 1
     if work.rows:
-        best.cycles = estimate(graph, work, &best, meeting)
+        best.cycles = estimate(graph, work, &best, machine)
     if work.rows == 0 or (split == PLANNED and best.cycles < 2 * TEAM_CYCLES):
         return best
     for plan.slices in range(1, 2 if split == BY_ROWS else min(threads, vectors) + 1):
         crews = threads // plan.slices
         for plan.parts in range(1, 2 if split == BY_UNITS else min(crews, work.sequences) + 1):
             plan.threads = min(crews, work.directions * plan.parts) * plan.slices
-            plan.cycles = estimate(graph, work, &plan, meeting)
+            plan.cycles = estimate(graph, work, &plan, machine)
             if only_parts in (0, plan.parts) and (plan.cycles < best.cycles or split != PLANNED):
                 best = plan
     return best
@@ -140,28 +150,37 @@ cdef double current_meeting_cycles(int threads) noexcept nogil:
 
 
 cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noexcept nogil:
-    cdef double assumed = NEAR_MEETING_CYCLES * (1 if work.by_strips else 4)
+    # Parts and chunks set the order in which gradients are summed, and BLAS rounds differently on
+    # any pieces. Those are planned for a usual machine, since the reported caches differ even
+    # between the cores of one processor. For BLAS it has distant cores.
+    cdef bint affects_results = work.training or not work.by_strips
+    cdef Machine actual = Machine(l1_bytes, l2_bytes, NEAR_MEETING_CYCLES), assumed = actual
+    if affects_results:
+        assumed = Machine(
+            USUAL_L1_BYTES, USUAL_L2_BYTES, NEAR_MEETING_CYCLES * (1 if work.by_strips else 4)
+        )
     cdef Plan best = best_division(graph, work, threads, split, assumed, 0)
     cdef Py_ssize_t row_bytes = 0
     cdef int index
-    # The moment may decide only what cannot change a result. Parts set the order in which
-    # gradients are summed, and BLAS rounds differently on slices, so it assumes distant cores.
-    if best.threads > 1 and split == PLANNED and work.by_strips:
+    # This machine, as it is just now, decides the rest.
+    if split == PLANNED and work.by_strips and (best.threads > 1 or work.training):
+        if best.threads > 1:
+            actual.meeting = current_meeting_cycles(best.threads)
         best = best_division(
-            graph, work, threads, split, current_meeting_cycles(best.threads),
+            graph, work, threads if best.threads > 1 else 1, split, actual,
             best.parts if work.training else 0,
         )
 
     # A pass over the depth should fit L1, where the next step begins by walking back.
-    best.widest = 8 if best.overlaps or 8 * graph.deepest * graph.vector_bytes < L1_BYTES else 4
+    best.widest = 8 if best.overlaps or 8 * graph.deepest * graph.vector_bytes < l1_bytes else 4
     best.widest = tile_width or best.widest
     for index in range(graph.field_count):
         if graph.fields[index].kind in (STEP, STATE):
             row_bytes += graph.fields[index].stride * graph.pixels
     # A chunk's rows should stay in cache, yet be many enough to pay for reading the input's
     # weights, and in training for updating the weights' gradients.
-    best.chunk_rows = CHUNK_BYTES // row_bytes
-    if work.training or not work.by_strips or graph.input_weights * graph.vector_bytes > L1_BYTES:
+    best.chunk_rows = <Py_ssize_t>(assumed.l2 / 3) // row_bytes
+    if affects_results or graph.input_weights * graph.vector_bytes > assumed.l1:
         best.chunk_rows = max(best.chunk_rows, AMORTISING_ROWS // graph.pixels)
     cdef Py_ssize_t sequences = max((work.sequences + best.parts - 1) // best.parts, 1)
     cdef Py_ssize_t group_rows = MAX_GROUP_SIZE if graph.state_count else AMORTISING_ROWS
