@@ -8,6 +8,8 @@
 
 /* A smaller sum may have lost terms to underflow, so it is redone in logarithms. */
 #define LEAST_SUM BY_DTYPE(1e-18f, 1e-170)
+/* The transitions' marginals are summed over this many steps at a time, between which it can stop. */
+#define PAIRED_STEPS 128
 
 /* log Σ exp(a + b) */
 static real log_sum(const real *a, const real *b, ptrdiff_t count) {
@@ -42,6 +44,7 @@ static double crf_forward(const lf_crf *c) {
     real top = 0, total = 0;
     memcpy(c->paths.data, c->scores.data, tags * sizeof(real));
     for (ptrdiff_t t = 0; t < c->steps; t++) {
+        if (lf_should_stop(c->watch, t)) return 0;
         real *paths = row_of(c->paths, t), *sums = row_of(c->sums, t);
         const real *scores = row_of(c->scores, t);
         if (t) {
@@ -78,6 +81,7 @@ static double crf_marginals(const lf_crf *c) {
     const ptrdiff_t tags = c->tags;
     const double log_z = crf_forward(c);
     for (ptrdiff_t t = c->steps - 1; t > 0; t--) {
+        if (lf_should_stop(c->watch, c->steps - 1 - t)) return 0;
         /* Each sum gives way to its marginal over it, which is zero where the sum is too small. */
         real *scales = row_of(c->sums, t), *earlier = row_of(c->marginals, t - 1);
         const real *marginals = row_of(c->marginals, t), *shares = row_of(c->shares, t - 1);
@@ -94,8 +98,9 @@ static double crf_marginals(const lf_crf *c) {
         for (ptrdiff_t j = 0; j < tags; j++)
             if (scales[j] == 0 && marginals[j] != 0) crf_rare_pairs(c, t, j);
     }
-    if (c->steps > 1)
-        add_product(c->pairs, rows_from(c->sums, 1), 1, c->shares, tags, c->steps - 1, tags);
+    for (ptrdiff_t t = 1; t < c->steps && !lf_should_stop(c->watch, t - 1); t += PAIRED_STEPS)
+        add_product(c->pairs, rows_from(c->sums, t), 1, rows_from(c->shares, t - 1), tags,
+                    smaller(PAIRED_STEPS, c->steps - t), tags);
     return log_z;
 }
 
@@ -103,7 +108,7 @@ static double crf_marginals(const lf_crf *c) {
 static void crf_best_paths(const lf_crf *c) {
     const ptrdiff_t tags = c->tags;
     memcpy(c->paths.data, c->scores.data, tags * sizeof(real));
-    for (ptrdiff_t t = 1; t < c->steps; t++)
+    for (ptrdiff_t t = 1; t < c->steps && !lf_should_stop(c->watch, t - 1); t++)
         for (ptrdiff_t j = 0; j < tags; j += LANES) {
             const real *earlier = row_of(c->paths, t - 1);
             vec best = v_splat(-INFINITY);

@@ -82,6 +82,7 @@ static double ctc(const lf_ctc *task) {
     double loss = 0;
     const ptrdiff_t group = softmax_group(classes);
     for (ptrdiff_t first = 0; first < task->frames; first += group) {
+        if (lf_should_stop(task->watch, first / group)) return 0;
         const ptrdiff_t frames = smaller(group, task->frames - first);
         const real *scores = logits + first * classes;
         real *shares = tape + 2 * first * width;
@@ -106,6 +107,7 @@ static double ctc(const lf_ctc *task) {
     p.blanks[count] = weight * (1 - share[0]);
     if (count) p.labels[count - 1] = weight * share[0];
     for (ptrdiff_t t = task->frames - 1; t >= 0; t--) {
+        if (lf_should_stop(task->watch, t)) return 0;
         real *row = gradient + t * classes;
         for (ptrdiff_t j = 0; j < count; j++) row[labels[j]] -= p.labels[j];
         row[task->blank] -= ctc_retreat(p, tape + 2 * t * width, tape + (2 * t + 1) * width);

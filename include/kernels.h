@@ -142,6 +142,18 @@ typedef struct {
     double uniform_weight, setting;
 } lf_loss;
 
+/* How a long job learns that it should stop. Its results are then thrown away. */
+typedef struct lf_watch {
+    int (*is_cancelled)(struct lf_watch *watch);
+    /* Only the steps that have none of these bits ask. */
+    ptrdiff_t skipped_steps;
+} lf_watch;
+
+/* A short job has no watch. */
+static inline int lf_should_stop(lf_watch *watch, ptrdiff_t step) {
+    return watch && !(step & watch->skipped_steps) && watch->is_cancelled(watch);
+}
+
 /* One sequence: contiguous (frames, classes) logits and their gradient, and `count` labels. The
  * scratch has room for (2 · frames + 3) · (count + lanes) elements. */
 typedef struct {
@@ -150,6 +162,7 @@ typedef struct {
     const char *logits;
     char *gradient, *scratch;
     double weight;
+    lf_watch *watch;
 } lf_ctc;
 
 /* One sequence of at least one step. Every row has an element for each tag. */
@@ -162,6 +175,7 @@ typedef struct {
     /* Added to. The marginals of the transitions are pairs ⊙ factors_into + rare_pairs. */
     lf_rows pairs, rare_pairs;
     double highest, weight;
+    lf_watch *watch;
 } lf_crf;
 
 enum { LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, LF_ADAM };

@@ -2,12 +2,15 @@
 
 import math
 import os
+import re
+import sys
 from collections.abc import Iterator
 
 from . import _runtime
 from .checks import check_count
 
 MAX_THREADS = 1024
+STACK_VARIABLES = ("OMP_STACKSIZE", "OMP_STACKSIZE_ALL", "GOMP_STACKSIZE", "KMP_STACKSIZE")
 # In the flags of /proc/self/stat: the process was forked and has not called exec since.
 FORKED_WITHOUT_EXEC = 0x40
 
@@ -34,9 +37,26 @@ def default_thread_count() -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if requested.isdecimal() and int(requested) > 0:
         return min(int(requested), MAX_THREADS)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Rounded down: a team that outruns its quota is frozen for the rest of the period.
-    return max(1, math.floor(min([cores or 1, MAX_THREADS, *cpu_quotas()])))
+    return max(1, math.floor(min([len(usable_cores()), MAX_THREADS, *cpu_quotas()])))
+
+
+def usable_cores() -> set[int]:
+    """Where OpenMP binds threads, it has narrowed this one's affinity to the first of them."""
+    if bound := _runtime.bound_cores():
+        return bound
+    if hasattr(os, "sched_getaffinity"):
+        return set(os.sched_getaffinity(0))
+    return set(range(os.cpu_count() or 1))
+
+
+def worker_stack_bytes() -> int:
+    """The largest stack that the environment asks OpenMP to give its threads, or 0."""
+    sizes = [0]
+    for name in STACK_VARIABLES:
+        if size := re.fullmatch(r"\s*\+?(\d+)\s*([bkmgt]?)b?\s*", os.environ.get(name, "").lower()):
+            sizes.append(int(size[1]) * 1024 ** "bkmgt".index(size[2] or "k"))
+    return min(max(sizes), sys.maxsize)
 
 
 def cpu_quotas(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> list[float]:
@@ -55,8 +75,11 @@ def _cpu_groups(membership: str, root: str) -> Iterator[str]:
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             steps = path.rstrip("/").split("/")
+            # Some kernels list a mount's controllers in another order than its name has them.
+            names = (controllers, ",".join(sorted(controllers.split(","))), "cpu")
+            mount = next(filter(os.path.isdir, (os.path.join(root, name) for name in names)), root)
             for depth in range(len(steps)):
-                yield os.path.join(root, controllers, *steps[1 : depth + 1])
+                yield os.path.join(mount, *steps[1 : depth + 1])
 
 
 def _read(path: str) -> str:
@@ -74,5 +97,9 @@ def _inherited_by_fork() -> bool:
     return bool(fields) and bool(int(fields[6]) & FORKED_WITHOUT_EXEC)
 
 
-_runtime.start(_inherited_by_fork())
+_runtime.start(
+    was_forked=_inherited_by_fork(),
+    waits_passively=os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive",
+    stack_bytes=worker_stack_bytes(),
+)
 set_num_threads(default_thread_count())

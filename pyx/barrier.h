@@ -16,7 +16,6 @@ typedef struct {
     /* The round from which member 0 works alone; 0 while the members keep up with each other.
      * A test may fix it beforehand, and then stalls change nothing. */
     atomic_long last_round;
-    atomic_int abandoned;
 } lf_barrier;
 
 /* One thread's place at a barrier. */
@@ -36,7 +35,7 @@ static inline void lf_wait_out_stall(lf_seat *seat, long arrivals) {
     int64_t began = lf_nanoseconds(), now = began;
     /* Members that cannot disband may outnumber the cores, so they give theirs up sooner. */
     const int64_t patience = barrier->last_round ? LF_STALL / 30 : LF_STALL;
-    while (lf_is_waiting(barrier, arrivals) && !barrier->abandoned) {
+    while (lf_is_waiting(barrier, arrivals)) {
         lf_relax();
         now = lf_nanoseconds();
         if (now - began > patience) nanosleep(&(struct timespec){0, 50 * LF_MICROSECOND}, NULL);
@@ -67,7 +66,7 @@ static inline void lf_fix_last_round(lf_barrier *barrier, long round) {
     barrier->last_round = round;
 }
 
-/* Leave early without making the others wait. */
-static inline void lf_abandon(lf_seat *seat) { seat->barrier->abandoned = 1; }
+/* Disband at the next meeting. */
+static inline void lf_disband(lf_seat *seat) { seat->barrier->last_round = seat->round + 1; }
 
 #endif

@@ -93,6 +93,11 @@ cdef extern from "kernels.h" nogil:
         char *gradient
         double uniform_weight, setting
 
+    ctypedef struct lf_watch:
+        pass
+
+    bint lf_should_stop(lf_watch *watch, ptrdiff_t step)
+
     ctypedef struct lf_ctc:
         ptrdiff_t frames, classes, blank, count
         const ptrdiff_t *labels
@@ -100,6 +105,7 @@ cdef extern from "kernels.h" nogil:
         char *gradient
         char *scratch
         double weight
+        lf_watch *watch
 
     ctypedef struct lf_crf:
         ptrdiff_t steps, tags
@@ -107,6 +113,7 @@ cdef extern from "kernels.h" nogil:
         lf_rows into, out_of, factors_into, factors_out_of
         lf_rows pairs, rare_pairs
         double highest, weight
+        lf_watch *watch
 
     ctypedef struct lf_update:
         int rule

@@ -2,7 +2,9 @@
 #ifndef LF_TEAM_H
 #define LF_TEAM_H
 
-#include <stdint.h>
+#include <stddef.h>
+
+#define LF_MAX_CORES 1024
 
 /* Called once by each of the `members` threads that were really granted. */
 typedef void (*lf_task)(void *job, int member, int members);
@@ -10,7 +12,16 @@ typedef void (*lf_waiting_task)(void *job);
 
 extern const int lf_has_openmp;
 
-void lf_team_setup(int inherited_by_fork);
+typedef struct {
+    int was_forked, waits_passively;
+    /* Of each thread that OpenMP starts, or 0 for the system's default. */
+    size_t stack_bytes;
+} lf_team_settings;
+
+/* Returns 0 unless the system is out of resources. */
+int lf_team_setup(lf_team_settings settings);
+/* Lists the cores to which OpenMP binds threads, and returns their count: 0 if it binds none. */
+int lf_bound_cores(int cores[LF_MAX_CORES]);
 void lf_set_thread_limit(int threads);
 /* Lower the limit for the calling thread alone, or with 0 lift that. Returns the cap before. */
 int lf_cap_own_threads(int threads);
@@ -18,13 +29,7 @@ int lf_thread_limit(void);
 
 /* Run `task`, about `cycles` of work in all, on at most `wanted` threads with denormals flushed.
  * With infinite `cycles` it gets them however busy the machine is, unless another call has the team.
- * A caller that is not itself a member calls `while_waiting`, if given, every so often. */
+ * The caller is member 0. Once its share is done it calls `while_waiting`, if given, every so often. */
 void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_task while_waiting);
-
-/* For member 0 of a task: whether it is the thread that asked for the task. */
-int lf_is_calling_thread(void);
-
-/* Inside a task: the float mode that this thread had before. */
-uint64_t lf_host_float_mode(void);
 
 #endif

@@ -210,6 +210,87 @@ def share_one_core(disbands):
     print(*taken, sep=",")
 
 
+def call_from_many_threads():
+    """Callers take turns and stay alive, as a server's do. Then one goes on alone."""
+    from support import assert_same, engine, taking
+
+    import lstmfast as lf
+
+    model, turns, results = lf.LSTM(24, 32, backend="packed", seed=0), threading.Semaphore(0), []
+
+    def call():
+        results.append(model(X[:4, :2]))
+
+    def expect_one_pool(callers):
+        """Workers that were told to end take a moment to."""
+        deadline = time.monotonic() + HANG_SECONDS / 4
+        while thread_count() - before - callers > 3 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert thread_count() - before - callers == 3
+
+    # A sanitizer starts a thread of its own with the first.
+    (first := threading.Thread()).start()
+    first.join()
+    time.sleep(0.05)
+    before = thread_count()
+    with engine(threads=4, split="rows"):
+        with taking("team") as taken:
+            call()
+        assert "relay" not in taken
+        expect_one_pool(0)
+        with taking("relay"):
+            for _ in range(10):
+                work = lambda: (call(), turns.release(), threading.Event().wait())  # noqa: E731
+                threading.Thread(target=work, daemon=True).start()
+                turns.acquire()
+        call()
+        expect_one_pool(10)
+        for _ in range(256):
+            call()
+        with taking("team") as taken:
+            call()
+        assert "relay" not in taken
+        expect_one_pool(10)
+    assert_same(results, results[:1] * len(results))
+
+
+def print_cores_of_the_relay():
+    use_lstmfast()
+    known = set(os.listdir("/proc/self/task"))
+    (caller := threading.Thread(target=use_lstmfast, args=("relay",))).start()
+    caller.join()
+    (relay,) = set(os.listdir("/proc/self/task")) - known - {str(caller.native_id)}
+    print(sorted(os.sched_getaffinity(int(relay))))
+
+
+def multiply_with_limits_for_each_thread():
+    """With a stand-in for MKL, which keeps each thread's limit, and 0 for those that have none."""
+    import ctypes
+    from types import SimpleNamespace
+    from unittest import mock
+
+    from support import engine
+
+    import lstmfast as lf
+
+    limits, held = {threading.get_native_id(): 5}, set()
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
+    def swap(limit):
+        thread = threading.get_native_id()
+        before, limits[thread] = limits.get(thread, 0), limit
+        held.update([thread] * (limit == 1))
+        return before
+
+    importlib.import_module("scipy.linalg")
+    with mock.patch("ctypes.PyDLL", lambda _: SimpleNamespace(MKL_Set_Num_Threads_Local=swap)):
+        model = lf.LSTM(24, 64, backend="blas")
+        model(X)
+    with engine(threads=2, split="rows"):
+        model(X)
+    assert held == set(limits) and sorted(limits.values()) == [0, 5], limits
+
+
 def print_default_threads(cores=None):
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])

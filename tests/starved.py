@@ -14,7 +14,7 @@ import hosts
 import numpy as np
 import processes
 import pytest
-from support import assert_same, generator
+from support import assert_same, engine, generator, taking
 
 import lstmfast as lf
 
@@ -188,15 +188,26 @@ def start_teams_without_room_for_stacks():
             results.append(model(X))
 
     predict()
-    # Each calling thread has a team of its own.
+    # A second caller's team is started by the relay thread.
     caller = threading.Thread(target=predict)
     caller.start()
     caller.join()
     assert_same(results, [expected] * 2)
 
 
-def run(function, *arguments):
+def start_a_team_with_stacks_beyond_the_cap():
+    model = lf.LSTM(64, 128, seed=0)
+    with engine():
+        expected = model(X)
+    forced = engine(threads=2, split="rows", divisible=False, one_caller=False)
+    with forced, taking() as taken, room(400e6):
+        assert_same(model(X), expected)
+    assert "team" not in taken
+
+
+def run(function, *arguments, **environment):
     """In a fresh interpreter whose large allocations all come from the system, and return to it."""
     if "asan" in os.environ.get("LD_PRELOAD", ""):
         pytest.skip("AddressSanitizer cannot work under a cap")
-    return processes.run(function, *arguments, MALLOC_MMAP_THRESHOLD_="65536", MALLOC_ARENA_MAX="1")
+    environment |= {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_ARENA_MAX": "1"}
+    return processes.run(function, *arguments, **environment)

@@ -18,3 +18,11 @@ def test_a_team_whose_threads_cannot_start_leaves_the_work_to_its_caller():
 
 def test_idle_workspace_is_given_up_before_a_call_fails():
     starved.run("starved.reuse_idle_workspace")
+
+
+@pytest.mark.parametrize(
+    ("variable", "size"),
+    [("OMP_STACKSIZE", "512M"), ("OMP_STACKSIZE", " 1 g"), ("GOMP_STACKSIZE", "524288")],
+)
+def test_a_call_runs_alone_if_the_stacks_that_openmp_would_take_do_not_fit(variable, size):
+    starved.run("starved.start_a_team_with_stacks_beyond_the_cap", **{variable: size})

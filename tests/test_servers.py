@@ -6,11 +6,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import hosts
+import interrupts
 import numpy as np
 import pytest
 from processes import needs_linux, run
 from support import TOLERANCE, assert_close, engine, generator, needs_openmp
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import lstmfast as lf
 from lstmfast import threads
@@ -61,12 +62,41 @@ def test_import_takes_its_threads_from_the_affinity_or_the_environment(variable,
     assert run("hosts.print_default_threads", 1, OMP_NUM_THREADS=variable) == expected
 
 
+BINDINGS = [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}, {"GOMP_CPU_AFFINITY": "all"}]
+
+
+@needs_linux
+@needs_openmp
+@pytest.mark.parametrize("binding", BINDINGS, ids=lambda binding: min(binding))
+def test_binding_threads_to_cores_leaves_the_default_count(binding):
+    cores = " ".join(map(str, os.sched_getaffinity(0)))
+    binding = {name: value.replace("all", cores) for name, value in binding.items()}
+    found = run("hosts.print_default_threads", OMP_NUM_THREADS=None, **binding)
+    assert found == run("hosts.print_default_threads", OMP_NUM_THREADS=None)
+
+
+@needs_linux
+@needs_openmp
+def test_the_relay_is_not_bound_to_the_core_of_its_callers():
+    found = run("hosts.print_cores_of_the_relay", OMP_PROC_BIND="true", **ONLY_TEAMS)
+    assert found == str(sorted(os.sched_getaffinity(0)))
+
+
+@needs_linux
+@needs_openmp
+@pytest.mark.skipif(
+    "libgomp" not in str(threadpool_info()), reason="LLVM's OpenMP keeps its threads"
+)
+def test_many_callers_share_one_pool_of_workers():
+    run("hosts.call_from_many_threads", **ONLY_TEAMS)
+
+
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """The default thread count on 16 cores, given the control groups' files."""
     quotas = threads.cpu_quotas
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(threads, "usable_cores", lambda: set(range(16)))
     monkeypatch.setattr(threads, "cpu_quotas", lambda: quotas(f"{tmp_path}/self", str(tmp_path)))
 
     def count(files):
@@ -96,6 +126,11 @@ QUOTAS = {
     ),
     "v1 unlimited": ({"self": V1} | version_1("cpu,cpuacct/docker/a", -1), 16),
     "v1 seen from the host": ({"self": V1} | version_1("cpu,cpuacct/docker/a", 400000), 4),
+    "v1 listed in another order": (
+        {"self": "3:cpuacct,cpu:/app"} | version_1("cpu,cpuacct/app", 200000),
+        2,
+    ),
+    "v1 mounted under one name": ({"self": V1} | version_1("cpu/docker/a", 300000), 3),
     "v1 seen from inside": ({"self": V1} | version_1("cpu,cpuacct", 200000), 2),
 }
 
@@ -190,6 +225,11 @@ def test_blas_is_held_to_one_thread_whichever_thread_calls():
     assert run("hosts.print_blas_limits_during_another_threads_call") == "1"
 
 
+@needs_openmp
+def test_a_limit_for_each_thread_is_held_on_the_whole_team_and_put_back():
+    run("hosts.multiply_with_limits_for_each_thread")
+
+
 def test_the_host_can_still_limit_blas_after_another_threads_call():
     assert run("hosts.print_blas_limits_set_after_another_threads_call") == "1"
 
@@ -218,6 +258,14 @@ def test_one_huge_request_does_not_pin_its_workspace(training):
 )
 def test_ctrl_c_stops_one_long_call_and_the_model_still_works(backend, split):
     assert run("hosts.interrupt_a_long_call", backend, split) == "interrupted"
+
+
+@pytest.mark.parametrize(
+    ("name", "team"),
+    [*((call.__name__, 1) for call in interrupts.CALLS), ("ctc_loss", 2), ("ctc_beam_search", 2)],
+)
+def test_ctrl_c_stops_losses_searches_and_attention(name, team):
+    assert run("interrupts.interrupt", name, team) == "interrupted"
 
 
 def test_ctrl_c_stops_one_long_call_in_a_forked_worker():

@@ -71,6 +71,10 @@ cdef gemm_routine sgemm = <gemm_routine>find_routine("sgemm", GEMM_ARGUMENTS)
 cdef gemm_routine dgemm = <gemm_routine>find_routine("dgemm", GEMM_ARGUMENTS)
 cdef gemv_routine sgemv = <gemv_routine>find_routine("sgemv", GEMV_ARGUMENTS)
 cdef gemv_routine dgemv = <gemv_routine>find_routine("dgemv", GEMV_ARGUMENTS)
+# MKL's limit belongs to each thread, so each sets its own. This returns the limit before.
+ctypedef int (*own_limit_routine)(int limit) noexcept nogil
+cdef own_limit_routine swap_own_limit = NULL
+MKL_OWN_LIMIT = "MKL_Set_Num_Threads_Local"
 
 
 cdef void gemm(const lf_product *product, int columns, real beta) noexcept nogil:
@@ -103,10 +107,13 @@ cdef void multiply(const lf_kernels *kernels, const lf_product *product) noexcep
     if has_start and product.start.data != product.out.data:
         kernels.copy(product.out, product.start, product.rows, columns, False)
     cdef unsigned gate = lf_delay_fork()
+    cdef int host_limit = swap_own_limit(1) if swap_own_limit else 0
     if kernels.itemsize == 4:
         gemm[float](product, columns, has_start)
     else:
         gemm[double](product, columns, has_start)
+    if swap_own_limit:
+        swap_own_limit(host_limit)
     lf_allow_fork(gate)
 
 
@@ -163,13 +170,24 @@ cdef void multiply_by_height(const lf_kernels *kernels, const lf_product *whole)
 
 
 def thread_controls(libraries):
-    """The functions that get and set the thread count of the BLAS that SciPy calls."""
+    """The functions that get and set the process's thread count in the BLAS that SciPy calls.
+
+    For MKL, it sets `swap_own_limit` in their place.
+    """
+    global swap_own_limit
     linked = ctypes.PyDLL(cython_blas.__file__)
     for prefix in ("scipy_openblas", "openblas"):
         # Not through threadpoolctl, which lets only one thread ever change OpenBLAS's count.
         if hasattr(linked, f"{prefix}_set_num_threads"):
             return [(linked[f"{prefix}_get_num_threads"], linked[f"{prefix}_set_num_threads"])]
-    return [(library.get_num_threads, library.set_num_threads) for library in libraries]
+    for loaded in [linked, *(library.dynlib for library in libraries)]:
+        if swap_own_limit == NULL and hasattr(loaded, MKL_OWN_LIMIT):
+            address = ctypes.cast(getattr(loaded, MKL_OWN_LIMIT), ctypes.c_void_p).value
+            swap_own_limit = <own_limit_routine><size_t>address
+    return [
+        (library.get_num_threads, library.set_num_threads)
+        for library in libraries if library.internal_api != "mkl"
+    ]
 
 
 cdef class BlasBackend(Backend):

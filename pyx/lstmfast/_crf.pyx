@@ -3,9 +3,9 @@
 `scores` is (batch, time, tags), and `into[j, i]` is the score of tag j after tag i.
 """
 
-from kernels cimport lf_crf, lf_kernels, lf_rows
+from kernels cimport lf_crf, lf_kernels, lf_rows, lf_should_stop, lf_watch
 
-from ._runtime cimport kernels_for
+from ._runtime cimport Interruption, kernels_for
 from ._views cimport length_of
 
 import numpy as np
@@ -23,6 +23,11 @@ cdef int check(
 
 cdef inline lf_rows rows_of(const double[:, ::1] matrix) noexcept nogil:
     return lf_rows(<char *>&matrix[0, 0], matrix.shape[1] * sizeof(double))
+
+
+cdef lf_watch *watch_over(Interruption interruption, const double[:, :, ::1] scores) except? NULL:
+    cdef double step_cycles = 100.0 + scores.shape[2] * scores.shape[2]
+    return interruption.watch(step_cycles * scores.shape[0] * scores.shape[1], step_cycles)
 
 
 def forward_backward(
@@ -49,12 +54,15 @@ def forward_backward(
     task.sums = rows_of(scratch[2])
     task.factors_into, task.factors_out_of = rows_of(factors), rows_of(transposed)
     task.into, task.pairs, task.rare_pairs = rows_of(into), rows_of(pairs[0]), rows_of(pairs[1])
+    cdef Interruption interruption = Interruption()
+    task.watch = watch_over(interruption, scores)
     with nogil:
         for b in range(scores.shape[0]):
             task.steps, task.weight = length_of(lengths, b, steps), weights[b]
             if task.steps:
                 task.scores = task.marginals = rows_of(scores[b])
                 log_z[b] = kernels.crf_marginals(&task)
+    interruption.check()
     with np.errstate(all="ignore"):
         return log_z.base, scores.base, pairs[0] * factors + pairs[1]
 
@@ -84,13 +92,18 @@ def viterbi(
     cdef lf_crf task
     out_of = np.transpose(into).copy()
     task.tags, task.paths, task.out_of = tags, rows_of(best), rows_of(out_of)
+    cdef Interruption interruption = Interruption()
+    task.watch = watch_over(interruption, scores)
     with nogil:
         for b in range(scores.shape[0]):
             task.steps, task.scores = length_of(lengths, b, steps), rows_of(scores[b])
             if task.steps:
                 kernels.crf_best_paths(&task)
+            if lf_should_stop(task.watch, 0):
+                break
             following = &nothing[0]
             for t in range(task.steps - 1, -1, -1):
                 j = best_sum(&best[t, 0], following, tags)
                 paths[b, t], following = j, &into[j, 0]
+    interruption.check()
     return result

@@ -4,12 +4,16 @@ A sequence's targets are the rows from `starts[sequence]` on, `counts[sequence]`
 (rows, width) matrix: the steps of a known output, or the hypotheses of one step of a search.
 """
 
-from kernels cimport lf_attention, lf_kernels, lf_rows, lf_sequences
+from kernels cimport lf_attention, lf_kernels, lf_rows, lf_sequences, lf_should_stop, lf_watch
 
-from ._runtime cimport kernels_for, run_ranges
+from ._runtime cimport Interruption, kernels_for, run_watched_ranges
 from ._views cimport length_of, view_of
 
 import numpy as np
+
+cdef enum:
+    # A call can be stopped after each block of this many targets.
+    TARGET_BLOCK = 96
 
 
 # The arrays of lf_attention for a whole batch, or their gradients.
@@ -24,6 +28,7 @@ cdef struct Job:
     const unsigned char *visible
     Arrays arrays, gradients
     bint backward
+    lf_watch *watch
 
 
 cdef inline lf_rows rows_at(lf_sequences array, Py_ssize_t index, Py_ssize_t row) noexcept nogil:
@@ -32,15 +37,18 @@ cdef inline lf_rows rows_at(lf_sequences array, Py_ssize_t index, Py_ssize_t row
     )
 
 
-cdef lf_attention part_of(const Job *job, const Arrays *arrays, Py_ssize_t index) noexcept nogil:
+cdef lf_attention part_of(
+    const Job *job, const Arrays *arrays, Py_ssize_t index, Py_ssize_t first
+) noexcept nogil:
+    """A block of a sequence's targets, from its `first` on."""
     cdef const Py_ssize_t *span = job.spans + 3 * index
     cdef lf_attention part
-    part.targets, part.sources = span[1], span[2]
+    part.targets, part.sources = min(span[1] - first, <Py_ssize_t>TARGET_BLOCK), span[2]
     part.key_width, part.value_width = job.key_width, job.value_width
     part.keys, part.values = rows_at(arrays.keys, index, 0), rows_at(arrays.values, index, 0)
-    part.queries = rows_at(arrays.queries, 0, span[0])
-    part.weights = rows_at(arrays.weights, 0, span[0])
-    part.outputs = rows_at(arrays.outputs, 0, span[0])
+    part.queries = rows_at(arrays.queries, 0, span[0] + first)
+    part.weights = rows_at(arrays.weights, 0, span[0] + first)
+    part.outputs = rows_at(arrays.outputs, 0, span[0] + first)
     part.score, part.visible = rows_at(arrays.score, index, 0).data, NULL
     if job.visible:
         part.visible = &job.visible[index * job.steps]
@@ -50,16 +58,18 @@ cdef lf_attention part_of(const Job *job, const Arrays *arrays, Py_ssize_t index
 cdef void attend_range(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
     cdef const Job *job = <Job *>argument
     cdef lf_attention own, gradients
-    cdef Py_ssize_t index
+    cdef Py_ssize_t index, target
     for index in range(first, last):
-        own = part_of(job, &job.arrays, index)
-        if own.targets == 0 or own.sources == 0:
-            continue
-        if job.backward:
-            gradients = part_of(job, &job.gradients, index)
-            job.kernels.attend_backward(&own, &gradients)
-        else:
-            job.kernels.attend(&own)
+        target = 0
+        own = part_of(job, &job.arrays, index, target)
+        while own.targets > 0 and own.sources and not lf_should_stop(job.watch, 0):
+            if job.backward:
+                gradients = part_of(job, &job.gradients, index, target)
+                job.kernels.attend_backward(&own, &gradients)
+            else:
+                job.kernels.attend(&own)
+            target += own.targets
+            own = part_of(job, &job.arrays, index, target)
 
 
 cdef class Attention:
@@ -122,9 +132,12 @@ cdef class Attention:
             pairs += spans[index, 1] * spans[index, 2]
         job.spans = &spans[0, 0]
         cdef double per_pair = 10 + vectors * (1 if self.score is None else 3)
+        cdef double cycles = pairs * per_pair * (1 + job.backward)
+        cdef Interruption interruption = Interruption()
+        job.watch = interruption.watch(cycles, cycles)
         with nogil:
-            run_ranges(attend_range, job, job.batch, pairs * per_pair * (1 + job.backward))
-        return 0
+            run_watched_ranges(attend_range, job, job.batch, cycles, job.watch)
+        return interruption.check()
 
     def run(self, queries, weights, outputs, starts, counts):
         """Write the live `weights`, and add each target's weighted values to `outputs`."""

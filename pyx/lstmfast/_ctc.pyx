@@ -1,19 +1,15 @@
 """CTC's loss and its prefix beam search, each with the sequences shared among threads."""
 
-from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY, exp, fabs, log1p
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
-from kernels cimport lf_ctc, lf_kernels, lf_sequences
+from kernels cimport lf_ctc, lf_kernels, lf_sequences, lf_should_stop, lf_watch
 
-from ._runtime cimport kernels_for, run_ranges, thread_limit
+from ._runtime cimport Interruption, kernels_for, run_watched_ranges
 from ._views cimport view_of
 
 import numpy as np
-
-# Ctrl-C is answered between rounds of about this many cycles a thread.
-cdef double ROUND_CYCLES = 100e6
 
 
 cdef struct LossJob:
@@ -25,7 +21,9 @@ cdef struct LossJob:
     const Py_ssize_t *counts
     const double *weights
     double *losses
-    bint lacks_memory
+    lf_watch *watch
+    # A flag for each sequence, so that no two threads write the same one.
+    unsigned char *lacks_memory
 
 
 cdef void run_losses(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
@@ -39,16 +37,18 @@ cdef void run_losses(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept
         size = max(size, (2.0 * job.lengths[row] + 3) * (job.counts[row] + job.kernels.lanes))
     cdef char *scratch = <char *>malloc(<size_t>min(size * itemsize + 64, 2.0 ** 62))
     if scratch == NULL:
-        job.lacks_memory = True
+        job.lacks_memory[first] = True
         return
     for row in range(first, last):
+        if lf_should_stop(job.watch, 0):
+            break
         frames = job.lengths[row] if job.weights[row] > 0 else 0
         task = lf_ctc(
             frames, job.classes, job.blank, job.counts[row],
             <const ptrdiff_t *>job.labels + row * job.longest,
             job.logits.data + row * job.logits.sequence_stride,
             job.gradient.data + row * job.gradient.sequence_stride,
-            scratch + (-<size_t>scratch & 63), job.weights[row],
+            scratch + (-<size_t>scratch & 63), job.weights[row], job.watch,
         )
         job.losses[row] = job.kernels.ctc(&task) if frames else 0
         memset(task.gradient + frames * frame_bytes, 0, (job.steps - frames) * frame_bytes)
@@ -74,13 +74,18 @@ def loss(
     job.kernels, job.steps, job.classes, job.blank = kernels, steps, classes, blank
     job.labels, job.longest, job.counts = &labels[0, 0], labels.shape[1], &counts[0]
     job.lengths, job.weights, job.losses = &lengths[0], &weights[0], &each[0]
-    job.lacks_memory = False
-    cdef double cycles = 0
+    cdef bytearray lacks_memory = bytearray(batch + 1)
+    cdef Interruption interruption = Interruption()
+    cdef double cycles = 0, frame_cycles, most = 0
+    for row in range(batch):
+        frame_cycles = 150.0 + (60 * counts[row] + 20 * classes) // kernels.lanes
+        cycles += lengths[row] * frame_cycles
+        most = max(most, frame_cycles)
+    job.lacks_memory, job.watch = lacks_memory, interruption.watch(cycles, most)
     with nogil:
-        for row in range(batch):
-            cycles += lengths[row] * (150.0 + (60 * counts[row] + 20 * classes) // kernels.lanes)
-        run_ranges(run_losses, &job, batch, cycles)
-    if job.lacks_memory:
+        run_watched_ranges(run_losses, &job, batch, cycles, job.watch)
+    interruption.check()
+    if True in lacks_memory:
         raise MemoryError("ctc needs 2 × frames × labels numbers for a sequence")
     return losses, gradient
 
@@ -104,12 +109,13 @@ cdef struct Beam:
 
 cdef struct SearchJob:
     lf_sequences scores
-    Py_ssize_t itemsize, steps, classes, blank, width, top, offset
+    Py_ssize_t itemsize, steps, classes, blank, width, top
     const Py_ssize_t *lengths
     Py_ssize_t *labels
     Py_ssize_t *counts
     double *totals
-    bint lacks_memory
+    lf_watch *watch
+    unsigned char *lacks_memory
 
 
 cdef inline double log_add(double a, double b) noexcept nogil:
@@ -219,6 +225,8 @@ cdef void search(
     cdef const char *frame
     tree[0], prefixes[0] = Node(0, -1, 0, 0, 0, 0), Prefix(0, -1, 0, 0, -INFINITY)
     for t in range(job.lengths[row]):
+        if lf_should_stop(job.watch, t):
+            return
         frame = job.scores.data + row * job.scores.sequence_stride + t * job.scores.time_stride
         for label in range(job.classes):
             scores[label] = (<float *>frame)[label] if job.itemsize == 4 else (
@@ -246,9 +254,9 @@ cdef void run_searches(void *argument, Py_ssize_t first, Py_ssize_t last) noexce
     cdef double *scores = <double *>calloc(job.classes, sizeof(double))
     if tree and prefixes and scores:
         for row in range(first, last):
-            search(job, job.offset + row, tree, prefixes, scores)
+            search(job, row, tree, prefixes, scores)
     else:
-        job.lacks_memory = True
+        job.lacks_memory[first] = True
     free(tree)
     free(prefixes)
     free(scores)
@@ -261,7 +269,7 @@ def beam_search(
 
     The count is -1 where a sequence has fewer than `top` readings.
     """
-    cdef Py_ssize_t batch, steps, classes, rows
+    cdef Py_ssize_t batch, steps, classes
     batch, steps, classes = scores.shape
     found = (
         np.empty((batch, top, steps), np.intp), np.full((batch, top), -1, np.intp),
@@ -273,16 +281,17 @@ def beam_search(
     cdef SearchJob job
     job.scores = view_of(scores, scores.itemsize, batch, steps, classes)
     job.itemsize, job.steps, job.classes, job.blank = scores.itemsize, steps, classes, blank
-    job.width, job.top, job.offset, job.lacks_memory = width, top, 0, False
+    job.width, job.top = width, top
     job.lengths, job.labels = &lengths[0], &labels[0, 0, 0]
     job.counts, job.totals = &counts[0, 0], &totals[0, 0]
-    cdef double cycles = (steps + 1.0) * width * (200 + classes)
-    while job.offset < batch:
-        rows = min(batch - job.offset, thread_limit() * <Py_ssize_t>(1 + ROUND_CYCLES / cycles))
-        with nogil:
-            run_ranges(run_searches, &job, rows, rows * cycles)
-        if job.lacks_memory:
-            raise MemoryError(f"a beam of {width} over {steps} frames does not fit in memory")
-        job.offset += rows
-        PyErr_CheckSignals()
+    cdef bytearray lacks_memory = bytearray(batch + 1)
+    cdef Interruption interruption = Interruption()
+    cdef double frame_cycles = width * (200.0 + classes)
+    cdef double cycles = batch * (steps + 1.0) * frame_cycles
+    job.lacks_memory, job.watch = lacks_memory, interruption.watch(cycles, frame_cycles)
+    with nogil:
+        run_watched_ranges(run_searches, &job, batch, cycles, job.watch)
+    interruption.check()
+    if True in lacks_memory:
+        raise MemoryError(f"a beam of {width} over {steps} frames does not fit in memory")
     return found

@@ -17,18 +17,15 @@ from ._memory cimport Block, take_block
 from ._planner cimport Work, plan_work
 from ._program cimport MAX_FIELDS, MAX_PARAMETERS, PREVIOUS, Field, Graph, Program
 from ._runtime cimport (
-    forced_split, has_dot, lf_barrier, run_ranges, run_signal_handlers, thread_limit
+    CYCLES_WORTH_INTERRUPTING, Interruption, forced_split, has_dot, lf_barrier, run_ranges,
+    thread_limit,
 )
 from ._views cimport length_of, view_of
 from ._weights cimport Backend, PackedWeights, matrix_of
 
-import threading
-
 import numpy as np
 
 cnp.import_array()
-
-cdef double CYCLES_WORTH_INTERRUPTING = 20e6
 
 
 cdef int longer_first(const void *a, const void *b) noexcept nogil:
@@ -37,19 +34,6 @@ cdef int longer_first(const void *a, const void *b) noexcept nogil:
     if left.length != right.length:
         return -1 if left.length > right.length else 1
     return -1 if left.index < right.index else 1
-
-
-cdef class Interruption:
-    cdef object error
-
-
-cdef bint is_interrupted(void *caller) noexcept with gil:
-    try:
-        run_signal_handlers()
-    except BaseException as error:
-        (<Interruption>caller).error = error
-        return True
-    return False
 
 
 cdef int check_countable(const Graph *graph, Py_ssize_t batch, Py_ssize_t steps) except -1:
@@ -67,7 +51,7 @@ cdef Block take_scratch(Job *job):
     cdef Py_ssize_t barrier_bytes = job.plan.threads * sizeof(lf_barrier)
     cdef Block scratch = take_block(barrier_bytes + lay_out_scratch(job))
     job.barriers, job.scratch = <lf_barrier *>scratch.data, scratch.data + barrier_bytes
-    job.interrupted, job.next_poll, job.cancelled = NULL, 0, False
+    job.watch = NULL
     return scratch
 
 
@@ -76,9 +60,8 @@ cdef Block execute(Job *job, Backend backend):
     cdef Block scratch = take_scratch(job)
     cdef Interruption interruption = None
     if job.plan.cycles > CYCLES_WORTH_INTERRUPTING:
-        if threading.current_thread() is threading.main_thread():
-            interruption = Interruption()
-            job.interrupted, job.caller = is_interrupted, <void *>interruption
+        interruption = Interruption()
+        job.watch = interruption.watch(job.plan.cycles, job.plan.cycles)
     backend.enter()
     if job.plan.cycles < CYCLES_WORTH_RELEASING:
         run_job(job)
@@ -86,8 +69,9 @@ cdef Block execute(Job *job, Backend backend):
         with nogil:
             run_job(job)
     backend.leave()
-    if job.cancelled:
-        raise interruption.error
+    if job.watch:
+        job.watch = NULL
+        interruption.check()
     return scratch
 
 

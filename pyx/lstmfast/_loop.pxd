@@ -1,6 +1,4 @@
-from libc.stdint cimport int64_t
-
-from kernels cimport lf_sequences, lf_strips
+from kernels cimport lf_sequences, lf_strips, lf_watch
 
 from ._planner cimport Plan
 from ._program cimport MAX_FIELDS, MAX_PARAMETERS, MAX_STATES, Graph
@@ -54,11 +52,8 @@ cdef struct Job:
     Py_ssize_t patches_offset, words_offset
     lf_barrier *barriers
 
-    # The calling thread asks `interrupted` now and then whether to stop.
-    bint (*interrupted)(void *caller) noexcept nogil
-    void *caller
-    int64_t next_poll
-    int cancelled
+    # NULL unless the job is long enough to be interrupted.
+    lf_watch *watch
 
 
 cdef Py_ssize_t lay_out_tape(const Graph *graph, const Group *group, Py_ssize_t *at) noexcept nogil

@@ -13,7 +13,7 @@ from libc.string cimport memcmp, memset
 
 from kernels cimport (
     LF_DOT, LF_FLOATS, LF_ROUNDED_TOGETHER, lf_block, lf_place, lf_product, lf_rounding, lf_rows,
-    lf_sequences,
+    lf_sequences, lf_should_stop,
 )
 
 from ._planner cimport MAX_CHUNK_ROWS
@@ -21,9 +21,8 @@ from ._program cimport (
     PREVIOUS, SEQUENCE, STATE, STEP, VECTOR, Equation, Field, Parameter, Phase, Product
 )
 from ._runtime cimport (
-    LF_DISBANDING, LF_LANES, LF_LOOK_UP, LF_OVERLAP, LF_RERUN, LF_SLICES, LF_UNIT_BLOCKS, abandon,
-    fix_last_round, forced_disbanding, is_calling_thread, lf_seat, meet, nanoseconds, record_path,
-    run_team,
+    LF_DISBANDING, LF_LANES, LF_LOOK_UP, LF_OVERLAP, LF_RERUN, LF_SLICES, LF_UNIT_BLOCKS, disband,
+    fix_last_round, forced_disbanding, lf_seat, meet, nanoseconds, record_path, run_team,
 )
 
 
@@ -34,7 +33,6 @@ cdef enum:
     CACHE_LINE = 64
     # Beyond this many rows, a product has enough else to do while it waits.
     FETCHED_ROWS = 8
-    POLL_NANOSECONDS = 100_000_000
     # The sums of a block of units should still be near when their epilogue runs.
     BLOCK_BYTES = 32 << 10
     # A convolution unfolds this many at a time: whole tiles, and few enough to stay in cache.
@@ -58,7 +56,7 @@ cdef struct Worker:
     int lane
     char *scratch
     lf_seat seat
-    bint is_caller, totals_started
+    bint totals_started
     # The slices that this thread does.
     int first_slice, last_slice
     Chunk chunk
@@ -111,7 +109,6 @@ cdef void run_member(void *argument, int member, int members) noexcept nogil:
     cdef int crew = member // crew_size
     cdef Worker w
     w.job, w.graph = job, job.graph
-    w.is_caller = member == 0 and job.interrupted != NULL and is_calling_thread()
     w.seat = lf_seat(NULL, member % crew_size, crew_size, 0, 0)
     if crew_size > 1:
         w.seat.barrier, w.seat.started = &job.barriers[crew], nanoseconds()

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from kernels cimport lf_kernels
+from kernels cimport lf_kernels, lf_watch
 
 
 cdef extern from "team.h" nogil:
@@ -22,7 +22,11 @@ cdef extern from "barrier.h" nogil:
 
     void meet "lf_meet"(lf_seat *seat)
     void fix_last_round "lf_fix_last_round"(lf_barrier *barrier, long round)
-    void abandon "lf_abandon"(lf_seat *seat)
+    void disband "lf_disband"(lf_seat *seat)
+
+cdef extern from "watch.h" nogil:
+    ctypedef struct lf_watcher:
+        pass
 
 cdef extern from "paths.h" nogil:
     ctypedef enum lf_path:
@@ -32,6 +36,9 @@ cdef extern from "paths.h" nogil:
 
 # Handles the items [first, last) of a job.
 ctypedef void (*range_task)(void *job, Py_ssize_t first, Py_ssize_t last) noexcept nogil
+
+cdef enum:
+    CYCLES_WORTH_INTERRUPTING = 20_000_000
 
 cdef enum Split:
     PLANNED, BY_ROWS, BY_UNITS
@@ -46,6 +53,14 @@ cdef void record_path(lf_path path) noexcept nogil
 cdef void run_team(
     lf_task task, void *job, int wanted, double cycles, waiting_task while_waiting
 ) noexcept nogil
-cdef bint is_calling_thread() noexcept nogil
 cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles) noexcept nogil
-cdef int run_signal_handlers() except -1
+cdef void run_watched_ranges(
+    range_task task, void *job, Py_ssize_t count, double cycles, lf_watch *watch
+) noexcept nogil
+
+
+cdef class Interruption:
+    cdef lf_watcher watcher
+    cdef object error
+    cdef lf_watch *watch(self, double cycles, double step_cycles) except? NULL
+    cdef int check(self) except -1

@@ -2,24 +2,33 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
-from libc.stdint cimport uint64_t
 
-from kernels cimport LF_DOT, LF_FLOATS, LF_INT8, LF_INT16
+from kernels cimport LF_DOT, LF_FLOATS, LF_INT8, LF_INT16, lf_should_stop
+
+import threading
 
 
 cdef extern from "team.h" nogil:
     const int lf_has_openmp
-    void lf_team_setup(int inherited_by_fork)
+    enum:
+        LF_MAX_CORES
+
+    ctypedef struct lf_team_settings:
+        bint was_forked, waits_passively
+        size_t stack_bytes
+
+    int lf_team_setup(lf_team_settings settings)
+    int lf_bound_cores(int *cores)
     void lf_set_thread_limit(int threads)
     int lf_cap_own_threads(int threads)
     int lf_thread_limit()
     void lf_run_team(lf_task task, void *job, int wanted, double cycles, waiting_task waiting)
-    bint lf_is_calling_thread()
-    uint64_t lf_host_float_mode()
 
-cdef extern from "processor.h" nogil:
-    uint64_t lf_float_mode()
-    void lf_set_float_mode(uint64_t mode)
+cdef extern from "watch.h" nogil:
+    lf_watch *lf_start_watcher(
+        lf_watcher *watcher, int (*is_interrupted)(void *) noexcept nogil, void *context,
+        double step_cycles,
+    )
 
 cdef extern from "paths.h" nogil:
     void lf_record_path(lf_path path)
@@ -126,8 +135,15 @@ def multiply_add_limit(dtype="float32"):
     return best
 
 
-def start(bint inherited_by_fork):
-    lf_team_setup(inherited_by_fork)
+def start(bint was_forked, bint waits_passively, size_t stack_bytes):
+    if lf_team_setup(lf_team_settings(was_forked, waits_passively, stack_bytes)):
+        raise MemoryError("cannot register the handlers for fork and for a thread's end")
+
+
+def bound_cores():
+    """The cores to which OpenMP binds threads. Empty unless the environment asks for that."""
+    cdef int cores[LF_MAX_CORES]
+    return {cores[index] for index in range(lf_bound_cores(cores))}
 
 
 def set_thread_limit(int threads):
@@ -180,10 +196,6 @@ cdef Split forced_split() noexcept nogil:
     return split
 
 
-cdef bint is_calling_thread() noexcept nogil:
-    return lf_is_calling_thread()
-
-
 cdef void run_team(
     lf_task task, void *job, int wanted, double cycles, waiting_task while_waiting
 ) noexcept nogil:
@@ -194,6 +206,7 @@ cdef struct Ranges:
     range_task task
     void *job
     Py_ssize_t count
+    lf_watch *watch
 
 
 cdef void run_own_range(void *job, int member, int members) noexcept nogil:
@@ -204,24 +217,52 @@ cdef void run_own_range(void *job, int member, int members) noexcept nogil:
     ranges.task(ranges.job, count * member // members, count * (member + 1) // members)
 
 
+cdef void poll_ranges(void *job) noexcept nogil:
+    lf_should_stop((<Ranges *>job).watch, 0)
+
+
 cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles) noexcept nogil:
     """Share `count` items, which take about `cycles` in all, among the threads that they merit.
 
     The team varies with the machine's load, so an item's result must not depend on its range.
     """
-    cdef Ranges ranges = Ranges(task, job, count)
+    run_watched_ranges(task, job, count, cycles, NULL)
+
+
+cdef void run_watched_ranges(
+    range_task task, void *job, Py_ssize_t count, double cycles, lf_watch *watch
+) noexcept nogil:
+    """For a task that polls `watch`. The caller goes on polling it when its own range is done."""
+    cdef Ranges ranges = Ranges(task, job, count, watch)
     cdef double threads = min(count, lf_thread_limit())
     if split == PLANNED:
         threads = min(threads, cycles / CYCLES_PER_THREAD)
     if count:
-        run_team(run_own_range, &ranges, <int>threads, cycles, NULL)
+        run_team(run_own_range, &ranges, <int>threads, cycles, poll_ranges)
 
 
-cdef int run_signal_handlers() except -1:
-    """From inside a task, in the host's float mode."""
-    cdef uint64_t task_mode = lf_float_mode()
-    lf_set_float_mode(lf_host_float_mode())
+cdef int run_signal_handlers(void *interruption) noexcept with gil:
     try:
-        return PyErr_CheckSignals()
-    finally:
-        lf_set_float_mode(task_mode)
+        PyErr_CheckSignals()
+    except BaseException as error:
+        (<Interruption>interruption).error = error
+        return True
+    return False
+
+
+cdef class Interruption:
+    """Runs signal handlers during one compiled call, which stops if a handler raises an error."""
+
+    cdef lf_watch *watch(self, double cycles, double step_cycles) except? NULL:
+        """For the call to poll. NULL if it is short, or on a thread that gets no signals."""
+        if cycles < CYCLES_WORTH_INTERRUPTING:
+            return NULL
+        if threading.current_thread() is not threading.main_thread():
+            return NULL
+        return lf_start_watcher(&self.watcher, run_signal_handlers, <void *>self, step_cycles)
+
+    cdef int check(self) except -1:
+        """After the call, raise the error that stopped it."""
+        if self.error is not None:
+            raise self.error
+        return 0

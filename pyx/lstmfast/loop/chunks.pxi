@@ -58,20 +58,17 @@ cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
     return rows > 0
 
 
-cdef void poll_caller(void *argument) noexcept nogil:
-    cdef Job *job = <Job *>argument
-    if job.interrupted and not job.cancelled and nanoseconds() > job.next_poll:
-        job.cancelled = job.next_poll != 0 and job.interrupted(job.caller)
-        job.next_poll = nanoseconds() + POLL_NANOSECONDS
+cdef void poll_caller(void *job) noexcept nogil:
+    lf_should_stop((<Job *>job).watch, 0)
 
 
 cdef bint is_cancelled(Worker *w) noexcept nogil:
-    cdef Job *job = w.job
-    if w.is_caller:
-        poll_caller(job)
-    if job.cancelled and w.seat.members > 1:
-        abandon(&w.seat)
-    return job.cancelled
+    if not lf_should_stop(w.job.watch, 0):
+        return False
+    if w.seat.members > 1:
+        # Were this thread to leave now, the others would read rows that it never wrote.
+        disband(&w.seat)
+    return w.seat.members == 1
 
 
 cdef void locate_fields(Worker *w) noexcept nogil:
