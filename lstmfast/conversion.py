@@ -43,6 +43,11 @@ def listing(items: Sequence[str], most: int) -> str:
     return ", ".join(items[:most]) + more or "nothing"
 
 
+def widen_bfloat16(bits: Array) -> Array:
+    """Float32 from 16-bit integers. NumPy lacks bfloat16, which is a float32's upper half."""
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
 def regroup(rows: Array, source: str, target: str) -> Array:
     """Reorder the blocks of rows, which are named by a letter each."""
     blocks = dict(zip(source, np.split(rows, len(source)), strict=True))

@@ -88,7 +88,7 @@ def hdf5(folder):
     import h5py
 
     with h5py.File(path := Path(folder, "weights.h5"), "w") as file:
-        file["layers/d/vars/0"] = X.reshape(64, -1)
+        file["layers/dense/vars/0"] = X.reshape(64, -1)
     return path
 
 
@@ -133,7 +133,9 @@ JOBS = {
 PEER_JOBS = {
     "onnx": lambda folder: call(weights_from, lf.from_onnx, saved(folder, lf.to_onnx)),
     "to onnx": lambda folder: call(lambda m: len(lf.to_onnx(m).graph.node), large()),
-    "keras": lambda folder: call(weights_from, lf.from_keras, hdf5(folder), "d", activation=None),
+    "keras": lambda folder: call(
+        weights_from, lf.from_keras, hdf5(folder), "dense", activation=None
+    ),
 }
 
 

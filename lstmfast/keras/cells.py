@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..cells.activations import ActivationSpec
-from ..checks import Array, Arrays, check_shape
-from ..conversion import GATES, Unsupported, one_bias, regroup
+from ..checks import Array, Arrays, check_choice, check_shape
+from ..conversion import GATES, Unsupported, one_bias, quote, regroup
 from .graph import Part
 
 KINDS = {"LSTM": "LSTM", "GRU": "GRU", "SimpleRNN": "RNN", "CuDNNLSTM": "LSTM", "CuDNNGRU": "GRU"}
 KERAS_GATES = {"LSTM": "ifgo", "GRU": "zrn", "RNN": "h"}
+STOCK_KINDS = ("Dense", "Embedding", "GRU", "LSTM", "SimpleRNN")
+# As a .weights.h5 file names them.
+STOCK_CLASSES = ("dense", "embedding", "gru", "lstm", "simple_rnn", "rnn", "bidirectional")
 SAME_NAME = ("linear", "sigmoid", "tanh", "relu", "softsign")
 
 
@@ -33,7 +36,9 @@ def read_activation(spec: Any, release: tuple[int, ...]) -> ActivationSpec:
             "the file does not record its Keras version, so give hard_sigmoid its slope: "
             '("hard_sigmoid", 0.2) for Keras 2, ("hard_sigmoid", 1 / 6) for Keras 3'
         )
-    name = f"the function {spec.get('config') or 'lambda'}" if isinstance(spec, dict) else spec
+    name = spec
+    if isinstance(spec, dict):
+        name = f"the function {spec.get('module') or '__main__'}.{spec.get('config') or 'lambda'}"
     raise Unsupported(
         f"its activation must be {', '.join(SAME_NAME)}, leaky_relu or hard_sigmoid, got {name}"
     )
@@ -102,14 +107,28 @@ def cell_weights(kind: str, arrays: list[Array], units: int, options: dict[str, 
 
 
 def inferred_part(
-    name: str, arrays: list[Array], is_embedding: bool, given: dict[str, Any]
+    name: str, arrays: list[Array], recorded: str | None, given: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
-    """The class and config of a layer in a weights-only file, from its shapes and the caller."""
+    """The class and config of a layer in a weights-only file, from its shapes and the caller.
+
+    recorded: the layer's class in snake case, if the file shows it.
+    """
+    given = dict(given)
+    asked = check_choice("kind", given.pop("kind", None), (None, *STOCK_KINDS))
+    if asked is None and recorded not in (None, *STOCK_CLASSES):
+        raise Unsupported(
+            f"the file has its class as {recorded!r}. If that computes the same as one of "
+            f"{quote(STOCK_KINDS)}, pass that as kind="
+        )
     shapes = [array.shape for array in arrays]
     config: dict[str, Any] = {"name": name}
     needed, optional = ["activation"], []
     match shapes:
-        case [(_, _)] if is_embedding:
+        case [(_, _)] if asked is None and recorded is None:
+            raise Unsupported(
+                "the file does not record its class, so pass kind='Embedding' or kind='Dense'"
+            )
+        case [(_, _)] if asked == "Embedding" or (asked is None and recorded == "embedding"):
             kind, needed = "Embedding", []
         case [(_, _)] | [(_, _), (_,)]:
             kind, config["use_bias"] = "Dense", len(shapes) == 2
@@ -130,6 +149,8 @@ def inferred_part(
                 needed.append("reset_after")
         case _:
             raise Unsupported(f"weights of the shapes {shapes} fit none of the supported layers")
+    if asked not in (None, kind):
+        raise Unsupported(f"its weights are those of a {kind}, got kind={asked!r}")
     if missing := [key for key in needed if key not in given]:
         raise Unsupported(
             f"a weights-only file does not record the {' and '.join(missing)} of this {kind}, "

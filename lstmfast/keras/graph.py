@@ -8,22 +8,36 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..conversion import Unsupported
-from .sources import Step, Trail
+from .sources import Source, Step, Trail
 
 MODELS = ("Sequential", "Functional", "Model")
 RECURRENT = ("LSTM", "GRU", "SimpleRNN", "CuDNNLSTM", "CuDNNGRU", "RNN", "Bidirectional")
-# Keras 3 records how a mask is computed as operations of the graph.
-MASK_OPERATIONS = ("NotEqual", "Any")
+# How the names begin of the layers that pass no mask on.
+ENDS_MASK = (
+    "Conv1D",
+    "Flatten",
+    "Global",
+    "MaxPooling",
+    "AveragePooling",
+    "RepeatVector",
+    "Reshape",
+)
+# A layer's name, and the index among its outputs.
+Tensor = tuple[str, int]
 
 
 class Part(NamedTuple):
     kind: str
     config: dict[str, Any]
     trail: Trail
+    # Whether its call in a functional model has these arguments.
+    has_state: bool = False
+    has_mask: bool = False
 
     @classmethod
     def of(cls, entry: dict[str, Any], trail: Trail) -> Part:
-        module, config = entry.get("module") or "keras", entry["config"]
+        # Older formats record no module, and Keras writes null for a script's own.
+        module, config = entry.get("module", "keras") or "__main__", entry["config"]
         own = module.partition(".")[0] in ("keras", "tf_keras")
         kind = entry["class_name"] if own else f"{module}.{entry['class_name']}"
         # Early versions gave a Sequential's layers as a bare list.
@@ -32,6 +46,10 @@ class Part(NamedTuple):
     @property
     def name(self) -> str:
         return str(self.config.get("name", ""))
+
+    @property
+    def starts_mask(self) -> bool:
+        return self.kind == "Masking" or bool(self.config.get("mask_zero"))
 
     def __str__(self) -> str:
         return f"the {self.kind} {self.name!r}"
@@ -51,8 +69,8 @@ class Part(NamedTuple):
             yield from child.descendants()
 
 
-def _tensors(value: Any) -> Iterator[tuple[str, int]]:
-    """The layer and the index among its outputs of each tensor that is mentioned."""
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """Each tensor that is mentioned."""
     match value:
         case [str(name), int(), int(index), *rest]:
             yield name, index
@@ -64,47 +82,106 @@ def _tensors(value: Any) -> Iterator[tuple[str, int]]:
                 yield from _tensors(item)
 
 
+class Call(NamedTuple):
+    """One use of a layer in a functional model."""
+
+    # The data comes first, and masks are left out.
+    inputs: list[Tensor]
+    masks: list[Tensor]
+    keywords: dict[str, Any]
+
+    @classmethod
+    def of(cls, node: Any) -> Call:
+        keywords: Any = node["kwargs"] if isinstance(node, dict) else [*node[0], {}][3]
+        masks = list(_tensors(keywords.get("mask")))
+        return cls([tensor for tensor in _tensors(node) if tensor not in masks], masks, keywords)
+
+
+def outputs_of(model: Part) -> list[Tensor]:
+    return list(_tensors(model.config["output_layers"]))
+
+
 def chain_of(model: Part, mask_values: list[Any]) -> list[Part]:
     """Appends the values that recorded masks compare with to `mask_values`."""
     if model.kind == "Sequential":
         return list(model.children())
-    entries = {entry["name"]: entry for entry in model.config["layers"]}
-    parts = dict(zip(entries, model.children(), strict=True))
-    (name, index), *others = _tensors(model.config["output_layers"])
-    chain: list[str] = []
-    states: list[tuple[str, int]] = []
-    masks: list[tuple[str, int]] = []
+    nodes = {entry["name"]: entry["inbound_nodes"] for entry in model.config["layers"]}
+    parts = dict(zip(nodes, model.children(), strict=True))
+    (name, index), *others = outputs_of(model)
+    # From the output back to the input.
+    calls: dict[str, Call] = {}
     while parts[name].kind != "InputLayer":
-        calls = entries[name]["inbound_nodes"]
-        if len(calls) != 1 or name in chain:
+        if len(nodes[name]) != 1 or name in calls:
             raise Unsupported(f"{parts[name]} is used more than once")
         if index:
             raise Unsupported(f"it goes on from output {index} of {parts[name]}, not the first")
-        chain.append(name)
-        call = calls[0]
-        keywords: Any = call["kwargs"] if isinstance(call, dict) else [*call[0], {}][3]
-        if keywords.get("training"):
+        call = calls[name] = Call.of(nodes[name][0])
+        if call.keywords.get("training"):
             raise Unsupported(f"{parts[name]} is called with training=True")
-        masks += (own_masks := list(_tensors(keywords.get("mask"))))
-        data, *extra = (tensor for tensor in _tensors(call) if tensor not in own_masks)
-        if extra and parts[name].kind not in RECURRENT:
+        if _has_constant(nodes[name][0]):
+            raise Unsupported(f"{parts[name]} is called with a constant, such as an initial state")
+        if call.inputs[1:] and parts[name].kind not in RECURRENT:
             raise Unsupported(f"{parts[name]} joins several inputs")
-        states += extra
-        name, index = data
+        parts[name] = parts[name]._replace(
+            has_state=len(call.inputs) > 1, has_mask=bool(call.masks)
+        )
+        name, index = call.inputs[0]
 
-    for source, _ in states:
+    for source, _ in (state for call in calls.values() for state in call.inputs[1:]):
         if parts[source].kind != "InputLayer" or source == name:
             raise Unsupported(f"an initial state must be an input, but comes from {parts[source]}")
     for source, index in others:
-        both = source == chain[0] and parts[source].config.get("merge_mode", "") is None
-        if source not in chain or parts[source].kind not in RECURRENT or not (index or both):
+        if source not in calls or parts[source].kind not in RECURRENT or not index:
             raise Unsupported(f"it has a second output, from {parts[source]}, that is no state")
-    for source, _ in masks:
-        steps = 0
-        while parts[source].kind in MASK_OPERATIONS and steps < len(MASK_OPERATIONS):
-            (call,), steps = entries[source]["inbound_nodes"], steps + 1
-            mask_values += call["args"][1:] if parts[source].kind == "NotEqual" else []
-            source = next(_tensors(call))[0]
-        if not steps or source not in (name, *chain):
-            raise Unsupported(f"a mask must come from Masking or mask_zero, not {parts[source]}")
-    return [parts[name] for name in reversed(chain)]
+    # The input of the latest layer that has started a mask.
+    origin = None
+    for name, call in reversed(calls.items()):
+        for mask, _ in call.masks:
+            # Keras 3 records how a mask is computed as operations of the graph.
+            if parts[mask].kind == "Any" and parts[mask].config["axis"] in (-1, [-1], (-1,)):
+                mask = next(_tensors(nodes[mask]))[0]
+            if parts[mask].kind != "NotEqual" or next(_tensors(nodes[mask])) != origin:
+                raise Unsupported(f"a mask must come from Masking or mask_zero, not {parts[mask]}")
+            mask_values += nodes[mask][0]["args"][1:]
+        if any(part.starts_mask for part in (parts[name], *parts[name].descendants())):
+            origin = call.inputs[0]
+    return [parts[name] for name in reversed(calls)]
+
+
+def _has_constant(value: Any) -> bool:
+    if isinstance(value, dict):
+        is_array = value.get("class_name") in ("__tensor__", "__numpy__")
+        return is_array or _has_constant(list(value.values()))
+    return isinstance(value, list | tuple) and any(map(_has_constant, value))
+
+
+def masked_trails(model: Part, source: Source, keep_mask: bool | None) -> set[Trail]:
+    """The layers of any graph that a mask may reach. An unknown layer may pass one on."""
+    reached: set[Trail] = set()
+
+    def gives_mask(part: Part, gets_mask: bool) -> bool:
+        if part.has_mask or (gets_mask and not (part.has_state and source.state_hides_mask)):
+            reached.add(part.trail)
+        gets_mask |= part.has_mask
+        if part.kind == "Sequential":
+            for child in part.children():
+                gets_mask = gives_mask(child, gets_mask)
+            return gets_mask
+        if part.kind in MODELS:
+            masked = {}
+            for entry, child in zip(part.config["layers"], part.children(), strict=True):
+                masked[entry["name"]] = gets_mask and child.kind == "InputLayer"
+                for call in map(Call.of, entry["inbound_nodes"]):
+                    has_state = child.kind in RECURRENT and len(call.inputs) > 1
+                    called = child._replace(has_state=has_state, has_mask=bool(call.masks))
+                    # A shared layer can be listed before the layer that feeds its later call.
+                    given = any(masked.get(name, True) for name, _ in call.inputs)
+                    masked[entry["name"]] |= gives_mask(called, given)
+            return any(masked[name] for name, _ in outputs_of(part))
+        ends = part.kind.startswith(ENDS_MASK) or (
+            keep_mask is False and part.kind in (*RECURRENT, "TimeDistributed")
+        )
+        return part.starts_mask or (gets_mask and not ends)
+
+    gives_mask(model, False)
+    return reached

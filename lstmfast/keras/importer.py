@@ -7,18 +7,19 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..checks import check_choice, check_dtype
+from ..checks import check_choice, check_dtype, check_flag
 from ..config import BACKENDS
 from ..conversion import Unsupported, quote, reproducing
 from ..layers import Layer
 from .cells import inferred_part
-from .graph import RECURRENT, Part
+from .graph import RECURRENT, Part, masked_trails
 from .layers import KerasImporter
 from .sources import Source, opened
 
+USES_MASK = (*RECURRENT, "GlobalAveragePooling1D", "Softmax")
 UNRECORDED = (
     *("activation", "recurrent_activation", "reset_after"),
-    *("return_sequences", "go_backwards", "merge_mode"),
+    *("return_sequences", "go_backwards", "merge_mode", "kind"),
 )
 
 
@@ -27,6 +28,7 @@ def from_keras(
     layer: str | None = None,
     *,
     keep_mask: bool | None = None,
+    weights_only: bool = False,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
     **unrecorded: Any,
@@ -38,13 +40,17 @@ def from_keras(
 
     source: a layer, a model whose layers form a chain, or the path of a `.keras`, `.h5` or
         `.weights.h5` file. Files need h5py only, and nothing in them is unpickled or run.
-    layer: take only the layer of this name, from any model. A weights-only file requires it.
+    layer: take only the layer of this name, from any model. A weights-only file requires it,
+        and also takes the path of the layer's group.
     keep_mask: whether a mask goes on past a recurrent layer. By default as in the source's version.
+    weights_only: accept a `layer` that gets a mask in its model. The mask is then yours to apply,
+        with `lengths` or a `Masking` layer.
     dtype: by default float64 for float64 weights, and float32 for narrower ones.
     backend: "auto", "packed" or "blas".
     unrecorded: for a weights-only file, Keras's arguments of the layer: `activation` and
         `recurrent_activation` are required where it has them, and `reset_after` for a GRU without a
-        bias. `return_sequences` (True), `go_backwards` and `merge_mode` are optional.
+        bias. `return_sequences` (True), `go_backwards` and `merge_mode` are optional. `kind` is
+        the layer's class, such as "Embedding", and is required where the file leaves it open.
 
     >>> import lstmfast as lf
     >>> y, state = lf.from_keras("tagger.keras")([[4, 7, 2]])  # doctest: +SKIP
@@ -57,6 +63,7 @@ def from_keras(
     if not isinstance(layer, str | None):
         raise TypeError(f"layer must be a name, got {layer!r}")
     keep_mask = check_choice("keep_mask", keep_mask, (None, True, False))
+    weights_only = check_flag("weights_only", weights_only)
     dtype = None if dtype is None else check_dtype(dtype)
     backend = check_choice("backend", backend, BACKENDS)
     with opened(source) as found:
@@ -68,33 +75,44 @@ def from_keras(
         elif unrecorded:
             raise ValueError(f"source records its own {quote(unrecorded)}, so leave that out")
         else:
-            model = _from_architecture(importer, Part.of(found.entry, ()), layer)
+            model = _from_architecture(importer, Part.of(found.entry, ()), layer, weights_only)
     for caveat in importer.caveats:
         warnings.warn(caveat, stacklevel=2)
     return model
 
 
 def _from_weights(source: Source, layer: str | None, unrecorded: dict[str, Any]) -> Part:
-    trails = source.named_layers()
-    if layer not in trails:
+    stored = source.named_layers()
+    chosen = [one for one in stored if one.name == layer]
+    if len(chosen) > 1:
+        raise ValueError(
+            f"layer must name one layer, but {len(chosen)} are named {layer!r}: "
+            f"pass one of their paths, {quote(one.place for one in chosen)}"
+        )
+    chosen = chosen or [one for one in stored if one.place == layer]
+    if not chosen:
         raise ValueError(
             f"layer must name a layer, as a weights-only file does not record how they connect; "
-            f"got {layer!r}, found {quote(trails, 50)}"
+            f"got {layer!r}, found {quote((one.name for one in stored), 50)}"
         )
-    trail = trails[layer]
+    name, _, recorded_class, trail = chosen[0]
     with reproducing(f"the layer {layer!r}"):
-        arrays, is_embedding = source.weights(trail), source.is_embedding(trail)
-        return Part(*inferred_part(layer, arrays, is_embedding, unrecorded), trail)
+        return Part(*inferred_part(name, source.weights(trail), recorded_class, unrecorded), trail)
 
 
-def _from_architecture(importer: KerasImporter, model: Part, layer: str | None) -> Layer:
+def _from_architecture(
+    importer: KerasImporter, model: Part, layer: str | None, weights_only: bool
+) -> Layer:
     parts = list(model.descendants())
     if layer is not None:
         chosen = [part for part in (model, *parts) if part.name == layer]
         if len(chosen) != 1:
             names = quote((part.name for part in parts), 50)
             raise ValueError(f"layer must name one layer, got {layer!r}; found {names}")
-        return importer.convert(chosen[0])
+        part = chosen[0]
+        if not weights_only and any(one.kind in USES_MASK for one in (part, *part.descendants())):
+            _require_no_mask(importer, model, part)
+        return importer.convert(part)
     try:
         return importer.convert(model)
     except Unsupported as error:
@@ -102,3 +120,11 @@ def _from_architecture(importer: KerasImporter, model: Part, layer: str | None) 
             advice = f"Take one layer with layer=; the recurrent ones are {quote(found, 50)}"
             raise Unsupported(f"{error}. {advice}") from error
         raise
+
+
+def _require_no_mask(importer: KerasImporter, model: Part, part: Part) -> None:
+    if part.trail in masked_trails(model, importer.source, importer.keep_mask):
+        raise Unsupported(
+            f"cannot reproduce {part} alone: it gets a mask in its model. Pass weights_only=True, "
+            "and give it lengths in each call or put a Masking layer before it"
+        )

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..checks import Array, check_choice
+from ..checks import Array, check_choice, check_shape
 from ..conversion import Unsupported, chained, dtype_for, recurrent_layer, reproducing
 from ..layers import (
     Activation,
@@ -22,12 +22,13 @@ from ..layers import (
     Softmax,
 )
 from .cells import cell_of, cell_weights, layer_activation, read_activation
-from .graph import MODELS, RECURRENT, Part, chain_of
+from .graph import MODELS, RECURRENT, Part, chain_of, outputs_of
 from .sources import Source, Step
 
 MERGES = {"concat": None, None: None, "sum": "sum", "ave": "mean", "mul": "product"}
 POOLS = {"GlobalAveragePooling1D": MeanPool, "GlobalMaxPooling1D": MaxPool}
 TRAINING_ONLY = ("GaussianNoise", "GaussianDropout", "AlphaDropout", "ActivityRegularization")
+HIDDEN_MASK = "gets no mask from Keras 3, as it is called with initial_state= and without mask="
 
 
 class KerasImporter:
@@ -47,6 +48,10 @@ class KerasImporter:
         # What each layer that sees the mask gives at masked steps; None if it gives no steps.
         self.fills: list[str | None] = []
         self.mask_has_passed = self.mask_has_ended = False
+        # A recurrent layer that Keras did not give the mask of its input to.
+        self.unmasked: Part | None = None
+        # A Bidirectional with merge_mode=None, whose two outputs ours has side by side.
+        self.unmerged: Part | None = None
 
     def convert(self, part: Part) -> Layer:
         self.is_model = part.kind in MODELS
@@ -60,9 +65,14 @@ class KerasImporter:
     def _add(self, part: Part) -> None:
         kind, config = part.kind, part.config
         with reproducing(str(part)):
+            if "." in kind:
+                raise Unsupported("it is not one of Keras's own classes")
+            if self.unmerged:
+                raise Unsupported(f"it follows {self.unmerged}, which has merge_mode=None")
+            if part.has_mask and not self._sees_mask():
+                raise Unsupported("its mask= must be the mask that its input carries")
             if kind in MODELS:
-                for child in chain_of(part, self.recorded_mask_values):
-                    self._add(child)
+                self._model(part)
                 return
             if kind == "TimeDistributed":
                 first = len(self.layers)
@@ -76,6 +86,16 @@ class KerasImporter:
             elif kind != "InputLayer":
                 self._plain(part)
 
+    def _model(self, part: Part) -> None:
+        for child in chain_of(part, self.recorded_mask_values):
+            self._add(child)
+        if self.unmerged and part.kind != "Sequential":
+            first, *others = outputs_of(part)
+            if (first[0], 1) not in others[:1]:
+                raise Unsupported(
+                    f"its first outputs must be both of {self.unmerged}, which has merge_mode=None"
+                )
+
     def _weights(self, part: Part, count: int) -> list[Array]:
         place = tuple(step.name for step in part.trail)
         if count and place in self.used:
@@ -84,6 +104,11 @@ class KerasImporter:
         arrays = self.source.weights(part.trail)
         if part.config.get("quantization_config") or "_from_" in str(part.config.get("dtype")):
             raise Unsupported("it must not be quantized")
+        # Only .keras files hold a LoRA layer's weights merged.
+        if (rank := part.config.get("lora_rank")) and len(arrays) == count + 2:
+            scale = (part.config.get("lora_alpha") or rank) / rank
+            update = check_shape("its LoRA update", arrays[-2] @ arrays[-1], arrays[0].shape)
+            arrays = [arrays[0] + scale * update, *arrays[1:-2]]
         if len(arrays) != count:
             hint = "" if arrays else ": a layer has weights only once it is built"
             raise Unsupported(f"it must have {count} weight arrays, got {len(arrays)}{hint}")
@@ -147,9 +172,10 @@ class KerasImporter:
             if backwards:
                 raise Unsupported("its forward layer must not have go_backwards=True")
             if part.config.get("backward_layer"):
-                *other, other_config = cell_of(Part.of(part.config["backward_layer"], ()), release)
-                if other != [kind, options] or other_config["units"] != config["units"]:
-                    raise Unsupported("its backward_layer must be like its forward layer")
+                other = cell_of(Part.of(part.config["backward_layer"], ()), release)
+                _require_alike((kind, options, config), other)
+            if part.config["merge_mode"] is None:
+                self.unmerged = part
 
         each = 2 + config.get("use_bias", True)
         arrays = self._weights(part, each * (1 + both))
@@ -160,7 +186,10 @@ class KerasImporter:
         options |= {"dtype": dtype_for(arrays[0], self.dtype), "backend": self.backend}
         layer = recurrent_layer(kind, directions, reverse=backwards, **options)
         if self._sees_mask():
-            self.fills.append(self._fill(config, both))
+            if part.has_state and not part.has_mask and self.source.state_hides_mask:
+                self._ignore_mask(part)
+            else:
+                self.fills.append(self._fill(config, both))
         if config.get("stateful"):
             self.caveats.append(
                 f"{part} is stateful: pass each call's state to the next, or stream"
@@ -194,7 +223,14 @@ class KerasImporter:
                 "unknown. Pass keep_mask=keras.layers.LSTM(1).supports_masking of that version"
             )
         self.mask_has_ended |= self.mask_has_passed and not self.keep_mask
+        if self.unmasked and not self.mask_has_ended:
+            raise Unsupported(f"it gets the mask, but {self.unmasked} before it {HIDDEN_MASK}")
         return not self.mask_has_ended
+
+    def _ignore_mask(self, part: Part) -> None:
+        if self.fills:
+            raise Unsupported(f"a layer before it gets the mask, but it {HIDDEN_MASK}")
+        self.unmasked = part
 
     def _fill(self, config: dict[str, Any], both: bool) -> str | None:
         zeros = config.get("zero_output_for_mask")
@@ -219,13 +255,15 @@ class KerasImporter:
         # Keras does not reverse the mask with the steps, so later layers read masked ones.
         if len(set(fills)) > 1 and any(isinstance(layer, Flip) for layer in self.layers):
             raise Unsupported("with go_backwards, all layers must fill masked steps alike")
-        if self.mask_has_ended:
+        if self.unmasked:
+            self.caveats.append(f"{self.unmasked} reads masked steps, here too: it {HIDDEN_MASK}")
+        elif self.mask_has_ended:
             self.caveats.append(
                 f"Keras {self.source.version} ends a mask at the first recurrent or "
                 "TimeDistributed layer, and so does the import. keep_mask=True passes it on"
             )
         index = self.layers.index(self.masking)
-        if self.mask_has_ended and not self.fills:
+        if (self.mask_has_ended or self.unmasked) and not self.fills:
             if config["value"]:
                 raise Unsupported("its mask must reach a recurrent layer, or have the value 0")
             del self.layers[index]
@@ -233,3 +271,15 @@ class KerasImporter:
             config |= {"fill": ["previous", *fills][-1], "first_only": self.mask_has_ended}
             config["everywhere"] = False
             self.layers[index] = Masking(**config)
+
+
+def _require_alike(*directions: tuple[str, dict[str, Any], dict[str, Any]]) -> None:
+    forward, backward = (
+        {"cell": kind, **options}
+        | {key: config.get(key) for key in ("units", "use_bias", "unroll")}
+        for kind, options, config in directions
+    )
+    if differing := [key for key in forward if forward[key] != backward.get(key)]:
+        raise Unsupported(
+            f"its backward_layer must be like its forward layer, but differs in {differing[0]}"
+        )

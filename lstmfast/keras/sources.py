@@ -5,7 +5,9 @@ Only JSON and arrays are read. Nothing that a file holds is unpickled or run.
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import inspect
 import io
 import json
 import math
@@ -18,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..checks import Array
-from ..conversion import Unsupported, reproducing
+from ..conversion import Unsupported, quote, reproducing, widen_bfloat16
 from ..extras import require
 from ..storage.atomic import as_path, check_regular
 
@@ -33,6 +35,12 @@ CHUNK_RECORD_BYTES, HDF5_CACHE_BYTES = 4096, 4 << 20
 BUILT_IN_FILTERS = {1, 2, 3}
 STORED_OR_DEFLATED = (0, 8)
 VARIABLE = re.compile(r"(forward_layer/|backward_layer/)?(?:cell/)?vars/(\d+)")
+NOT_A_LAYER = re.compile(r"(^|/)_?(optimizer|metrics|compile_metrics|seed_generators?)/")
+# The names of a layer's weights, in the order in which Keras creates them.
+ROLES = (
+    *("embeddings", "kernel", "recurrent_kernel", "bias"),
+    *("lora_embeddings_a", "lora_embeddings_b", "lora_kernel_a", "lora_kernel_b"),
+)
 
 
 class Step(NamedTuple):
@@ -45,6 +53,18 @@ class Step(NamedTuple):
 
 
 Trail = tuple[Step, ...]
+
+
+class Stored(NamedTuple):
+    """A layer of a weights-only file."""
+
+    # Unique only among the layers of one model, and a file may hold nested models.
+    name: str
+    # Its group in the file.
+    place: str
+    # Its class in snake case, if the file shows it.
+    recorded_class: str | None
+    trail: Trail
 
 
 class Allowance:
@@ -68,16 +88,18 @@ class Source:
         """A layer's arrays in Keras's order, the forward direction's first."""
         raise NotImplementedError
 
-    def named_layers(self) -> dict[str, Trail]:
+    def named_layers(self) -> list[Stored]:
         """For a source without an architecture."""
-        raise NotImplementedError
-
-    def is_embedding(self, trail: Trail) -> bool:
         raise NotImplementedError
 
     @property
     def release(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", self.version or "")[:3]))
+
+    @property
+    def state_hides_mask(self) -> bool:
+        """Keras 3 hands a layer its input's mask only in a call with no other tensor."""
+        return self.release >= (3,)
 
     def keeps_mask(self) -> bool | None:
         """Whether a mask goes on past a recurrent layer. In Keras 3.16.0 it does not."""
@@ -97,14 +119,14 @@ class LiveSource(Source):
     def weights(self, trail: Trail) -> list[Array]:
         layer = self.model
         for step in trail:
+            _require_stock(layer)
             layer = layer.layer if step.name is None else layer.get_layer(step.name)
-        parts = ("forward_layer", "backward_layer", "cell")
-        for part in (layer, *(getattr(layer, name, layer) for name in parts)):
-            if type(part).__module__.partition(".")[0] not in PACKAGES:
-                raise Unsupported(f"{type(part).__name__} is not one of Keras's own classes")
+        _require_stock(layer)
         if hasattr(layer, "forward_layer"):
-            return [*layer.forward_layer.get_weights(), *layer.backward_layer.get_weights()]
-        return [] if hasattr(layer, "layers") else list(layer.get_weights())
+            arrays = [*layer.forward_layer.get_weights(), *layer.backward_layer.get_weights()]
+        else:
+            arrays = [] if hasattr(layer, "layers") else layer.get_weights()
+        return [a.astype(np.float32) if a.dtype.name == "bfloat16" else a for a in arrays]
 
     def keeps_mask(self) -> bool:
         return self.release < (3,) or self.package.layers.SimpleRNN(1, name="_").supports_masking
@@ -133,7 +155,9 @@ class FileSource(Source):
         is_plain = len(filters & BUILT_IN_FILTERS) == plist.get_nfilters()
         if dataset.is_virtual or dataset.external or not is_plain:
             raise ValueError(f"the weight {path!r} needs another file or an HDF5 plugin")
-        if dataset.dtype.kind != "f":
+        # HDF5 has no bfloat16, so Keras stores it as two opaque bytes.
+        is_bfloat16 = dataset.dtype == np.dtype("V2")
+        if dataset.dtype.kind != "f" and not is_bfloat16:
             raise Unsupported(f"{path!r} must hold floating-point numbers, got {dataset.dtype}")
         if dataset.nbytes and not dataset.id.get_storage_size():
             raise ValueError(f"{path!r} claims {dataset.nbytes} bytes, but the file has 0 for it")
@@ -142,7 +166,8 @@ class FileSource(Source):
         count = math.prod(-(-n // size) for n, size in zip(dataset.shape, chunk, strict=False))
         unpacked = count * (math.prod(chunk) * dataset.dtype.itemsize + CHUNK_RECORD_BYTES)
         self.allowance.take(path, max(dataset.nbytes, unpacked))
-        return np.asarray(dataset[()])
+        array = np.asarray(dataset[()])
+        return widen_bfloat16(array.view("<u2")) if is_bfloat16 else array
 
 
 class LegacySource(FileSource):
@@ -161,20 +186,18 @@ class LegacySource(FileSource):
         names = _listed(self.groups[group], "weight_names") if group in self.groups else []
         for step in trail[1:]:
             names = [name for name in names if step.name in (None, *name.split("/"))]
-        # Frozen weights are listed last, even those of the forward direction.
-        names.sort(key=lambda name: "/backward_" in name)
         return [f"{group}/{name}" for name in names]
 
     def weights(self, trail: Trail) -> list[Array]:
-        return [self._read(path) for path in self._paths(trail)]
+        return [self._read(path) for path in _in_order(self._paths(trail))]
 
-    def named_layers(self) -> dict[str, Trail]:
-        names = _listed(self.groups[self.root[:-1]], "layer_names")
-        trails: dict[str, Trail] = {name: (Step(name, ""),) for name in names}
-        return {name: trail for name, trail in trails.items() if self._paths(trail)}
-
-    def is_embedding(self, trail: Trail) -> bool:
-        return "embeddings" in self._paths(trail)[0].rpartition("/")[2]
+    def named_layers(self) -> list[Stored]:
+        found = []
+        for name in _listed(self.groups[self.root[:-1]], "layer_names"):
+            if paths := self._paths(trail := (Step(name, ""),)):
+                known = {"embeddings": "embedding", "kernel": "dense"}.get(_role(paths[0]))
+                found.append(Stored(name, name, None if paths[1:] else known, trail))
+        return found
 
 
 class VariablesSource(FileSource):
@@ -189,20 +212,69 @@ class VariablesSource(FileSource):
         ]
         return [self._read(path) for *_, path in sorted(found)]
 
-    def named_layers(self) -> dict[str, Trail]:
-        found: dict[str, Trail] = {}
-        for path in self.arrays:
-            if (match := VARIABLE.search(path)) and not re.search("optimizer|metrics|seed_", path):
-                key = path[: match.start()].rstrip("/")
-                # Older files have no names but the keys. A wrapped layer goes by its wrapper's.
-                owner = key.removesuffix("/layer")
-                group = self.groups.get(f"{owner}/vars")
-                name = group is not None and group.attrs.get("name")
-                found[_text(name or owner.removeprefix("layers/"))] = (Step(None, key),)
+    def named_layers(self) -> list[Stored]:
+        keys = dict.fromkeys(
+            path[: match.start()].rstrip("/")
+            for path in self.arrays
+            if (match := VARIABLE.search(path)) and not NOT_A_LAYER.search(path)
+        )
+        # How many layers with weights each group holds.
+        counts = collections.Counter(
+            key[: slash.start()] for key in keys for slash in re.finditer("/|$", key)
+        )
+        found = []
+        for key in keys:
+            # A layer that is alone in a wrapper goes by the wrapper's name.
+            place = key.removesuffix("/layer") if counts[key.removesuffix("/layer")] == 1 else key
+            group = self.groups.get(f"{place}/vars")
+            name = group is not None and group.attrs.get("name")
+            # In a model's list of layers a group is named after a class, elsewhere an attribute.
+            listed = re.search(r"(?:^|/)layers/([^/]+?)(?:_\d+)?$", place)
+            known = listed[1] if listed and listed[1] != "time_distributed" else None
+            # Older files have no names but the keys.
+            name = _text(name or place.removeprefix("layers/"))
+            found.append(Stored(name, place, known, (Step(None, key),)))
         return found
 
-    def is_embedding(self, trail: Trail) -> bool:
-        return trail[0].key.rpartition("/")[2].startswith("embedding")
+
+def _require_stock(layer: Any) -> None:
+    """A config may give a custom class or function by its bare name, which can be a stock one."""
+    kind = layer if inspect.isfunction(layer) else type(layer)
+    if kind.__module__.partition(".")[0] not in PACKAGES:
+        raise Unsupported(f"{kind.__module__}.{kind.__name__} is not one of Keras's own")
+    for name in ("forward_layer", "backward_layer", "cell", "activation", "recurrent_activation"):
+        if (part := getattr(layer, name, None)) is not None:
+            _require_stock(part)
+
+
+def _role(path: str) -> str:
+    """A weight's name, without the numbers that TensorFlow adds."""
+    return re.sub(r"(_\d+)?(:\d+)?$", "", path.rpartition("/")[2])
+
+
+def _in_order(paths: list[str]) -> list[str]:
+    """Keras's order for the weights of an .h5 file, which lists frozen ones last."""
+    cells: dict[str, list[str]] = {}
+    for path in paths:
+        cells.setdefault(path.rpartition("/")[0], []).append(path)
+    groups = list(cells)
+    if len(groups) > 1:
+        shared = set.intersection(*(set(group.split("/")) for group in groups))
+        forward = [
+            group
+            for group in groups
+            if any(name.startswith("forward_") for name in set(group.split("/")) - shared)
+        ]
+        if len(groups) > 2 or len(forward) != 1:
+            raise Unsupported(
+                f"its weights must be one layer's, or a forward and a backward layer's, got "
+                f"{quote(groups)}. Save the model as a .keras file"
+            )
+        groups.sort(key=lambda group: group not in forward)
+    for own in cells.values():
+        if len(set(map(_role, own)).intersection(ROLES)) == len(own):
+            own.sort(key=lambda path: ROLES.index(_role(path)))
+    return [path for group in groups for path in cells[group]]
 
 
 def _packages(model: Any) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..checks import Array, as_numbers
-from ..conversion import DIRECTIONS, one_bias, quote
+from ..conversion import DIRECTIONS, one_bias, quote, widen_bfloat16
 from ..layers import GRU, LSTM, RNN, Dense, Embedding
 from ..storage.atomic import as_path, check_regular
 
@@ -128,7 +128,7 @@ def from_safetensors(path: str | os.PathLike[str], prefix: str) -> Weights:
 
 
 def _read_bfloat16(path: str, keys: list[str]) -> dict[str, Array]:
-    """From a file that safetensors has checked. NumPy lacks this type: a float32's upper half."""
+    """From a file that safetensors has checked."""
     arrays = {}
     with open(path, "rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -136,8 +136,8 @@ def _read_bfloat16(path: str, keys: list[str]) -> dict[str, Array]:
         for key in keys:
             first, last = header[key]["data_offsets"]
             file.seek(start + first)
-            bits = np.frombuffer(file.read(last - first), "<u2").astype(np.uint32) << 16
-            arrays[key] = bits.view(np.float32).reshape(header[key]["shape"])
+            bits = np.frombuffer(file.read(last - first), "<u2")
+            arrays[key] = widen_bfloat16(bits).reshape(header[key]["shape"])
     return arrays
 
 

@@ -88,7 +88,7 @@ def test_a_lambda_layer_is_named_and_its_neighbours_can_be_taken(copy):
     edit_layers(copy, lambda layers: layers.append(entry))
     with pytest.raises(ValueError, match=r"Lambda 'own'.*recurrent ones are 'simple_rnn', 'lstm"):
         lf.from_keras(copy)
-    assert lf.from_keras(copy, "simple_rnn")[0].hidden_size == 2
+    assert lf.from_keras(copy, "simple_rnn", weights_only=True)[0].hidden_size == 2
 
 
 def test_the_files_version_decides_the_slope_and_the_reach_of_masks(copy):
