@@ -10,7 +10,22 @@
 #include "kernels.h"
 #include "rows.h"
 
+/* Without VNNI, x86 adds each two products of bytes in 16 bits, which raised weights would overflow.
+ * So a word on the left is split in two: the sizes of its levels, and bits to flip in the weights.
+ * For a level a ≥ 0, flipping the top bit lowers a weight to w again. For a < 0, flipping the other
+ * seven gives −w − 1, so the product is |a| short of a · w. The row's correction makes that up. */
+#define IS_SPLIT(kind) (BYTE_OFFSET && (kind) == LF_INT8)
+
+/* A number or a word of the left side, in every lane. */
+typedef struct {
+    vec value, flips;
+} factor;
+
 #if LF_BITS == 32
+
+INLINE vec v_splat_word(const char *word) {
+    return (vec)(*(const int32_t *)word - (ivec){0});
+}
 
 /* A row's Euclidean norm in int16. With rounding it stays under √2³¹, as each row of weights does. */
 #define LONGEST_ROW 46000
@@ -38,10 +53,6 @@ typedef uint32_t uvec __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t halves __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t unsigned_halves __attribute__((vector_size(VECTOR_BYTES)));
 
-INLINE vec v_splat_word(const char *word) {
-    return (vec)(*(const int32_t *)word - (ivec){0});
-}
-
 #if defined(NEON)
 INLINE uint8x16_t evens_then_odds(vec pairs) {
     const uint8x16_t order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
@@ -64,26 +75,30 @@ INLINE vec v_add_pairs(vec sums, vec left, vec right) {
 #endif
 }
 
-/* Adds to each lane the products of its four int8. On x86 each two are first added in 16 bits, so
- * neighbours on the left must add up to at most ±128. */
-INLINE vec v_add_quads(vec sums, vec left, vec right) {
+/* Adds to each lane the products of its four int8. */
+INLINE vec v_add_quads(vec sums, factor left, vec right) {
 #if BYTE_OFFSET
-    return v_add_pairs(sums, (vec)X86_INTEGER(maddubs_epi16, right, left), (vec)((halves){0} + 1));
+    ivec pairs = X86_INTEGER(maddubs_epi16, left.value, (ivec)right ^ (ivec)left.flips);
+    return v_add_pairs(sums, (vec)pairs, (vec)((halves){0} + 1));
 #elif defined(NEON)
-    int8x16_t a = (int8x16_t)left, b = (int8x16_t)right;
+    int8x16_t a = (int8x16_t)left.value, b = (int8x16_t)right;
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
     __asm__("sadalp %0.4s, %1.8h" : "+w"(sums) : "w"(pairs));
     return sums;
 #else
 #define EVEN_BYTES(x) (vec)((halves)((unsigned_halves)(x) << 8) >> 8)
 #define ODD_BYTES(x) (vec)((halves)(x) >> 8)
-    sums = v_add_pairs(sums, EVEN_BYTES(left), EVEN_BYTES(right));
-    return v_add_pairs(sums, ODD_BYTES(left), ODD_BYTES(right));
+    sums = v_add_pairs(sums, EVEN_BYTES(left.value), EVEN_BYTES(right));
+    return v_add_pairs(sums, ODD_BYTES(left.value), ODD_BYTES(right));
 #endif
 }
 
-/* The dot-product instructions are spelled out, since the table is built for CPUs without them. */
-#if defined(DOT)
+/* The dot-product instructions are spelled out, since the table is built for CPUs without them.
+ * setup.py defines LF_NO_DOT for an assembler that does not know them. */
+#if defined(LF_NO_DOT)
+#define HAS_INT16_DOT 0
+#define HAS_INT8_DOT 0
+#elif defined(DOT)
 #define HAS_INT16_DOT 1
 #define HAS_INT8_DOT 1
 #elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
@@ -99,13 +114,14 @@ INLINE vec v_add_quads(vec sums, vec left, vec right) {
 #define HAS_INT8_DOT 0
 #endif
 
-INLINE vec v_add_words(const int kind, vec sums, vec left, vec right) {
+INLINE vec v_add_words(const int kind, vec sums, factor word, vec right) {
+    const vec left = word.value;
     if (kind == LF_INT16) return v_add_pairs(sums, left, right);
-    if (kind == LF_INT8) return v_add_quads(sums, left, right);
-#if defined(DOT)
+    if (kind == LF_INT8) return v_add_quads(sums, word, right);
+#if HAS_INT16_DOT
     if (kind == LF_INT16_DOT) __asm__(DOT("vpdpwssd"));
     else __asm__(DOT("vpdpbusd"));
-#elif defined(SDOT)
+#elif HAS_INT8_DOT
     __asm__(SDOT " %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(right), "w"(left[0]));
 #endif
     return sums;
@@ -182,19 +198,31 @@ INLINE void mix(real *row, ptrdiff_t width) {
             }
 }
 
-INLINE real level_of_row(const int bytes, const int in_pairs, const real *row, ptrdiff_t width) {
+INLINE real level_of_row(const int bytes, const real *row, ptrdiff_t width) {
     vec sizes = v_zero(), squares = v_zero();
     for (ptrdiff_t k = 0; k < width; k += LANES) {
-        vec value = v_load(row + k), size = v_abs(value);
-        /* Each of a pair may round up by a half. */
-        if (in_pairs) size = v_larger_size(size, v_abs(value + V_SHUFFLE(value, value, LANE_XOR_1)));
-        sizes = v_larger_size(sizes, size);
+        vec value = v_load(row + k);
+        sizes = v_larger_size(sizes, v_abs(value));
         if (bytes == 2) squares = v_fma(value, value, squares);
     }
     return level_size(bytes, sizes, squares, width);
 }
 
-INLINE void round_row(const int bytes, char *to, const real *row, ptrdiff_t width, real level) {
+/* One vector's worth of int8 levels, as split words. */
+INLINE void store_split(char *to, const void *levels) {
+#if BYTE_OFFSET
+    __m128i a = LANES == 16 ? _mm_loadu_si128(levels) : _mm_loadl_epi64(levels);
+    __m128i sizes = _mm_abs_epi8(a);
+    __m128i flips = _mm_cmplt_epi8(a, _mm_setzero_si128()) ^ _mm_set1_epi8(-128);
+    _mm_storeu_si128((void *)to, _mm_unpacklo_epi32(sizes, flips));
+    if (LANES == 16) _mm_storeu_si128((void *)(to + 16), _mm_unpackhi_epi32(sizes, flips));
+#else
+    (void)to, (void)levels;
+#endif
+}
+
+INLINE void round_row(const int bytes, const int split, char *to, const real *row, ptrdiff_t width,
+                      real level) {
     typedef int8_t int8_lanes __attribute__((vector_size(LANES)));
     typedef int16_t int16_lanes __attribute__((vector_size(2 * LANES)));
     /* Adding this leaves the nearest integer in the lowest bits. */
@@ -205,21 +233,22 @@ INLINE void round_row(const int bytes, char *to, const real *row, ptrdiff_t widt
         /* GCC narrows by halves in vectors, but by quarters lane by lane. */
         int16_lanes wide = __builtin_convertvector((ivec)rounded, int16_lanes);
         int8_lanes narrow = __builtin_convertvector(wide, int8_lanes);
-        memcpy(to + k * bytes, bytes == 1 ? (void *)&narrow : &wide, LANES * bytes);
-        sum += rounded - shifter;
+        if (split) store_split(to + 2 * k, &narrow);
+        else memcpy(to + k * bytes, bytes == 1 ? (void *)&narrow : &wide, LANES * bytes);
+        sum += split ? v_at_most(rounded - shifter, v_zero()) : rounded - shifter;
     }
-    real *end = (real *)(to + width * bytes);
+    real *end = (real *)(to + width * (bytes + split));
     /* What is not finite has no levels, and spoils its own row alone. */
     end[0] = level + (level - level);
     if (bytes == 1 && BYTE_OFFSET != 0) {
         /* Exact, as it is below 2²³. */
         const real total = v_total(sum)[0];
-        *(int32_t *)(end + 1) = fabsf(total) < 1 << 23 ? (int)total * -BYTE_OFFSET : 0;
+        *(int32_t *)(end + 1) = fabsf(total) < 1 << 23 ? (int)total * (split ? -1 : -BYTE_OFFSET) : 0;
     }
 }
 
 /* Each stage takes a few rows before the next begins, so that their waits overlap. */
-INLINE void quantize_rows(const int bytes, const int in_pairs, const lf_rounding *rounding) {
+INLINE void quantize_rows(const int bytes, const int split, const lf_rounding *rounding) {
     const lf_rounding q = *rounding;
     const real *scales = (const real *)q.column_scales;
     const ptrdiff_t padded = q.words * 4 / bytes;
@@ -239,27 +268,37 @@ INLINE void quantize_rows(const int bytes, const int in_pairs, const lf_rounding
         }
         for (ptrdiff_t r = 0; r < count && bytes == 1; r++) mix(row_of(scaled, r), padded);
         for (ptrdiff_t r = 0; r < count; r++)
-            levels[r] = level_of_row(bytes, in_pairs, row_of(scaled, r), padded);
+            levels[r] = level_of_row(bytes, row_of(scaled, r), padded);
         for (ptrdiff_t r = 0; r < count; r++)
-            round_row(bytes, (char *)row_of(q.target, first + r), row_of(scaled, r), padded, levels[r]);
+            round_row(bytes, split, (char *)row_of(q.target, first + r), row_of(scaled, r), padded,
+                      levels[r]);
     }
-}
-
-/* A row has a scale of its own, so its neighbours cannot change its result. */
-static void quantize(const lf_rounding *rounding) {
-    if (rounding->kind == LF_INT8) quantize_rows(1, BYTE_OFFSET, rounding);
-    else if (rounding->kind == LF_INT8_DOT) quantize_rows(1, 0, rounding);
-    else quantize_rows(2, 0, rounding);
 }
 
 #else
 /* Integer products give float32, so the float64 table never reaches these. */
 #define BYTE_OFFSET 0
 #define v_splat_word(word) v_zero()
-#define v_add_words(kind, sums, left, right) (sums)
+#define v_add_words(kind, sums, word, right) (sums)
 #define v_from_integers(sums) (sums)
 #define HAS_INT16_DOT 0
 #define HAS_INT8_DOT 0
+#endif
+
+#define IS_BUILT(kind)                                                     \
+    (kind == LF_INT16_DOT ? HAS_INT16_DOT : kind == LF_INT8_DOT ? HAS_INT8_DOT \
+                                          : kind == LF_FLOATS || LF_BITS == 32)
+
+INLINE int built_kind(int kind) { return IS_BUILT(kind) ? kind : kind - LF_DOT; }
+
+#if LF_BITS == 32
+/* A row has a scale of its own, so its neighbours cannot change its result. */
+static void quantize(const lf_rounding *rounding) {
+    const int kind = built_kind(rounding->kind);
+    if (IS_SPLIT(kind)) quantize_rows(1, 1, rounding);
+    else if (kind == LF_INT8 || kind == LF_INT8_DOT) quantize_rows(1, 0, rounding);
+    else quantize_rows(2, 0, rounding);
+}
 #endif
 
 #endif

@@ -71,7 +71,8 @@ typedef struct {
 } lf_product;
 
 /* Rows of `width` floats, times the column scales, to the left side of an integer product. Each row
- * of `target` has room for a vector more, and `spare` for LF_ROUNDED_TOGETHER padded rows of floats. */
+ * of `target` has room for its words, twice over in int8, and for a vector more. `spare` has room for
+ * LF_ROUNDED_TOGETHER padded rows of floats. */
 typedef struct {
     int kind;
     ptrdiff_t rows, width, words;

@@ -18,15 +18,19 @@
 /* Deeper products are cut, so that a tile's strips stay in cache while the rows pass by. */
 #define DEPTH_BLOCK 256
 
-INLINE vec multiply_add(const int kind, vec left, vec right, vec sums) {
-    return kind == LF_FLOATS ? v_fma(left, right, sums) : v_add_words(kind, sums, left, right);
+INLINE vec multiply_add(const int kind, factor left, vec right, vec sums) {
+    return kind == LF_FLOATS ? v_fma(left.value, right, sums) : v_add_words(kind, sums, left, right);
+}
+
+INLINE factor factor_at(const int kind, const char *left) {
+    if (kind == LF_FLOATS) return (factor){v_splat(*(const real *)left), v_zero()};
+    return (factor){v_splat_word(left), IS_SPLIT(kind) ? v_splat_word(left + 4) : v_zero()};
 }
 
 #define EACH_SUM(r, s) \
     UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int s = 0; s < width; s++)
 #define LEFT(r) (left + r * p.left.stride)
 #define LEFT_NUMBER(r) v_splat(*(const real *)LEFT(r))
-#define LEFT_FACTOR(r) (kind == LF_FLOATS ? LEFT_NUMBER(r) : v_splat_word(LEFT(r)))
 #define RIGHT(s) v_load(right + s * p.right.strip_stride)
 #define START(r, s) v_load(start + r * p.start.stride + s * VECTOR_BYTES)
 
@@ -35,7 +39,7 @@ INLINE void multiply_tiles(const int kind, const int height, const int width,
                            const lf_product *product, ptrdiff_t row, ptrdiff_t strip,
                            ptrdiff_t count) {
     const lf_product p = *product;
-    const ptrdiff_t column = strip * VECTOR_BYTES;
+    const ptrdiff_t column = strip * VECTOR_BYTES, left_words = 1 + IS_SPLIT(kind);
     for (; count; count--, row += height) {
         const char *left = p.left.data + row * p.left.stride;
         const char *right = p.right.data + strip * p.right.strip_stride;
@@ -44,20 +48,21 @@ INLINE void multiply_tiles(const int kind, const int height, const int width,
         EACH_SUM(r, s) sums[r][s] = v_zero();
         if (kind == LF_FLOATS && start && !p.start_last) EACH_SUM(r, s) sums[r][s] = START(r, s);
         if (BYTE_OFFSET && (kind == LF_INT8 || kind == LF_INT8_DOT))
-            EACH_SUM(r, s) sums[r][s] = v_splat_word(LEFT(r) + (p.depth + 1) * sizeof(real));
+            EACH_SUM(r, s) sums[r][s] = v_splat_word(LEFT(r) + (p.depth * left_words + 1) * sizeof(real));
 
         ptrdiff_t remaining = p.depth;
         do {
-            vec held[TILE_SIDE];
             if (width <= height) {
+                vec held[TILE_SIDE];
                 UNROLLED for (int s = 0; s < width; s++) held[s] = RIGHT(s);
                 UNROLLED for (int r = 0; r < height; r++) {
-                    vec passing = LEFT_FACTOR(r);
+                    factor passing = factor_at(kind, LEFT(r));
                     UNROLLED for (int s = 0; s < width; s++)
                         sums[r][s] = multiply_add(kind, passing, held[s], sums[r][s]);
                 }
             } else {
-                UNROLLED for (int r = 0; r < height; r++) held[r] = LEFT_FACTOR(r);
+                factor held[TILE_SIDE];
+                UNROLLED for (int r = 0; r < height; r++) held[r] = factor_at(kind, LEFT(r));
                 UNROLLED for (int s = 0; s < width; s++) {
                     vec passing = RIGHT(s);
                     if (height > 1) V_IN_REGISTER(passing);
@@ -65,7 +70,7 @@ INLINE void multiply_tiles(const int kind, const int height, const int width,
                         sums[r][s] = multiply_add(kind, held[r], passing, sums[r][s]);
                 }
             }
-            left += p.left_depth_stride;
+            left += p.left_depth_stride * left_words;
             right += p.right.depth_stride;
         } while (--remaining);
 
@@ -83,9 +88,6 @@ INLINE void multiply_tiles(const int kind, const int height, const int width,
 
 typedef void (*tile_function)(const lf_product *, ptrdiff_t row, ptrdiff_t strip, ptrdiff_t count);
 
-#define IS_BUILT(kind)                                                     \
-    (kind == LF_INT16_DOT ? HAS_INT16_DOT : kind == LF_INT8_DOT ? HAS_INT8_DOT \
-                                          : kind == LF_FLOATS || LF_BITS == 32)
 #define EACH_WIDTH(f, k, h) \
     f(k, h, 1) f(k, h, 2) f(k, h, 3) f(k, h, 4) f(k, h, 5) f(k, h, 6) f(k, h, 7) f(k, h, 8)
 #define EACH_TILE(f, k)                                                             \
@@ -107,8 +109,6 @@ static const tile_function tiles[LF_KINDS][TILE_SIDE + 1][TILE_SIDE + 1] = {
     [k][side] = TILE_SUMS(k) / side < TILE_SIDE ? TILE_SUMS(k) / side : TILE_SIDE,
 #define EACH_SIDE(f, k) EACH_WIDTH(f, k, 0)
 static const unsigned longest_sides[LF_KINDS][TILE_SIDE + 1] = {EACH_KIND(EACH_SIDE, BESIDE)};
-
-INLINE int built_kind(int kind) { return IS_BUILT(kind) ? kind : kind - LF_DOT; }
 
 /* `count` pieces of `size`, the first `longer` of them one more: no piece is a thin remainder. */
 typedef struct {
@@ -159,13 +159,13 @@ static void multiply(const lf_product *product) {
 
 INLINE double saturate_with(const int kind, ptrdiff_t rounds) {
     static volatile real opaque = 0.5;
-    vec sums[12], factor = v_splat(opaque);
+    vec sums[12], operand = v_splat(opaque);
     UNROLLED for (int s = 0; s < 12; s++) sums[s] = v_splat(opaque);
     for (ptrdiff_t round = 0; round < rounds; round++)
         UNROLLED for (int s = 0; s < 12; s++) {
             /* Or the compiler would take the product once. */
-            V_IN_REGISTER(factor);
-            sums[s] = multiply_add(kind, factor, factor, sums[s]);
+            V_IN_REGISTER(operand);
+            sums[s] = multiply_add(kind, (factor){operand, v_splat(1)}, operand, sums[s]);
         }
     UNROLLED for (int s = 1; s < 12; s++) sums[0] += sums[s];
     opaque = v_total(sums[0])[0] == 1 ? 0.25 : 0.5;

@@ -66,8 +66,8 @@ def test_every_tile_is_near_the_float_product(inputs, precision, each_instructio
             assert_same(rounded(x[:rows])[0], y[:rows])
 
 
-def test_dot_instructions_give_the_same_bits_in_int16(each_isa):
-    layer, x = lf.quantize(lf.LSTM(50, 70, seed=0), "int16"), normal(9, 5, 50)
+def test_dot_instructions_give_the_same_bits(precision, each_isa):
+    layer, x = lf.quantize(lf.LSTM(50, 70, seed=0), precision), normal(9, 5, 50)
     expected = layer(x)
     _runtime.allow_dot_products(False)
     try:
@@ -93,11 +93,20 @@ def test_the_largest_int8_levels_are_summed_exactly(each_instruction):
     levels = np.tile(np.int8([[127, 127], [-128, -128], [-128, 127], [0, 1]]), (4, 8))
     scales = {"weight_row_scale": np.ones(16), "weight_column_scale": np.ones(16)}
     dense = lf.Dense(16, 16, bias=False, quantized="int8", parameters={"weight": levels} | scales)
-    x = 127.0 * np.tile([[1, 0], [-1, 0], [1, -1], [-1, 1]], 8)
+    x = 127.0 * np.tile([[1, 0], [-1, 0], [1, -1], [-1, 1], [1, 1], [-1, -1]], 8)
     assert_close(dense(x)[0], x @ levels.T, 1e-7)
-    # Without a dot instruction these are rounded to 63 or 64, whose sums must not saturate.
-    x = np.tile([[1.0], [-1.0]], 16)
-    assert_close(dense(x)[0], x @ levels.T, 1 / 126)
+
+
+def test_int8_inputs_keep_all_their_levels(each_instruction):
+    """One block is not rotated, so whole numbers up to 127 are their own levels."""
+    rng = generator()
+    levels = rng.integers(-128, 128, (70, 16), np.int8)
+    scales = {"weight_row_scale": np.ones(70), "weight_column_scale": np.ones(16)}
+    dense = lf.Dense(16, 70, bias=False, quantized="int8", parameters={"weight": levels} | scales)
+    x = rng.integers(-127, 128, (23, 16)).astype(np.float32)
+    x[:, 5] = rng.choice([-127, 127], 23)
+    for rows in (1, 2, 3, 23):
+        assert_same(dense(x[:rows])[0], x[:rows] @ levels.T)
 
 
 def test_int16_levels_that_could_overflow_are_refused():

@@ -125,7 +125,9 @@ cdef class Program:
             name + "_column_scale", Parameter(0, 1, width, 1, False, False)
         )
         product.words_offset = phase.words_stride
-        phase.words_stride += (product.depth // 16 + 2 | 1) * 64
+        # Without VNNI, x86 splits each int8 word of the left side in two (include/integers.h).
+        cdef bint may_split = itemsize == 1 and self.graph.kernels.byte_offset
+        phase.words_stride += (product.depth * (1 + may_split) // 16 + 2 | 1) * 64
         self.graph.words_stride = max(self.graph.words_stride, phase.words_stride)
         return product.depth + 1
 
