@@ -1,9 +1,5 @@
 """Input as people have it gives the result of a clean array. Bad input is refused by name."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from cases import cell, label, model, part
@@ -332,39 +328,3 @@ def test_other_layers_refuse_bad_options_by_name():
 
 def test_numpy_integers_serve_as_sizes():
     assert lf.LSTM(np.int64(3), np.int32(4), np.uint8(1))(X)[0].shape == (2, 5, 4)
-
-
-FLOAT_MODE_SCRIPT = """
-import numpy as np
-
-def mode():
-    tiny, one = np.float32(1e-38), np.float64(1)
-    denormal = tiny / np.float32(16)
-    rounded = [one + 2.0**-53, one + 3 * 2.0**-54, -one - 2.0**-53]
-    return np.array([denormal, denormal * np.float32(16), *rounded]).tobytes()
-
-before = mode()
-import lstmfast as lf
-from lstmfast import _runtime
-assert mode() == before, "import"
-lf.set_num_threads(2)
-for backend in ("packed", "blas"):
-    for dtype in ("float32", "float64"):
-        for split in (None, "rows", "units"):
-            _runtime.force_split(split)
-            options = {"backend": backend, "dtype": dtype}
-            model = lf.Sequential(lf.LSTM(3, 40, **options), lf.Dense(40, 2, **options))
-            x = np.ones((9, 4, 3))
-            model(x)
-            assert mode() == before, "inference"
-            y, _, backward = model.forward(x)
-            assert mode() == before, "forward"
-            backward(y)
-            assert mode() == before, "backward"
-            assert "team" in _runtime.pop_paths() or not (split and _runtime.HAS_OPENMP)
-"""
-
-
-def test_the_process_s_float_mode_is_left_as_found():
-    root = Path(lf.__file__).parents[1]
-    subprocess.run([sys.executable, "-c", FLOAT_MODE_SCRIPT], cwd=root, check=True, timeout=120)

@@ -60,8 +60,10 @@ def rounded(name: str, weight: Array, precision: str) -> Arrays:
             level = np.maximum(np.abs(shares).max(axis=1) / 32767, norms / AIMED_NORM)
         row_scale = np.maximum(level, np.finfo(np.float32).tiny).astype(np.float32)
         shares /= row_scale[:, None]
+        # np.rint would follow the thread's rounding mode, and could take 127 up to 128.
+        shares += 0.5
     return {
-        name: np.rint(shares, out=shares).astype(precision),
+        name: np.floor(shares, out=shares).astype(precision),
         name + ROW_SCALE: row_scale,
         name + COLUMN_SCALE: column_scale,
     }
