@@ -20,10 +20,11 @@ from setuptools.errors import CompileError, LinkError
 # GCC would hoist a tile's loads until its sums spill. Clang does not, and ignores the flag.
 NEON_FLAGS = ["-fno-schedule-insns", "-Wno-ignored-optimization-argument"]
 # For each architecture, its tables and their flags. pyx/dispatch.h offers the same at run time.
+# A table's vector width follows its flags, so they also turn off any wider set in CFLAGS.
 ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
-        "baseline": [],
-        "avx2": ["-mavx2", "-mfma"],
+        "baseline": ["-mno-avx"],
+        "avx2": ["-mavx2", "-mfma", "-mno-avx512f"],
         "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
     },
     "arm64": {"neon": NEON_FLAGS},
@@ -35,9 +36,21 @@ const char target[] = "targets x86_64";
 const char target[] = "targets arm64";
 #endif
 """
+DOT_PROBE = """
+#define LF_BITS 32
+#include "integers.h"
+vec probe(vec sums, factor left, vec right) { return v_add_words(LF_INT8_DOT, sums, left, right); }
+"""
+NO_DOT_NOTICE = (
+    "lstmfast: this assembler lacks the dot-product instructions of the {isa} kernels, so the "
+    "build goes on without them. Quantized models give the same results, more slowly."
+)
 PORTABLE = os.environ.get("LSTMFAST_PORTABLE") == "1"
 
-C_FLAGS = ["-O2", "-g0", "-Wall", *os.environ.get("LSTMFAST_CFLAGS", "").split()]
+# These undo -Ofast or -ffast-math in CFLAGS. Either would break the kernels' rounding and checks
+# for NaN, and when linking would change the float mode of every process that imports the package.
+EXACT_FLAGS = ["-O2", "-fno-fast-math"]
+C_FLAGS = [*EXACT_FLAGS, "-g0", "-Wall", *os.environ.get("LSTMFAST_CFLAGS", "").split()]
 if os.environ.get("LSTMFAST_WERROR") == "1":
     C_FLAGS += ["-Wextra", "-Werror"]
 if PORTABLE:
@@ -60,7 +73,8 @@ class BuildExtensions(build_ext):
         with ThreadPoolExecutor(CORES) as pool:
             tables = [(*isa, bits) for isa in self.find_isas().items() for bits in (32, 64)]
             runtime.extra_objects = list(pool.map(lambda table: self.build_table(*table), tables))
-        compile_flags, runtime.extra_link_args = self.find_openmp()
+        compile_flags, link_flags = self.find_openmp()
+        runtime.extra_link_args = EXACT_FLAGS + link_flags
         runtime.extra_compile_args = C_FLAGS + compile_flags
         runtime.depends += KERNEL_SOURCES
         self.parallel = self.parallel or CORES
@@ -71,6 +85,9 @@ class BuildExtensions(build_ext):
         target = Path(self.compiler.object_filenames(KERNEL_SOURCES[:1], output_dir=folder)[0])
         newest = max(map(os.path.getmtime, [*KERNEL_SOURCES, "setup.py"]))
         if self.force or not target.exists() or target.stat().st_mtime < newest:
+            if bits == 32 and not self.assembles_dot_products(flags):
+                print(NO_DOT_NOTICE.format(isa=isa), file=sys.stderr)
+                flags = [*flags, "-DLF_NO_DOT"]
             self.compiler.compile(
                 KERNEL_SOURCES[:1],
                 output_dir=folder,
@@ -79,6 +96,21 @@ class BuildExtensions(build_ext):
                 extra_postargs=C_FLAGS + KERNEL_FLAGS + flags,
             )
         return str(target)
+
+    def assembles_dot_products(self, flags: list[str]) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "dot.c")
+            probe.write_text(DOT_PROBE)
+            try:
+                self.compiler.compile(
+                    [str(probe)],
+                    folder,
+                    include_dirs=["include"],
+                    extra_postargs=[*flags, "-O1", "-fno-lto", "-w"],
+                )
+            except CompileError:
+                return False
+        return True
 
     def find_isas(self) -> dict[str, list[str]]:
         """The tables for what the compiler targets, which need not be this machine."""
@@ -125,6 +157,7 @@ def extension(source: Path) -> Extension:
         include_dirs=["include", "pyx", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         extra_compile_args=C_FLAGS,
+        extra_link_args=EXACT_FLAGS,
         depends=["include/kernels.h", *map(str, Path("pyx").glob("*.h"))],
     )
 
