@@ -8,16 +8,23 @@
 #define MANTISSA_BITS BY_DTYPE(23, 52)
 #define EXPONENT_BIAS BY_DTYPE(127, 1023)
 
-/* exp(x) = power · (1 + result), for an x whose exp is a normal number. */
-INLINE vec v_exp_parts(vec x, vec *power) {
-    /* Adding this leaves round(x / ln 2) + bias in the lowest bits. */
+/* exp(sign · x) = power · exp(sign · result), with a result within ½ ln 2 of 0 and a power of two.
+ * The sign folds into the constants. Unless `precise`, the result may be off by 3e-9 · x. */
+INLINE vec v_reduce(const real sign, vec x, vec *power, const int precise) {
+    /* Adding this leaves round(sign · x / ln 2) + bias in the lowest bits. */
     const real shifter = (real)(3LL << (MANTISSA_BITS - 1)) + EXPONENT_BIAS;
-    const real ln2_high = 0.693359375, ln2_low = -2.1219444005469058e-4;
-    vec shifted = v_fma(x, v_splat(1.4426950408889634), v_splat(shifter));
+    const real ln2_high = sign * 0.693359375, ln2_low = sign * -2.1219444005469058e-4;
+    vec shifted = v_fma(x, v_splat(sign * 1.4426950408889634), v_splat(shifter));
     vec halvings = shifted - shifter;
-    vec r = v_fma(halvings, v_splat(-ln2_low), v_fma(halvings, v_splat(-ln2_high), x));
     typedef BY_DTYPE(uint32_t, uint64_t) bits __attribute__((vector_size(VECTOR_BYTES)));
     *power = (vec)((bits)shifted << MANTISSA_BITS);
+    if (HAS_FMA && !precise) return v_fma(halvings, v_splat(sign * -0.6931471805599453), x);
+    return v_fma(halvings, v_splat(-ln2_low), v_fma(halvings, v_splat(-ln2_high), x));
+}
+
+/* exp(x) = power · (1 + result), for an x whose exp is a normal number. */
+INLINE vec v_exp_parts(vec x, vec *power) {
+    vec r = v_reduce(1, x, power, 1);
 
     /* Taylor's series, with odd and even terms apart to halve the chain of dependent steps. */
     static const real inverse_factorial[] = {
@@ -33,42 +40,93 @@ INLINE vec v_exp_parts(vec x, vec *power) {
     return v_fma(v_fma(odd, r, even), square, r);
 }
 
-/* Gives 0 where exp would be denormal, and saturates a little below the largest number. */
-INLINE vec v_exp(vec x) {
-    const real limit = BY_DTYPE(87, 708);
-    vec power, rest = v_exp_parts(v_clamp(x, -limit, limit), &power);
-    return v_keep(~(x < -limit), v_fma(power, rest, power));
+/* power · (1 + rest). Rounded on its own, power · rest would be flushed before the whole is. */
+INLINE vec v_join(vec power, vec rest) {
+    return HAS_FMA ? v_fma(power, rest, power) : power * (1 + rest);
 }
 
-/* scale · tanh(slope · x), which reaches ±scale exactly and never passes it. Both factors are
- * powers of two known when compiling, so they fold into the constants. */
-INLINE vec v_scaled_tanh(vec x, const real slope, const real scale) {
+/* Gives 0 where exp would be denormal, and saturates a little below the largest number. */
+INLINE vec v_exp(vec x) {
+    const real limit = BY_DTYPE(87.3365, 708.396);
+    vec power, rest = v_exp_parts(v_clamp(x, -limit, limit), &power);
+    return v_keep(~(x < -limit), v_join(power, rest));
+}
+
+/* Reaches ±1 exactly, and never passes it. */
+INLINE vec v_tanh(vec x) {
 #if LF_BITS == 32
-    /* From tools/fit_tanh.py. Past the limit the result is linear in x until it is clamped. */
+    /* From tools/fit_activations.py. Past the limit the result is linear in x until it is clamped. */
     static const real p[] = {1, 1.340321549e-01f, 3.521939117e-03f, 2.104376779e-05f,
                              1.396208988e-08f};
     static const real q[] = {1, 4.673654007e-01f, 2.597722702e-02f, 3.328757584e-04f,
                              8.023898020e-07f};
-    const real limit = 8.7f / slope, s = slope * slope;
-    const real powers[] = {1, s, s * s, s * s * s, s * s * s * s};
+    const real limit = 8.7f;
     vec square = v_at_most(x * x, v_splat(limit * limit));
-    vec above = v_splat(p[4] * powers[4] * slope * scale), below = v_splat(q[4] * powers[4]);
+    vec above = v_splat(p[4]), below = v_splat(q[4]);
     UNROLLED for (int term = 3; term >= 0; term--) {
-        above = v_fma(above, square, v_splat(p[term] * powers[term] * slope * scale));
-        below = v_fma(below, square, v_splat(q[term] * powers[term]));
+        above = v_fma(above, square, v_splat(p[term]));
+        below = v_fma(below, square, v_splat(q[term]));
     }
-    return v_clamp(x * above / below, -scale, scale);
+    return v_clamp(x * above / below, -1, 1);
 #else
-    vec power, rest = v_exp_parts(v_clamp(x * (2 * slope), -40, 40), &power);
+    vec power, rest = v_exp_parts(v_clamp(x * 2, -40, 40), &power);
     vec exp_minus_one = v_fma(power, rest, power - 1);
-    return exp_minus_one * scale / (exp_minus_one + 2);
+    return exp_minus_one / (exp_minus_one + 2);
 #endif
 }
 
-INLINE vec v_tanh(vec x) { return v_scaled_tanh(x, 1, 1); }
-INLINE vec v_sigmoid(vec x) { return v_scaled_tanh(x, 0.5, 0.5) + (real)0.5; }
+/* exp(−x), the odds against a sigmoid. It is 0 where it would be denormal, and saturates where the
+ * sigmoid is, which is then flushed to 0. Its series is shorter than v_exp's, and it never rises. */
+INLINE vec v_odds_against(vec x) {
+    const real limit = BY_DTYPE(88, 709);
+    vec power;
+    x = v_clamp(x, -limit, limit);
+#if LF_BITS == 32
+    /* exp(−r) ≈ 1 − r + r² · p(r), from tools/fit_activations.py. */
+    static const real p[] = {4.999923179e-01f, -1.666711447e-01f, 4.189011374e-02f, -8.312525021e-03f};
+    vec r = v_reduce(-1, x, &power, 0), series = v_splat(p[3]);
+    UNROLLED for (int term = 2; term >= 0; term--) series = v_fma(series, r, v_splat(p[term]));
+    vec rest = v_fma(series, r * r, -r);
+#else
+    vec rest = v_exp_parts(-x, &power);
+#endif
+    return v_join(power, rest);
+}
 
-INLINE vec activate(const lf_activation *f, vec x) {
+/* An activation at one point: its value, 1 − value and slope. Backward gets all three back from
+ * `saved`. The compiler drops whichever a kernel does not read. */
+typedef struct {
+    vec value, complement, slope, saved;
+} activated;
+
+/* A sigmoid near 1 has lost the digits of its complement and its slope, so it saves its odds. */
+INLINE activated sigmoid_from(vec odds) {
+    vec total = 1 + odds, value = 1 / total;
+    return (activated){value, odds / total, odds * value * value, odds};
+}
+INLINE activated sigmoid_of(vec x) { return sigmoid_from(v_odds_against(x)); }
+INLINE vec v_sigmoid(vec x) { return sigmoid_of(x).value; }
+
+/* The other curves save their value. */
+INLINE activated tanh_from(vec y) { return (activated){y, 1 - y, 1 - y * y, y}; }
+
+INLINE activated activated_from(const lf_activation *f, vec saved) {
+    if (f->curve == LF_SIGMOID) {
+        activated y = sigmoid_from(saved);
+        ivec clamped = (y.value <= (real)f->low) | (y.complement <= (real)f->low);
+        return (activated){v_clamp(y.value, f->low, f->high), v_clamp(y.complement, f->low, f->high),
+                           v_keep(~clamped, y.slope), saved};
+    }
+    vec y = saved, curve = (y - (real)f->offset) * (real)(1 / f->scale), rise;
+    if (f->curve == LF_TANH) rise = (1 - curve * curve) * (real)f->slope;
+    else if (f->curve == LF_LINEAR) rise = v_select(curve > 0, v_splat(1), v_splat(f->slope));
+    else rise = (1 - v_abs(curve)) * (1 - v_abs(curve)) * (real)f->slope;
+    ivec clamped = (y <= (real)f->low) | (y >= (real)f->high);
+    return (activated){y, 1 - y, v_keep(~clamped, rise * (real)f->scale), y};
+}
+
+INLINE activated activate(const lf_activation *f, vec x) {
+    if (f->curve == LF_SIGMOID) return activated_from(f, v_odds_against(x));
     vec sloped = x * (real)f->slope, y;
     if (f->curve == LF_TANH) y = v_tanh(sloped);
     else if (f->curve == LF_LINEAR) y = v_select(x < 0, sloped, x);
@@ -76,16 +134,8 @@ INLINE vec activate(const lf_activation *f, vec x) {
         sloped = v_clamp(sloped, -1e30, 1e30);
         y = sloped / (1 + v_abs(sloped));
     }
-    return v_clamp(v_fma(y, v_splat(f->scale), v_splat(f->offset)), f->low, f->high);
-}
-
-/* The derivative of an activation, from its result. */
-INLINE vec derivative(const lf_activation *f, vec y) {
-    vec curve = (y - (real)f->offset) * (real)(1 / f->scale), rise;
-    if (f->curve == LF_TANH) rise = (1 - curve * curve) * (real)f->slope;
-    else if (f->curve == LF_LINEAR) rise = v_select(curve > 0, v_splat(1), v_splat(f->slope));
-    else rise = (1 - v_abs(curve)) * (1 - v_abs(curve)) * (real)f->slope;
-    return v_keep(~((y <= (real)f->low) | (y >= (real)f->high)), rise * (real)f->scale);
+    y = v_fma(y, v_splat(f->scale), v_splat(f->offset));
+    return activated_from(f, v_clamp(y, f->low, f->high));
 }
 
 #endif

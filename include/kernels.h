@@ -88,9 +88,10 @@ typedef struct {
     int tight;
 } lf_matrix;
 
-enum { LF_TANH, LF_LINEAR, LF_SOFTSIGN };
+enum { LF_TANH, LF_LINEAR, LF_SOFTSIGN, LF_SIGMOID };
 
-/* clamp(scale · curve(slope · x) + offset, low, high); LF_LINEAR uses `slope` below zero only. */
+/* clamp(scale · curve(slope · x) + offset, low, high); LF_LINEAR uses `slope` below zero only.
+ * LF_SIGMOID is only clamped, and by bounds that add up to 1. */
 typedef struct {
     int curve;
     double slope, scale, offset, low, high;

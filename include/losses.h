@@ -42,9 +42,10 @@ INLINE vec pointwise_loss_of(const int kind, vec y, vec target, vec setting, vec
         *slope = v_keep(error > 0, 1 - setting) - v_keep(error < 0, setting);
         return *slope * error;
     default: { /* LF_LOGISTIC */
-        vec odds = v_exp(-v_abs(y));
-        *slope = v_select(y < 0, odds, one) / (1 + odds) - target;
-        return y * (v_keep(y > 0, one) - target) + v_log1p(odds);
+        /* The target meets the sigmoid's nearer end first, so that a small error keeps its digits. */
+        vec odds = v_exp(-v_abs(y)), miss = v_keep(y > 0, one) - target;
+        *slope = miss + v_select(y > 0, -odds, odds) / (1 + odds);
+        return y * miss + v_log1p(odds);
     }
     }
 }

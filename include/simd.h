@@ -107,9 +107,15 @@ INLINE vec v_select(ivec mask, vec yes, vec no) {
 INLINE vec v_keep(ivec mask, vec value) { return (vec)(mask & (ivec)value); }
 INLINE vec v_abs(vec x) { return v_keep(~(ivec)v_splat(-0.0f), x); }
 
+#if (defined(X86) && VECTOR_BYTES > 16) || defined(NEON)
+#define HAS_FMA 1
+#else
+#define HAS_FMA 0
+#endif
+
 /* a·b + c. Contraction is off, so this is the only place where a product is not rounded. */
 INLINE vec v_fma(vec a, vec b, vec c) {
-#if defined(X86) && VECTOR_BYTES > 16
+#if defined(X86) && HAS_FMA
     return X86(fmadd)(a, b, c);
 #elif defined(NEON)
     return NEON(vfmaq)(c, a, b);

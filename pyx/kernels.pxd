@@ -10,6 +10,7 @@ cdef extern from "kernels.h" nogil:
         LF_TANH
         LF_LINEAR
         LF_SOFTSIGN
+        LF_SIGMOID
         LF_FLOATS, LF_INT16, LF_INT8, LF_DOT
 
     ctypedef struct lf_rows:

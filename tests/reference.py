@@ -23,7 +23,7 @@ def tanh(a):
 
 def sigmoid(a):
     s = np.exp(-np.logaddexp(0, -a.data))
-    return a.pointwise(s, s * (1 - s))
+    return a.pointwise(s, s * np.exp(-np.logaddexp(0, a.data)))
 
 
 def softsign(a):

@@ -1,7 +1,8 @@
 /* What the cells' equations are written with.
  *
  * A backward function adds to the gradients of states and plain values, which start at zero, and
- * overwrites the gradients of gate sums. A gate's sum is replaced in place by its activation.
+ * overwrites the gradients of gate sums. A gate's sum is replaced in place by what its activation
+ * saves, so every equation that reads a gate must be given that gate's curve.
  */
 #ifndef LF_EQUATION_H
 #define LF_EQUATION_H
@@ -19,10 +20,14 @@
          r < rows_; r++)                                                                         \
         for (ptrdiff_t v = first_; v < last_; v++)
 
-#define GATE(x) (standard ? v_sigmoid(x) : activate(&op->gate, x))
-#define GATE_DERIVATIVE(y) (standard ? (y) * (1 - (y)) : derivative(&op->gate, y))
-#define ACTIVATION(x) (standard ? v_tanh(x) : activate(&op->activation, x))
-#define ACTIVATION_DERIVATIVE(y) (standard ? 1 - (y) * (y) : derivative(&op->activation, y))
+/* Each gives an `activated`: from a sum, or from what forward saved of it. */
+#define GATE(x) (standard ? sigmoid_of(x) : activate(&op->gate, x))
+#define SAVED_GATE(saved) (standard ? sigmoid_from(saved) : activated_from(&op->gate, saved))
+#define ACTIVATION(x) (standard ? tanh_from(v_tanh(x)) : activate(&op->activation, x))
+#define SAVED_ACTIVATION(saved) (standard ? tanh_from(saved) : activated_from(&op->activation, saved))
+
+/* gate ⊙ x. A sigmoid is 1 / (1 + its odds), and dividing x by that saves a multiplication. */
+#define GATED(gate, x) (standard ? (x) / (1 + (gate).saved) : (gate).value * (x))
 
 /* Defines a kernel whose body is compiled twice: for the standard activations and for any. */
 #define EQUATION(name)                                                                           \

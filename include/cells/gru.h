@@ -14,7 +14,7 @@ EQUATION(gru_gates_forward) {
     EACH_VECTOR(r, v) UNROLLED for (int which = RESET; which <= UPDATE; which++) {
         vec *gate = &AT(gates, r, v * op->gates + which);
         vec sum = recurrent.data ? *gate + AT(recurrent, r, v * 3 + which) : *gate;
-        *gate = GATE(sum);
+        *gate = GATE(sum).saved;
     }
 }
 
@@ -22,25 +22,26 @@ EQUATION(gru_gates_forward) {
 EQUATION(gru_gates_backward) {
     const lf_rows gates = VALUE(0), d_gates = GRADIENT(0), d_recurrent = GRADIENT(1);
     EACH_VECTOR(r, v) UNROLLED for (int which = RESET; which <= UPDATE; which++) {
-        vec gate = AT(gates, r, v * op->gates + which);
-        vec d = AT(d_gates, r, v * op->gates + which) *= GATE_DERIVATIVE(gate);
+        activated gate = SAVED_GATE(AT(gates, r, v * op->gates + which));
+        vec d = AT(d_gates, r, v * op->gates + which) *= gate.slope;
         if (d_recurrent.data) AT(d_recurrent, r, v * 3 + which) = d;
     }
 }
 
 /* r ⊙ h₋, for the reset before the product.  Operands: gates, h₋, result. */
-static void gru_reset_forward(const lf_op *restrict op, const lf_block *block) {
+EQUATION(gru_reset_forward) {
     const lf_rows gates = VALUE(0), h = VALUE(1), result = VALUE(2);
-    EACH_VECTOR(r, v) AT(result, r, v) = AT(gates, r, v * 2 + RESET) * AT(h, r, v);
+    EACH_VECTOR(r, v)
+        AT(result, r, v) = GATED(SAVED_GATE(AT(gates, r, v * 2 + RESET)), AT(h, r, v));
 }
 
-static void gru_reset_backward(const lf_op *restrict op, const lf_block *block) {
+EQUATION(gru_reset_backward) {
     const lf_rows gates = VALUE(0), h = VALUE(1);
     const lf_rows d_gates = GRADIENT(0), dh = GRADIENT(1), d_result = GRADIENT(2);
     EACH_VECTOR(r, v) {
         vec d = AT(d_result, r, v);
         AT(d_gates, r, v * 2 + RESET) = d * AT(h, r, v);
-        AT(dh, r, v) += d * AT(gates, r, v * 2 + RESET);
+        AT(dh, r, v) += d * SAVED_GATE(AT(gates, r, v * 2 + RESET)).value;
     }
 }
 
@@ -56,10 +57,14 @@ EQUATION(gru_output_forward) {
             vec gated = AT(recurrent, r, v * 3 + CANDIDATE);
             if (bias.data) gated += AT(bias, 0, v);
             AT(extra, r, v) = gated;
-            sum = v_fma(gate[RESET], gated, sum);
+            sum += GATED(SAVED_GATE(gate[RESET]), gated);
         }
-        vec n = *candidate = ACTIVATION(sum), z = gate[UPDATE];
-        AT(h_after, r, v) = v_fma(1 - z, n, z * AT(h_before, r, v));
+        activated n = ACTIVATION(sum), z = SAVED_GATE(gate[UPDATE]);
+        *candidate = n.saved;
+        vec h = AT(h_before, r, v);
+        /* 1 − z is z times its odds, so the terms share a division. Odds times a tanh are finite. */
+        AT(h_after, r, v) = standard ? GATED(z, v_fma(z.saved, n.value, h))
+                                     : v_fma(z.complement, n.value, z.value * h);
     }
 }
 
@@ -70,14 +75,16 @@ EQUATION(gru_output_backward) {
     EACH_VECTOR(r, v) {
         const vec *gate = &AT(gates, r, v * op->gates);
         vec *d_gate = &AT(d_gates, r, v * op->gates);
-        vec n = d_recurrent.data ? gate[CANDIDATE] : AT(extra, r, v), z = gate[UPDATE];
-        vec dh = AT(dh_after, r, v), d_sum = dh * (1 - z) * ACTIVATION_DERIVATIVE(n);
-        d_gate[UPDATE] = dh * (AT(h_before, r, v) - n);
-        AT(dh_before, r, v) += dh * z;
+        activated n = SAVED_ACTIVATION(d_recurrent.data ? gate[CANDIDATE] : AT(extra, r, v));
+        activated z = SAVED_GATE(gate[UPDATE]);
+        vec dh = AT(dh_after, r, v), d_sum = dh * z.complement * n.slope;
+        d_gate[UPDATE] = dh * (AT(h_before, r, v) - n.value);
+        AT(dh_before, r, v) += dh * z.value;
         if (d_recurrent.data) {
             d_gate[CANDIDATE] = d_sum;
             d_gate[RESET] = d_sum * AT(extra, r, v);
-            vec d_gated = AT(d_recurrent, r, v * 3 + CANDIDATE) = d_sum * gate[RESET];
+            vec d_gated = d_sum * SAVED_GATE(gate[RESET]).value;
+            AT(d_recurrent, r, v * 3 + CANDIDATE) = d_gated;
             if (d_bias.data) AT(d_bias, 0, v) += d_gated;
         } else {
             AT(d_extra, r, v) = d_sum;

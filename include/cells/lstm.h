@@ -14,12 +14,19 @@ EQUATION(lstm_cell_forward) {
     const ptrdiff_t count = op->gates;
     EACH_VECTOR(r, v) {
         vec *gate = &AT(gates, r, v * count);
-        vec i = GATE(gate[0]), g = ACTIVATION(gate[count - 2]), f;
-        if (count == 4) gate[1] = f = GATE(gate[1]);
-        else f = op->variant == FORGET_COUPLED ? 1 - i : v_splat(1);
-        gate[0] = i;
-        gate[count - 2] = g;
-        vec c = v_fma(f, AT(c_before, r, v), i * g);
+        vec c = AT(c_before, r, v);
+        activated i = GATE(gate[0]);
+        if (count == 4) {
+            activated f = GATE(gate[1]);
+            gate[1] = f.saved;
+            c = GATED(f, c);
+        } else if (op->variant == FORGET_COUPLED) {
+            c *= i.complement;
+        }
+        activated g = ACTIVATION(gate[count - 2]);
+        gate[0] = i.saved;
+        gate[count - 2] = g.saved;
+        c += GATED(i, g.value);
         AT(c_after, r, v) = standard ? c : v_clamp(c, -op->limit, op->limit);
     }
 }
@@ -31,18 +38,20 @@ EQUATION(lstm_cell_backward) {
     EACH_VECTOR(r, v) {
         const vec *gate = &AT(gates, r, v * count);
         vec *d_gate = &AT(d_gates, r, v * count);
-        vec i = gate[0], g = gate[count - 2], f = v_splat(1), dc = AT(dc_after, r, v);
+        activated i = SAVED_GATE(gate[0]), g = SAVED_ACTIVATION(gate[count - 2]);
+        vec f = v_splat(1), dc = AT(dc_after, r, v);
         if (!standard) dc = v_keep(~(v_abs(AT(c_after, r, v)) >= (real)op->limit), dc);
-        vec di = dc * g, df = dc * AT(c_before, r, v);
+        vec di = dc * g.value, df = dc * AT(c_before, r, v);
         if (count == 4) {
-            f = gate[1];
-            d_gate[1] = df * GATE_DERIVATIVE(f);
+            activated forget = SAVED_GATE(gate[1]);
+            f = forget.value;
+            d_gate[1] = df * forget.slope;
         } else if (op->variant == FORGET_COUPLED) {
-            f = 1 - i;
+            f = i.complement;
             di -= df;
         }
-        d_gate[0] = di * GATE_DERIVATIVE(i);
-        d_gate[count - 2] = dc * i * ACTIVATION_DERIVATIVE(g);
+        d_gate[0] = di * i.slope;
+        d_gate[count - 2] = dc * i.value * g.slope;
         AT(dc_before, r, v) += dc * f;
     }
 }
@@ -53,8 +62,9 @@ EQUATION(lstm_output_forward) {
     const ptrdiff_t count = op->gates;
     EACH_VECTOR(r, v) {
         vec *gate = &AT(gates, r, v * count + count - 1);
-        vec o = *gate = GATE(*gate);
-        AT(h, r, v) = o * ACTIVATION(AT(c, r, v));
+        activated o = GATE(*gate);
+        *gate = o.saved;
+        AT(h, r, v) = GATED(o, ACTIVATION(AT(c, r, v)).value);
     }
 }
 
@@ -63,10 +73,11 @@ EQUATION(lstm_output_backward) {
     const lf_rows d_gates = GRADIENT(0), dc = GRADIENT(1), dh = GRADIENT(2);
     const ptrdiff_t count = op->gates;
     EACH_VECTOR(r, v) {
-        vec o = AT(gates, r, v * count + count - 1), squashed = ACTIVATION(AT(c, r, v));
+        activated o = SAVED_GATE(AT(gates, r, v * count + count - 1));
+        activated squashed = ACTIVATION(AT(c, r, v));
         vec d = AT(dh, r, v);
-        AT(d_gates, r, v * count + count - 1) = d * GATE_DERIVATIVE(o) * squashed;
-        AT(dc, r, v) += d * o * ACTIVATION_DERIVATIVE(squashed);
+        AT(d_gates, r, v * count + count - 1) = d * o.slope * squashed.value;
+        AT(dc, r, v) += d * o.value * squashed.slope;
     }
 }
 

@@ -4,14 +4,21 @@
 
 #include "equation.h"
 
+/* Other curves save their value, which is h. */
+#define SAVES_IN_SUM (!standard && op->activation.curve == LF_SIGMOID)
+
 EQUATION(activation_forward) {
     const lf_rows sum = VALUE(0), h = VALUE(1);
-    EACH_VECTOR(r, v) AT(h, r, v) = ACTIVATION(AT(sum, r, v));
+    EACH_VECTOR(r, v) {
+        activated y = ACTIVATION(AT(sum, r, v));
+        if (SAVES_IN_SUM) AT(sum, r, v) = y.saved;
+        AT(h, r, v) = y.value;
+    }
 }
 
 EQUATION(activation_backward) {
-    const lf_rows h = VALUE(1), d_sum = GRADIENT(0), dh = GRADIENT(1);
-    EACH_VECTOR(r, v) AT(d_sum, r, v) = AT(dh, r, v) * ACTIVATION_DERIVATIVE(AT(h, r, v));
+    const lf_rows saved = VALUE(SAVES_IN_SUM ? 0 : 1), d_sum = GRADIENT(0), dh = GRADIENT(1);
+    EACH_VECTOR(r, v) AT(d_sum, r, v) = AT(dh, r, v) * SAVED_ACTIVATION(AT(saved, r, v)).slope;
 }
 
 #endif

@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ..checks import check_choice, check_number
+import numpy as np
+
+from ..checks import Array, check_choice, check_number
 
 # A name, or a name followed by its numbers.
 ActivationSpec: TypeAlias = str | Sequence[Any]
@@ -25,6 +27,7 @@ class Curve(NamedTuple):
     def at(self, x: float) -> float:
         sloped = self.slope * x
         y = {
+            "sigmoid": math.exp(min(x, 0)) / (1 + math.exp(-abs(x))),
             "tanh": math.tanh(sloped),
             "linear": sloped if x < 0 else x,
             "softsign": sloped / (1 + abs(sloped)),
@@ -38,10 +41,24 @@ class Curve(NamedTuple):
         low, high = sorted((self.at(-limit), self.at(limit)))
         return self._replace(low=low, high=high)
 
+    def value(self, saved: Array) -> Array:
+        """From what a kernel saves for backward, which for a sigmoid is its odds, exp(−x)."""
+        return self._share(1, saved) if self.curve == "sigmoid" else saved
+
+    def complement(self, saved: Array) -> Array:
+        """1 − `value`, with all its digits."""
+        return self._share(saved, saved) if self.curve == "sigmoid" else 1 - saved
+
+    def _share(self, part: Array | int, odds: Array) -> Array:
+        with np.errstate(under="ignore"):
+            share: Array = part / (1 + odds)
+            share[share < np.finfo(share.dtype).tiny] = 0
+            return share.clip(self.low, self.high, out=share)
+
 
 # Each curve, and the fields that the numbers after its name set.
 ACTIVATIONS = {
-    "sigmoid": (Curve("tanh", 0.5, 0.5, 0.5), ()),
+    "sigmoid": (Curve("sigmoid"), ()),
     "tanh": (Curve("tanh"), ()),
     "relu": (Curve("linear", low=0.0), ()),
     "linear": (Curve("linear"), ("scale", "offset")),

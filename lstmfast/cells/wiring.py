@@ -11,7 +11,7 @@ import numpy as np
 
 from .._program import Program
 from .._wiring import ADDS_TO_GRADIENT, ADDS_TO_OUT
-from ..checks import Shapes
+from ..checks import Arrays, Shapes
 from .activations import Curve
 from .frames import Grid
 from .levels import Integers
@@ -67,6 +67,10 @@ class Cell:
     def wire_step(self, w: Wiring, inputs: list[int]) -> Traced:
         raise NotImplementedError
 
+    def trace_from(self, saved: Arrays) -> Arrays:
+        """The values of the traced fields, from what the kernels saved in them."""
+        return saved
+
     def input_sums(self, p: Program, gates: int, first_gate: int = 0, kept: bool = True) -> int:
         sums = p.sums(self.hidden_size, gates, kept)
         # A table of sums has the bias in it.
@@ -85,7 +89,7 @@ class RnnCell(Cell):
         return "h"
 
     def wire_input(self, p: Program) -> list[int]:
-        return [self.input_sums(p, 1, kept=False)]
+        return [self.input_sums(p, 1, kept=self.activation.curve == "sigmoid")]
 
     def wire_step(self, w: Wiring, inputs: list[int]) -> Traced:
         p, (sums,) = w.program, inputs
@@ -129,12 +133,19 @@ class GruCell(Cell):
             reset_h = p.value(units)
             p.product(w.h_seen, "weight_hh", gates, gates)
             p.equation("gru_gates", gates, gate=self.gate)
-            p.equation("gru_reset", gates, w.h_seen, reset_h)
+            p.equation("gru_reset", gates, w.h_seen, reset_h, gate=self.gate)
             p.phase(units)
             p.product(reset_h, "weight_hh", inputs[1], inputs[1], first_gate=2)
             rest, candidate = [inputs[1]], (inputs[1], 0, units)
-        p.equation("gru_output", gates, w.before[0], w.after[0], *rest, activation=self.activation)
+        p.equation(
+            "gru_output", gates, w.before[0], w.after[0], *rest,
+            gate=self.gate, activation=self.activation,
+        )  # fmt: skip
         return {"r": (gates, 0, units), "z": (gates, 1, units), "n": candidate}
+
+    def trace_from(self, saved: Arrays) -> Arrays:
+        gates = {name: self.gate.value(saved[name]) for name in "rz"}
+        return saved | gates | {"n": self.activation.value(saved["n"])}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,6 +232,17 @@ class LstmCell(Cell):
             p.product(output, "weight_hr", h)
         traced = {name: (gates, index, units) for index, name in enumerate(self.gates)}
         return traced | {"c": (c, 0, units)}
+
+    def trace_from(self, saved: Arrays) -> Arrays:
+        if self.forget_gate is True:
+            forget = self.gate.value(saved["f"])
+        elif self.forget_gate == "coupled":
+            forget = self.gate.complement(saved["i"])
+        else:
+            forget = np.ones_like(saved["i"])
+        i, o = self.gate.value(saved["i"]), self.gate.value(saved["o"])
+        g = self.activation.value(saved["g"])
+        return {"i": i, "f": forget, "g": g, "o": o, "c": saved["c"], "h": saved["h"]}
 
     def _normalise(
         self, p: Program, x: int, out: int, gates: int, gain: str, bias: str | None, variant: int

@@ -15,7 +15,7 @@ from .._weights import Backend, PackedWeights
 from ..cells.frames import as_kernel, as_matrix
 from ..cells.levels import SCALES, in_words, integers_among
 from ..cells.wiring import Cell, Traced, compile_cell
-from ..checks import Array, Arrays
+from ..checks import Array, Arrays, live_steps
 from .stage import Batch, Flow, Recipe, Stage, StageBackward, StageState
 
 FLOWS = {(False,): Flow.FORWARD, (True,): Flow.REVERSE, (False, True): Flow.BOTH}
@@ -124,7 +124,7 @@ class CellStage(Stage):
         if not keep:
             return y, None
         if batch.traces is not None:
-            batch.traces.append(self._read(done, traced, x))
+            batch.traces.append(self._read(done, traced, x, batch.lengths))
         outline = np.empty((*x.shape[:2], 0))
 
         def backward(
@@ -142,10 +142,14 @@ class CellStage(Stage):
 
         return y, backward
 
-    def _read(self, done: Pass, traced: Traced, x: Array) -> Arrays:
+    def _read(self, done: Pass, traced: Traced, x: Array, lengths: Any) -> Arrays:
         arrays = {}
         for name, (field, gate, width) in traced.items():
             arrays[name] = np.zeros((len(self.ways), *x.shape[:2], width * self.pixels), self.dtype)
             for direction, target in enumerate(arrays[name]):
                 done.read(direction, field, gate, target)
+        arrays = self.cell.trace_from(arrays)
+        if lengths is not None:
+            for array in arrays.values():
+                array[:, ~live_steps(lengths, x.shape[1])] = 0
         return arrays

@@ -23,7 +23,6 @@ from ..checks import (
     check_flag,
     check_number,
     check_shape,
-    live_steps,
 )
 from ..config import BACKENDS, load_backend
 from . import chain
@@ -157,8 +156,6 @@ class Recurrent(Layer):
         chain.train(
             self._links(), x, self._own_state("state", state, len(x), layout.is_single)[1], batch
         )
-        for level in batch.traces:
-            self._complete_trace(level, batch.lengths)
         return {
             name: framed(
                 np.stack([layout.to_caller(way) for level in batch.traces for way in level[name]]),
@@ -169,9 +166,6 @@ class Recurrent(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_config": without_unused_dropout(state["_config"])})
-
-    def _complete_trace(self, level: Arrays, lengths: Any) -> None:
-        """Add what the cell does not compute."""
 
     def _curve(self, argument: str, spec: ActivationSpec, clipped: bool = True) -> Curve:
         self._config[argument], curve = check_activation(argument, spec)
@@ -335,15 +329,6 @@ class LSTM(Recurrent):
         if output_activation is None:
             self._config["output_activation"] = None
         self._start_cell(cell, seed, parameters, self._config["forget_bias"])
-
-    def _complete_trace(self, level: Arrays, lengths: Any) -> None:
-        if "f" not in level:
-            forget = 1 - level["i"] if self._config["forget_gate"] else np.ones_like(level["i"])
-            if lengths is not None:
-                forget[:, ~live_steps(lengths, forget.shape[2])] = 0
-            level["f"] = forget
-            for name in "goch":
-                level[name] = level.pop(name)
 
 
 class GRU(Recurrent):

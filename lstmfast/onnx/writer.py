@@ -47,12 +47,11 @@ class Writer:
 
     def curve(self, x: str, curve: Curve) -> str:
         """Other than by the commonest operators, as runtimes lack the rest in float64."""
-        for kind in ("Sigmoid", "Relu"):
-            if curve == ACTIVATIONS[kind.lower()][0]:
-                return self(kind, x)
+        if curve == ACTIVATIONS["relu"][0]:
+            return self("Relu", x)
         y = x if curve.slope == 1 else self("Mul", x, curve.slope)
-        if curve.curve == "tanh":
-            y = self("Tanh", y)
+        if curve.curve in ("sigmoid", "tanh"):
+            y = self(curve.curve.title(), y)
         elif curve.curve == "softsign":
             y = self("Div", y, self("Add", self("Abs", y), 1.0))
         elif curve.slope != 1:

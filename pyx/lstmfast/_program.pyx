@@ -5,7 +5,7 @@ from libc.string cimport strcmp
 
 from kernels cimport (
     LF_FLOATS, LF_INT8, LF_INT16, LF_LINEAR, LF_MAX_GATES, LF_MAX_OPERANDS, LF_MIXED_BLOCK,
-    LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation, lf_grid,
+    LF_SIGMOID, LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation, lf_grid,
 )
 
 from ._runtime cimport kernels_for
@@ -17,8 +17,8 @@ MAX_WIDTH = 1 << 28
 MIXED_BLOCK = LF_MIXED_BLOCK
 # Smaller weights stay mostly in L1, where overlapping steps would gain nothing.
 cdef Py_ssize_t MIRRORED_BYTES = 64 << 10
-CURVES = {"tanh": LF_TANH, "linear": LF_LINEAR, "softsign": LF_SOFTSIGN}
-SIGMOID = ("tanh", 0.5, 0.5, 0.5, -INFINITY, INFINITY)
+CURVES = {"tanh": LF_TANH, "linear": LF_LINEAR, "softsign": LF_SOFTSIGN, "sigmoid": LF_SIGMOID}
+SIGMOID = ("sigmoid", 1.0, 1.0, 0.0, -INFINITY, INFINITY)
 TANH = ("tanh", 1.0, 1.0, 0.0, -INFINITY, INFINITY)
 KINDS = {
     ABSENT: "absent", STATE: "state", PREVIOUS: "previous", SEQUENCE: "dropout_mask",
