@@ -15,6 +15,7 @@
 
 #define LF_MAX_OPERANDS 6
 #define LF_MAX_GATES 4
+#define LF_MAP_PLANES 96
 /* An int8 row is padded to blocks of this many levels. Saved models rely on it. */
 #define LF_MIXED_BLOCK 16
 #define LF_ROUNDED_TOGETHER 8
@@ -122,6 +123,34 @@ typedef struct {
     lf_pointwise forward, backward;
 } lf_equation;
 
+/* An operand of a map: rows × width elements. */
+typedef struct {
+    char *data;
+    ptrdiff_t row_stride, column_stride;
+} lf_plane;
+
+typedef struct lf_instruction lf_instruction;
+typedef void (*lf_elementwise)(const lf_plane *planes, const lf_instruction *instruction,
+                               ptrdiff_t rows, ptrdiff_t width);
+
+/* planes[target] = run(planes[sources]). With `has_room`, the target's rows are whole vectors. */
+struct lf_instruction {
+    lf_elementwise run;
+    unsigned char target, sources[3], has_room;
+};
+
+typedef struct {
+    const char *name;
+    int arity;
+    lf_elementwise run;
+} lf_function;
+
+typedef struct {
+    const lf_instruction *instructions;
+    int count, operands;
+    ptrdiff_t tile_rows, tile_width;
+} lf_map;
+
 /* One sequence's arrays in include/attention.h, or their gradients, with at least one target and
  * one source. `score` and `visible`, a flag for each source, may be absent. */
 typedef struct {
@@ -220,15 +249,22 @@ typedef struct {
     void (*fold)(lf_rows patches, lf_rows pixels, lf_grid grid, ptrdiff_t first, ptrdiff_t count,
                  ptrdiff_t channels);
 
-    /* Ends with an entry without a name. */
+    void (*copy_runs)(char *to, const char *from, const int32_t *runs, ptrdiff_t count);
+    void (*copy_pairs)(char *to, const char *from, const int32_t *pairs, ptrdiff_t count);
+
+    /* Each ends with an entry without a name. */
     const lf_equation *equations;
+    const lf_function *functions;
+    void (*map)(const lf_map *program, lf_plane *planes, ptrdiff_t rows, ptrdiff_t width);
 
     void (*attend)(const lf_attention *attention);
     void (*attend_backward)(const lf_attention *attention, const lf_attention *gradients);
 
     void (*dropout)(char *to, const char *from, ptrdiff_t width, uint64_t seed, double rate);
-    void (*mean)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
-    void (*maximum)(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
+    void (*sum_down)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, double divisor);
+    void (*maximum_down)(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
+    void (*sum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
+    void (*maximum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
 
     double (*pointwise_loss)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
     double (*cross_entropy)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);

@@ -3,23 +3,9 @@
 #ifndef LF_LOSSES_H
 #define LF_LOSSES_H
 
-#include "activations.h"
+#include "functions.h"
 #include "kernels.h"
 #include "simd.h"
-
-/* The log of a positive normal x = 1 + u, as halvings · ln 2 + 2 · atanh(f / (2 + f)) with 1 + f
- * within √2 of 1. Either of x and u may be the other rounded. */
-INLINE vec v_log_of(vec x, vec u) {
-    ivec bits = (ivec)x;
-    ivec halvings = (bits - (ivec)v_splat(0.7071067811865476)) >> MANTISSA_BITS;
-    vec f = v_select(halvings == 0, u, (vec)(bits - halvings * ((lane_int)1 << MANTISSA_BITS)) - 1);
-    vec s = f / (2 + f), square = s * s, series = u * 0; /* A NaN comes through here. */
-    UNROLLED for (int term = BY_DTYPE(9, 21); term > 0; term -= 2)
-        series = v_fma(series, square, v_splat(2.0 / term));
-    return v_fma(__builtin_convertvector(halvings, vec), v_splat(0.6931471805599453), s * series);
-}
-INLINE vec v_log1p(vec u) { return v_log_of(1 + u, u); }
-INLINE vec v_log(vec x) { return v_log_of(x, x - 1); }
 
 INLINE vec weights_at(const lf_loss *loss, ptrdiff_t at, ptrdiff_t count) {
     if (loss->weights) return v_load_first((const real *)loss->weights + at, count);

@@ -51,4 +51,23 @@ static void scatter(const lf_sequences *array, lf_rows from, const lf_place *pla
     }
 }
 
+/* Each run is a place in `to`, a place in `from` and a length, all counting elements. */
+static void copy_runs(char *to, const char *from, const int32_t *runs, ptrdiff_t count) {
+    for (; count; count--, runs += 3) {
+        real *target = (real *)to + runs[0];
+        const real *source = (const real *)from + runs[1];
+        /* The last vector overlaps the one before, so none is partial. */
+        const ptrdiff_t last = runs[2] - LANES;
+        for (ptrdiff_t k = 0; k < last; k += LANES) v_store(target + k, v_load(source + k));
+        if (last >= 0) v_store(target + last, v_load(source + last));
+        else v_store_first(target, v_load_first(source, runs[2]), runs[2]);
+    }
+}
+
+/* Each pair is a place in `to` and one in `from`. */
+static void copy_pairs(char *to, const char *from, const int32_t *pairs, ptrdiff_t count) {
+    _Pragma("GCC unroll 4") for (ptrdiff_t k = 0; k < count; k++)
+        ((real *)to)[pairs[2 * k]] = ((const real *)from)[pairs[2 * k + 1]];
+}
+
 #endif

@@ -11,11 +11,12 @@
 #include "dropout.h"
 #include "one_hot.h"
 #include "losses.h"
+#include "maps.h"
 #include "optimizers.h"
 #include "packing.h"
 #include "patches.h"
-#include "pooling.h"
 #include "product.h"
+#include "reductions.h"
 #include "rows.h"
 
 #define ENTRY(name) {#name, name##_forward, name##_backward}
@@ -62,12 +63,18 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .scatter = scatter,
     .unfold = unfold,
     .fold = fold,
+    .copy_runs = copy_runs,
+    .copy_pairs = copy_pairs,
     .equations = equations,
+    .functions = functions,
+    .map = map,
     .attend = attend,
     .attend_backward = attend_backward,
     .dropout = dropout,
-    .mean = mean,
-    .maximum = maximum,
+    .sum_down = sum_down,
+    .maximum_down = maximum_down,
+    .sum_along = sum_along,
+    .maximum_along = maximum_along,
     .pointwise_loss = pointwise_loss,
     .cross_entropy = cross_entropy,
     .ctc = ctc,

@@ -1,10 +1,11 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 
 
 cdef extern from "kernels.h" nogil:
     enum:
         LF_MAX_OPERANDS
         LF_MAX_GATES
+        LF_MAP_PLANES
         LF_MIXED_BLOCK
         LF_ROUNDED_TOGETHER
         LF_TANH
@@ -73,6 +74,27 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct lf_equation:
         const char *name
         lf_pointwise forward, backward
+
+    ctypedef struct lf_plane:
+        char *data
+        ptrdiff_t row_stride, column_stride
+
+    ctypedef void *lf_elementwise
+
+    ctypedef struct lf_instruction:
+        lf_elementwise run
+        unsigned char target, has_room
+        unsigned char sources[3]
+
+    ctypedef struct lf_function:
+        const char *name
+        int arity
+        lf_elementwise run
+
+    ctypedef struct lf_map:
+        const lf_instruction *instructions
+        int count, operands
+        ptrdiff_t tile_rows, tile_width
 
     ctypedef struct lf_attention:
         ptrdiff_t targets, sources, key_width, value_width
@@ -152,14 +174,21 @@ cdef extern from "kernels.h" nogil:
         void (*unfold)(lf_rows, lf_rows, lf_grid, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*fold)(lf_rows, lf_rows, lf_grid, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
 
+        void (*copy_runs)(char *, const char *, const int32_t *, ptrdiff_t) noexcept nogil
+        void (*copy_pairs)(char *, const char *, const int32_t *, ptrdiff_t) noexcept nogil
+
         const lf_equation *equations
+        const lf_function *functions
+        void (*map)(const lf_map *, lf_plane *, ptrdiff_t, ptrdiff_t) noexcept nogil
 
         void (*attend)(const lf_attention *) noexcept nogil
         void (*attend_backward)(const lf_attention *, const lf_attention *) noexcept nogil
 
         void (*dropout)(char *, const char *, ptrdiff_t, uint64_t, double) noexcept nogil
-        void (*mean)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
-        void (*maximum)(char *, int64_t *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*sum_down)(char *, lf_rows, ptrdiff_t, ptrdiff_t, double) noexcept nogil
+        void (*maximum_down)(char *, int64_t *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*sum_along)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*maximum_along)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
 
         double (*pointwise_loss)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
         double (*cross_entropy)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil

@@ -5,6 +5,7 @@ from .convolutional import Conv2D, ConvLSTM
 from .crf import CRF
 from .dropout import Dropout
 from .embedding import Embedding
+from .graph import Graph
 from .joined_pooling import AttentionPool, JoinedPool
 from .masking import Masking
 from .pointwise import Activation, Dense, Softmax
@@ -32,6 +33,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "Flip",
+    "Graph",
     "JoinedPool",
     "LastPool",
     "Layer",

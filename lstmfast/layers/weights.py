@@ -30,13 +30,14 @@ _swaps = 0
 class Weights:
     """A layer's parameters at one moment, and the stages that are built from them on first use."""
 
-    __slots__ = ("arrays", "stages")
+    __slots__ = ("arrays", "plans", "stages")
 
     def __init__(self, arrays: Arrays) -> None:
         for array in arrays.values():
             array.setflags(write=False)
         self.arrays = arrays
         self.stages: list[Stage] | None = None
+        self.plans: Any = None
 
 
 def at_one_moment(read: Callable[[], Result]) -> Result:

@@ -22,7 +22,8 @@ cdef class Pass:
     cdef lf_sequences state_view(self, array, int field, int direction) except *
     cdef int bind(self, Job *job, outputs, states) except -1
     cdef int plan(self, const Py_ssize_t[::1] lengths, bint keep) except -1
-    cdef Py_ssize_t form_groups(self, Sequence *by_length) noexcept
+    cdef void sort(self, Sequence *sequences) noexcept nogil
+    cdef Py_ssize_t form_groups(self, Sequence *by_length) noexcept nogil
     cdef dict collect(self, const Job *job, int direction)
 
 

@@ -110,29 +110,24 @@ cdef class Pass:
 
     `weights` and `reverse` have an entry per direction, and `y`, which may be None, has the
     directions side by side. `resets` is (directions, batch, time, 1), and `dropout_mask` is shaped
-    like a state.
+    like a state. Without `x`, whoever holds the pass points it at memory and plans it.
     """
 
     def __cinit__(
         self, Program program not None, tuple weights not None, tuple reverse not None,
-        cnp.ndarray x not None, y, tuple states, const Py_ssize_t[::1] lengths=None, resets=None,
-        dropout_mask=None, bint keep=False,
+        cnp.ndarray x=None, y=None, tuple states=None, const Py_ssize_t[::1] lengths=None,
+        resets=None, dropout_mask=None, bint keep=False,
     ):
         cdef Graph *graph = &program.graph
         cdef Job *job = &self.job
         cdef Direction *direction
         cdef PackedWeights packed
         self.program, self.weights = program, weights
-        if x.ndim != 3:
-            raise ValueError("a pass takes (batch, time, features)")
-        self.batch, job.steps = x.shape[0], x.shape[1]
         job.graph, job.direction_count = graph, len(weights)
         if not 1 <= len(weights) == len(reverse) <= 2:
             raise ValueError("a pass has one or two directions")
         if graph.pixels > 1 and len(weights) > 1:
             raise ValueError("a pass over frames has one direction")
-        if lengths is not None and lengths.shape[0] != self.batch:
-            raise ValueError("a pass needs one length for each sequence")
         for number in range(job.direction_count):
             packed, direction = weights[number], &job.directions[number]
             self.backend = self.backend or packed and packed.backend
@@ -144,13 +139,22 @@ cdef class Pass:
                 raise ValueError("the weights were packed for another program")
             direction.reverse, direction.weights = reverse[number], packed.forward
             direction.transposed = packed.transposed
+        job.multiply, job.by_strips = packed.backend.multiply, packed.backend.by_strips
+        job.has_dot = has_dot(graph.kernels)
+        if x is None:
+            return
+        if x.ndim != 3:
+            raise ValueError("a pass takes (batch, time, features)")
+        self.batch, job.steps = x.shape[0], x.shape[1]
+        if lengths is not None and lengths.shape[0] != self.batch:
+            raise ValueError("a pass needs one length for each sequence")
+        for number in range(job.direction_count):
+            direction = &job.directions[number]
             direction.inputs = job.directions[0].inputs if number else self.view(x, graph.input, 1)
             if graph.resets:
                 direction.resets = self.view(resets[number], graph.resets, 1)
             if graph.dropout_mask:
                 direction.dropout_mask = self.state_view(dropout_mask, graph.dropout_mask, number)
-        job.multiply, job.by_strips = packed.backend.multiply, packed.backend.by_strips
-        job.has_dot = has_dot(graph.kernels)
         check_countable(graph, self.batch, job.steps)
         self.bind(job, y, states)
         self.plan(lengths, keep)
@@ -209,8 +213,7 @@ cdef class Pass:
         for index in range(batch):
             by_length[index] = Sequence(index, length_of(lengths, index, job.steps))
             self.rows += by_length[index].length
-        if self.rows < batch * job.steps:
-            qsort(by_length, batch, sizeof(Sequence), longer_first)
+        self.sort(by_length)
         cdef Work work = Work(
             job.direction_count, batch, by_length[0].length if batch else 0, self.rows, keep,
             job.by_strips,
@@ -223,7 +226,11 @@ cdef class Pass:
                 job.directions[index].tape = self.tape.data + index * tape_bytes
         return 0
 
-    cdef Py_ssize_t form_groups(self, Sequence *by_length) noexcept:
+    cdef void sort(self, Sequence *sequences) noexcept nogil:
+        if self.rows < self.batch * self.job.steps:
+            qsort(sequences, self.batch, sizeof(Sequence), longer_first)
+
+    cdef Py_ssize_t form_groups(self, Sequence *by_length) noexcept nogil:
         """Deal the sequences to parts and groups, and return the size of a direction's tape."""
         cdef Job *job = &self.job
         cdef Py_ssize_t batch = self.batch, parts = job.plan.parts, tape_bytes = 0

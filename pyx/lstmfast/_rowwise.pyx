@@ -161,9 +161,9 @@ cdef void pool_rows(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept 
             job.kernels.copy(pooled, ZEROS, 1, job.width, False)
         elif job.maximum:
             winners = job.winners + sequence * job.width if job.winners else NULL
-            job.kernels.maximum(pooled.data, winners, rows, length, job.width)
+            job.kernels.maximum_down(pooled.data, winners, rows, length, job.width)
         else:
-            job.kernels.mean(pooled.data, rows, length, job.width)
+            job.kernels.sum_down(pooled.data, rows, length, job.width, length)
 
 
 def pool(x, lengths, out, bint maximum, int64_t[:, ::1] winners=None):

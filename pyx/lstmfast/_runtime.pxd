@@ -53,6 +53,7 @@ cdef void record_path(lf_path path) noexcept nogil
 cdef void run_team(
     lf_task task, void *job, int wanted, double cycles, waiting_task while_waiting
 ) noexcept nogil
+cdef int threads_for(Py_ssize_t count, double cycles) noexcept nogil
 cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles) noexcept nogil
 cdef void run_watched_ranges(
     range_task task, void *job, Py_ssize_t count, double cycles, lf_watch *watch

@@ -221,6 +221,14 @@ cdef void poll_ranges(void *job) noexcept nogil:
     lf_should_stop((<Ranges *>job).watch, 0)
 
 
+cdef int threads_for(Py_ssize_t count, double cycles) noexcept nogil:
+    """The threads that `count` items merit, which take about `cycles` in all."""
+    cdef double threads = min(count, lf_thread_limit())
+    if split == PLANNED:
+        threads = min(threads, cycles / CYCLES_PER_THREAD)
+    return max(<int>threads, 1)
+
+
 cdef void run_ranges(range_task task, void *job, Py_ssize_t count, double cycles) noexcept nogil:
     """Share `count` items, which take about `cycles` in all, among the threads that they merit.
 
@@ -234,11 +242,8 @@ cdef void run_watched_ranges(
 ) noexcept nogil:
     """For a task that polls `watch`. The caller goes on polling it when its own range is done."""
     cdef Ranges ranges = Ranges(task, job, count, watch)
-    cdef double threads = min(count, lf_thread_limit())
-    if split == PLANNED:
-        threads = min(threads, cycles / CYCLES_PER_THREAD)
     if count:
-        run_team(run_own_range, &ranges, <int>threads, cycles, poll_ranges)
+        run_team(run_own_range, &ranges, threads_for(count, cycles), cycles, poll_ranges)
 
 
 cdef int run_signal_handlers(void *interruption) noexcept with gil:

@@ -1,6 +1,6 @@
-/* Reductions of one sequence's rows (at least one) over time. */
-#ifndef LF_POOLING_H
-#define LF_POOLING_H
+/* Reduce: sums and maxima of at least one term, down the rows of a matrix or along each. */
+#ifndef LF_REDUCTIONS_H
+#define LF_REDUCTIONS_H
 
 #include "rows.h"
 
@@ -11,7 +11,7 @@
 #define POOL_VECTORS 64
 typedef double totals __attribute__((vector_size(8 * LANES)));
 
-static void mean(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
+static void sum_down(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, double divisor) {
     for (ptrdiff_t start = 0; start < width; start += POOL_VECTORS * LANES) {
         const ptrdiff_t end = smaller(start + POOL_VECTORS * LANES, width);
         totals before[POOL_VECTORS];
@@ -27,7 +27,7 @@ static void mean(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
                     if (last < rows) continue;
                     sum = __builtin_convertvector(before[v], vec);
                 }
-                v_store_first((real *)to + k, sum / (real)rows, width - k);
+                v_store_first((real *)to + k, sum / (real)divisor, width - k);
             }
         }
     }
@@ -45,7 +45,8 @@ INLINE vec largest_in_column(vec best, lf_rows from, ptrdiff_t rows, ptrdiff_t k
 }
 
 /* `winners`, if given, starts as zeros and gets the first row that holds each maximum. NaN wins. */
-static void maximum(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
+static void maximum_down(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows,
+                         ptrdiff_t width) {
     for (ptrdiff_t first = 0; first < rows; first += POOL_RUN) {
         ptrdiff_t count = smaller(POOL_RUN, rows - first);
         for (ptrdiff_t k = 0; k < width; k += LANES) {
@@ -65,6 +66,37 @@ static void maximum(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, pt
             for (int lane = 0; winners && lane < smaller(LANES, width - k); lane++)
                 if (winner[lane] >= 0) winners[k + lane] = first + (int64_t)winner[lane];
         }
+    }
+}
+
+static void sum_along(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        const real *terms = row_of(from, r);
+        double total = 0;
+        for (ptrdiff_t k = 0; k < width;) {
+            const ptrdiff_t end = smaller(k + POOL_RUN * LANES, width);
+            vec sums[4] = {0};
+            for (; k + 4 * LANES <= end; k += 4 * LANES)
+                UNROLLED for (int s = 0; s < 4; s++) sums[s] += v_load(terms + k + s * LANES);
+            for (; k < end; k += LANES) sums[0] += v_load_first(terms + k, end - k);
+            total += v_total((sums[0] + sums[1]) + (sums[2] + sums[3]))[0];
+        }
+        ((real *)to)[r] = total;
+    }
+}
+
+static void maximum_along(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width) {
+    const ptrdiff_t vectors = width / LANES, tail = width % LANES;
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        const real *terms = row_of(from, r);
+        vec lanes = v_splat(-INFINITY);
+        if (tail)
+            lanes = v_select(v_first_lanes(tail), v_load_first(terms + width - tail, tail), lanes);
+        lanes = largest_in_column(lanes, (lf_rows){(char *)terms, VECTOR_BYTES}, vectors, 0, LANES);
+        real best = lanes[0];
+        for (int lane = 1; lane < LANES; lane++)
+            best = lanes[lane] > best || lanes[lane] != lanes[lane] ? lanes[lane] : best;
+        ((real *)to)[r] = best;
     }
 }
 

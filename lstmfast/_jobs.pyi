@@ -1,0 +1,83 @@
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from ._executor import Job
+from ._weights import Backend
+from .checks import Array
+
+_Operands: TypeAlias = Sequence[Sequence[int]]
+
+class _Target(Protocol):
+    dtype: np.dtype[Any]
+    isa: str
+
+def vector_lanes(dtype: np.dtype[Any], isa: str) -> int: ...
+
+class Map:
+    def __init__(
+        self,
+        target: _Target,
+        shape: Sequence[int],
+        block_axis: int,
+        operands: _Operands,
+        instructions: Sequence[tuple[str | int, ...]],
+        temporaries: int,
+        tile: tuple[int, int],
+    ) -> None: ...
+
+class Product:
+    def __init__(
+        self, backend: Backend, operands: _Operands, rows: int, groups: int, depth: int, strips: int
+    ) -> None: ...
+
+class BlockJob(Job):
+    def __init__(
+        self,
+        target: _Target,
+        rows: int,
+        shape: Sequence[int],
+        block_rows: int,
+        length: int,
+        before: Map | None,
+        product: Product | None,
+        after: Map | None,
+        scratch_rows: tuple[int, int],
+        cycles: float,
+    ) -> None: ...
+
+class GatherJob(Job):
+    def __init__(
+        self,
+        target: _Target,
+        rows: int,
+        slot: int,
+        sources: Sequence[tuple[int, Array, Array]],
+        cycles: float,
+    ) -> None: ...
+
+class TakeJob(Job):
+    def __init__(
+        self,
+        target: _Target,
+        rows: int,
+        operands: _Operands,
+        outer: int,
+        count: int,
+        taken: int,
+        row_bytes: int,
+    ) -> None: ...
+
+class ReduceJob(Job):
+    def __init__(
+        self,
+        target: _Target,
+        rows: int,
+        shape: Sequence[int],
+        operands: _Operands,
+        is_maximum: bool,
+        terms: tuple[int, int],
+        results: tuple[int, int],
+        cycles: float,
+    ) -> None: ...

@@ -1,0 +1,1 @@
+"""The graph that every model becomes, and the plans that run it."""

@@ -1,0 +1,1 @@
+"""From the nodes of a graph to the jobs of a plan."""

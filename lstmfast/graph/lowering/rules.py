@@ -1,0 +1,326 @@
+"""What each primitive does to the places of its inputs. Most leave their result pending."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+from ..._jobs import ReduceJob, TakeJob
+from ..._recurrence import RecurJob
+from ..._weights import PackedWeights
+from ...cells.wiring import compile_cell
+from ..moves import move_axis
+from ..reference import evaluate, moved
+from ..values import Rows, Shape, Tensor, Value, is_known, key_of
+from .pending import (
+    Addresses,
+    Expression,
+    Joined,
+    Multiplication,
+    Place,
+    leaves_of,
+    memory_order,
+    with_leaves,
+)
+from .schedule import Schedule
+from .storing import as_addresses, copied, dense, in_memory, store, without_product
+from .views import Buffer, View, dense_strides, merged
+
+# Up to this size, a value's moves are composed element by element.
+MAX_ADDRESSED = 1 << 16
+MAX_EXPRESSION = 64
+# The slot of a product that is still pending. It counts as later than any other.
+UNSTORED = 1 << 30
+# A sum of this few terms is a map, which can then share a job with its neighbours.
+MAX_MAPPED_TERMS, MAX_MAPPED_TAPS = 9, 64
+
+
+class Directions(list[PackedWeights]):
+    """Unlike a tuple, it can be referred to weakly."""
+
+
+class Lowering:
+    """Each primitive has a method, which gives the place of a value from those of its inputs."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.places: dict[Value, Place] = {}
+        self._final_states: dict[Value, list[View]] = {}
+
+    def place(self, tensor: Tensor) -> Place:
+        if isinstance(tensor, Value) and not is_known(tensor):
+            return self.places[tensor]
+        return self.schedule.constant(tensor)
+
+    def shared(self, place: Place) -> Place:
+        """A place that several can read without the work being done for each."""
+        if isinstance(place, Joined) and math.prod(place.shape) <= MAX_ADDRESSED:
+            return as_addresses(self.schedule, place)
+        return place if isinstance(place, Addresses) else in_memory(self.schedule, place)
+
+    def view(self, tensor: Tensor) -> View:
+        """Later readers get the same memory."""
+        view = in_memory(self.schedule, self.place(tensor))
+        if isinstance(tensor, Value):
+            self.places[tensor] = view
+        return view
+
+    def map(self, value: Value) -> Place:
+        operands: list[View | Expression] = []
+        for tensor in value.inputs:
+            place = self.place(tensor)
+            if isinstance(place, Expression) and tensor.size == value.size:
+                operands.append(
+                    _reshaped(place, value.shape) or self.view(tensor).expanded(value.shape)
+                )
+            else:
+                operands.append(self.view(tensor).expanded(value.shape))
+        return self._applied(value.kind, operands, value.rows)
+
+    def _applied(self, function: str, operands: list[View | Expression], rows: Rows) -> Expression:
+        trees, product, size = [], None, 1
+        for operand in operands:
+            if isinstance(operand, Expression):
+                if size + operand.size > MAX_EXPRESSION or operand.rows != rows:
+                    operand = in_memory(self.schedule, operand)
+                elif product not in (None, operand.product):
+                    operand = without_product(self.schedule, operand)
+            if isinstance(operand, Expression):
+                product = product or operand.product
+            trees.append(operand.tree if isinstance(operand, Expression) else operand)
+            size += operand.size if isinstance(operand, Expression) else 1
+        return Expression((function, *trees), operands[0].shape, rows, product, size)
+
+    def move(self, value: Value) -> Place:
+        if value.kind == "take":
+            return self._take(value)
+        if value.kind == "join":
+            parts = list(zip(map(self.place, value.inputs), value.settings, strict=True))
+            joined = Joined(parts, value.shape, value.rows)
+            is_addressed = any(isinstance(part, Addresses) for part, _ in parts)
+            return self.shared(joined) if is_addressed else joined
+
+        (x,), is_small = value.inputs, max(value.size, value.inputs[0].size) <= MAX_ADDRESSED
+        place = self.place(x)
+        if isinstance(place, Expression) and value.kind == "transpose":
+            tree = with_leaves(place.tree, lambda leaf: leaf.transposed(value.settings))
+            return place._replace(tree=tree, shape=value.shape)
+        if isinstance(place, Expression) and value.kind == "reshape":
+            if (expression := _reshaped(place, value.shape)) is not None:
+                return expression
+        # Windows and broadcasts would multiply the addresses, where strides cost nothing.
+        if (
+            isinstance(place, View | Expression)
+            or not is_small
+            or value.kind in ("windows", "expand")
+        ):
+            if (view := _moved(place := self.view(x), value)) is not None:
+                return view
+            if not is_small:
+                return copied(self.schedule, place)._replace(
+                    shape=value.shape, strides=dense_strides(value.shape)
+                )
+        addresses = as_addresses(self.schedule, place).array
+        array = moved(value.kind, [addresses], value.shape, value.settings)
+        return Addresses(array, value.shape, value.rows)
+
+    def _take(self, value: Value) -> Place:
+        (x, indices), (axis,) = value.inputs, value.settings
+        if is_known(indices) and max(x.size, value.size) <= max(MAX_ADDRESSED, 4 * indices.size):
+            inputs = [as_addresses(self.schedule, self.place(x)).array, evaluate(indices)]
+            return Addresses(moved("take", inputs, value.shape, (axis,)), value.shape, value.rows)
+        if not x.size:
+            raise ValueError(f"cannot take from an empty array of shape {x.shape}")
+        source, chosen = (dense(self.schedule, self.place(tensor)) for tensor in (x, indices))
+        target, itemsize = self.schedule.allocate(value.shape, value.rows), self.schedule.itemsize
+        width, count = math.prod(x.shape[axis + 1 :]), x.shape[axis]
+        operands = [
+            [view.buffer.slot, view.offset * itemsize, rows * width * itemsize]
+            for view, rows in ((target, indices.size), (source, count), (chosen, 0))
+        ]
+        job = TakeJob(
+            self.schedule.target, value.rows, operands, math.prod(x.shape[:axis]), count,
+            indices.size, width * itemsize,
+        )  # fmt: skip
+        buffers = [view.buffer for view in (target, source, chosen)]
+        self.schedule.add(job, f"take from {list(x.shape)}", buffers)
+        return target
+
+    def product(self, value: Value) -> Place:
+        x, weights = value.inputs
+        groups, *depth, columns = weights.shape
+        if columns == 1 and groups > 1 and math.prod(depth) <= MAX_MAPPED_TAPS:
+            return self._depthwise(value)
+        left = self.place(x)
+        if isinstance(left, Expression) and left.product is None and left.rows == value.rows:
+            order = memory_order(left)
+        else:
+            order = (left := self.view(x)).order()
+        # In the order of memory, the axes of depth may be one run.
+        first = x.ndim - len(depth)
+        depth_order = [axis - first for axis in order if axis >= first]
+        axes = [*range(first), *[first + axis for axis in depth_order]]
+        if isinstance(left, View):
+            left = left.transposed(axes)
+        else:
+            tree = with_leaves(left.tree, lambda leaf: leaf.transposed(axes))
+            left = left._replace(tree=tree, shape=leaves_of(tree)[0].shape)
+        right: View | Tensor = weights
+        if not is_known(weights):
+            right = self._right_side(weights, [0, *[1 + a for a in depth_order], 1 + len(depth)])
+        result = Buffer(UNSTORED, value.size, value.rows)
+        view = View(result, 0, value.shape, dense_strides(value.shape))
+        return Expression(
+            view, value.shape, value.rows, Multiplication(left, right, depth_order, result)
+        )
+
+    def _right_side(self, tensor: Tensor, order: list[int]) -> View:
+        """Row-major, with the rows padded to whole vectors."""
+        source = self.view(tensor).transposed(order)
+        shape = (*source.shape[:-1], self.schedule.target.padded(source.shape[-1]))
+        target = self.schedule.allocate(shape, source.buffer.rows)._replace(shape=source.shape)
+        store(self.schedule, source, target)
+        return target
+
+    def _depthwise(self, value: Value) -> Place:
+        """With one column to a group, vectors run across the groups."""
+        x, weights = value.inputs
+        first = x.ndim - weights.ndim + 2
+        left = self.view(x)
+        if is_known(weights):
+            right = self.schedule.constant(move_axis(weights, 0, -1))
+        else:
+            right = self.view(weights).transposed([*range(1, weights.ndim), 0])
+        total: list[View | Expression] = []
+        for tap in itertools.product(*map(range, weights.shape[1:-1])):
+            offset = sum([k * stride for k, stride in zip(tap, left.strides[first:], strict=True)])
+            term = View(left.buffer, left.offset + offset, value.shape, (*left.strides[:first], 0))
+            offset = sum([k * stride for k, stride in zip(tap, right.strides, strict=False)])
+            factor = View(
+                right.buffer, right.offset + offset, value.shape[-2:], (right.strides[-1], 0)
+            )
+            operands = [term, factor.expanded(value.shape), *total]
+            total = [self._applied("multiply_add" if total else "multiply", operands, value.rows)]
+        return total[0]
+
+    def reduce(self, value: Value) -> Place:
+        view = self.view(value.inputs[0])
+        kept = [axis for axis in range(len(view.shape)) if axis not in value.settings]
+        gone = [axis for axis in view.order() if axis in value.settings]
+        view = view.transposed([*kept, *gone])
+        axes = merged(view.shape[len(kept) :], [view.strides[len(kept) :]])
+        if math.prod([size for size, _ in axes]) <= MAX_MAPPED_TERMS:
+            offsets = itertools.product(*[[k * s for k in range(size)] for size, (s,) in axes])
+            total: View | Expression
+            total, *terms = [
+                View(view.buffer, view.offset + sum(own), value.shape, view.strides[: len(kept)])
+                for own in offsets
+            ]
+            function = "add" if value.kind == "sum" else "maximum"
+            for term in terms:
+                total = self._applied(function, [total, term], value.rows)
+            return total
+        shape = (*value.shape, *[size for size, _ in axes])
+        view = view._replace(
+            shape=shape, strides=(*view.strides[: len(kept)], *[s for _, (s,) in axes])
+        )
+        for _ in axes:
+            view = self._reduce_last_axis(value.kind, view)
+        return view
+
+    def _reduce_last_axis(self, kind: str, view: View) -> View:
+        last, itemsize = len(view.shape) - 1, self.schedule.itemsize
+        order = [axis for axis in view.order() if axis != last]
+        moving = [view.strides[axis] for axis in order if view.shape[axis] > 1]
+        if view.strides[last] != 1 and moving[-1:] != [1]:
+            view = copied(self.schedule, view, [*order, last])
+        target = self.schedule.allocate(view.shape[:last], view.buffer.rows, order)
+        views = [target.transposed(order), view.transposed(order)]
+        *outer, (results, (_, stride)) = merged(views[0].shape, [v.strides for v in views]) or [
+            (1, (0, 0))
+        ]
+        operands = [
+            [
+                own.buffer.slot,
+                own.offset * itemsize,
+                *[steps[index] * itemsize for _, steps in outer],
+            ]
+            for index, own in enumerate(views)
+        ]
+        job = ReduceJob(
+            self.schedule.target, target.buffer.rows, [size for size, _ in outer], operands,
+            kind == "max", (view.shape[last], view.strides[last] * itemsize),
+            (results, stride * itemsize), 2 * math.prod(view.shape) / self.schedule.target.lanes,
+        )  # fmt: skip
+        description = f"reduce {kind} of {view.shape[last]} to {list(target.shape)}"
+        self.schedule.add(job, description, [target.buffer, view.buffer])
+        return target
+
+    def recur(self, value: Value) -> Place:
+        if value.kind == "state":
+            assert isinstance(y := value.inputs[0], Value)
+            return self._final_states[y][value.settings[0]]
+        (cell, reverse), (x, *rest), schedule = value.settings, value.inputs, self.schedule
+        names, target = list(cell.shapes(x.shape[2])), schedule.target
+        count = len(names) * len(reverse)
+        weights, rest = rest[:count], rest[count:]
+        initial, lengths = rest[: len(cell.state_sizes)], rest[len(cell.state_sizes) :]
+        program = compile_cell(cell, x.shape[2], target.dtype, target.isa, (), False, False)[0]
+
+        def pack() -> Directions:
+            arrays = iter([evaluate(tensor).astype(target.dtype, "C") for tensor in weights])
+            return Directions(
+                PackedWeights(program, dict(zip(names, arrays, strict=False)), target.backend)
+                for _ in reverse
+            )
+
+        packed = target.prepared((cell, *map(key_of, weights)), pack)
+        source = self.place(x)
+        if isinstance(source, Addresses):
+            source = self.view(x)
+        order = [*[axis for axis in memory_order(source) if axis != 2], 2]
+        if not isinstance(source, View) or (source.strides[2] != 1 and x.shape[2] > 1):
+            source = copied(schedule, source, order)
+        states = self._final_states[value] = [copied(schedule, self.place(h)) for h in initial]
+        views = [
+            source,
+            schedule.allocate(value.shape, value.rows, order),
+            *map(self.view, lengths),
+        ]
+        operands: list[Any] = [
+            [
+                view.buffer.slot,
+                *[n * schedule.itemsize for n in (view.offset, *view.strides, 0)[:3]],
+            ]
+            for view in views
+        ]
+        job = RecurJob(
+            program, packed, reverse, *x.shape[:2], *operands[:2], [h.buffer.slot for h in states],
+            operands[2] if lengths else None,
+        )  # fmt: skip
+        description = f"recur {value.kind} {list(x.shape)} to {list(value.shape)}"
+        schedule.add(job, description, [view.buffer for view in (*views, *states)])
+        return views[1]
+
+
+def _reshaped(expression: Expression, shape: Shape) -> Expression | None:
+    if shape == expression.shape:
+        return expression
+    leaves = {leaf: leaf.reshaped(shape) for leaf in leaves_of(expression.tree)}
+    if None in leaves.values():
+        return None
+    return expression._replace(tree=with_leaves(expression.tree, leaves.__getitem__), shape=shape)
+
+
+def _moved(view: View, value: Value) -> View | None:
+    match value.kind:
+        case "transpose":
+            return view.transposed(value.settings)
+        case "slice":
+            return view.sliced(value.settings)
+        case "expand":
+            return view.expanded(value.shape)
+        case "windows":
+            return view.windowed(value.shape, *value.settings)
+    return view.reshaped(value.shape)

@@ -1,0 +1,129 @@
+"""A plan while it is being made: its jobs so far, and the buffers that they pass values in."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..._executor import Job, Plan
+from ..._jobs import vector_lanes
+from ...checks import Array
+from ...config import backend_name, load_backend
+from ..reference import evaluate
+from ..values import Rows, Shape, Tensor, key_of
+from .views import Buffer, View, dense_strides
+
+Prepared = TypeVar("Prepared")
+
+CACHE_LINE = 64
+# Tables of addresses count in 32 bits.
+MAX_ELEMENTS = 2**31 - 1
+
+
+class Target:
+    """What plans are made for, and the weights as they have been prepared for it."""
+
+    def __init__(self, dtype: np.dtype[Any], isa: str, backend: str) -> None:
+        self.dtype, self.isa, self.lanes = dtype, isa, vector_lanes(dtype, isa)
+        self.backend = load_backend(backend, isa)
+        self.is_packed = backend_name(backend, isa) == "packed"
+        self._prepared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+    def prepared(self, key: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
+        """Plans share it, and it lives as long as any of them."""
+        found: Prepared | None = self._prepared.get(key)
+        if found is None:
+            found = self._prepared[key] = prepare()
+        return found
+
+    def padded(self, width: int) -> int:
+        return -(-width // self.lanes) * self.lanes
+
+    def zeros(self, shape: Shape) -> Array:
+        """Starts on a cache line, so that no vector lies across two."""
+        size = math.prod(shape) * self.dtype.itemsize
+        memory = np.zeros(size + CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % CACHE_LINE
+        return memory[start : start + size].view(self.dtype).reshape(shape)
+
+
+class Schedule:
+    def __init__(self, target: Target) -> None:
+        self.target, self.itemsize = target, target.dtype.itemsize
+        self.buffers: list[Buffer] = []
+        self.jobs: list[Job] = []
+        self._supplied: set[Buffer] = set()
+        self._constants: dict[Hashable, Buffer] = {}
+
+    def allocate(self, shape: Shape, rows: Rows, order: Sequence[int] | None = None) -> View:
+        """Room in the arena, with the axes in this order of memory."""
+        if (size := math.prod(shape)) > MAX_ELEMENTS:
+            raise ValueError(f"a value must have at most {MAX_ELEMENTS} elements, got {shape}")
+        self.buffers.append(Buffer(len(self.buffers), size, max(rows, Rows.SEQUENCE)))
+        return View(self.buffers[-1], 0, shape, dense_strides(shape, order))
+
+    def supplied(self, shape: Shape, rows: Rows) -> View:
+        """An input or an output, whose memory comes with each call."""
+        view = self.allocate(shape, rows)
+        self._supplied.add(view.buffer)
+        return view
+
+    def hold(self, array: Array) -> Buffer:
+        self.buffers.append(Buffer(len(self.buffers), array.size, Rows.SHARED, array))
+        return self.buffers[-1]
+
+    def constant(self, tensor: Tensor) -> View:
+        key = key_of(tensor)
+        if key not in self._constants:
+            array = self.target.prepared(key, lambda: self._without_repeats(evaluate(tensor)))
+            self._constants[key] = self.hold(array)
+        buffer = self._constants[key]
+        assert buffer.array is not None
+        shape = buffer.array.shape
+        return View(buffer, 0, shape, dense_strides(shape)).expanded(tensor.shape)
+
+    def _without_repeats(self, array: Array) -> Array:
+        """A copy that leaves out what was broadcast. One number is followed by a vector of it."""
+        array = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+        memory = self.target.zeros((self.target.lanes if array.size == 1 else array.size,))
+        memory[:] = array.ravel()
+        return memory[: array.size].reshape(array.shape)
+
+    def add(self, job: Job, description: str, buffers: Iterable[Buffer]) -> None:
+        job.description = description
+        for buffer in buffers:
+            if buffer.first_job < 0:
+                buffer.first_job = len(self.jobs)
+            buffer.last_job = len(self.jobs)
+        self.jobs.append(job)
+
+    def finish(self) -> Plan:
+        offsets = self._place_in_arena()
+        buffers = [
+            buffer.array
+            if buffer.array is not None
+            else (buffer.rows, offsets.get(buffer, -1), buffer.size * self.itemsize)
+            for buffer in self.buffers
+        ]
+        return Plan(self.target.dtype, tuple(self.jobs), tuple(buffers), (self.target.backend,))
+
+    def _place_in_arena(self) -> dict[Buffer, int]:
+        """Each buffer takes the lowest gap that is free in its time, which is likely in cache."""
+        offsets: dict[Buffer, int] = {}
+        own = [b for b in self.buffers if b.array is None and b not in self._supplied]
+        taken: dict[Rows, list[tuple[int, int, int]]] = {rows: [] for rows in Rows}
+        for buffer in sorted(own, key=lambda buffer: buffer.first_job):
+            size = -(-buffer.size * self.itemsize // CACHE_LINE) * CACHE_LINE
+            live = sorted([span for span in taken[buffer.rows] if span[2] >= buffer.first_job])
+            offset = 0
+            for start, end, _ in live:
+                if start - offset >= size:
+                    break
+                offset = end
+            offsets[buffer] = offset
+            taken[buffer.rows] = [*live, (offset, offset + size, buffer.last_job)]
+        return offsets

@@ -1,0 +1,71 @@
+"""From a graph to a plan, which the executor runs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from .._calls import Port, Signature
+from ..checks import Array
+from .lowering.rules import Lowering
+from .lowering.schedule import Schedule, Target
+from .lowering.storing import store
+from .values import Rows, Tensor, Value, in_order
+
+
+def plan(
+    inputs: Mapping[str, Value | Array],
+    outputs: Mapping[str, Tensor],
+    target: Target,
+    states: int = 0,
+) -> Signature:
+    """An input that is an array is one whose value the graph was built for.
+
+    The last `states` of the inputs and of the outputs are the state before and after a call.
+    """
+    schedule = Schedule(target)
+    lowering, input_ports, output_ports = Lowering(schedule), [], []
+    for name, x in inputs.items():
+        if isinstance(x, Value):
+            lowering.places[x] = view = schedule.supplied(x.shape, x.rows)
+            input_ports.append(Port(name, x.shape, x.dtype, view.buffer.slot))
+        else:
+            input_ports.append(Port(name, x.shape, x.dtype, -1, x.copy()))
+
+    order = in_order(outputs.values(), into_known=False)
+    read_once = _read_once(order, list(outputs.values()))
+    for value in order:
+        if not value.size:
+            lowering.places[value] = schedule.allocate(value.shape, value.rows)
+        elif value.primitive != "input":
+            place = getattr(lowering, value.primitive)(value)
+            lowering.places[value] = place if value in read_once else lowering.shared(place)
+    for name, y in outputs.items():
+        view = schedule.supplied(y.shape, y.rows if isinstance(y, Value) else Rows.SEQUENCE)
+        store(schedule, lowering.place(y), view)
+        output_ports.append(Port(name, y.shape, y.dtype, view.buffer.slot))
+    return Signature(schedule.finish(), tuple(input_ports), tuple(output_ports), states)
+
+
+def _read_once(order: Sequence[Value], outputs: Sequence[Tensor]) -> set[Value]:
+    """The values that can stay pending: those with one reader, or whose readers become one map."""
+    readers: dict[Value, set[Value | int]] = defaultdict(set)
+    for index, y in enumerate(outputs):
+        if isinstance(y, Value):
+            readers[y].add(index)
+    # For each map, the last map of those that it is fused with.
+    fused_into: dict[Value | int, Value] = {}
+    found = set()
+    for value in reversed(order):
+        own = readers[value]
+        last = {fused_into.get(reader) for reader in own}
+        root = last.pop() if len(last) == 1 else None
+        is_fused = root is not None and root.shape == value.shape
+        if is_fused or len(own) == 1:
+            found.add(value)
+        if value.primitive == "map":
+            fused_into[value] = root if root is not None and is_fused else value
+        for x in value.inputs:
+            if isinstance(x, Value):
+                readers[x].add(value)
+    return found

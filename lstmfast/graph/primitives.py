@@ -1,0 +1,118 @@
+"""The primitives that compute: map, product, reduce and recur."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..cells.wiring import Cell
+from ..checks import FLOAT32
+from .moves import check_axis, reshape
+from .reference import folded
+from .values import Rows, Tensor, Value
+
+BOOL = np.dtype(np.bool_)
+COMPARISONS = ("less", "less_equal", "equal")
+
+
+def apply(function: str, *operands: Tensor | float) -> Tensor:
+    """Map: one of `reference.FUNCTIONS` on each element, with broadcasting.
+
+    The result, and any plain number, has the dtype of the first tensor that is not a condition.
+    """
+    dtype = FLOAT32
+    for x in operands[function == "where" :]:
+        if isinstance(x, Value | np.ndarray):
+            dtype = x.dtype
+            break
+    inputs = tuple([x if isinstance(x, Value) else _as_array(x, dtype) for x in operands])
+    shapes = {x.shape for x in inputs if x.shape} or {()}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    return folded(Value("map", function, inputs, shape, BOOL if function in COMPARISONS else dtype))
+
+
+def _as_array(x: Any, dtype: np.dtype[Any]) -> Any:
+    return x if isinstance(x, np.ndarray) else np.asarray(x, dtype)
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    """Floats become integers by truncation. Between two kinds of float, nothing is rounded."""
+    dtype = np.dtype(dtype)
+    if dtype == x.dtype:
+        return x
+    if dtype == BOOL:
+        return apply("equal", apply("equal", x, 0), False)
+    if x.dtype.kind == "f" and dtype.kind != "f":
+        x = apply("trunc", x)
+    return folded(Value("move", "reshape", (x,), x.shape, dtype))
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """(rows…, groups, depth…) times (groups, depth…, columns) gives (rows…, groups, columns).
+
+    A convolution's left side is `windows` of its input, with the taps among the axes of depth.
+    """
+    inner = right.shape[:-1]
+    if not inner or left.shape[-len(inner) :] != inner:
+        raise ValueError(f"cannot multiply {left.shape} by {right.shape}")
+    shape = (*left.shape[: -len(inner)], inner[0], right.shape[-1])
+    if 0 in inner:
+        return np.zeros(shape, left.dtype)
+    return folded(Value("product", "matrix", (left, right), shape, left.dtype))
+
+
+def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+    """The "sum" or the "max" over these axes. A maximum with a NaN in it is NaN."""
+    gone = sorted({check_axis(axis, x.ndim) for axis in axes})
+    shape = tuple([size for axis, size in enumerate(x.shape) if axis not in gone])
+    terms = math.prod([x.shape[axis] for axis in gone])
+    if terms == 0:
+        x = np.full(shape, 0 if kind == "sum" else _lowest(x.dtype), x.dtype)
+    elif terms > 1:
+        x = folded(Value("reduce", kind, (x,), shape, x.dtype, tuple(gone)))
+    kept = iter(shape)
+    full = [1 if axis in gone else next(kept) for axis in range(len(shape) + len(gone))]
+    return reshape(x, full if keepdims else shape)
+
+
+def _lowest(dtype: np.dtype[Any]) -> float:
+    return -math.inf if dtype.kind == "f" else 0 if dtype == BOOL else np.iinfo(dtype).min
+
+
+def recur(
+    cell: Cell,
+    x: Tensor,
+    weights: Sequence[Mapping[str, Tensor]],
+    reverse: Sequence[bool],
+    states: Sequence[Tensor],
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor]]:
+    """A cell over (batch, time, features): its outputs, and its final states.
+
+    `weights`, which must be known, and `reverse` have an entry for each direction. A state is
+    (directions, batch, units), and the output has the directions side by side. Past a sequence's
+    entry in `lengths`, the output is zero and the state stays.
+    """
+    if x.ndim != 3:
+        raise ValueError(f"a cell takes (batch, time, features), got {x.shape}")
+    batch, steps, features = x.shape
+    shapes = cell.shapes(features)
+    given = [own[name] for own in weights for name in shapes]
+    given += [*states, *([] if lengths is None else [lengths])]
+    wanted = [*shapes.values()] * len(reverse)
+    wanted += [(len(reverse), batch, units) for units in cell.state_sizes]
+    wanted += [] if lengths is None else [(batch,)]
+    if (found := [tensor.shape for tensor in given]) != wanted:
+        raise ValueError(
+            f"on {x.shape}, a cell's weights, states and lengths must have the shapes {wanted}, "
+            f"got {found}"
+        )
+    shape = (batch, steps, len(reverse) * cell.state_sizes[0])
+    if not batch * steps:
+        return np.zeros(shape, x.dtype), list(states)
+    kind, settings = type(cell).__name__.removesuffix("Cell").lower(), (cell, tuple(reverse))
+    y = Value("recur", kind, (x, *given), shape, x.dtype, settings, Rows.SEQUENCE)
+    return y, [Value("recur", "state", (y,), h.shape, x.dtype, (k,)) for k, h in enumerate(states)]

@@ -1,0 +1,114 @@
+"""What each primitive means, in NumPy. Constants and weights are folded with it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..checks import Array
+from .values import Shape, Tensor, Value, in_order
+
+# The functions of a map. include/maps.h has the same.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "multiply_add": lambda a, b, c: a * b + c,
+    "power": np.power,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "leaky": lambda x, slope: np.where(x < 0, x * slope, x),
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "where": np.where,
+    "abs": np.abs,
+    "round": np.rint,
+    "floor": np.floor,
+    "trunc": np.trunc,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": np.vectorize(math.erf, [np.float64]),
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
+}
+
+
+def moved(kind: str, inputs: Sequence[Array], shape: Shape, settings: tuple[Any, ...]) -> Array:
+    """A move never looks at what it moves, so this also serves for arrays of addresses."""
+    x = inputs[0]
+    match kind, settings:
+        case "reshape", ():
+            return x.reshape(shape)
+        case "expand", ():
+            return np.broadcast_to(x, shape)
+        case "transpose", axes:
+            return x.transpose(axes)
+        case "slice", ranges:
+            return x[slices(ranges)]
+        case "windows", (axis, stride, dilation):
+            every = sliding_window_view(x, (shape[-1] - 1) * dilation + 1, axis)
+            return every[(*[slice(None)] * axis, slice(None, None, stride))][..., ::dilation]
+        case "take", (axis,):
+            return np.asarray(np.take(x, inputs[1].astype(np.intp), axis))
+        case "join", regions:
+            joined = np.empty(shape, x.dtype)
+            for part, ranges in zip(inputs, regions, strict=True):
+                joined[slices(ranges)] = part
+            return joined
+    raise ValueError(f"there is no move {kind!r}")
+
+
+def slices(ranges: Sequence[range]) -> tuple[Any, ...]:
+    """The ellipsis keeps an array without axes an array."""
+    return *(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges), ...
+
+
+@np.errstate(all="ignore")
+def compute(value: Value, inputs: Sequence[Array]) -> Array:
+    result: Any
+    match value.primitive:
+        case "weight":
+            result = value.settings[0]
+        case "map":
+            result = FUNCTIONS[value.kind](*inputs)
+        case "move":
+            result = moved(value.kind, inputs, value.shape, value.settings)
+        case "reduce":
+            result = (np.sum if value.kind == "sum" else np.max)(inputs[0], value.settings)
+        case "product":
+            left, right = inputs
+            groups, depth, columns = len(right), math.prod(right.shape[1:-1]), right.shape[-1]
+            left = left.reshape(math.prod(value.shape[:-2]), groups, depth).swapaxes(0, 1)
+            result = (left @ right.reshape(groups, depth, columns)).swapaxes(0, 1)
+        case _:
+            raise ValueError(f"{value} is not known before a call")
+    return np.asarray(result, value.dtype).reshape(value.shape)
+
+
+def evaluate(tensor: Tensor) -> Array:
+    """The array of a tensor that depends on no input."""
+    if not isinstance(tensor, Value):
+        return tensor
+    arrays: dict[Value, Array] = {}
+    for value in in_order([tensor]):
+        inputs = [arrays[x] if isinstance(x, Value) else x for x in value.inputs]
+        arrays[value] = compute(value, inputs)
+    return arrays[tensor]
+
+
+def folded(value: Value) -> Tensor:
+    """The value's array if its inputs are all arrays, and otherwise the value."""
+    arrays = [x for x in value.inputs if not isinstance(x, Value)]
+    return compute(value, arrays) if len(arrays) == len(value.inputs) else value

@@ -1,0 +1,171 @@
+"""A function of named arrays, traced to a graph and planned for each shape that it meets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from .._calls import Signature
+from ..checks import Array, Arrays, as_numbers
+from .lowering.schedule import Target
+from .plans import plan
+from .values import Shape, Tensor, Value, placeholder, weight
+
+# The plans of this many shapes are kept. They share their weights.
+MAX_PLANS = 32
+
+Trace: TypeAlias = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+# For each input: its shape, and its bytes if its value is fixed in the plan.
+Key: TypeAlias = tuple[tuple[Shape, bytes | None], ...]
+
+
+class Declared(NamedTuple):
+    """A free axis has a name or None for its size, and a shape of None has any axes."""
+
+    shape: tuple[int | str | None, ...] | None
+    dtype: np.dtype[Any]
+
+    def allows(self, shape: Shape) -> bool:
+        return self.shape is None or (
+            len(shape) == len(self.shape)
+            and all(
+                not isinstance(n, int) or n == m for n, m in zip(self.shape, shape, strict=True)
+            )
+        )
+
+    def sized(self, free: int = 1, named: Mapping[Any, int] | None = None) -> Shape:
+        """With sizes for the free axes: by their names, or else `free`."""
+        known = named or {}
+        return tuple(n if isinstance(n, int) else known.get(n, free) for n in self.shape or ())
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return f"{self.dtype} of any shape"
+        sizes = ", ".join("any" if size is None else str(size) for size in self.shape)
+        return f"{self.dtype} ({sizes}{',' * (len(self.shape) == 1)})"
+
+
+class Function(Protocol):
+    """What a `Graph` computes, apart from its weights and the sizes of its inputs."""
+
+    inputs: dict[str, Declared]
+    outputs: dict[str, Declared]
+    # The inputs whose values decide a shape or a branch.
+    fixed: Collection[str]
+
+    def bind(self, weights: Mapping[str, Value]) -> Trace:
+        """What builds the graph from its inputs. A fixed input comes as an array."""
+
+
+def read_input(name: str, value: Any, declared: Declared) -> Array:
+    """A plain array of the declared dtype. Only floats may lose precision on the way."""
+    array = as_numbers(f"input {name!r}", value)
+    if not declared.allows(array.shape):
+        raise ValueError(f"input {name!r} must be {declared}, got shape {array.shape}")
+    with np.errstate(all="ignore"):
+        clean = np.require(array, declared.dtype, "CAE")
+    if declared.dtype.kind != "f" and clean is not array and not np.array_equal(clean, array):
+        raise ValueError(f"input {name!r} must be {declared}, got other {array.dtype} values")
+    return clean
+
+
+class Plans:
+    """A function's plans on one set of weights. `state` maps outputs to the inputs that they feed."""
+
+    def __init__(
+        self, function: Function, weights: Arrays, state: Mapping[str, str], target: Target
+    ) -> None:
+        self.function, self.state = function, state
+        self.trace = function.bind({name: weight(name, array) for name, array in weights.items()})
+        self.input_names = [name for name in function.inputs if name not in state.values()]
+        self.output_names = [name for name in function.outputs if name not in state]
+        # Without a reference back, the weights are freed as soon as they are replaced.
+        self._planned = functools.lru_cache(MAX_PLANS)(
+            functools.partial(
+                _plan, function, self.trace, [*self.input_names, *state.values()],
+                [*self.output_names, *state], state, target,
+            )
+        )  # fmt: skip
+        self._state_shapes: dict[Key, dict[str, Shape]] = {}
+
+    def read(self, given: Mapping[str, Any]) -> Arrays:
+        """The inputs that are not state, checked and converted."""
+        unknown = [name for name in given if name not in self.input_names]
+        if missing := [name for name in self.input_names if name not in given] or unknown:
+            cause = (
+                f"{unknown[0]!r:.100} is not an input" if unknown else f"{missing[0]!r} is missing"
+            )
+            raise ValueError(f"the inputs are {self.input_names}, and {cause}")
+        return {n: read_input(n, given[n], self.function.inputs[n]) for n in self.input_names}
+
+    def signature(self, arrays: Arrays, state_shapes: Mapping[str, Shape]) -> Signature:
+        """The plan for what `read` gave."""
+        states = [(state_shapes[name], None) for name in self.state.values()]
+        return self._planned((*self._key(arrays), *states))
+
+    def _key(self, arrays: Arrays) -> Key:
+        fixed = self.function.fixed
+        return tuple([(x.shape, x.tobytes() if n in fixed else None) for n, x in arrays.items()])
+
+    def state_shapes(self, arrays: Arrays) -> dict[str, Shape]:
+        """Those of a zero state that goes with these inputs."""
+        key = self._key(arrays)
+        if (shapes := self._state_shapes.get(key)) is None:
+            if len(self._state_shapes) >= MAX_PLANS:
+                self._state_shapes.clear()
+            shapes = self._state_shapes[key] = self._find_state_shapes(arrays)
+        return shapes
+
+    def _find_state_shapes(self, arrays: Arrays) -> dict[str, Shape]:
+        """A free axis of a state is as long as an input's of the same name, or else as any."""
+        declared = self.function.inputs
+        free = [
+            (axis, size)
+            for name, x in arrays.items()
+            for axis, size in zip(declared[name].shape or [None] * x.ndim, x.shape, strict=True)
+            if not isinstance(axis, int)
+        ]
+        named, errors = {axis: size for axis, size in free if axis}, []
+        for size in dict.fromkeys([*[size for _, size in free], 1]):
+            shapes = {name: declared[name].sized(size, named) for name in self.state.values()}
+            try:
+                self.signature(arrays, shapes)
+            except ValueError as error:
+                errors.append(error)
+            else:
+                return shapes
+        raise errors[0]
+
+
+def _plan(
+    function: Function,
+    trace: Trace,
+    input_names: list[str],
+    output_names: list[str],
+    state: Mapping[str, str],
+    target: Target,
+    key: Key,
+) -> Signature:
+    inputs: dict[str, Tensor] = {}
+    for name, (shape, data) in zip(input_names, key, strict=True):
+        dtype = function.inputs[name].dtype
+        inputs[name] = (
+            placeholder(name, shape, dtype)
+            if data is None
+            else np.frombuffer(data, dtype).reshape(shape)
+        )
+    try:
+        outputs = trace(inputs)
+        for after, before in state.items():
+            if outputs[after].shape != inputs[before].shape:
+                raise ValueError(
+                    f"the output {after!r} has shape {outputs[after].shape}, so it cannot feed "
+                    f"{before!r}"
+                )
+        return plan(inputs, {name: outputs[name] for name in output_names}, target, len(state))
+    except ValueError as error:
+        shapes = ", ".join(f"{name!r} of shape {x.shape}" for name, x in inputs.items())
+        raise ValueError(f"the graph cannot take {shapes:.600}: {error}") from error

@@ -1,0 +1,143 @@
+"""The graph itself: values, each the result of one primitive on earlier ones."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..checks import Array
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Rows(enum.IntEnum):
+    """The axes in front of a value's shape. Their sizes stay free until a plan runs."""
+
+    # None: the value comes from weights and constants alone.
+    SHARED = 0
+    # One for the sequences or streams of a call.
+    SEQUENCE = 1
+    # One for the sequences, and one for their steps.
+    STEP = 2
+
+
+class Value:
+    """A node of the graph, and the array that it stands for.
+
+    `primitive` is "input", "weight", "map", "move", "product", "reduce" or "recur", and `kind`
+    says which of that primitive's forms this is. `dtype` is what the value means. While a plan
+    runs, integers and booleans are held as floats.
+    """
+
+    __slots__ = ("_key", "dtype", "inputs", "kind", "primitive", "rows", "settings", "shape")
+
+    def __init__(
+        self,
+        primitive: str,
+        kind: str,
+        inputs: tuple[Tensor, ...],
+        shape: Shape,
+        dtype: np.dtype[Any],
+        settings: tuple[Any, ...] = (),
+        rows: Rows = Rows.SHARED,
+    ) -> None:
+        self.primitive, self.kind, self.inputs, self.settings = primitive, kind, inputs, settings
+        self.shape, self.dtype = shape, dtype
+        for given in inputs:
+            if isinstance(given, Value) and given.rows > rows:
+                rows = given.rows
+        self.rows = rows
+        self._key: Hashable = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.primitive} {self.kind}: {self.dtype} {self.shape}>"
+
+
+# Whatever has only arrays for inputs is computed at once, and is an array too.
+Tensor: TypeAlias = "Value | Array"
+
+
+def placeholder(name: str, shape: Shape, dtype: Any, rows: Rows = Rows.SEQUENCE) -> Value:
+    """A value that each call supplies."""
+    return Value("input", name, (), tuple(shape), np.dtype(dtype), (), rows)
+
+
+def weight(name: str, array: Array) -> Value:
+    """A parameter. What is made from it is computed once, for all the plans that use it."""
+    return Value("weight", name, (), array.shape, array.dtype, (array,))
+
+
+def is_known(tensor: Tensor) -> bool:
+    """Whether `evaluate` can give it, as it depends on no input."""
+    return not isinstance(tensor, Value) or tensor.rows == Rows.SHARED
+
+
+def in_order(outputs: Iterable[Tensor], into_known: bool = True) -> list[Value]:
+    """All that `outputs` depend on, each after its inputs. A graph may be too deep to recurse."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    pending = [(tensor, False) for tensor in outputs][::-1]
+    while pending:
+        value, is_ready = pending.pop()
+        if not isinstance(value, Value):
+            continue
+        if is_ready:
+            order.append(value)
+        elif value not in seen and (into_known or value.rows != Rows.SHARED):
+            seen.add(value)
+            pending.append((value, True))
+            pending += [(given, False) for given in value.inputs[::-1]]
+    return order
+
+
+def key_of(tensor: Tensor) -> Hashable:
+    """The same for known tensors that are made in the same way from the same weights."""
+    if not isinstance(tensor, Value):
+        return tensor.dtype.str, tensor.shape, _digest(tensor.tobytes())
+    if tensor._key is None:
+        for value in in_order([tensor]):
+            if value.primitive == "weight":
+                value._key = value.kind
+            elif value._key is None:
+                recipe = value.kind, value.shape, value.settings, [*map(key_of, value.inputs)]
+                value._key = _digest(repr(recipe).encode())
+    return tensor._key
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
+
+
+def describe(outputs: dict[str, Tensor]) -> str:
+    """A line for each node that a call computes."""
+    names: dict[Value, str] = {}
+
+    def name_of(tensor: Tensor) -> str:
+        if isinstance(tensor, Value):
+            return names.get(tensor) or f"weights{list(tensor.shape)}"
+        return f"{tensor.item():g}" if tensor.size == 1 else f"constant{list(tensor.shape)}"
+
+    lines = []
+    for value in in_order(outputs.values(), into_known=False):
+        if value.primitive == "input":
+            names[value] = value.kind
+            continue
+        names[value] = f"%{len(lines)}"
+        operands = ", ".join(map(name_of, value.inputs))
+        lines.append(
+            f"{names[value]} = {value.primitive} {value.kind}({operands}): {list(value.shape)}"
+        )
+    return "\n".join([*lines, *(f"{name} = {name_of(y)}" for name, y in outputs.items())])
