@@ -42,8 +42,10 @@ CONTESTANTS = {
     "openvino": Contestant("vino", "openvino"),
     "jax": Contestant("xla", "jax"),
     ORT_INT8: Contestant("ort_int8", "onnxruntime"),
+    "tract": Contestant("sonos_tract", "tract"),
 }
-PEERS = [name for name in CONTESTANTS if name not in (OURS, DROP_IN)]
+# tract enters only the race on whole files.
+PEERS = [name for name in CONTESTANTS if name not in (OURS, DROP_IN, "tract")]
 FLOAT_PEERS = [name for name in PEERS if name != ORT_INT8]
 
 

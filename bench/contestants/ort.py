@@ -1,12 +1,14 @@
 """ONNX Runtime, through `run` and through buffers bound ahead of the call."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import onnxruntime
 
 from bench.cases import Arrays, Case
-from bench.contestants import Variant, onnx_graph
+from bench.contestants import Variant, numbered, onnx_graph
+from bench.published_cases import PublishedCase
 
 
 def version() -> str:
@@ -14,11 +16,22 @@ def version() -> str:
 
 
 def variants(case: Case, threads: int) -> dict[str, Variant]:
-    return session_variants(case, threads, *onnx_graph.build(case))
+    return session_variants(partial(onnx_graph.results, case), threads, *onnx_graph.build(case))
+
+
+def published_variants(case: PublishedCase, threads: int) -> dict[str, Variant]:
+    model, inputs = case.folded.read_bytes(), case.inputs()
+    trial = onnxruntime.InferenceSession(model)
+    outputs = zip(trial.get_outputs(), trial.run(None, inputs), strict=True)
+    return session_variants(numbered, threads, model, inputs, {k.name: y.shape for k, y in outputs})
 
 
 def session_variants(
-    case: Case, threads: int, model: bytes, inputs: Arrays, shapes: dict[str, tuple[int, ...]]
+    results: Callable[..., Arrays],
+    threads: int,
+    model: bytes,
+    inputs: Arrays,
+    shapes: dict[str, tuple[int, ...]],
 ) -> dict[str, Variant]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -32,7 +45,6 @@ def session_variants(
     for name, buffer in zip(shapes, buffers, strict=True):
         binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(buffer))
 
-    results = partial(onnx_graph.results, case)
     # The binding does not own its inputs, so the variant holds on to them.
     bound = Variant(
         partial(session.run_with_iobinding, binding), lambda _, held=inputs: results(buffers)

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -32,6 +33,6 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
         f"{name}, {scales}": variant
         for scales, per_channel in {"per matrix": False, "per row": True}.items()
         for name, variant in ort.session_variants(
-            case, threads, _quantized(model, per_channel), *ends
+            partial(onnx_graph.results, case), threads, _quantized(model, per_channel), *ends
         ).items()
     }

@@ -16,6 +16,7 @@ from bench.contestants.ours_language import generation_variants as generation_va
 from bench.contestants.ours_language import perplexity_variants as perplexity_variants
 from bench.contestants.ours_models import case_names, model_of, recurrent_layer, with_weights
 from bench.contestants.ours_parts import part_variants as part_variants
+from bench.contestants.ours_published import published_variants as published_variants
 from bench.estimator_cases import EstimatorCase
 from bench.frames import FrameCase
 from bench.pairs import BEAM_WIDTH, PairsCase

@@ -1,11 +1,13 @@
 """OpenVINO, compiled for latency on fixed shapes, with no copies in or out."""
 
+from collections.abc import Callable
 from functools import cache, partial
 
 import openvino
 
-from bench.cases import Case
-from bench.contestants import Variant, onnx_graph
+from bench.cases import Arrays, Case
+from bench.contestants import Variant, numbered, onnx_graph
+from bench.published_cases import PublishedCase
 
 _core = cache(openvino.Core)
 
@@ -14,8 +16,7 @@ def version() -> str:
     return openvino.__version__.partition("-")[0]
 
 
-def variants(case: Case, threads: int) -> dict[str, Variant]:
-    model, inputs, shapes = onnx_graph.build(case)
+def _inference(model: bytes, inputs: Arrays, threads: int) -> Callable:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
@@ -26,7 +27,17 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
     )
     for name, values in inputs.items():
         request.get_tensor(name).data[:] = values
-    call = partial(request.infer, share_outputs=True)
+    return partial(request.infer, share_outputs=True)
+
+
+def published_variants(case: PublishedCase, threads: int) -> dict[str, Variant]:
+    call = _inference(case.folded.read_bytes(), case.inputs(), threads)
+    return {"latency": Variant(call, lambda outputs: numbered(outputs.to_tuple()))}
+
+
+def variants(case: Case, threads: int) -> dict[str, Variant]:
+    model, inputs, shapes = onnx_graph.build(case)
+    call = _inference(model, inputs, threads)
     return {
         "latency": Variant(call, lambda out: onnx_graph.results(case, [out[k] for k in shapes]))
     }

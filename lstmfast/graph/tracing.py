@@ -73,7 +73,7 @@ def read_input(name: str, value: Any, declared: Declared) -> Array:
 
 
 class Plans:
-    """A function's plans on one set of weights. `state` maps outputs to the inputs that they feed."""
+    """A function's plans on one set of weights. `state` maps outputs to the inputs they feed."""
 
     def __init__(
         self, function: Function, weights: Arrays, state: Mapping[str, str], target: Target

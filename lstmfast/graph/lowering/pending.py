@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -111,6 +112,4 @@ def _usual_distance(addresses: Array, axis: int) -> int:
     middle: list[int | slice] = [size // 2 for size in addresses.shape]
     middle[axis] = slice(None)
     line = addresses[tuple(middle)].tolist()
-    return int(
-        sorted([abs(b - a) for a, b in zip(line, line[1:], strict=False)])[len(line) // 2 - 1]
-    )
+    return int(sorted([abs(b - a) for a, b in itertools.pairwise(line)])[len(line) // 2 - 1])

@@ -81,9 +81,9 @@ def _without_bias(tree: Tree, result: View, row_axes: int) -> tuple[Tree, View |
 
     if len(found := readers(tree)) == 1 and (term := found.pop())[0] == "add":
         bias = term[1] if term[2] == result else term[2]
-        if isinstance(bias, View) and bias.buffer.array is not None:
-            if not any(bias.strides[:row_axes]):
-                return replaced(tree, term), bias
+        is_constant = isinstance(bias, View) and bias.buffer.array is not None
+        if is_constant and not any(bias.strides[:row_axes]):
+            return replaced(tree, term), bias
     return tree, None
 
 

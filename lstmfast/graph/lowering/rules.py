@@ -106,9 +106,13 @@ class Lowering:
         if isinstance(place, Expression) and value.kind == "transpose":
             tree = with_leaves(place.tree, lambda leaf: leaf.transposed(value.settings))
             return place._replace(tree=tree, shape=value.shape)
-        if isinstance(place, Expression) and value.kind == "reshape":
-            if (expression := _reshaped(place, value.shape)) is not None:
-                return expression
+        is_reshaped = value.kind == "reshape"
+        if (
+            isinstance(place, Expression)
+            and is_reshaped
+            and (kept := _reshaped(place, value.shape))
+        ):
+            return kept
         # Windows and broadcasts would multiply the addresses, where strides cost nothing.
         if (
             isinstance(place, View | Expression)
@@ -259,7 +263,8 @@ class Lowering:
 
     def recur(self, value: Value) -> Place:
         if value.kind == "state":
-            assert isinstance(y := value.inputs[0], Value)
+            (y,) = value.inputs
+            assert isinstance(y, Value)
             return self._final_states[y][value.settings[0]]
         (cell, reverse), (x, *rest), schedule = value.settings, value.inputs, self.schedule
         names, target = list(cell.shapes(x.shape[2])), schedule.target

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -115,5 +116,5 @@ def merged(shape: Shape, strides: Sequence[Shape]) -> list[Axis]:
 def common_shape(first: Shape, second: Shape) -> Shape | None:
     """A shape that splits the axes of both, which hold as many elements, if there is one."""
     cuts = sorted({math.prod(s[:axis]) for s in (first, second) for axis in range(len(s) + 1)})
-    pairs = list(zip(cuts, cuts[1:], strict=False))
+    pairs = list(itertools.pairwise(cuts))
     return None if any(b % a for a, b in pairs) else tuple([b // a for a, b in pairs])

@@ -1,0 +1,75 @@
+"""A call of a whole ONNX file, and the seeded inputs that every contestant gets."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from bench.cases import Arrays, Work
+
+
+@dataclass(frozen=True)
+class PublishedCase(Work):
+    """One entry of a manifest. lstmfast reads the file itself, and the peers read `folded`."""
+
+    manifest: Path
+    name: str
+    folded: Path
+    interface: str = "session"
+    builder: ClassVar = "published_variants"
+    peers: ClassVar = ("ort", "openvino", "tract")
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def plain(self) -> "PublishedCase":
+        return replace(self, interface="session")
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        return {"state": {}, "constants": {}} | json.loads(self.manifest.read_text())[self.name]
+
+    @property
+    def file(self) -> Path:
+        return self.manifest.parent / self.entry["file"]
+
+    def inputs(self) -> Arrays:
+        """In the file's order. The state is zero, as a new stream's is."""
+        import onnx
+
+        entry, rng, arrays = self.entry, np.random.default_rng(0), {}
+        for declared in onnx.load(self.folded).graph.input:
+            shape = entry["inputs"][declared.name]
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+            scale = 0 if declared.name in entry["state"].values() else 0.1
+            arrays[declared.name] = (scale * rng.standard_normal(shape)).astype(dtype)
+        return arrays
+
+    def write_folded(self) -> None:
+        """The peers are at their best with the shapes fixed and the constants folded."""
+        import onnx
+        import onnxruntime
+
+        entry, model = self.entry, onnx.load(self.file)
+        for declared in list(model.graph.input):
+            kind = declared.type.tensor_type
+            if declared.name in entry["inputs"]:
+                for axis, size in zip(kind.shape.dim, entry["inputs"][declared.name], strict=True):
+                    axis.dim_value = size
+                continue
+            if declared.name in entry["constants"]:
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+                value = np.array(entry["constants"][declared.name], dtype)
+                model.graph.initializer.append(onnx.numpy_helper.from_array(value, declared.name))
+            model.graph.input.remove(declared)
+        del model.graph.value_info[:]
+        for declared in model.graph.output:
+            declared.type.tensor_type.ClearField("shape")
+        model.ir_version = max(model.ir_version, 4)
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath, options.log_severity_level = str(self.folded), 3
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
