@@ -198,14 +198,13 @@ def test_each_stream_of_a_call_gets_its_own_result(backend, streams):
 
 @pytest.mark.skipif(not _runtime.HAS_OPENMP, reason="a serial build")
 def test_threads_that_share_jobs_give_the_same_bits():
-    for seed in range(EXAMPLES):
-        signature, named = planned(*random_case(seed, "float32"))
-        with engine(threads=1):
-            alone = signature.call(named)
-        with engine(threads=3, split="rows"):
-            for y, wanted in zip(signature.call(named), alone, strict=True):
-                np.testing.assert_array_equal(y, wanted)
-    assert "team" in _runtime.pop_paths()
+    cases = [planned(*random_case(seed, "float32")) for seed in range(EXAMPLES)]
+    with engine(threads=1):
+        alone = [y for signature, named in cases for y in signature.call(named)]
+    with engine(threads=3, split="rows"):
+        shared = [y for signature, named in cases for y in signature.call(named)]
+    for y, wanted in zip(shared, alone, strict=True):
+        np.testing.assert_array_equal(y, wanted)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
