@@ -289,6 +289,9 @@ def check_shared_gates(steps: Steps, fields: Fields) -> None:
                 names,
                 list(TOGETHER),
             )
+        # What a gate saves depends on its curve.
+        curves = {operation.gate for operation in operations if operation.name != "peephole"}
+        require(len(curves) <= 1, "the equations on field {} differ in their `gate`", index)
         # lstm_cell activates all the gates but the last, and lstm_output that one.
         activated = 0
         for operation in operations:

@@ -99,3 +99,11 @@ def test_a_trace_has_both_tails_and_zeros_as_padding(clip, dtype):
     for name, sign in (("i", 1), ("f", -1), ("o", 1)):
         assert_relative(trace[name][0, 0, :, 0], expit(sign * x))
         assert not trace[name][0, 1, 1:].any()
+
+
+def test_the_input_is_left_as_it_was():
+    x = logits("float32")[:64].reshape(2, 2, 16)
+    before = x.copy()
+    layer = lf.Activation("sigmoid")
+    layer(x), layer.forward(x)
+    np.testing.assert_array_equal(x, before)

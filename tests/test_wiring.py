@@ -8,6 +8,7 @@ import lstmfast as lf
 from lstmfast._engine import Pass
 from lstmfast._program import Program
 from lstmfast._weights import PACKED, PackedWeights
+from lstmfast.cells.activations import Curve
 
 UNITS = 11
 
@@ -196,3 +197,15 @@ def test_random_wirings_are_refused_or_match_finite_differences():
         accepted += 1
         with engine():
             assert_right_gradients(program, rng)
+
+
+def test_equations_that_share_gates_must_agree_on_their_curve():
+    p = Program(np.dtype("float64"), lf.get_config()["isa"], UNITS)
+    gates = p.sums(UNITS, 4, kept=True)
+    p.product(p.input, "w", gates)
+    (_, h), (c_before, c) = p.state(UNITS), p.state(UNITS)
+    p.phase(UNITS)
+    p.equation("lstm_cell", gates, c_before, c, gate=Curve("softsign"))
+    p.equation("lstm_output", gates, c, h)
+    with pytest.raises(ValueError, match="differ in their `gate`"):
+        p.finish(h)
