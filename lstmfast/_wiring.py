@@ -305,6 +305,9 @@ def check_parameters(steps: Steps, parameters: Parameters) -> None:
     """Each row of a parameter has one use, since its gradient is written and not added."""
     ends: dict[str, int] = {}
     for name, first_row, gates, units, _ in sorted(parameters):
+        # Every product with an integer matrix reads its scales, which have no gradient.
+        if name.endswith("_column_scale"):
+            continue
         require(first_row == ends.get(name, 0), "rows of {} are skipped or used twice", name)
         ends[name] = first_row + gates * units
     used = [index for _, uses in steps for index, role in uses if role == "vector"]
