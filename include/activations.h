@@ -113,7 +113,8 @@ INLINE activated tanh_from(vec y) { return (activated){y, 1 - y, 1 - y * y, y}; 
 INLINE activated activated_from(const lf_activation *f, vec saved) {
     if (f->curve == LF_SIGMOID) {
         activated y = sigmoid_from(saved);
-        ivec clamped = (y.value <= (real)f->low) | (y.complement <= (real)f->low);
+        /* The product is the complement, without its division. */
+        ivec clamped = (y.value <= (real)f->low) | (saved * y.value <= (real)f->low);
         return (activated){v_clamp(y.value, f->low, f->high), v_clamp(y.complement, f->low, f->high),
                            v_keep(~clamped, y.slope), saved};
     }
