@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import hashlib
 import math
 from collections.abc import Hashable, Iterable
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -68,6 +70,36 @@ class Value:
 
 # Whatever has only arrays for inputs is computed at once, and is an array too.
 Tensor: TypeAlias = "Value | Array"
+
+
+@dataclasses.dataclass
+class Allowance:
+    """What a graph from a file may still make: nodes, and elements of constants and of data."""
+
+    nodes: int
+    known: int
+    data: int
+
+
+# None for a graph that the program itself builds.
+allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+
+
+def spend(elements: int, is_known: bool, nodes: int = 1) -> None:
+    """Call this before the work, so that a small file cannot ask for a huge amount of it."""
+    if (left := allowance.get()) is None:
+        return
+    left.nodes -= nodes
+    if is_known:
+        left.known -= elements
+    else:
+        left.data -= elements
+    if left.nodes < 0:
+        raise ValueError("it unrolls to too many nodes for a file and inputs of this size")
+    if left.known < 0 or left.data < 0:
+        raise ValueError(
+            f"{elements} more elements would be too large for a file and inputs of this size"
+        )
 
 
 def placeholder(name: str, shape: Shape, dtype: Any, rows: Rows = Rows.SEQUENCE) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,13 +12,14 @@ from numpy.typing import DTypeLike
 
 from ..checks import check_count, check_dtype
 from ..conversion import Unsupported, chained, listing, reproducing
-from ..layers import Layer
+from ..layers import Graph, Layer
 from ..layers.recurrent import Recurrent
 from ..storage.models import _Builder
 from .cells import inputs_of, read_layer
 from .chain import ChainReader
 from .export import DESCRIPTION, FINGERPRINT, TRANSPOSED, fingerprint
 from .graph import Evaluator, Scope, attributes, name_of, title
+from .reading import OnnxFile
 
 
 @dataclasses.dataclass
@@ -53,16 +55,24 @@ class OnnxImporter:
         try:
             reader = ChainReader(scope, self._recurrent, self.dtype, self.backend)
             layers = reader.read()
-        except Unsupported as error:
-            advice = f"Take one recurrent node with node=; found {listed}"
-            if not found:
-                advice = (
-                    "The graph has no LSTM, GRU or RNN node (PyTorch's exporter unrolls nn.RNN "
-                    "unless dynamo=False)"
-                )
-            raise Unsupported(f"{error}. {advice}") from error
+        except Unsupported:
+            return self.graph(model)
         self.caveats += reader.caveats
         return chained(layers)
+
+    def graph(
+        self,
+        model: onnx.ModelProto,
+        state: Any = None,
+        constants: Any = None,
+        inputs: Any = None,
+        outputs: Any = None,
+    ) -> Graph:
+        dtype = None if self.dtype is None else check_dtype(self.dtype)
+        function, weights = OnnxFile(model).function(constants, inputs, outputs, dtype)
+        own = (*weights.values(), *function.inputs.values())
+        dtype = dtype or np.dtype("d" if any(x.dtype == np.float64 for x in own) else "f")
+        return Graph(function, state=state, dtype=dtype, backend=self.backend, parameters=weights)
 
     def _recurrent(self, node: onnx.NodeProto, scope: Scope) -> Recurrent:
         with reproducing(title(node)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -22,6 +23,10 @@ def from_onnx(
     source: Any,
     node: str | int | None = None,
     *,
+    state: Mapping[str, str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
     weights_only: bool = False,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
@@ -59,6 +64,8 @@ def from_onnx(
     )
     model = read_model(source)
     try:
+        if (state, constants, inputs, outputs) != (None,) * 4:
+            return importer.graph(model, state, constants, inputs, outputs)
         layer = importer.convert(model, node)
     except ValueError:
         raise

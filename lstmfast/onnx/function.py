@@ -1,0 +1,261 @@
+"""The nodes of an ONNX file as a function that a `Graph` traces."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..checks import MALFORMED, Array
+from ..conversion import Unsupported, listing, quote
+from ..graph.primitives import cast
+from ..graph.reference import evaluate
+from ..graph.tracing import Declared, Trace
+from ..graph.values import Allowance, Tensor, Value, allowance, is_known, spend
+from .nodes import Body, Node, every_node
+from .operators import OPERATORS, SHAPE_READERS
+
+# What any file may make in one trace: nodes, elements of constants, and elements of data.
+FREE_NODES, FREE_CONSTANTS, FREE_DATA = 1 << 15, 1 << 23, 1 << 26
+# What it may make besides, for each of its nodes, stored numbers and elements of input.
+NODES_PER_NODE, CONSTANTS_PER_STORED, CONSTANTS_PER_INPUT, DATA_PER_INPUT = 64, 32, 256, 4096
+
+INT8_ADVICE = "This is an int8 file: import the float model that it was quantized from"
+LOOP_ADVICE = (
+    "A loop over time steps is not read: export with LSTM, GRU or RNN operators, or give a Keras "
+    "model itself to from_keras"
+)
+PART_ADVICE = "To import a part without them, name its ends with inputs= and outputs="
+
+
+@contextlib.contextmanager
+def within_limits(nodes: int, stored: int, inputs: int = 0) -> Iterator[None]:
+    """For a file of this many nodes and numbers, on this many elements of input."""
+    token = allowance.set(
+        Allowance(
+            FREE_NODES + NODES_PER_NODE * nodes,
+            FREE_CONSTANTS + CONSTANTS_PER_STORED * stored + CONSTANTS_PER_INPUT * inputs,
+            # Each element of input may meet each weight.
+            FREE_DATA + CONSTANTS_PER_STORED * stored + (DATA_PER_INPUT + stored) * inputs,
+        )
+    )
+    try:
+        yield
+    finally:
+        allowance.reset(token)
+
+
+class Step(NamedTuple):
+    node: Node
+    build: Callable[[dict[str, Tensor]], Any]
+
+
+def run(steps: Sequence[Step], tensors: dict[str, Tensor]) -> None:
+    """Add the outputs of each step to `tensors`."""
+    for node, build in steps:
+        try:
+            results = build(tensors)
+            if isinstance(results, list | tuple):
+                tensors.update(zip(node.outputs, results, strict=False))
+            else:
+                tensors[node.outputs[0]], results = results, ()
+            if len(node.outputs) > 1 and any(node.outputs[len(results) or 1 :]):
+                raise ValueError("not all of its outputs are supported")
+        except MALFORMED as error:
+            cause = error if isinstance(error, ValueError) else repr(error)
+            raise ValueError(f"{node.title}: {cause!s:.600}") from error
+
+
+def bind_node(node: Node, opset: int) -> Step:
+    if node.operator != "If":
+        return Step(node, OPERATORS[node.operator].bind(node, opset))
+    branches = [
+        ([bind_node(inner, opset) for inner in branch.nodes], branch.outputs)
+        for branch in node.branches
+    ]
+
+    def choose(tensors: dict[str, Tensor]) -> list[Tensor]:
+        steps, outputs = branches[not is_true(tensors[node.inputs[0]])]
+        run(steps, tensors)
+        return [tensors[name] for name in outputs]
+
+    return Step(node, choose)
+
+
+def is_true(condition: Tensor) -> bool:
+    if condition.size != 1:
+        raise ValueError(f"its condition must be one value, got shape {condition.shape}")
+    return bool(evaluate(condition).item())
+
+
+def needed(nodes: Sequence[Node], names: set[str]) -> tuple[Node, ...]:
+    """The nodes that these names depend on. What those read is added to the names."""
+    kept = []
+    for node in reversed(nodes):
+        if not names.isdisjoint(node.outputs):
+            branches = []
+            for branch in node.branches:
+                names.update(branch.outputs)
+                branches.append(Body(needed(branch.nodes, names), branch.outputs))
+            names.update(filter(None, node.inputs))
+            outputs = tuple([name if name in names else "" for name in node.outputs])
+            kept.append(node._replace(outputs=outputs, branches=tuple(branches)))
+    return tuple(kept[::-1])
+
+
+def missing_operators(nodes: Sequence[Node]) -> Counter[str]:
+    return Counter(
+        node.operator
+        for node in every_node(nodes)
+        if node.operator not in OPERATORS and node.operator != "If"
+    )
+
+
+def _refuse_missing(nodes: Sequence[Node]) -> None:
+    if not (missing := missing_operators(nodes)):
+        return
+    advice = PART_ADVICE
+    if any(word in name for name in missing for word in ("Quantize", "Integer", "QLinear")):
+        advice = INT8_ADVICE
+    elif "Loop" in missing or "Scan" in missing:
+        advice = LOOP_ADVICE
+    counts = listing([f"{name:.80} ({count})" for name, count in missing.most_common()], 200)
+    raise Unsupported(f"the model has operators that are not supported: {counts}. {advice}")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class OnnxFunction:
+    """Every name is given once in the whole function, branches included.
+
+    `constants` are the stored tensors that are no weights: integers, and single numbers.
+    """
+
+    nodes: tuple[Node, ...]
+    inputs: dict[str, Declared]
+    outputs: dict[str, Declared]
+    constants: dict[str, Array]
+    weights: tuple[str, ...]
+    opset: int
+    fixed: Collection[str] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        _refuse_missing(self.nodes)
+        visible = {"", *self.inputs, *self.constants, *self.weights}
+        if len(visible) <= len(self.inputs) + len(self.constants) + len(self.weights):
+            raise ValueError("its inputs and its tensors must each have a name of their own")
+        _check_body(Body(self.nodes, tuple(self.outputs)), visible, set(visible))
+        self.fixed = self._find_fixed()
+
+    def __repr__(self) -> str:
+        return f"<ONNX function of {sum(1 for _ in every_node(self.nodes))} nodes>"
+
+    def _find_fixed(self) -> frozenset[str]:
+        """The inputs whose values reach a place where the trace needs a number."""
+        # For each such name, a node that needs it.
+        wanted: dict[str, Node] = {}
+
+        def visit(nodes: Sequence[Node]) -> None:
+            for node in reversed(nodes):
+                for branch in node.branches:
+                    for outer, inner in zip(node.outputs, branch.outputs, strict=True):
+                        if outer in wanted:
+                            wanted[inner] = wanted[outer]
+                    visit(branch.nodes)
+                own = node.inputs if node.branches else OPERATORS[node.operator].known_inputs(node)
+                wanted.update(dict.fromkeys(own, node))
+                if reader := next((wanted[y] for y in node.outputs if y in wanted), None):
+                    if node.operator in ("LSTM", "GRU", "RNN"):
+                        raise _depends_on_data(reader, node.title)
+                    for index, name in enumerate(node.inputs):
+                        if name and SHAPE_READERS.get(node.operator) != index:
+                            wanted.setdefault(name, reader)
+
+        visit(self.nodes)
+        for name, (shape, dtype) in self.inputs.items():
+            if name in wanted and (dtype.kind == "f" or len(shape or ()) > 1):
+                raise _depends_on_data(wanted[name], f"the input {name!r:.200}")
+        return frozenset(wanted.keys() & self.inputs.keys())
+
+    def bind(self, weights: Mapping[str, Value]) -> Trace:
+        if weights.keys() != set(self.weights):
+            raise ValueError(f"the weights must be {quote(self.weights)}, got {quote(weights)}")
+        known: dict[str, Tensor] = {**self.constants, **weights}
+        size = sum(1 for _ in every_node(self.nodes)), sum(x.size for x in known.values())
+        with within_limits(*size):
+            steps = [bind_node(node, self.opset) for node in self._fold(self.nodes, known)]
+
+        def trace(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            tensors = known | {name: widened(x) for name, x in inputs.items()}
+            with within_limits(*size, sum(x.size for x in inputs.values())):
+                run(steps, tensors)
+                for name in self.outputs:
+                    spend(tensors[name].size, is_known(tensors[name]))
+            return {name: _as_declared(tensors[name], own) for name, own in self.outputs.items()}
+
+        return trace
+
+    def _fold(self, nodes: Sequence[Node], known: dict[str, Tensor]) -> list[Node]:
+        """Build what no input has a part in, and return the other nodes."""
+        left = []
+        for node in nodes:
+            if node.branches:
+                branches = [Body(tuple(self._fold(own, known)), ys) for own, ys in node.branches]
+                node = node._replace(branches=tuple(branches))
+            elif all(name in known for name in node.inputs if name):
+                # A node that fails does so again in each trace that reaches it.
+                with contextlib.suppress(ValueError):
+                    run([bind_node(node, self.opset)], known)
+                    continue
+            left.append(node)
+        return left
+
+
+def widened(x: Tensor) -> Tensor:
+    """Nothing is computed in less than float32."""
+    return cast(x, np.float32) if x.dtype == np.float16 else x
+
+
+def _as_declared(y: Tensor, declared: Declared) -> Tensor:
+    return cast(y, declared.dtype) if y.dtype.kind == declared.dtype.kind == "f" else y
+
+
+def _depends_on_data(node: Node, source: str) -> Unsupported:
+    what = "takes a branch" if node.branches else "has a shape or places"
+    return Unsupported(
+        f"{node.title} {what} that the data decides, through {source}. If that is the same in "
+        "every call, give its value in constants="
+    )
+
+
+def _check_body(body: Body, visible: set[str], given: set[str]) -> None:
+    """`given` has the names so far, and `visible` those of them that this body may read."""
+    own = []
+    for node in body.nodes:
+        try:
+            if unknown := [name for name in node.inputs if name not in visible]:
+                raise ValueError(f"it reads {quote(unknown):.300}, which nothing before it gives")
+            if node.operator != "If" and not node.branches:
+                OPERATORS[node.operator].check(node)
+            elif not (
+                node.operator == "If"
+                and len(node.inputs) == all(node.inputs) == 1
+                and [len(branch.outputs) for branch in node.branches] == [len(node.outputs)] * 2
+            ):
+                raise ValueError("it must have a condition, and two branches that give its outputs")
+            outputs = [name for name in node.outputs if name]
+            if not outputs or len(set(outputs) - given) < len(outputs):
+                raise ValueError("it must have outputs with names of their own")
+        except ValueError as error:
+            raise Unsupported(f"cannot reproduce {node.title}: {error}") from error
+        given.update(outputs)
+        for branch in node.branches:
+            _check_body(branch, visible, given)
+        visible.update(outputs)
+        own += outputs
+    if unknown := [name for name in body.outputs if not name or name not in visible]:
+        raise ValueError(f"nothing gives the outputs {quote(unknown):.300}")
+    visible.difference_update(own)

@@ -1,0 +1,247 @@
+"""From the onnx package's messages to plain nodes and arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ..checks import Array, Arrays
+from ..conversion import Unsupported, quote
+from ..graph.reference import evaluate
+from ..graph.tracing import Declared, read_input
+from ..graph.values import spend
+from .function import OnnxFunction, bind_node, is_true, needed, run, within_limits
+from .nodes import Body, Node, every_node
+from .operators import DTYPES, OPERATORS
+
+OLDEST_OPSET = 7
+# Attributes of old opsets that change nothing.
+OBSOLETE = {"consumed_inputs", "output_sequence"}
+
+
+def read_tensor(tensor: onnx.TensorProto) -> Array:
+    """Floats come as float32 or float64, and integers of under a byte as int8."""
+    if tensor.data_location == tensor.EXTERNAL:
+        raise Unsupported(f"{tensor.name!r} is in an external file, so pass the model's path")
+    try:
+        array = numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"the tensor {tensor.name!r} is damaged: {error}") from error
+    if "float" in array.dtype.name:
+        return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
+    return array.astype(np.int8) if array.dtype.kind == "V" else array
+
+
+def _read_sparse(sparse: onnx.SparseTensorProto) -> Array:
+    values, places = read_tensor(sparse.values), read_tensor(sparse.indices)
+    spend(abs(int(np.prod(list(sparse.dims), dtype=object))), is_known=True)
+    array = np.zeros(tuple(sparse.dims), values.dtype)
+    if places.ndim == 1:
+        array.flat[places] = values
+    else:
+        array[tuple(places.T)] = values
+    return array
+
+
+def _read_attribute(entry: onnx.AttributeProto) -> Any:
+    if entry.type in (entry.TENSOR, entry.SPARSE_TENSOR):
+        is_dense = entry.type == entry.TENSOR
+        return read_tensor(entry.t) if is_dense else _read_sparse(entry.sparse_tensor)
+    value = helper.get_attribute_value(entry)
+    if entry.type == entry.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    return value.decode(errors="replace") if entry.type == entry.STRING else value
+
+
+def _read_declared(entry: onnx.ValueInfoProto) -> Declared | None:
+    """None for what is no tensor of numbers."""
+    kind = entry.type.tensor_type
+    if kind.elem_type not in DTYPES:
+        return None
+    axes = [
+        axis.dim_value if axis.dim_value > 0 else axis.dim_param or None for axis in kind.shape.dim
+    ]
+    return Declared(
+        tuple(axes) if kind.HasField("shape") else None, np.dtype(DTYPES[kind.elem_type])
+    )
+
+
+class OnnxFile:
+    """A model's nodes and tensors. Names within subgraphs are changed where they would clash."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model, graph = model, model.graph
+        own = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+        self.opset = max(own, default=1)
+        self.tensors: Arrays = {}
+        self._taken = {name for node in graph.node for name in node.output}
+        self._taken |= {entry.name for entry in (*graph.input, *graph.initializer)}
+        self._count = itertools.count()
+        with within_limits(0, 0):
+            self.nodes, self.outputs = self._read_body(graph, ChainMap(), is_inner=False)
+        self.inputs = [entry.name for entry in graph.input if entry.name not in self.tensors]
+
+    def limits(self) -> contextlib.AbstractContextManager[None]:
+        count = sum(1 for _ in every_node(self.nodes))
+        return within_limits(count, sum(array.size for array in self.tensors.values()))
+
+    def _read_body(
+        self, graph: onnx.GraphProto, names: ChainMap[str, str], is_inner: bool = True
+    ) -> Body:
+        def give(name: str) -> str:
+            own = name
+            while is_inner and own and own in self._taken:
+                own = f"{name}#{next(self._count)}"
+            self._taken.add(own)
+            names[name] = own
+            return own
+
+        for entry in graph.input:
+            give(entry.name)
+        self.tensors |= {give(tensor.name): read_tensor(tensor) for tensor in graph.initializer}
+        self.tensors |= {give(t.values.name): _read_sparse(t) for t in graph.sparse_initializer}
+        nodes = []
+        for node in graph.node:
+            kind = (
+                node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+            )
+            attributes = {
+                entry.name: _read_attribute(entry)
+                for entry in node.attribute
+                if entry.type != entry.GRAPH and entry.name not in OBSOLETE
+            }
+            # "then_branch" sorts after "else_branch".
+            inner = sorted([e for e in node.attribute if e.type == e.GRAPH], key=lambda e: e.name)
+            branches = tuple([self._read_body(e.g, names.new_child()) for e in inner[::-1]])
+            inputs = tuple([names.get(name, name) for name in node.input])
+            outputs = tuple(map(give, node.output))
+            if kind == "Constant" and len(attributes) == len(outputs) == 1:
+                ((key, value),) = attributes.items()
+                self.tensors[outputs[0]] = np.asarray(value, np.float32 if "float" in key else None)
+                continue
+            if kind == "TopK" and "k" in attributes:
+                attributes["k"] = [attributes["k"]]
+            name = node.name or next(filter(None, node.output), "")
+            nodes.append(Node(kind, name, inputs, outputs, attributes, branches))
+        return Body(tuple(nodes), tuple([names.get(y.name, y.name) for y in graph.output]))
+
+    def function(
+        self,
+        constants: Mapping[str, Any] | None = None,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        dtype: np.dtype[Any] | None = None,
+    ) -> tuple[OnnxFunction, Arrays]:
+        """The part between these values, and its weights. `dtype` replaces every kind of float."""
+        if self.opset < OLDEST_OPSET:
+            raise Unsupported(
+                f"the model has opset {self.opset}, and the oldest that is read is {OLDEST_OPSET}: "
+                "convert it with onnx.version_converter"
+            )
+        constants, given = dict(constants or {}), list(inputs or ())
+        wanted = list(self.outputs if outputs is None else outputs)
+        ends = {*constants, *given}
+        declared = self._declared([*constants, *given, *wanted])
+        tensors = {name: x for name, x in self.tensors.items() if name not in ends}
+        for name, value in constants.items():
+            array = read_input(name, value, declared[name]).copy()
+            tensors[name] = array.astype(np.float32) if array.dtype == np.float16 else array
+        nodes = tuple([
+            node._replace(outputs=tuple(["" if y in ends else y for y in node.outputs]))
+            for node in self.nodes
+        ])  # fmt: skip
+        with self.limits():
+            nodes = self._simplified(needed(nodes, set(wanted)), tensors, dict(tensors))
+        nodes = needed(nodes, read := set(wanted))
+
+        # A whole file keeps the inputs that it never reads, as its callers pass them.
+        is_whole = inputs is None and outputs is None
+        given += [x for x in self.inputs if x not in ends and (is_whole or x in read)]
+        declared |= self._declared(given)
+        if dtype is not None:
+            declared = {
+                name: own._replace(dtype=dtype) if own.dtype.kind == "f" else own
+                for name, own in declared.items()
+            }
+        tensors = {name: array for name, array in tensors.items() if name in read}
+        weights = {name: x for name, x in tensors.items() if x.dtype.kind == "f" and x.size > 1}
+        function = OnnxFunction(
+            nodes,
+            {name: declared[name] for name in given},
+            {name: declared[name] for name in wanted},
+            {name: array for name, array in tensors.items() if name not in weights},
+            tuple(weights),
+            self.opset,
+        )
+        return function, weights
+
+    def _declared(self, names: Iterable[str]) -> dict[str, Declared]:
+        graph, names = self.model.graph, list(names)
+        entries = {entry.name: entry for entry in (*graph.output, *graph.input)}
+        inner = {name for node in graph.node for name in node.output}
+        inner |= {tensor.name for tensor in graph.initializer}
+        if unknown := [name for name in names if name not in entries and name not in inner]:
+            raise ValueError(
+                f"the model has no value {quote(unknown):.300}. Its inputs are "
+                f"{quote(self.inputs):.600} and its outputs {quote(self.outputs):.600}"
+            )
+        if any(name not in entries for name in names):
+            with contextlib.suppress(onnx.shape_inference.InferenceError, ValueError):
+                graph = onnx.shape_inference.infer_shapes(self.model).graph
+            entries = {entry.name: entry for entry in graph.value_info} | entries
+        declared = {}
+        for name in names:
+            if name not in entries and name in self.tensors:
+                own: Declared | None = Declared(self.tensors[name].shape, self.tensors[name].dtype)
+            elif name not in entries or not entries[name].type.WhichOneof("value"):
+                own = Declared(None, np.dtype(np.float32))
+            else:
+                own = _read_declared(entries[name])
+            if own is None:
+                raise Unsupported(f"{name!r:.200} must be a tensor of real numbers")
+            declared[name] = own
+        return declared
+
+    def _simplified(
+        self, nodes: Sequence[Node], tensors: Arrays, known: MutableMapping[str, Any]
+    ) -> tuple[Node, ...]:
+        """Without the branches that constants rule out, and with quantized weights as floats."""
+        left: list[Node] = []
+        for node in nodes:
+            if node.operator == "If" and len(node.branches) == 2 and node.inputs[:1]:
+                if node.inputs[0] in known:
+                    inner, results = node.branches[not is_true(known[node.inputs[0]])]
+                    pairs = zip(results, node.outputs, strict=True)
+                    copies = [Node("Identity", node.name, (x,), (y,), {}) for x, y in pairs if y]
+                    left += self._simplified([*inner, *copies], tensors, known)
+                    continue
+                branches = [
+                    Body(self._simplified(inner, tensors, known), results)
+                    for inner, results in node.branches
+                ]
+                node = node._replace(branches=tuple(branches))
+            elif self.fold(node, known) and node.operator == "DequantizeLinear":
+                tensors[node.outputs[0]] = evaluate(known[node.outputs[0]])
+                continue
+            left.append(node)
+        return tuple(left)
+
+    def fold(self, node: Node, known: Any) -> bool:
+        """Add the node's outputs to `known`, if they follow from that."""
+        if node.operator not in OPERATORS or not all(x in known for x in node.inputs if x):
+            return False
+        if node.operator in ("LSTM", "GRU", "RNN"):
+            return False
+        # A fault is reported if the node turns out to be needed.
+        with contextlib.suppress(ValueError):
+            OPERATORS[node.operator].check(node)
+            run([bind_node(node, self.opset)], known)
+            return True
+        return False
