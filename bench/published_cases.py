@@ -51,7 +51,7 @@ class PublishedCase(Work):
     def write_folded(self) -> None:
         """The peers are at their best with the shapes fixed and the constants folded."""
         import onnx
-        import onnxruntime
+        import onnxscript.optimizer
 
         entry, model = self.entry, onnx.load(self.file)
         for declared in list(model.graph.input):
@@ -69,7 +69,4 @@ class PublishedCase(Work):
         for declared in model.graph.output:
             declared.type.tensor_type.ClearField("shape")
         model.ir_version = max(model.ir_version, 4)
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath, options.log_severity_level = str(self.folded), 3
-        onnxruntime.InferenceSession(model.SerializeToString(), options)
+        onnx.save(onnxscript.optimizer.optimize(model), self.folded)
