@@ -15,7 +15,8 @@
 
 #define LF_MAX_OPERANDS 6
 #define LF_MAX_GATES 4
-#define LF_MAP_PLANES 96
+#define LF_MAP_PLANES 128
+#define LF_MAP_SOURCES 21
 /* An int8 row is padded to blocks of this many levels. Saved models rely on it. */
 #define LF_MIXED_BLOCK 16
 #define LF_ROUNDED_TOGETHER 8
@@ -136,9 +137,10 @@ typedef void (*lf_elementwise)(const lf_plane *planes, const lf_instruction *ins
 /* planes[target] = run(planes[sources]). With `has_room`, the target's rows are whole vectors. */
 struct lf_instruction {
     lf_elementwise run;
-    unsigned char target, sources[3], has_room;
+    unsigned char target, has_room, arity, sources[LF_MAP_SOURCES];
 };
 
+/* An arity of 0 stands for any. */
 typedef struct {
     const char *name;
     int arity;

@@ -14,6 +14,10 @@
 #define PLANE_AT(plane, row, column) \
     ((plane).data + (row) * (plane).row_stride + (column) * (plane).column_stride)
 
+/* The strides between vectors, in loops whose inner one goes `down` the rows or along one. */
+#define INNER(plane) (down ? plane.row_stride : plane.column_stride * LANES)
+#define OUTER(plane) (down ? plane.column_stride * LANES : plane.row_stride)
+
 INLINE lf_plane flipped(lf_plane plane) {
     return (lf_plane){plane.data, plane.column_stride, plane.row_stride};
 }
@@ -28,8 +32,6 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
     const ptrdiff_t vectors = (size_t)width / LANES, tail = (size_t)width % LANES;
     /* The inner loop should not be a short one. */
     const int down = vectors <= 2 && rows > vectors;
-#define INNER(plane) (down ? plane.row_stride : plane.column_stride * LANES)
-#define OUTER(plane) (down ? plane.column_stride * LANES : plane.row_stride)
     const ptrdiff_t to_step = INNER(out), a_step = INNER(a), b_step = INNER(b), c_step = INNER(c);
     for (ptrdiff_t line = 0; line < (down ? vectors : rows); line++) {
         char *to = out.data + line * OUTER(out);
@@ -87,6 +89,57 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
     }
 EACH_FUNCTION(DEFINE_FUNCTION)
 DEFINE_FUNCTION(identity, 1, a)
+
+/* `count` results of map_dot, from row and column on, that lie `down` the rows or along one. */
+INLINE void dot_vectors(const int count, const int down, const lf_plane *planes,
+                        const lf_instruction *instruction, ptrdiff_t row, ptrdiff_t column,
+                        ptrdiff_t live) {
+    const unsigned char *sources = instruction->sources;
+    const lf_plane out = planes[instruction->target], x = planes[sources[0]], w = planes[sources[1]];
+    const ptrdiff_t x_at = PLANE_AT(x, row, column) - x.data, w_at = PLANE_AT(w, row, column) - w.data;
+    vec sums[8];
+    UNROLLED for (int k = 0; k < count; k++) sums[k] = v_zero();
+    for (int tap = 0; tap < instruction->arity; tap += 2) {
+        const char *term = planes[sources[tap]].data + x_at;
+        const char *factor = planes[sources[tap + 1]].data + w_at;
+        if (count > 1 && INNER(w) == 0) {
+            const vec held = v_load(factor);
+            UNROLLED for (int k = 0; k < count; k++)
+                sums[k] = v_fma(v_load(term + k * INNER(x)), held, sums[k]);
+        } else {
+            UNROLLED for (int k = 0; k < count; k++)
+                sums[k] = v_fma(v_load_first(term + k * INNER(x), live),
+                                v_load_first(factor + k * INNER(w), live), sums[k]);
+        }
+    }
+    UNROLLED for (int k = 0; k < count; k++)
+        v_store_first(PLANE_AT(out, row, column) + k * INNER(out), sums[k],
+                      instruction->has_room ? LANES : live);
+}
+
+/* x₀ · w₀ + x₁ · w₁ + …, the taps of a depthwise convolution. All x have the same strides, and so
+ * have all w. */
+static void map_dot(const lf_plane *planes, const lf_instruction *instruction, ptrdiff_t rows,
+                    ptrdiff_t width) {
+    const int down = planes[instruction->sources[1]].row_stride == 0 && rows >= 4;
+    const ptrdiff_t whole = width - (size_t)width % LANES;
+    for (ptrdiff_t column = 0; down && column < whole; column += LANES) {
+        ptrdiff_t row = 0;
+        for (; row + 8 <= rows; row += 8) dot_vectors(8, 1, planes, instruction, row, column, LANES);
+        for (; row + 4 <= rows; row += 4) dot_vectors(4, 1, planes, instruction, row, column, LANES);
+        for (; row < rows; row++) dot_vectors(1, 1, planes, instruction, row, column, LANES);
+    }
+    for (ptrdiff_t row = 0; !down && row < rows; row++) {
+        ptrdiff_t k = 0;
+        for (; k + 4 * LANES <= whole; k += 4 * LANES)
+            dot_vectors(4, 0, planes, instruction, row, k, LANES);
+        for (; k + 2 * LANES <= whole; k += 2 * LANES)
+            dot_vectors(2, 0, planes, instruction, row, k, LANES);
+        if (k < whole) dot_vectors(1, 0, planes, instruction, row, k, LANES);
+    }
+    for (ptrdiff_t row = 0; whole < width && row < rows; row++)
+        dot_vectors(1, 0, planes, instruction, row, whole, width - whole);
+}
 
 /* The columns of `to` are adjacent, and so are the rows of `from`. */
 static void transpose_plane(lf_plane to, lf_plane from, ptrdiff_t rows, ptrdiff_t width) {
@@ -148,7 +201,7 @@ static void map_copy(const lf_plane *planes, const lf_instruction *instruction, 
 
 #define LIST_FUNCTION(name, arity, result) {#name, arity, map_##name},
 static const lf_function functions[] = {
-    {"copy", 1, map_copy}, EACH_FUNCTION(LIST_FUNCTION){NULL, 0, NULL}};
+    {"copy", 1, map_copy}, {"dot", 0, map_dot}, EACH_FUNCTION(LIST_FUNCTION){NULL, 0, NULL}};
 
 /* The first `operands` planes are whole, and the rest are temporaries of one tile. */
 static void map(const lf_map *program, lf_plane *planes, ptrdiff_t rows, ptrdiff_t width) {

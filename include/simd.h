@@ -211,17 +211,35 @@ INLINE void v_store_first(void *to, vec value, ptrdiff_t count) {
 #endif
 }
 
-#define ZIP_LOW(lane) (lane / 2 + lane % 2 * LANES)
-#define ZIP_HIGH(lane) (ZIP_LOW(lane) + LANES / 2)
+/* Most shuffles stay within 16 bytes, which is cheap on every instruction set. */
+#define QUAD (16 * 8 / LF_BITS)
+#define QUADS (LANES / QUAD)
+#define ZIP_LOW(lane) (lane / QUAD * QUAD + lane % QUAD / 2 + lane % 2 * LANES)
+#define ZIP_HIGH(lane) (ZIP_LOW(lane) + QUAD / 2)
+#define ZIP_QUADS_LOW(lane) (lane / QUAD / 2 * QUAD + lane % QUAD + lane / QUAD % 2 * LANES)
+#define ZIP_QUADS_HIGH(lane) (ZIP_QUADS_LOW(lane) + LANES / 2)
+
+/* First each block of QUAD × QUAD in its place, and then the blocks among each other. */
 INLINE void v_transpose(vec square[LANES]) {
-    UNROLLED for (int round = 1; round < LANES; round *= 2) {
-        vec zipped[LANES];
-        UNROLLED for (int row = 0; row < LANES / 2; row++) {
-            zipped[2 * row] = V_SHUFFLE(square[row], square[row + LANES / 2], ZIP_LOW);
-            zipped[2 * row + 1] = V_SHUFFLE(square[row], square[row + LANES / 2], ZIP_HIGH);
+    vec zipped[LANES];
+    UNROLLED for (int round = 1; round < QUAD; round *= 2) {
+        UNROLLED for (int row = 0; row < LANES; row += 2) {
+            const int first = row / QUAD * QUAD + row % QUAD / 2;
+            zipped[row] = V_SHUFFLE(square[first], square[first + QUAD / 2], ZIP_LOW);
+            zipped[row + 1] = V_SHUFFLE(square[first], square[first + QUAD / 2], ZIP_HIGH);
         }
         UNROLLED for (int row = 0; row < LANES; row++) square[row] = zipped[row];
     }
+#if QUADS > 1
+    UNROLLED for (int round = 1; round < QUADS; round *= 2) {
+        UNROLLED for (int row = 0; row < LANES / 2; row++) {
+            const int first = row / QUAD * 2 * QUAD + row % QUAD;
+            zipped[first] = V_SHUFFLE(square[row], square[row + LANES / 2], ZIP_QUADS_LOW);
+            zipped[first + QUAD] = V_SHUFFLE(square[row], square[row + LANES / 2], ZIP_QUADS_HIGH);
+        }
+        UNROLLED for (int row = 0; row < LANES; row++) square[row] = zipped[row];
+    }
+#endif
 }
 
 #endif

@@ -29,7 +29,14 @@ class Map:
 
 class Product:
     def __init__(
-        self, backend: Backend, operands: _Operands, rows: int, groups: int, depth: int, strips: int
+        self,
+        backend: Backend,
+        operands: _Operands,
+        rows: int,
+        groups: int,
+        depth: int,
+        strips: int,
+        across: bool,
     ) -> None: ...
 
 class BlockJob(Job):
@@ -43,8 +50,13 @@ class BlockJob(Job):
         before: Map | None,
         product: Product | None,
         after: Map | None,
-        scratch_rows: tuple[int, int],
+        scratch_rows: Sequence[int],
         cycles: float,
+    ) -> None: ...
+
+class CopyJob(Job):
+    def __init__(
+        self, rows: int, target: tuple[int, int], source: tuple[int, int], size: int
     ) -> None: ...
 
 class GatherJob(Job):

@@ -5,7 +5,7 @@ cdef extern from "kernels.h" nogil:
     enum:
         LF_MAX_OPERANDS
         LF_MAX_GATES
-        LF_MAP_PLANES
+        LF_MAP_PLANES, LF_MAP_SOURCES
         LF_MIXED_BLOCK
         LF_ROUNDED_TOGETHER
         LF_TANH
@@ -83,8 +83,8 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct lf_instruction:
         lf_elementwise run
-        unsigned char target, has_room
-        unsigned char sources[3]
+        unsigned char target, has_room, arity
+        unsigned char sources[LF_MAP_SOURCES]
 
     ctypedef struct lf_function:
         const char *name

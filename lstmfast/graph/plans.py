@@ -10,7 +10,7 @@ from ..checks import Array
 from .lowering.rules import Lowering
 from .lowering.schedule import Schedule, Target
 from .lowering.storing import store
-from .values import Rows, Tensor, Value, in_order
+from .values import Rows, Tensor, Value, in_order, is_known
 
 
 def plan(
@@ -34,12 +34,20 @@ def plan(
 
     order = in_order(outputs.values(), into_known=False)
     read_once = _read_once(order, list(outputs.values()))
+    paddings = {
+        value.inputs[0]: value
+        for value in order
+        if (value.primitive, value.kind) == ("move", "join") and isinstance(value.inputs[0], Value)
+        if all(map(is_known, value.inputs[1:]))
+    }
     for value in order:
         if not value.size:
             lowering.places[value] = schedule.allocate(value.shape, value.rows)
         elif value.primitive != "input":
             place = getattr(lowering, value.primitive)(value)
-            lowering.places[value] = place if value in read_once else lowering.shared(place)
+            if value not in read_once:
+                place = lowering.shared(place, paddings.get(value))
+            lowering.places[value] = place
     for name, y in outputs.items():
         view = schedule.supplied(y.shape, y.rows if isinstance(y, Value) else Rows.SEQUENCE)
         store(schedule, lowering.place(y), view)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..._jobs import BlockJob, Map
+from ..._jobs import BlockJob, CopyJob, Map
 from ..values import Shape
 from .pending import Expression, Tree, leaves_of
 from .schedule import Schedule
@@ -15,6 +15,7 @@ from .views import Axis, View, merged
 TILE_ELEMENTS = 1024
 # A tile that is transposed uses all of each cache line that it touches.
 TRANSPOSED_TILE_WIDTH = 64
+MAX_READY_VECTORS = 512
 CYCLES_PER_BLOCK, MAX_BLOCKS = 200_000, 32
 # Cycles for a vector. The other functions take about one.
 CYCLES = {"divide": 4, "sqrt": 5, "tanh": 10, "sigmoid": 10, "exp": 10, "expm1": 20, "log": 15}
@@ -29,6 +30,13 @@ def store_map(schedule: Schedule, expression: Expression, target: View) -> None:
     axes = merged(ordered[0].shape, [view.strides for view in ordered])
     size = math.prod(target.shape)
     cycles = cycles_of(expression.tree) * size / schedule.target.lanes
+    description = f"map {functions_of(expression.tree) or 'copy'} {list(target.shape)}"
+    is_run = [strides for _, strides in axes] in ([], [(1, 1)])
+    if isinstance(expression.tree, View) and is_run and size <= TILE_ELEMENTS:
+        to, source = [(view.buffer.slot, view.offset * schedule.itemsize) for view in views]
+        copy = CopyJob(target.buffer.rows, to, source, size * schedule.itemsize)
+        schedule.add(copy, description, [view.buffer for view in views])
+        return
     shape: Shape = ()
     if len(axes) <= 1 and size <= TILE_ELEMENTS:
         # Blocks of sequences or steps, whose count is free.
@@ -51,7 +59,6 @@ def store_map(schedule: Schedule, expression: Expression, target: View) -> None:
         schedule.target, target.buffer.rows, shape, block_rows, length, None, None, program, (0, 0),
         cycles,
     )  # fmt: skip
-    description = f"map {functions_of(expression.tree) or 'copy'} {list(target.shape)}"
     schedule.add(job, description, [view.buffer for view in views])
 
 
@@ -91,27 +98,27 @@ def build_map(
     axes = [*axes, *[(1, (1,) * len(views))] * (2 - len(axes))]
     sizes = [size for size, _ in axes]
     sizes[block_axis] *= block_rows or TILE_ELEMENTS
-    # Those that hold a vector of their one number.
-    splats = [view.buffer.array is not None and view.buffer.size == 1 for view in views]
     rows, width = _plane_axes(axes, sizes, lanes) if block_rows else (0, 1)
     if sizes[width] == 1:
         axes[width] = (axes[width][0], (1,) * len(views))
     order = [*[axis for axis in range(len(axes)) if axis not in (rows, width)], rows, width]
 
-    is_direct = [
-        stride == 1 or is_splat for stride, is_splat in zip(axes[width][1], splats, strict=True)
-    ]
+    strides = [*job_strides, *[axes[axis][1] for axis in order]]
+    operands, is_direct = [], []
+    for view, own in zip(views, zip(*strides, strict=True), strict=True):
+        buffer, scale = view.buffer, itemsize
+        # A constant that is the same along a row is read as a ready vector.
+        is_ready = own[-1] == 0 and buffer.array is not None and buffer.size <= MAX_READY_VECTORS
+        if is_ready and buffer.size > 1:
+            buffer, scale = schedule.as_vectors(buffer), itemsize * lanes
+        operands.append([buffer.slot, view.offset * scale, *[stride * scale for stride in own]])
+        is_direct.append(own[-1] == 1 or is_ready)
     instructions, temporaries = _instructions(tree, views, is_direct)
     is_transposed = any(abs(stride) > 1 for stride in axes[width][1]) and sizes[rows] > 1
     tile_width = min(sizes[width], TRANSPOSED_TILE_WIDTH if is_transposed else TILE_ELEMENTS)
     tile_rows = min(TILE_ELEMENTS // schedule.target.padded(tile_width), sizes[rows])
     if is_transposed and tile_rows < sizes[rows]:
         tile_rows -= tile_rows % lanes
-    strides = [*job_strides, *[axes[axis][1] for axis in order]]
-    operands = [
-        [view.buffer.slot, view.offset * itemsize, *[steps[index] * itemsize for steps in strides]]
-        for index, view in enumerate(views)
-    ]
     shape = [axes[axis][0] for axis in order]
     return Map(
         schedule.target, shape, order.index(block_axis), operands, instructions, temporaries,

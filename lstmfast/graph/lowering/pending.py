@@ -28,6 +28,8 @@ class Multiplication:
     right: View | Tensor
     depth_order: list[int]
     result: Buffer
+    # Whether vectors run across the rows, where the columns are too few to fill them.
+    across: bool = False
 
 
 class Expression(NamedTuple):
@@ -92,6 +94,10 @@ def memory_order(place: Place) -> list[int]:
         return memory_order(max(place.parts, key=lambda part: _weight(part[0]))[0])
     if isinstance(place, Addresses):
         return order_by(_usual_distance(place.array, axis) for axis in range(len(place.shape)))
+    if place.product is not None and place.product.across:
+        result = next(x for x in leaves_of(place.tree) if x.buffer is place.product.result)
+        width = place.product.right.shape[0] * place.product.right.shape[-1]
+        return sorted(result.order(), key=lambda axis: result.strides[axis] >= width)
     # A product's result is the latest buffer, and inputs are the earliest.
     return max(leaves_of(place.tree), key=lambda leaf: (_weight(leaf), leaf.buffer.slot)).order()
 

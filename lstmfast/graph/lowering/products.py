@@ -9,7 +9,7 @@ import numpy as np
 from ..._jobs import BlockJob, Map, Product
 from ...checks import Array
 from ..reference import evaluate
-from ..values import Rows, Shape, Tensor, key_of
+from ..values import Rows, Shape, key_of
 from .maps import build_map, cycles_of, functions_of
 from .pending import Expression, Multiplication, Tree, addresses_of, leaves_of, with_leaves
 from .schedule import Schedule, Target
@@ -29,11 +29,11 @@ def store_product(schedule: Schedule, expression: Expression, target: View) -> b
     """False, having done nothing, if the maps cannot follow the product's rows."""
     product = expression.product
     assert product is not None
-    groups, *depth_axes, columns = product.right.shape
-    depth, row_axes = math.prod(depth_axes), len(product.left.shape) - 1 - len(depth_axes)
-    left_tree = product.left if isinstance(product.left, View) else product.left.tree
+    groups, *depth, columns = product.right.shape
+    row_axes = len(product.left.shape) - 1 - len(depth)
+    left = product.left if isinstance(product.left, View) else product.left.tree
     left_rows = merged(
-        product.left.shape[:row_axes], [leaf.strides[:row_axes] for leaf in leaves_of(left_tree)]
+        product.left.shape[:row_axes], [x.strides[:row_axes] for x in leaves_of(left)]
     )
 
     # One shape on whose axes the left side's rows, the target and the maps' operands all lie.
@@ -52,11 +52,12 @@ def store_product(schedule: Schedule, expression: Expression, target: View) -> b
     if not rows:
         rows, shape = (1,), (1, *shape)
     left_shape = (*rows, *product.left.shape[row_axes:])
-    left_tree = with_leaves(left_tree, lambda leaf: _split(leaf, left_shape))
+    left = with_leaves(left, lambda leaf: _split(leaf, left_shape))
     tree = with_leaves(expression.tree, lambda leaf: _split(leaf.transposed(order), shape))
-    target = _split(ordered[0], shape)
-    tree, bias = _without_bias(tree, _split(result.transposed(order), shape), len(rows))
-    Blocks(schedule, product, rows, groups, depth, columns).add_job(left_tree, bias, tree, target)
+    bias = None
+    if not product.across:
+        tree, bias = _without_bias(tree, _split(result.transposed(order), shape), len(rows))
+    Blocks(schedule, product, rows).add_job(left, bias, tree, _split(ordered[0], shape))
     return True
 
 
@@ -72,7 +73,7 @@ def _without_bias(tree: Tree, result: View, row_axes: int) -> tuple[Tree, View |
     def readers(tree: Tree) -> set[Tree]:
         if isinstance(tree, View):
             return set()
-        return {tree} if result in tree[1:] else set().union(*map(readers, tree[1:]))
+        return ({tree} if result in tree[1:] else set()).union(*map(readers, tree[1:]))
 
     def replaced(tree: Tree, term: Tree) -> Tree:
         if tree == term:
@@ -87,9 +88,11 @@ def _without_bias(tree: Tree, result: View, row_axes: int) -> tuple[Tree, View |
     return tree, None
 
 
-def packed(target: Target, weights: Array) -> Array:
+def _packed(target: Target, weights: Array, across: bool) -> Array:
     """(groups, depth, columns) as the backend reads it: strip after strip, or row-major."""
     groups, depth, columns = weights.shape
+    if across:
+        return weights.swapaxes(1, 2).astype(target.dtype, "C")
     width, lanes = target.padded(columns), target.lanes
     rows = target.zeros((groups, depth, width))
     rows[..., :columns] = weights
@@ -102,71 +105,60 @@ def packed(target: Target, weights: Array) -> Array:
 
 
 class Blocks:
-    """One product's rows, cut into blocks along one of their axes."""
+    """One product's rows, cut into blocks along one of their axes.
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        product: Multiplication,
-        rows: Shape,
-        groups: int,
-        depth: int,
-        columns: int,
-    ) -> None:
-        self.schedule, self.target, self.product, self.rows = (
-            schedule,
-            schedule.target,
-            product,
-            rows,
-        )
-        self.groups, self.depth, self.columns = groups, depth, columns
+    A block has `block` indices of `axis`, and `inner` rows for each of those.
+    """
+
+    def __init__(self, schedule: Schedule, product: Multiplication, rows: Shape) -> None:
+        self.schedule, self.target, self.product = schedule, schedule.target, product
+        self.rows, self.across = rows, product.across
+        self.groups, *depth, self.columns = product.right.shape
+        self.depth = math.prod(depth)
         # The elements of a row in the scratch, with room for the last group's padding.
         padded = self.target.padded
-        self.pitch = padded((groups - 1) * columns + padded(columns))
+        self.pitch = padded((self.groups - 1) * self.columns + padded(self.columns))
         self.buffers: list[Buffer] = []
+        self.scratch_bytes = {LEFT_ROWS: 0, PRODUCT_ROWS: 0}
 
     def add_job(self, left: Tree, bias: View | None, tree: Tree, target: View) -> None:
-        itemsize, count = self.schedule.itemsize, math.prod(self.rows)
+        """`left` gives the left side, and `tree` makes `target` from the result."""
         self._cut(left, tree, target)
-        before, after, left_pitch = None, None, 0
+        before = after = None
         if (source := self._left_in_place(left)) is None:
-            before, source, left_pitch = self._gather(left)
+            before, source = self._gather(left)
         if (out := self._target_in_place(tree, target)) is None:
             after, out = self._finish(tree, target)
-        operands = [source, self._right(), self._bias(bias), out]
-        strips = self.target.padded(self.columns) // self.target.lanes
+        sides, strips = [source, self._right()], -(-self.columns // self.target.lanes)
         product = Product(
-            self.target.backend, operands, self.inner, self.groups, self.depth, strips
-        )
-        vectors = self.groups * (strips + (self.depth / self.target.lanes if before else 0))
-        cycles = count * (self.groups * strips * self.depth / 2 + vectors * cycles_of(tree))
-        length = self.rows[self.axis]
+            self.target.backend, [*(sides[::-1] if self.across else sides), self._bias(bias), out],
+            self.inner, self.groups, self.depth, self.columns if self.across else strips, self.across,
+        )  # fmt: skip
+        count, length = math.prod(self.rows), self.rows[self.axis]
+        gathering = self.depth / self.target.lanes * cycles_of(left) if before else 0
+        cycles = count * self.groups * (strips * (self.depth / 2 + cycles_of(tree)) + gathering)
         shape = () if self.is_free else (*self.rows[: self.axis], -(-length // self.block))
-        scratch = (
-            left_pitch * self.inner * itemsize,
-            bool(after) * self.pitch * self.inner * itemsize,
-        )
         job = BlockJob(
             self.target, target.buffer.rows, shape, self.block, length, before, product, after,
-            scratch, cycles,
+            list(self.scratch_bytes.values()), cycles,
         )  # fmt: skip
         groups = f"{self.groups} groups of " if self.groups > 1 else ""
+        form = " across rows" if self.across else " + bias" if bias else ""
         parts = [
             before and f"map {functions_of(left) or 'copy'}",
-            f"product {groups}{count} × {self.depth} × {self.columns}{' + bias' if bias else ''}",
+            f"product {groups}{count} × {self.depth} × {self.columns}{form}",
             after and f"map {functions_of(tree) or 'copy'}",
         ]
         self.schedule.add(job, " → ".join(filter(None, parts)), self.buffers)
 
     def _cut(self, left: Tree, tree: Tree, target: View) -> None:
-        """Blocks have `block` indices of `axis`, and so `inner` times as many rows."""
         itemsize, rows = self.schedule.itemsize, self.rows
         wanted = BLOCK_BYTES // ((self.pitch + self.groups * self.depth) * itemsize)
-        if self.depth * self.pitch * itemsize > CACHED_WEIGHT_BYTES:
+        if self.depth * self.pitch * itemsize > CACHED_WEIGHT_BYTES and not self.across:
             wanted = AMORTISING_ROWS
         wanted = max(wanted - wanted % ROW_MULTIPLE, ROW_MULTIPLE)
         self.axis = len(rows) - 1
-        if rows[-1] < MIN_DIRECT_ROWS or not isinstance(left, View) or not self._has_depth(left):
+        if rows[-1] < MIN_DIRECT_ROWS or not self._may_stay(left):
             while self.axis and math.prod(rows[self.axis :]) * 2 <= wanted:
                 self.axis -= 1
         self.inner = math.prod(rows[self.axis + 1 :])
@@ -187,9 +179,11 @@ class Blocks:
         if self.is_free:
             self.block = wanted
 
-    def _has_depth(self, left: View) -> bool:
-        """Whether one stride walks the axes of depth."""
+    def _may_stay(self, left: Tree) -> bool:
+        """Whether the left side is in memory, with one stride that walks its depth."""
         first = len(self.rows) + 1
+        if self.across or not isinstance(left, View):
+            return False
         return len(merged(left.shape[first:], [left.strides[first:]])) <= 1
 
     def _job_strides(self, view: View) -> list[int]:
@@ -198,6 +192,7 @@ class Blocks:
         return [*view.strides[: self.axis], view.strides[self.axis] * self.block]
 
     def _operand(self, view: View, *own_strides: int) -> list[int]:
+        """As `Product` takes it."""
         self.buffers.append(view.buffer)
         strides = [view.offset, *self._job_strides(view), *own_strides]
         return [view.buffer.slot, *[stride * self.schedule.itemsize for stride in strides]]
@@ -213,36 +208,23 @@ class Blocks:
         return None if len(axes) > 1 else axes[0][1][0] if axes else otherwise
 
     def _left_in_place(self, left: Tree) -> list[int] | None:
-        if not isinstance(left, View) or not self._has_depth(left):
+        if not isinstance(left, View) or not self._may_stay(left):
             return None
+        first = len(self.rows)
         row_stride = self._row_stride(left, self.depth)
-        pairs = zip(left.shape, left.strides, strict=True)
-        depth_stride = [1, *[stride for n, stride in list(pairs)[len(self.rows) + 1 :] if n > 1]][
-            -1
-        ]
-        if row_stride is None or not (
-            self.target.is_packed or (depth_stride == 1 and row_stride >= self.depth)
-        ):
+        _, (depth_stride,) = [
+            (1, (1,)),
+            *merged(left.shape[first + 1 :], [left.strides[first + 1 :]]),
+        ][-1]
+        if row_stride is None:
             return None
-        return self._operand(left, left.strides[len(self.rows)], row_stride, depth_stride)
-
-    def _gather(self, left: Tree) -> tuple[Map, list[int], int]:
-        """The map that puts a block's left side in the scratch, its operand, and a row's size."""
-        leaves, width = leaves_of(left), self.groups * self.depth
-        shape, row_axes = leaves[0].shape, len(self.rows)
-        # Where neighbouring rows are adjacent and the depth is not, copies run along the rows.
-        runs = merged(shape[row_axes:], [leaves[0].strides[row_axes:]])
-        run = runs[-1][0] if runs and runs[-1][1] == (1,) else 1
-        by_columns = leaves[0].strides[row_axes - 1] == 1 and run < min(self.rows[-1], 8)
-        row_stride, depth_stride = (1, self.block * self.inner) if by_columns else (width, 1)
-        strides = [stride * row_stride for stride in dense_strides(self.rows)]
-        strides += [stride * depth_stride for stride in dense_strides(shape[row_axes:])]
-        program = self._map(left, [View(LEFT_ROWS, 0, shape, tuple(strides)), *leaves])
-        operand = self._unchanging(LEFT_ROWS, self.depth * depth_stride, row_stride, depth_stride)
-        return program, operand, width
+        # BLAS takes only rows that are dense and apart.
+        if not self.target.is_packed and (depth_stride != 1 or row_stride < self.depth):
+            return None
+        return self._operand(left, left.strides[first], row_stride, depth_stride)
 
     def _target_in_place(self, tree: Tree, target: View) -> list[int] | None:
-        if not isinstance(tree, View) or self.columns % self.target.lanes:
+        if self.across or not isinstance(tree, View) or self.columns % self.target.lanes:
             return None
         columns = merged(target.shape[len(self.rows) :], [target.strides[len(self.rows) :]])
         row_stride = self._row_stride(target, self.pitch)
@@ -250,49 +232,77 @@ class Blocks:
             return None
         return self._operand(target, self.columns, row_stride, 0)
 
+    def _in_scratch(
+        self, part: Buffer, shape: Shape, width: int, by_columns: bool
+    ) -> tuple[View, int, int]:
+        """A block of rows of `width`, and the strides between its rows and between its columns."""
+        height = self.block * self.inner
+        if by_columns:
+            height = self.target.padded(height)
+        row_stride, column_stride = (1, height) if by_columns else (width, 1)
+        self.scratch_bytes[part] = -(-height * width // self.block) * self.schedule.itemsize
+        strides = [stride * row_stride for stride in dense_strides(self.rows)]
+        strides += [stride * column_stride for stride in dense_strides(shape[len(self.rows) :])]
+        return View(part, 0, shape, tuple(strides)), row_stride, column_stride
+
+    def _gather(self, left: Tree) -> tuple[Map, list[int]]:
+        """The map that puts a block's left side in the scratch, and the operand that reads it."""
+        leaves, first = leaves_of(left), len(self.rows)
+        main = max(leaves, key=lambda leaf: leaf.buffer.rows)
+        # Where neighbouring rows are adjacent and the depth is not, copies run along the rows.
+        runs = merged(main.shape[first:], [main.strides[first:]])
+        run = runs[-1][0] if runs and runs[-1][1] == (1,) else 1
+        by_columns = self.across or (main.strides[first - 1] == 1 and run < min(self.rows[-1], 8))
+        view, row_stride, depth_stride = self._in_scratch(
+            LEFT_ROWS, main.shape, self.groups * self.depth, by_columns
+        )
+        row_stride *= self.target.lanes if self.across else 1
+        operand = self._unchanging(LEFT_ROWS, self.depth * depth_stride, row_stride, depth_stride)
+        return self._map(left, [view, *leaves]), operand
+
     def _finish(self, tree: Tree, target: View) -> tuple[Map, list[int]]:
         """The map from a block's result in the scratch to the target, and the result's operand."""
-        strides = [stride * self.pitch for stride in dense_strides(self.rows)]
-        strides += dense_strides(target.shape[len(self.rows) :])
-        result = View(PRODUCT_ROWS, 0, target.shape, tuple(strides))
+        result, row_stride, column_stride = self._in_scratch(
+            PRODUCT_ROWS, target.shape, self.pitch, self.across
+        )
         tree = with_leaves(tree, lambda x: result if x.buffer is self.product.result else x)
-        program = self._map(tree, [target, *leaves_of(tree)])
-        return program, self._unchanging(PRODUCT_ROWS, self.columns, self.pitch, 0)
+        stride = column_stride if self.across else row_stride
+        operand = self._unchanging(PRODUCT_ROWS, self.columns * column_stride, stride, 0)
+        return self._map(tree, [target, *leaves_of(tree)]), operand
 
     def _map(self, tree: Tree, views: list[View]) -> Map:
         self.buffers += [view.buffer for view in views]
-        first = self.axis + 1
-        axes = merged(views[0].shape[first:], [view.strides[first:] for view in views])
-        along = tuple([view.strides[self.axis] for view in views])
-        # The block's axis takes in the next one, if their strides allow.
-        if self.is_free or not axes or along != tuple([axes[0][0] * step for step in axes[0][1]]):
-            axes.insert(0, (1, along))
+        axis = self.axis
+        # With two indices, the block's axis takes in those after it whose strides allow that.
+        shape = (2, *views[0].shape[axis + 1 :])
+        (size, strides), *axes = merged(shape, [view.strides[axis:] for view in views])
+        if self.is_free:
+            axes = merged(shape[1:], [view.strides[1:] for view in views])
+            size, strides = 2, tuple([view.strides[0] for view in views])
         job_strides = list(zip(*map(self._job_strides, views), strict=True))
         block = 0 if self.is_free else self.block
-        return build_map(self.schedule, tree, views, job_strides, axes, 0, block)
+        return build_map(
+            self.schedule, tree, views, job_strides, [(size // 2, strides), *axes], 0, block
+        )
 
     def _right(self) -> list[int]:
         right, lanes = self.product.right, self.target.lanes
+        width = self.target.padded(self.columns)
         if isinstance(right, View):
-            return self._unchanging(
-                right.buffer, right.strides[0], lanes, self.target.padded(self.columns)
-            )
-        weights = self._weights(right)
-        group_stride, width = weights[0].size, weights.shape[-1]
-        strides = (weights[0, 0].size, lanes) if self.target.is_packed else (lanes, width)
-        return self._unchanging(self.schedule.hold(weights), group_stride, *strides)
-
-    def _weights(self, right: Tensor) -> Array:
+            return self._unchanging(right.buffer, right.strides[0], lanes, width)
         order = [0, *[1 + axis for axis in self.product.depth_order], -1]
 
         def pack() -> Array:
             matrices = evaluate(right).transpose(order).reshape(self.groups, self.depth, -1)
-            return packed(self.target, matrices)
+            return _packed(self.target, matrices, self.across)
 
-        return self.target.prepared((key_of(right), *order), pack)
+        weights = self.target.prepared((key_of(right), self.across, *order), pack)
+        strides = (weights[0, 0].size, lanes) if self.target.is_packed else (lanes, width)
+        strides = (self.depth, 1) if self.across else strides
+        return self._unchanging(self.schedule.hold(weights), weights[0].size, *strides)
 
     def _bias(self, bias: View | None) -> list[int]:
-        if bias is None:
+        if bias is None or bias.buffer.array is None:
             return self._unchanging(LEFT_ROWS, 0, 0, 0)
         first = len(self.rows)
         row = View(Buffer(0, 0, Rows.SHARED), bias.offset, bias.shape[first:], bias.strides[first:])

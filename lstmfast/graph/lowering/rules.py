@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 from ..._jobs import ReduceJob, TakeJob
@@ -13,6 +16,7 @@ from ...cells.wiring import compile_cell
 from ..moves import move_axis
 from ..reference import evaluate, moved
 from ..values import Rows, Shape, Tensor, Value, is_known, key_of
+from .multiplying import combined, is_narrow, with_depth_in_order
 from .pending import (
     Addresses,
     Expression,
@@ -34,6 +38,7 @@ MAX_EXPRESSION = 64
 UNSTORED = 1 << 30
 # A sum of this few terms is a map, which can then share a job with its neighbours.
 MAX_MAPPED_TERMS, MAX_MAPPED_TAPS = 9, 64
+TAPS_IN_A_DOT = 10
 
 
 class Directions(list[PackedWeights]):
@@ -46,6 +51,7 @@ class Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.places: dict[Value, Place] = {}
+        self._padded: dict[Value, View] = {}
         self._final_states: dict[Value, list[View]] = {}
 
     def place(self, tensor: Tensor) -> Place:
@@ -53,11 +59,21 @@ class Lowering:
             return self.places[tensor]
         return self.schedule.constant(tensor)
 
-    def shared(self, place: Place) -> Place:
-        """A place that several can read without the work being done for each."""
+    def shared(self, place: Place, padding: Value | None = None) -> Place:
+        """A place that several can read without the work being done for each.
+
+        If one of them is a large `padding`, the place is inside that, which then copies nothing.
+        """
         if isinstance(place, Joined) and math.prod(place.shape) <= MAX_ADDRESSED:
             return as_addresses(self.schedule, place)
-        return place if isinstance(place, Addresses) else in_memory(self.schedule, place)
+        if isinstance(place, View | Addresses):
+            return place
+        if padding is None or padding.size <= MAX_ADDRESSED:
+            return in_memory(self.schedule, place)
+        whole = self.schedule.allocate(padding.shape, padding.rows, memory_order(place))
+        self._padded[padding], inside = whole, whole.sliced(padding.settings[0])
+        store(self.schedule, place, inside)
+        return inside
 
     def view(self, tensor: Tensor) -> View:
         """Later readers get the same memory."""
@@ -97,6 +113,9 @@ class Lowering:
             return self._take(value)
         if value.kind == "join":
             parts = list(zip(map(self.place, value.inputs), value.settings, strict=True))
+            if (whole := self._padded.get(value)) is not None:
+                store(self.schedule, Joined(parts[1:], value.shape, value.rows), whole)
+                return whole
             joined = Joined(parts, value.shape, value.rows)
             is_addressed = any(isinstance(part, Addresses) for part, _ in parts)
             return self.shared(joined) if is_addressed else joined
@@ -156,28 +175,22 @@ class Lowering:
         groups, *depth, columns = weights.shape
         if columns == 1 and groups > 1 and math.prod(depth) <= MAX_MAPPED_TAPS:
             return self._depthwise(value)
-        left = self.place(x)
-        if isinstance(left, Expression) and left.product is None and left.rows == value.rows:
-            order = memory_order(left)
-        else:
-            order = (left := self.view(x)).order()
-        # In the order of memory, the axes of depth may be one run.
-        first = x.ndim - len(depth)
-        depth_order = [axis - first for axis in order if axis >= first]
-        axes = [*range(first), *[first + axis for axis in depth_order]]
-        if isinstance(left, View):
-            left = left.transposed(axes)
-        else:
-            tree = with_leaves(left.tree, lambda leaf: leaf.transposed(axes))
-            left = left._replace(tree=tree, shape=leaves_of(tree)[0].shape)
-        right: View | Tensor = weights
-        if not is_known(weights):
-            right = self._right_side(weights, [0, *[1 + a for a in depth_order], 1 + len(depth)])
+        left, product = self.place(x), None
         result = Buffer(UNSTORED, value.size, value.rows)
+        if isinstance(left, Expression) and is_known(weights):
+            product = combined(self.schedule.target, left, weights, result)
+        if product is None:
+            if not isinstance(left, Expression) or left.product or left.rows != value.rows:
+                left = self.view(x)
+            left, depth_order = with_depth_in_order(left, len(depth))
+            right: View | Tensor = weights
+            if not is_known(weights):
+                order = [0, *[1 + axis for axis in depth_order], 1 + len(depth)]
+                right = self._right_side(weights, order)
+            product = Multiplication(left, right, depth_order, result)
+        product.across = is_narrow(self.schedule.target, product)
         view = View(result, 0, value.shape, dense_strides(value.shape))
-        return Expression(
-            view, value.shape, value.rows, Multiplication(left, right, depth_order, result)
-        )
+        return Expression(view, value.shape, value.rows, product)
 
     def _right_side(self, tensor: Tensor, order: list[int]) -> View:
         """Row-major, with the rows padded to whole vectors."""
@@ -196,17 +209,23 @@ class Lowering:
             right = self.schedule.constant(move_axis(weights, 0, -1))
         else:
             right = self.view(weights).transposed([*range(1, weights.ndim), 0])
-        total: list[View | Expression] = []
+        operands: list[View | Expression] = []
         for tap in itertools.product(*map(range, weights.shape[1:-1])):
-            offset = sum([k * stride for k, stride in zip(tap, left.strides[first:], strict=True)])
-            term = View(left.buffer, left.offset + offset, value.shape, (*left.strides[:first], 0))
-            offset = sum([k * stride for k, stride in zip(tap, right.strides, strict=False)])
-            factor = View(
-                right.buffer, right.offset + offset, value.shape[-2:], (right.strides[-1], 0)
-            )
-            operands = [term, factor.expanded(value.shape), *total]
-            total = [self._applied("multiply_add" if total else "multiply", operands, value.rows)]
-        return total[0]
+            offset = left.offset + sum(map(operator.mul, tap, left.strides[first:]))
+            operands.append(View(left.buffer, offset, value.shape, (*left.strides[:first], 0)))
+            offset = right.offset + sum(map(operator.mul, tap, right.strides))
+            factor = View(right.buffer, offset, value.shape[-2:], (right.strides[-1], 0))
+            operands.append(factor.expanded(value.shape))
+        if len(operands) == 2:
+            return self._applied("multiply", operands, value.rows)
+        dots = [
+            self._applied("dot", operands[start : start + 2 * TAPS_IN_A_DOT], value.rows)
+            for start in range(0, len(operands), 2 * TAPS_IN_A_DOT)
+        ]
+        return self._folded("add", dots, value.rows)
+
+    def _folded(self, function: str, terms: Sequence[View | Expression], rows: Rows) -> Place:
+        return functools.reduce(lambda a, b: self._applied(function, [a, b], rows), terms)
 
     def reduce(self, value: Value) -> Place:
         view = self.view(value.inputs[0])
@@ -216,15 +235,11 @@ class Lowering:
         axes = merged(view.shape[len(kept) :], [view.strides[len(kept) :]])
         if math.prod([size for size, _ in axes]) <= MAX_MAPPED_TERMS:
             offsets = itertools.product(*[[k * s for k in range(size)] for size, (s,) in axes])
-            total: View | Expression
-            total, *terms = [
+            terms = [
                 View(view.buffer, view.offset + sum(own), value.shape, view.strides[: len(kept)])
                 for own in offsets
             ]
-            function = "add" if value.kind == "sum" else "maximum"
-            for term in terms:
-                total = self._applied(function, [total, term], value.rows)
-            return total
+            return self._folded("add" if value.kind == "sum" else "maximum", terms, value.rows)
         shape = (*value.shape, *[size for size, _ in axes])
         view = view._replace(
             shape=shape, strides=(*view.strides[: len(kept)], *[s for _, (s,) in axes])

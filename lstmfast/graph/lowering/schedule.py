@@ -86,6 +86,14 @@ class Schedule:
         shape = buffer.array.shape
         return View(buffer, 0, shape, dense_strides(shape)).expanded(tensor.shape)
 
+    def as_vectors(self, constant: Buffer) -> Buffer:
+        """A whole vector for each of its numbers."""
+        if constant not in self._constants:
+            array = self.target.zeros((constant.size, self.target.lanes))
+            array[:] = np.reshape(constant.array, (-1, 1))
+            self._constants[constant] = self.hold(array)
+        return self._constants[constant]
+
     def _without_repeats(self, array: Array) -> Array:
         """A copy that leaves out what was broadcast. One number is followed by a vector of it."""
         array = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]

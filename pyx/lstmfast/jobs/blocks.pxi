@@ -10,7 +10,8 @@ cdef class Product:
 
     `operands` are those four. The bias may have slot -1, for none. Each is followed by its strides
     between groups, between rows (for the right side, strips), and along the depth. The product has
-    `rows` for each row of the block.
+    `rows` for each row of the block. If it goes `across`, it is transposed: those rows are the
+    right side's columns, and the left side is `strips` rows of weights.
     """
 
     cdef Backend backend
@@ -18,12 +19,13 @@ cdef class Product:
     cdef const Py_ssize_t *operands
     cdef int operand_length
     cdef Py_ssize_t rows, groups, depth, strips
+    cdef bint across
 
     def __cinit__(
         self, Backend backend not None, operands, Py_ssize_t rows, Py_ssize_t groups,
-        Py_ssize_t depth, Py_ssize_t strips,
+        Py_ssize_t depth, Py_ssize_t strips, bint across,
     ):
-        self.backend, self.rows = backend, rows
+        self.backend, self.rows, self.across = backend, rows, across
         self.groups, self.depth, self.strips = groups, depth, strips
         self.operand_table, self.operand_length = as_table(operands), len(operands[0])
         self.operands = entries_of(self.operand_table)
@@ -41,6 +43,8 @@ cdef class Product:
             data[role] = locate(call, operands[role], block.piece, block.scratch)
         cdef lf_product p
         p.rows, p.depth, p.strips = block.rows * self.rows, self.depth, self.strips
+        if self.across:
+            p.rows, p.strips = p.strips, (p.rows - 1) // kernels.lanes + 1
         p.left.stride = row_stride(call, block, operands[LEFT][0], strides[LEFT][1])
         p.out.stride = row_stride(call, block, operands[OUT][0], strides[OUT][1])
         p.left_depth_stride, p.start = strides[LEFT][2], lf_rows(NULL, 0)
@@ -59,7 +63,7 @@ cdef class Product:
 
 @cython.final
 cdef class BlockJob(DividedJob):
-    """A map that makes a product's left side, the product, and a map on its result. Any may be None.
+    """A map that makes a product's left side, the product, and a map on its result, each optional.
 
     The last axis of `shape` counts blocks of `block_rows` rows, of which it has `length` in all.
     Without any axes, the blocks run along a free axis instead. `scratch_rows` has the bytes of a

@@ -61,9 +61,11 @@ cdef class Map:
             function, encoded = self.kernels.functions, name.encode()
             while function.name and strcmp(function.name, encoded):
                 function += 1
-            if function.name == NULL or function.arity != len(sources):
+            if not function.name or function.arity not in (0, len(sources)) or (
+                len(sources) > LF_MAP_SOURCES
+            ):
                 raise ValueError(f"there is no function {name!r} of {len(sources)} operands")
-            instruction.run = function.run
+            instruction.run, instruction.arity = function.run, len(sources)
             instruction.has_room = instruction.target >= len(operands)
             for position, source in enumerate(sources):
                 instruction.sources[<int>position] = source

@@ -1,4 +1,31 @@
-# The moves that strides cannot describe.
+# The moves that are not maps: one plain run, and those that strides cannot describe.
+
+@cython.final
+cdef class CopyJob(Job):
+    """A short run of bytes, where a map's loops would take longer than the copy."""
+
+    cdef Rows rows
+    cdef Py_ssize_t slot, offset, source_slot, source_offset, size
+
+    def __cinit__(self, Rows rows, target, source, Py_ssize_t size):
+        """`target` and `source` are each a slot and an offset."""
+        self.slot, self.offset = target
+        self.source_slot, self.source_offset = source
+        self.rows, self.size = rows, size
+
+    cdef Needs prepare(self, const Call *call) except *:
+        cdef double rows = call.batch * (call.steps if self.rows == PER_STEP else 1)
+        return Needs(rows * (20 + self.size / 32.0), 1, 0)
+
+    cdef void run(self, Call *call, const Needs *needs) noexcept nogil:
+        cdef Py_ssize_t sequence, step
+        for sequence in range(call.batch):
+            for step in range(call.steps if self.rows == PER_STEP else 1):
+                memcpy(
+                    row_in(call, self.slot, sequence, step) + self.offset,
+                    row_in(call, self.source_slot, sequence, step) + self.source_offset, self.size,
+                )
+
 
 cdef struct Source:
     Py_ssize_t slot, run_count, pair_count
