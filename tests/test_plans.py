@@ -292,3 +292,37 @@ def test_a_chain_of_moves_is_one_copy():
         return [moves.take(moves.reshape(shuffled, (8, 33)), np.array([5, 0, 6]), 0)]
 
     assert jobs_of(build, (4, 33), (4, 33)) == ["move [3, 33] in 3 runs and 0 single elements"]
+
+
+def test_two_products_in_a_row_are_one_where_that_is_less_work():
+    rng = np.random.default_rng(0)
+    first, second = (rng.normal(size=shape).astype("f") for shape in [(2, 3, 32), (1, 2, 32, 48)])
+
+    def build(x):
+        return [product(moves.reshape(product(x, first), (9, 1, 2, 32)), second)]
+
+    x = rng.normal(size=(9, 2, 3)).astype("f")
+    assert jobs_of(build, x.shape) == ["product 9 × 6 × 48"]
+    assert_matches(run(build, x), build, [x], None)
+
+
+def test_a_narrow_product_runs_across_its_rows(backend):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.normal(size=shape).astype("f") for shape in [(4, 500), (1, 4, 7, 2)])
+
+    def build(x):
+        patches = moves.move_axis(moves.windows(x, 1, 7), 1, 0)
+        return [product(moves.reshape(patches, (494, 1, 4, 7)), kernel)]
+
+    assert "across rows" in jobs_of(build, x.shape)[0]
+    assert_matches(run(build, x, backend=backend), build, [x], None)
+
+
+def test_a_large_value_is_stored_inside_its_padding():
+    def build(x):
+        y = apply("tanh", x)
+        return [reduce("sum", y, [0]), reduce("max", moves.pad(y, [(0, 0), (1, 0)], 2), [0])]
+
+    x = np.random.default_rng(0).normal(size=(300, 300)).astype("f")
+    assert "map copy [300, 300]" not in jobs_of(build, x.shape)
+    assert_matches(run(build, x), build, [x], None)

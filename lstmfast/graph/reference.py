@@ -54,7 +54,7 @@ def moved(kind: str, inputs: Sequence[Array], shape: Shape, settings: tuple[Any,
         case "expand", ():
             return np.broadcast_to(x, shape)
         case "transpose", axes:
-            return x.transpose(axes)
+            return np.transpose(x, axes)
         case "slice", ranges:
             return x[slices(ranges)]
         case "windows", (axis, stride, dilation):

@@ -66,7 +66,7 @@ def read_input(name: str, value: Any, declared: Declared) -> Array:
     if not declared.allows(array.shape):
         raise ValueError(f"input {name!r} must be {declared}, got shape {array.shape}")
     with np.errstate(all="ignore"):
-        clean = np.require(array, declared.dtype, "CAE")
+        clean = np.require(array, declared.dtype, ["C", "A", "E"])
     if declared.dtype.kind != "f" and clean is not array and not np.array_equal(clean, array):
         raise ValueError(f"input {name!r} must be {declared}, got other {array.dtype} values")
     return clean

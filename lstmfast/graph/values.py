@@ -53,7 +53,7 @@ class Value:
         for given in inputs:
             if isinstance(given, Value) and given.rows > rows:
                 rows = given.rows
-        self.rows = rows
+        self.rows: Rows = rows
         self._key: Hashable = None
 
     @property
@@ -140,12 +140,13 @@ def key_of(tensor: Tensor) -> Hashable:
     if not isinstance(tensor, Value):
         return tensor.dtype.str, tensor.shape, _digest(tensor.tobytes())
     if tensor._key is None:
-        for value in in_order([tensor]):
+        is_next = all(x._key is not None for x in tensor.inputs if isinstance(x, Value))
+        for value in [tensor] if is_next else in_order([tensor]):
             if value.primitive == "weight":
                 value._key = value.kind
             elif value._key is None:
-                recipe = value.kind, value.shape, value.settings, [*map(key_of, value.inputs)]
-                value._key = _digest(repr(recipe).encode())
+                recipe = value.kind, value.shape, value.dtype.num, value.settings
+                value._key = _digest(repr((recipe, *map(key_of, value.inputs))).encode())
     return tensor._key
 
 
@@ -162,7 +163,7 @@ def describe(outputs: dict[str, Tensor]) -> str:
             return names.get(tensor) or f"weights{list(tensor.shape)}"
         return f"{tensor.item():g}" if tensor.size == 1 else f"constant{list(tensor.shape)}"
 
-    lines = []
+    lines: list[str] = []
     for value in in_order(outputs.values(), into_known=False):
         if value.primitive == "input":
             names[value] = value.kind

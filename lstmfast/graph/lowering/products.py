@@ -113,8 +113,8 @@ class Blocks:
     def __init__(self, schedule: Schedule, product: Multiplication, rows: Shape) -> None:
         self.schedule, self.target, self.product = schedule, schedule.target, product
         self.rows, self.across = rows, product.across
-        self.groups, *depth, self.columns = product.right.shape
-        self.depth = math.prod(depth)
+        shape: Shape = product.right.shape
+        self.groups, self.depth, self.columns = shape[0], math.prod(shape[1:-1]), shape[-1]
         # The elements of a row in the scratch, with room for the last group's padding.
         padded = self.target.padded
         self.pitch = padded((self.groups - 1) * self.columns + padded(self.columns))
@@ -132,7 +132,8 @@ class Blocks:
         sides, strips = [source, self._right()], -(-self.columns // self.target.lanes)
         product = Product(
             self.target.backend, [*(sides[::-1] if self.across else sides), self._bias(bias), out],
-            self.inner, self.groups, self.depth, self.columns if self.across else strips, self.across,
+            self.inner, self.groups, self.depth, self.columns if self.across else strips,
+            self.across,
         )  # fmt: skip
         count, length = math.prod(self.rows), self.rows[self.axis]
         gathering = self.depth / self.target.lanes * cycles_of(left) if before else 0
@@ -145,9 +146,9 @@ class Blocks:
         groups = f"{self.groups} groups of " if self.groups > 1 else ""
         form = " across rows" if self.across else " + bias" if bias else ""
         parts = [
-            before and f"map {functions_of(left) or 'copy'}",
+            f"map {functions_of(left) or 'copy'}" if before else "",
             f"product {groups}{count} × {self.depth} × {self.columns}{form}",
-            after and f"map {functions_of(tree) or 'copy'}",
+            f"map {functions_of(tree) or 'copy'}" if after else "",
         ]
         self.schedule.add(job, " → ".join(filter(None, parts)), self.buffers)
 

@@ -106,6 +106,10 @@ class Lowering:
                 product = product or operand.product
             trees.append(operand.tree if isinstance(operand, Expression) else operand)
             size += operand.size if isinstance(operand, Expression) else 1
+        for term, other in (trees, trees[::-1]) if function == "add" else ():
+            if term[0] == "multiply":
+                function, trees = "multiply_add", [*term[1:], other]
+                break
         return Expression((function, *trees), operands[0].shape, rows, product, size)
 
     def move(self, value: Value) -> Place:
@@ -280,7 +284,7 @@ class Lowering:
         if value.kind == "state":
             (y,) = value.inputs
             assert isinstance(y, Value)
-            return self._final_states[y][value.settings[0]]
+            return self._final_states[y][int(value.settings[0])]
         (cell, reverse), (x, *rest), schedule = value.settings, value.inputs, self.schedule
         names, target = list(cell.shapes(x.shape[2])), schedule.target
         count = len(names) * len(reverse)
@@ -316,8 +320,8 @@ class Lowering:
             for view in views
         ]
         job = RecurJob(
-            program, packed, reverse, *x.shape[:2], *operands[:2], [h.buffer.slot for h in states],
-            operands[2] if lengths else None,
+            program, packed, reverse, x.shape[0], x.shape[1], operands[0], operands[1],
+            [h.buffer.slot for h in states], operands[2] if lengths else None,
         )  # fmt: skip
         description = f"recur {value.kind} {list(x.shape)} to {list(value.shape)}"
         schedule.add(job, description, [view.buffer for view in (*views, *states)])
@@ -327,7 +331,7 @@ class Lowering:
 def _reshaped(expression: Expression, shape: Shape) -> Expression | None:
     if shape == expression.shape:
         return expression
-    leaves = {leaf: leaf.reshaped(shape) for leaf in leaves_of(expression.tree)}
+    leaves: dict[View, Any] = {leaf: leaf.reshaped(shape) for leaf in leaves_of(expression.tree)}
     if None in leaves.values():
         return None
     return expression._replace(tree=with_leaves(expression.tree, leaves.__getitem__), shape=shape)

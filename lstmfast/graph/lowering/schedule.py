@@ -90,7 +90,7 @@ class Schedule:
         """A whole vector for each of its numbers."""
         if constant not in self._constants:
             array = self.target.zeros((constant.size, self.target.lanes))
-            array[:] = np.reshape(constant.array, (-1, 1))
+            array.T[:] = np.ravel(np.asarray(constant.array))
             self._constants[constant] = self.hold(array)
         return self._constants[constant]
 

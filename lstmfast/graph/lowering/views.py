@@ -33,13 +33,8 @@ class View(NamedTuple):
     strides: Shape
 
     def transposed(self, axes: Sequence[int]) -> View:
-        shape, strides = self.shape, self.strides
-        return View(
-            self.buffer,
-            self.offset,
-            tuple([shape[axis] for axis in axes]),
-            tuple([strides[axis] for axis in axes]),
-        )
+        shape, strides = map(self.shape.__getitem__, axes), map(self.strides.__getitem__, axes)
+        return View(self.buffer, self.offset, tuple(shape), tuple(strides))
 
     def sliced(self, ranges: Sequence[range]) -> View:
         pairs = list(zip(ranges, self.strides, strict=True))
@@ -65,13 +60,17 @@ class View(NamedTuple):
         """None where that would take a copy."""
         if shape == self.shape:
             return self
-        runs = merged(self.shape, [self.strides])
+        old = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] > 1]
         strides, left, stride = [], 1, 0
         for size in reversed(shape):
-            if size > 1 and left == 1:
-                left, (stride,) = runs.pop()
-            if left % size:
-                return None
+            # An axis takes in those before it, as long as they continue its stride.
+            while left % size:
+                outer, outer_stride = old.pop()
+                if left == 1:
+                    stride = outer_stride
+                elif outer_stride != left * stride:
+                    return None
+                left *= outer
             strides.append(stride if size > 1 else 0)
             left, stride = left // size, stride * size
         return View(self.buffer, self.offset, shape, tuple(strides[::-1]))
@@ -107,7 +106,8 @@ def merged(shape: Shape, strides: Sequence[Shape]) -> list[Axis]:
     for size, steps in zip(shape, zip(*strides, strict=True), strict=True):
         if size == 1:
             continue
-        if axes and axes[-1][1] == tuple([size * step for step in steps]):
+        outer = axes[-1][1] if axes else ()
+        if outer and outer[0] == size * steps[0] and outer == tuple([size * n for n in steps]):
             size *= axes.pop()[0]
         axes.append((size, steps))
     return axes
