@@ -22,7 +22,7 @@ ORDER = [
     {"training"},
     {"conversion", "language"},
     {"keras", "onnx", "torch"},
-    {"estimators"},
+    {"estimators", "__main__"},
 ]
 LEVELS = {part: level for level, parts in enumerate(ORDER, 1) for part in parts}
 

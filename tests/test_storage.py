@@ -24,7 +24,7 @@ from support import TOLERANCE, assert_close, assert_same, refusing
 import lstmfast as lf
 from lstmfast.storage import container, models, read_file, write_file
 
-OLD_FILES = sorted(saved_models.FOLDER.glob("*/*.safetensors"))
+OLD_FILES = sorted(saved_models.FOLDER.glob("format_*/*.safetensors"))
 
 
 @pytest.fixture
@@ -86,6 +86,15 @@ def test_files_of_every_format_version_give_their_recorded_outputs(file, backend
     assert {leaf.backend for leaf in leaves(model) if hasattr(leaf, "backend")} == {backend}
     tolerance = {"int16": 5e-4, "int8": 3e-2}.get(model.quantized, TOLERANCE[model.dtype.name])
     assert_close(model(expected["x"])[0], np.array(expected["y"]), tolerance)
+
+
+def test_a_saved_graph_gives_the_outputs_that_onnx_runtime_gave(backend):
+    folder = saved_models.FOLDER / "graph_0.2.0"
+    graph = lf.load(folder / "detector.safetensors", backend=backend)
+    assert graph.backend == backend
+    for case in json.loads((folder / "expected.json").read_text()):
+        found = graph({"x": case["x"], "rate": case["rate"]}, case["h"])
+        assert_close(found, (np.array(case["y"]), np.array(case["hn"])), TOLERANCE["float32"])
 
 
 def test_every_format_version_has_files():

@@ -47,13 +47,9 @@ class Window(NamedTuple):
 
 def _patches(x: Tensor, kernel: Sequence[Window], fill: float = 0) -> Tensor:
     """(batch, channels, positions…, taps…)"""
-    counts = [window.places(n) for window, n in zip(kernel, x.shape[2:], strict=True)]
     x = pad(x, [(0, 0), (0, 0), *[(w.before, w.after) for w in kernel]], fill)
-    for axis, (window, count) in enumerate(zip(kernel, counts, strict=True), 2):
+    for axis, window in enumerate(kernel, 2):
         x = windows(x, axis, window.size, window.stride, window.dilation)
-        # A cut that is longer than the axis leaves more padding than was asked for.
-        if x.shape[axis] != count:
-            x = sliced(x, {axis: slice(count)})
     return x
 
 

@@ -119,6 +119,8 @@ def put_along(x: Tensor, indices: Tensor, updates: Tensor, axis: int, add: bool)
     """Compares each place with each index, so the indices may come with the call."""
     if indices.ndim != x.ndim or indices.shape != updates.shape:
         raise ValueError(f"cannot put {updates.shape} at {indices.shape} into {x.shape}")
+    if not updates.size:
+        return x
     x, indices, updates = (move_axis(tensor, axis, -1) for tensor in (x, indices, updates))
     (*outer, size), count = x.shape, indices.shape[-1]
     spare = [(0, n - m) for n, m in zip(outer, indices.shape, strict=False)]
@@ -133,15 +135,14 @@ def put_along(x: Tensor, indices: Tensor, updates: Tensor, axis: int, add: bool)
     # The last update of a place wins. The old elements come before all of them.
     later = apply("add", positions(count), size)
     sources = reduce("max", apply("where", is_here, later, positions(size, 0, 2)), [-1])
-    return (
-        move_axis(take_along(concat([x, updates], -1), sources, -1), -1, axis)
-        if count
-        else move_axis(x, -1, axis)
-    )
+    return move_axis(take_along(concat([x, updates], -1), sources, -1), -1, axis)
 
 
-def put_at(x: Tensor, indices: Array, updates: Tensor) -> Tensor:
-    """A copy with x[*indices[k]] = updates[k], where k may run over several axes."""
+def put_at(x: Tensor, indices: Array, updates: Tensor, function: str | None = None) -> Tensor:
+    """A copy with x[*indices[k]] = updates[k], where k may run over several axes.
+
+    With a map's `function`, each update is combined with what is there.
+    """
     *outer, depth = indices.shape
     leading, inner, count = x.shape[:depth], x.shape[depth:], math.prod(outer)
     if not 0 < depth <= x.ndim or updates.shape != (*outer, *inner):
@@ -150,6 +151,16 @@ def put_at(x: Tensor, indices: Array, updates: Tensor) -> Tensor:
         return x
     spend(indices.size, is_known=True)
     rows = indices.reshape(count, depth)
+    if function:
+        places, left = evaluate(_flat_places(list(rows.T), leading)), np.arange(count)
+        # Each pass takes the first of the updates that are left for each place.
+        while len(left):
+            spend(len(left), is_known=True)
+            firsts = np.unique(places[left], return_index=True)[1]
+            own, left = left[firsts], np.delete(left, firsts)
+            new = select(reshape(updates, (count, *inner)), own, 0)
+            x = put_at(x, rows[own], apply(function, take_at(x, list(rows[own].T)), new))
+        return x
     if box := _as_box(rows, leading):
         parts = [
             (

@@ -141,6 +141,11 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]], fill: Tensor | float = 0) 
         for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True))
         if min(before, after) < 0
     }
+    # A cut that is longer than the axis goes on into the padding at the other end.
+    widths = [
+        (before + min(size + after, 0), after + min(size + before, 0))
+        for size, (before, after) in zip(x.shape, widths, strict=True)
+    ]
     x = sliced(x, cuts)
     filler = fill if isinstance(fill, Value) else np.asarray(fill, x.dtype)
     shape, parts = list(x.shape), []

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..cells.wiring import Cell
 from ..checks import FLOAT32
-from .moves import check_axis, reshape
+from .moves import check_axis, expand, reshape
 from .reference import folded
 from .values import Rows, Tensor, Value
 
@@ -60,7 +60,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         raise ValueError(f"cannot multiply {left.shape} by {right.shape}")
     shape = (*left.shape[: -len(inner)], inner[0], right.shape[-1])
     if 0 in inner:
-        return np.zeros(shape, left.dtype)
+        return expand(np.zeros((), left.dtype), shape)
     return folded(Value("product", "matrix", (left, right), shape, left.dtype))
 
 
@@ -70,7 +70,7 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) ->
     shape = tuple([size for axis, size in enumerate(x.shape) if axis not in gone])
     terms = math.prod([x.shape[axis] for axis in gone])
     if terms == 0:
-        x = np.full(shape, 0 if kind == "sum" else _lowest(x.dtype), x.dtype)
+        x = expand(np.asarray(0 if kind == "sum" else _lowest(x.dtype), x.dtype), shape)
     elif terms > 1:
         x = folded(Value("reduce", kind, (x,), shape, x.dtype, tuple(gone)))
     kept = iter(shape)

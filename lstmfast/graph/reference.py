@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..checks import Array
-from .values import Shape, Tensor, Value, in_order
+from .values import Rows, Shape, Tensor, Value, allowance, in_order, spend
 
 # The functions of a map. include/maps.h has the same.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -43,6 +43,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cos": np.cos,
     "atan": np.arctan,
 }
+# A view of data must fit the allowance, but uses up no more of it than a table of addresses would.
+VIEWS, MAX_VIEW_COST = ("expand", "transpose", "slice", "windows"), 1 << 16
+# A product's work counts too: this many multiplications as much as one element.
+TERMS_PER_ELEMENT = 256
 
 
 def moved(kind: str, inputs: Sequence[Array], shape: Shape, settings: tuple[Any, ...]) -> Array:
@@ -110,5 +114,18 @@ def evaluate(tensor: Tensor) -> Array:
 
 def folded(value: Value) -> Tensor:
     """The value's array if its inputs are all arrays, and otherwise the value."""
+    if allowance.get() is not None:
+        _charge(value)
     arrays = [x for x in value.inputs if not isinstance(x, Value)]
     return compute(value, arrays) if len(arrays) == len(value.inputs) else value
+
+
+def _charge(value: Value) -> None:
+    # An empty value may still have an axis that is too long to count along.
+    size = math.prod(value.shape) or math.prod(filter(None, value.shape))
+    is_known = value.rows == Rows.SHARED
+    if value.primitive == "product":
+        size += size * math.prod(value.inputs[1].shape[1:-1]) // TERMS_PER_ELEMENT
+    spend(size, is_known)
+    if value.kind in VIEWS and size > MAX_VIEW_COST and not is_known:
+        spend(MAX_VIEW_COST - size, is_known, nodes=0)

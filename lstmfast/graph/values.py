@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import hashlib
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -83,6 +84,15 @@ class Allowance:
 
 # None for a graph that the program itself builds.
 allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+
+
+@contextlib.contextmanager
+def spending(own: Allowance) -> Iterator[None]:
+    token = allowance.set(own)
+    try:
+        yield
+    finally:
+        allowance.reset(token)
 
 
 def spend(elements: int, is_known: bool, nodes: int = 1) -> None:

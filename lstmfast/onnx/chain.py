@@ -1,19 +1,17 @@
-"""A whole ONNX graph as a chain of layers."""
+"""Recognising a whole ONNX graph as a chain of layers. In any doubt, it is none."""
 
 from __future__ import annotations
 
-import itertools
-from collections import ChainMap
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import DTypeLike
-from onnx import TensorProto
 
-from ..checks import Array
-from ..conversion import CELLS, Unsupported, altered, dtype_for, reproducing
+from ..checks import MALFORMED, Array
+from ..conversion import CELLS, Unsupported, altered, dtype_for
+from ..graph.values import spend, spending
 from ..layers import (
     Activation,
     Dense,
@@ -26,44 +24,46 @@ from ..layers import (
     Softmax,
 )
 from ..layers.recurrent import Recurrent
-from .cells import ACTIVATIONS, inputs_of, read_activation
-from .graph import MOVES, SIZING, Scope, attributes, operator, title
-from .labels import Block, Labels
+from .cells import inputs_of
+from .function import bind_node, run
+from .labels import ENDS, Block, Flow, Labels, move
+from .nodes import MAX_LISTED, Node
+from .operators import DTYPES, OPERATORS
+from .reading import MOVES, OnnxFile
+from .recurrent import ACTIVATIONS, read_activation
 
-INTEGERS = (TensorProto.INT32, TensorProto.INT64)
-# How exporters write "to the end" in a Slice, at the least.
-OPEN_END = 2**31 - 1
+ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 
 
 class ChainReader:
+    """Whatever is no chain raises one of `MALFORMED`."""
+
     def __init__(
         self,
-        scope: Scope,
-        read_recurrent: Callable[[onnx.NodeProto, Scope], Recurrent],
+        file: OnnxFile,
+        read_recurrent: Callable[[Node], Recurrent],
         dtype: DTypeLike | None,
         backend: str,
     ) -> None:
-        self.scope, self.read_recurrent = scope, read_recurrent
+        self.file, self.read_recurrent = file, read_recurrent
         self.dtype, self.backend = dtype, backend
-        self.labels = Labels(scope.evaluator)
-        # The values that hold data, as labels; and those that depend on the data's shape only.
-        self.data: dict[str, Array] = {}
+        self.labels = Labels()
+        # The values that hold data; and those that follow from shapes, as arrays of objects.
+        self.data: dict[str, Flow] = {}
         self.sized: dict[str, Array] = {}
-        # The latter again, as if every free axis were twice as long.
-        self.doubled: dict[str, Array] = {}
         self.transposed: set[str] = set()
         self.recurrent_outputs: dict[str, Block] = {}
         self.lengths: set[str | None] = set()
         self.caveats: list[str] = []
-        self._label_inputs()
 
     def read(self) -> list[Layer]:
-        for node in self.scope.graph.node:
-            if not all(map(self.scope.is_constant, node.output)):
-                with reproducing(title(node)):
-                    self._follow(node)
-        with reproducing("the graph's outputs"):
-            result = self._result()
+        for name, (shape, dtype) in self.file.declared(self.file.inputs).items():
+            self._input(name, shape or (), dtype)
+        for node in self.file.nodes:
+            if not all(name in self.file.known for name in node.outputs):
+                OPERATORS[node.operator].check(node)
+                self._follow(node)
+        result = self._result()
         if result.has_lengths and result.labels.ndim == 3 and not result.layers[-1].uses_time:
             self.caveats.append(
                 "beyond each sequence's length the imported model gives zeros, "
@@ -71,186 +71,154 @@ class ChainReader:
             )
         return _fused(result.layers)
 
-    def _label_inputs(self) -> None:
-        """Free axes get sizes that nothing else in the graph has, by which they are recognised."""
-        shapes = {
-            name: entry.type.tensor_type.shape.dim for name, entry in self.scope.inputs.items()
-        }
-        taken = {size for tensor in self.scope.tensors.values() for size in tensor.dims if size}
-        taken |= {axis.dim_value for axes in shapes.values() for axis in axes if axis.dim_value}
-        sizes = (n for n in itertools.count(11, 2) if all(size % n for size in taken))
-        self.free: dict[object, int] = {}
-        for name, axes in shapes.items():
-            shape = []
-            for index, axis in enumerate(axes):
-                key = axis.dim_param or (name, index)
-                if axis.dim_value <= 0 and key not in self.free:
-                    self.free[key] = next(sizes)
-                shape.append(self.free.get(key, axis.dim_value))
-            is_integer = self.scope.inputs[name].type.tensor_type.elem_type in INTEGERS
-            is_single = len(shape) + is_integer == 2
-            block = Block(np.empty(0), name, is_integer=is_integer, is_single=is_single)
-            with reproducing(f"the input {name!r}"):
-                if not shape:
-                    raise Unsupported("the graph must declare its axes")
-                block = self.labels.add(block, (*[1] * is_single, *shape))
-            self.data[name] = block.labels.reshape(shape)
+    def _input(self, name: str, sizes: Sequence[int | str | None], dtype: np.dtype[Any]) -> None:
+        readers = [n for n in self.file.nodes if name in n.inputs and n.operator != "Shape"]
+        # Keras passes tokens as floats, and casts them.
+        is_cast = bool(readers) and all(_cast_kind(node) == "i" for node in readers)
+        is_integer = dtype.kind == "i" or is_cast
+        if not is_integer and (dtype.kind != "f" or not isinstance(sizes[-1], int)):
+            raise Unsupported("its input must be tokens, or a fixed count of features")
+        free = tuple([() if isinstance(n, int) else (f"{name} {k}",) for k, n in enumerate(sizes)])
+        shape = [size if isinstance(size, int) else ENDS for size in sizes]
+        is_single, symbols = len(shape) + is_integer == 2, Flow(np.empty(0), free).symbols
+        block = Block(np.empty(0), name, symbols, is_integer=is_integer, is_single=is_single)
+        block = self.labels.add_input(block, (*[1] * is_single, *shape))
+        self.data[name] = Flow(block.labels.reshape(shape), free)
 
-    def _follow(self, node: onnx.NodeProto) -> None:
-        kind, reads = operator(node), [name for name in node.input if name]
-        carried = [name for name in reads if name in self.data]
+    def _follow(self, node: Node) -> None:
+        kind, reads = node.operator, [name for name in node.inputs if name]
+        carried, output = [name for name in reads if name in self.data], node.outputs[0]
         if kind in CELLS:
             self._recurrent(node)
-        elif kind == "Shape" or (kind in SIZING and not carried):
-            self._size(node)
+        elif kind == "Shape" or not carried:
+            # What cannot be followed is missed by any node that needs it.
+            with contextlib.suppress(*MALFORMED):
+                self.sized[output] = self._size(node)
         elif kind in MOVES and carried == (reads if kind == "Concat" else reads[:1]):
-            self._require_any_length(node)
-            self.data |= self._evaluate(node, self.sized)
-        elif kind == "Gather" and carried == reads[1:] and not attributes(node).get("axis"):
-            self.data[node.output[0]] = self._embedding(self.scope.constant(reads[0]), carried[0])
-        elif carried and kind in ("Add", "Sub", "Mul", "Div"):
-            self.data[node.output[0]] = self._arithmetic(kind, *reads)
-        elif carried == reads[:1] != []:
-            self.data[node.output[0]] = self._layer(kind, self.data[reads[0]], reads[1:], node)
+            numbers = [
+                self._numbers(name) if name else None for name in node.inputs[len(carried) :]
+            ]
+            with spending(self.labels.allowance):
+                moved = move(node, [self.data[name] for name in carried], numbers)
+            self.data.update(zip(node.outputs, moved, strict=True))
+        elif kind == "Gather" and carried == reads[1:] and not node.attributes.get("axis"):
+            self.data[output] = self._embedding(self.file.constant(reads[0]), self.data[reads[1]])
+        elif kind in ("Add", "Sub", "Mul", "Div"):
+            self.data[output] = self._arithmetic(kind, *reads)
+        elif carried == reads[:1]:
+            self.data[output] = self._layer(kind, self.data[reads[0]], reads[1:], node)
         else:
             raise Unsupported("no layer of ours computes it")
         if kind == "Transpose" or not self.transposed.isdisjoint(reads[:1]):
-            self.transposed.update(node.output)
+            self.transposed.update(node.outputs)
 
-    def _evaluate(self, node: onnx.NodeProto, sized: dict[str, Array]) -> dict[str, Array]:
-        known = ChainMap(self.data, sized)
-        inputs = {n: known[n] if n in known else self.scope.constant(n) for n in node.input if n}
-        return self.scope.evaluator.run(node, inputs, is_data=True)
+    def _numbers(self, name: str) -> Array:
+        numbers = self.sized[name] if name in self.sized else self.file.constant(name)
+        if numbers.size > MAX_LISTED:
+            raise Unsupported("it has too many numbers for a shape")
+        return numbers.astype(object)
 
-    def _size(self, node: onnx.NodeProto) -> None:
-        self.sized |= self._evaluate(node, self.sized)
-        doubled = self._evaluate(node, self.doubled)
-        if node.op_type == "Shape" and node.input[0] in self.data:
-            doubled = {name: self._double(shape) for name, shape in doubled.items()}
-        self.doubled |= doubled
-
-    def _double(self, sizes: Any) -> Any:
-        """What these sizes would be if every free axis were twice as long."""
-        return sizes * 2 ** sum(sizes % n == 0 for n in self.free.values())
-
-    def _require_any_length(self, node: onnx.NodeProto) -> None:
-        """x[:100] keeps everything at the size that is tried here, but not at every size."""
-        shape = self.data[node.input[0]].shape
-        cuts = zip(self._cuts(node, self.sized), self._cuts(node, self.doubled), strict=True)
-        for (axis, role, value), (_, _, doubled) in cuts:
-            size, doubled_size = shape[axis], self._double(shape[axis])
-            if value != doubled:
-                # Only the length itself and the last position are the same at every length.
-                if role == "steps" or not size - value == doubled_size - doubled in (0, 1):
-                    raise Unsupported("it cuts at a position computed from a free length")
-            elif size != doubled_size and abs(value) > 1:
-                if role == "steps":
-                    raise Unsupported(f"it cuts an axis of free length in steps of {value}")
-                if role == "parts":
-                    raise Unsupported(f"it cuts an axis of free length into {value} parts")
-                if abs(value) < OPEN_END:
-                    raise Unsupported(
-                        f"it cuts an axis of free length at the fixed position {value}"
-                    )
-
-    def _cuts(self, node: onnx.NodeProto, sized: dict[str, Array]) -> list[tuple[int, str, int]]:
-        """The axis, role and value of each number that says where a node cuts."""
-        given = attributes(node)
-        if node.op_type == "Split":
-            return [(given.get("axis", 0), "parts", len(node.output))]
-        roles = {"Gather": ["indices"], "Slice": ["starts", "ends", "axes", "steps"]}
-        for role, name in zip(roles.get(node.op_type, []), node.input[1:], strict=False):
-            if name:
-                values = sized[name] if name in sized else self.scope.constant(name)
-                given[role] = values.ravel().tolist()
-        if node.op_type == "Gather":
-            return [(given.get("axis", 0), "indices", index) for index in given["indices"]]
-        return [
-            (axis, role, value)
-            for role in ("starts", "ends", "steps")
-            for axis, value in zip(given.get("axes", itertools.count()), given.get(role, []))  # noqa: B905
-        ]
+    def _size(self, node: Node) -> Array:
+        kind, given, first = node.operator, node.attributes, node.inputs[0]
+        if kind == "Shape":
+            return np.array(self.data[first].sizes()[given.get("start") : given.get("end")], object)
+        if _cast_kind(node) == "i":
+            return self.sized[first]
+        if kind in ARITHMETIC:
+            a, b = map(self._numbers, node.inputs)
+            spend(a.size * b.size, is_known=True)
+            return np.asarray(ARITHMETIC[kind](a, b), object)
+        if kind not in MOVES:
+            raise Unsupported("it computes with a free size")
+        tensors: dict[str, Any] = {
+            name: self._numbers(name)
+            if kind == "Concat" or name == first
+            else self.file.known[name]
+            for name in filter(None, node.inputs)
+        }
+        run([bind_node(node, self.file.opset)], tensors)
+        return np.asarray(tensors[node.outputs[0]])
 
     def _fresh(self, block: Block, shape: tuple[int, ...], swapped: bool) -> Array:
         labels = self.labels.add(block, shape).labels
         return labels.swapaxes(0, 1) if swapped else labels
 
-    def _apply(self, x: Array, layer: Layer) -> Array:
+    def _apply(self, x: Flow, layer: Layer) -> Flow:
         """The labels of a layer that treats each step alone, arranged like those of its input."""
         block, swapped = self.labels.locate(x)
-        width = block.labels.shape[-1]
-        along_features = not isinstance(layer, Activation)
-        fits = x.shape[-1:] == (width,) == (layer.input_size or width,)
+        width, along_features = block.labels.shape[-1], not isinstance(layer, Activation)
+        fits = x.sizes()[-1:] == [width] == [layer.input_size or width]
         if block.is_integer or (along_features and not fits):
             raise Unsupported(f"it must work on the {width} features of one step at a time")
         shape = (*block.labels.shape[:-1], layer.output_size or width)
         y = self._fresh(block.then(layer), shape, swapped)
-        return y.reshape((*x.shape[:-1], -1) if along_features else x.shape)
+        own = x.labels.shape
+        return Flow(y.reshape((*own[:-1], -1) if along_features else own), x.free)
 
-    def _embedding(self, table: Array, tokens: str) -> Array:
-        block, swapped = self.labels.locate(self.data[tokens])
+    def _embedding(self, table: Array, tokens: Flow) -> Flow:
+        block, swapped = self.labels.locate(tokens)
         if table.ndim != 2 or not block.is_integer:
-            raise Unsupported(f"it must look up rows of a matrix, got shape {table.shape}")
+            raise Unsupported("it must look up rows of a matrix")
         dtype, parameters = dtype_for(table, self.dtype), {"weight": table.astype(np.float64)}
         layer = Embedding(*table.shape, dtype=dtype, parameters=parameters)
         shape = (*block.labels.shape, table.shape[1])
         y = self._fresh(block.then(layer, is_integer=False), shape, swapped)
-        return y.reshape(*self.data[tokens].shape, -1)
+        return Flow(y.reshape(*tokens.labels.shape, -1), (*tokens.free, ()))
 
-    def _dense(self, x: Array, weight: Array, scale: float = 1.0) -> Array:
-        if weight.ndim != 2:
-            raise Unsupported(f"its weight must be a matrix, got shape {weight.shape}")
+    def _dense(self, x: Flow, weight: Array, scale: float = 1.0) -> Flow:
+        outputs, inputs = weight.shape
+        dtype, own = dtype_for(weight, self.dtype), {"weight": scale * weight.astype(np.float64)}
         layer = Dense(
-            *weight.shape[::-1],
-            bias=False,
-            dtype=dtype_for(weight, self.dtype),
-            backend=self.backend,
-            parameters={"weight": scale * weight.astype(np.float64)},
+            inputs, outputs, bias=False, dtype=dtype, backend=self.backend, parameters=own
         )
         return self._apply(x, layer)
 
-    def _arithmetic(self, kind: str, left: str, right: str) -> Array:
+    def _arithmetic(self, kind: str, left: str, right: str) -> Flow:
         if left in self.data and right in self.data:
-            halves = self.data[left], self.data[right]
-            if kind not in ("Add", "Mul") or halves[0].shape != halves[1].shape:
+            a, b = self.data[left], self.data[right]
+            if kind not in ("Add", "Mul") or a.sizes() != b.sizes() or a.free[-1]:
                 raise Unsupported("it joins two branches")
-            merge = Merge(halves[0].shape[-1], "sum" if kind == "Add" else "product")
-            return self._apply(np.concatenate(halves, -1), merge)
+            merge = Merge(a.labels.shape[-1], "sum" if kind == "Add" else "product")
+            return self._apply(Flow(np.concatenate([a.labels, b.labels], -1), a.free), merge)
         if kind in ("Add", "Mul") and right in self.data:
             left, right = right, left
-        if left not in self.data:
-            raise Unsupported("it must have the constant on the right")
-        x, operand = self.data[left], self.scope.constant(right)
+        x, operand = self.data[left], self.file.constant(right)
         if kind in ("Add", "Sub"):
             return self._shift(x, operand if kind == "Add" else -operand)
-        scale = _per_feature(x, operand if kind == "Mul" else 1 / operand)
+        with np.errstate(divide="raise"):
+            scale = _per_feature(x, operand if kind == "Mul" else 1 / operand)
         if operand.size == 1:
             return self._apply(x, Activation(("linear", float(scale[0]))))
         return self._diagonal(x, scale)
 
-    def _diagonal(self, x: Array, scale: Array) -> Array:
-        self.scope.evaluator.spend("a diagonal matrix", scale.shape * 2)
+    def _diagonal(self, x: Flow, scale: Array) -> Flow:
+        spend(scale.size**2, is_known=True)
         return self._dense(x, np.diag(scale))
 
-    def _shift(self, x: Array, offset: Array) -> Array:
+    def _shift(self, x: Flow, offset: Array) -> Flow:
         bias, (block, swapped) = _per_feature(x, offset), self.labels.locate(x)
         last = block.layers[-1] if block.layers else None
-        if isinstance(last, Dense) and not last.config()["bias"] and len(bias) == last.output_size:
+        if (
+            isinstance(last, Dense)
+            and not last.config()["bias"]
+            and x.sizes()[-1] == last.output_size
+        ):
             biased = altered(last, {"bias": bias.astype(np.float64)}, bias=True)
             block = block.then(layers=(*block.layers[:-1], biased))
-            return self._fresh(block, block.labels.shape, swapped).reshape(x.shape)
+            y = self._fresh(block, block.labels.shape, swapped)
+            return Flow(y.reshape(x.labels.shape), x.free)
         if offset.size == 1:
             return self._apply(x, Activation(("linear", 1.0, float(bias[0]))))
         return self._shift(self._diagonal(x, np.ones_like(bias)), offset)
 
-    def _layer(self, kind: str, x: Array, operands: list[str], node: onnx.NodeProto) -> Array:
-        given, constant = attributes(node), self.scope.constant
+    def _layer(self, kind: str, x: Flow, operands: list[str], node: Node) -> Flow:
+        given, constant = node.attributes, self.file.constant
         if kind == "MatMul":
             return self._dense(x, constant(operands[0]).T)
         if kind == "Gemm":
             weight = constant(operands[0])
-            weight = weight if given.get("transB") else weight.T
-            y = self._dense(x.T if given.get("transA") else x, weight, given.get("alpha", 1.0))
+            x = Flow(x.labels.T, x.free[::-1]) if given.get("transA") else x
+            y = self._dense(x, weight if given.get("transB") else weight.T, given.get("alpha", 1.0))
             if operands[1:]:
                 return self._shift(y, given.get("beta", 1.0) * constant(operands[1]))
             return y
@@ -258,38 +226,35 @@ class ChainReader:
             numbers = [[given[key]] if key in given else [] for key in ("alpha", "beta")]
             return self._apply(x, Activation(read_activation(kind, numbers)))
         if kind in ("Softmax", "LogSoftmax"):
-            axis = given.get("axis", -1 if self.scope.evaluator.opset >= 13 else 1)
-            if axis not in (-1, x.ndim - 1):
-                raise Unsupported(f"it must work on the last axis, got axis={axis}")
-            return self._apply(x, Softmax(log=kind == "LogSoftmax"))
-        if kind in ("ReduceMean", "ReduceMax"):
+            if given.get("axis", -1 if self.file.opset >= 13 else 1) in (-1, len(x.free) - 1):
+                return self._apply(x, Softmax(log=kind == "LogSoftmax"))
+        elif kind in ("ReduceMean", "ReduceMax"):
             axes = constant(operands[0]).tolist() if operands else given.get("axes", [])
             y = self._pool(x, MeanPool() if kind == "ReduceMean" else MaxPool(), axes)
-            return np.expand_dims(y, axes) if given.get("keepdims", 1) else y
-        if kind == "Dropout" and not (node.input[2:] and constant(node.input[2])):
+            return y.reshaped(np.expand_dims(y.labels, axes)) if given.get("keepdims", 1) else y
+        elif kind == "Dropout" and not any(constant(name) for name in node.inputs[2:] if name):
             return x
-        if kind == "Cast":
-            kinds = {block.is_integer for block in self.labels.owners(x)}
-            floats = (TensorProto.FLOAT, TensorProto.DOUBLE)
-            if given["to"] in (INTEGERS if kinds == {True} else floats):
-                return x
+        kinds = {"i" if block.is_integer else "f" for block in self.labels.owners(x.labels)}
+        if kinds == {_cast_kind(node)}:
+            return x
         raise Unsupported("no layer of ours computes it")
 
-    def _pool(self, x: Array, layer: Layer, axes: list[int]) -> Array:
+    def _pool(self, x: Flow, layer: Layer, axes: list[int]) -> Flow:
         block, swapped = self.labels.locate(x)
         own = block.labels.swapaxes(0, 1) if swapped else block.labels
         time = int(bool(block.batch_first) != swapped)
-        known = block.batch_first is not None and own.shape == x.shape and x.ndim == 3
+        known = block.batch_first is not None and own.shape == x.labels.shape and own.ndim == 3
         if not known or block.has_lengths or axes not in ([time], [time - 3]):
             raise Unsupported("it must reduce the time axis alone, without sequence_lens")
-        return self.labels.add(block.then(layer), (x.shape[1 - time], x.shape[2])).labels
+        pooled = self.labels.add(block.then(layer), (own.shape[1 - time], own.shape[2]))
+        return Flow(pooled.labels, (x.free[1 - time], ()))
 
-    def _recurrent(self, node: onnx.NodeProto) -> None:
-        layer, reads = self.read_recurrent(node, self.scope), inputs_of(node)
-        x, layout = self.data.get(reads["X"]), layer.batch_first
-        if x is None or x.ndim != 3 or x.shape[2] != layer.input_size:
+    def _recurrent(self, node: Node) -> None:
+        layer, reads = self.read_recurrent(node), inputs_of(node)
+        flow, layout = self.data[reads["X"]], layer.batch_first
+        if flow.sizes()[2:] != [layer.input_size]:
             raise Unsupported(f"its X must be a sequence of {layer.input_size} features")
-        block, swapped = self.labels.locate(x)
+        x, (block, swapped) = flow.labels, self.labels.locate(flow)
         if x.shape[:2] == (1, 1):
             swapped = reads["X"] in self.transposed
             swapped = swapped if block.batch_first is None else block.batch_first != layout
@@ -298,42 +263,44 @@ class ChainReader:
         expected = True if block.is_single else block.batch_first
         if block.labels.shape != shape or block.is_integer or expected not in (None, batch_first):
             raise Unsupported("its X must keep the batch and time axes of the graph's input")
-        has_lengths = self._side_inputs(reads, block.origin, x.shape[layout])
+        has_lengths = self._side_inputs(reads, block.origin, flow.sizes()[layout])
 
         layer = altered(layer, {}, batch_first=batch_first)  # type: ignore[assignment]
-        block = block.then(layer, batch_first=batch_first, has_lengths=has_lengths)
+        time, batch = flow.free[layout], flow.free[1 - layout]
+        block = block.then(layer, time=time, batch_first=batch_first, has_lengths=has_lengths)
         y = self.labels.add(block, (*shape[:2], layer.output_size))
         steps = y.labels.swapaxes(0, 1) if swapped else y.labels
         steps = steps.reshape(*x.shape[:2], -1, layer.hidden_size)
-        outputs = [steps if layout else steps.swapaxes(1, 2)]
+        outputs = [Flow(steps, (*flow.free, ()))]
         for letter in "hc":
             final = block.then(LastPool(_direction(layer)), state=letter)
             final = self.labels.add(final, (shape[1 - batch_first], layer.output_size))
             state = final.labels.reshape(len(final.labels), -1, layer.hidden_size)
-            outputs.append(state if layout else state.swapaxes(0, 1))
-        self.data |= {
-            name: value for name, value in zip(node.output, outputs, strict=False) if name
-        }
-        self.recurrent_outputs[node.output[0] or title(node)] = y
+            outputs.append(Flow(state, (batch, (), ())))
+        for name, (labels, free) in zip(node.outputs, outputs, strict=False):
+            # Unless the batch is first, the directions come before it.
+            order = [*range(labels.ndim)] if layout else [*range(labels.ndim - 3), -2, -3, -1]
+            self.data[name] = Flow(labels.transpose(order), tuple([free[k] for k in order]))
+        self.recurrent_outputs[node.outputs[0] or node.title] = y
 
-    def _side_inputs(self, reads: dict[str, str], origin: str, steps: int) -> bool:
+    def _side_inputs(self, reads: dict[str, str], origin: str, steps: object) -> bool:
         """Whether there are lengths. They and the states must be the caller's to pass."""
         lengths = None
-        for role in ("sequence_lens", "initial_h", "initial_c"):
-            name = reads.get(role, "")
+        for role in reads.keys() & {"sequence_lens", "initial_h", "initial_c"}:
+            name, is_lengths = reads[role], role == "sequence_lens"
             if name in self.data:
-                blocks = self.labels.owners(self.data[name])
+                blocks = self.labels.owners(self.data[name].labels)
                 if any(block.layers or block.origin == origin for block in blocks):
                     raise Unsupported(f"its {role} must be an input of the graph, not computed")
-                if role == "sequence_lens":
-                    lengths = self.labels.locate(self.data[name])[0].origin
-            elif name in self.sized:
-                # Constants that are merely repeated have been looked at with the weights.
-                idle = steps if role == "sequence_lens" else 0
-                if (self.sized[name] != idle).any() and not list(self.scope.fixed_values(name)):
+                lengths = self.labels.locate(self.data[name])[0].origin if is_lengths else lengths
+                continue
+            for source in self.file.sources(name, self.sized):
+                numbers = self.sized[source] if isinstance(source, str) else source
+                is_idle = np.all(numbers == (steps if is_lengths else 0))
+                # Whether constants may be left out was decided with the weights.
+                if not is_idle and isinstance(source, str):
                     raise Unsupported(f"its {role} is computed from the input's shape")
-            elif role == "sequence_lens" and name and (self.scope.constant(name) != steps).any():
-                lengths = name
+                lengths = name if is_lengths and not is_idle else lengths
         self.lengths.add(lengths)
         if len(self.lengths) > 1:
             raise Unsupported("its sequence_lens must be that of the recurrent nodes before it")
@@ -341,39 +308,42 @@ class ChainReader:
 
     def _result(self) -> Block:
         """The one output that is not a final state."""
-        names = [entry.name for entry in self.scope.graph.output]
-        if fixed := [name for name in names if name not in self.data]:
-            raise Unsupported(f"{fixed} do not depend on the input")
-        main = [n for n in names if not all(b.state for b in self.labels.owners(self.data[n]))]
+        names, owners = self.file.outputs, self.labels.owners
+        main = [n for n in names if not all(b.state for b in owners(self.data[n].labels))]
         if len(main) > 1:
-            raise Unsupported(f"all but one must be final states, got {main}")
-        main = main or [name for name in names[:1] if self.data[name].ndim <= 2]
-        if not main and self.recurrent_outputs:
+            raise Unsupported(f"all outputs but one must be final states, got {main}")
+        main = main or [name for name in names[:1] if self.data[name].labels.ndim <= 2]
+        if not main:
             result = [*self.recurrent_outputs.values()][-1]
-        elif main and main[0] in self.recurrent_outputs:
+        elif main[0] in self.recurrent_outputs:
             result = self.recurrent_outputs[main[0]]
-        elif main:
+        else:
             result, swapped = self.labels.locate(y := self.data[main[0]])
-            if _long_axes(y) != _long_axes(result.labels) or (
+            if _long_axes(y.labels) != _long_axes(result.labels) or (
                 swapped and min(result.labels.shape[:2]) > 1
             ):
-                raise Unsupported(f"{main[0]!r} must have the batch and time axes of the input")
-        if not (main or self.recurrent_outputs) or not result.layers:
-            raise Unsupported("no layer lies between them and the input")
-        if sum(isinstance(x, Recurrent) for x in result.layers) < len(self.recurrent_outputs):
-            raise Unsupported("some recurrent nodes are on another branch")
+                raise Unsupported("the output must have the batch and time axes of the input")
+        cells = sum(isinstance(layer, Recurrent) for layer in result.layers)
+        if not result.layers or cells < len(self.recurrent_outputs):
+            raise Unsupported("not all the layers lie between the input and the output")
         return result
+
+
+def _cast_kind(node: Node) -> str:
+    """A cast to floats gives "f", and one to integers that hold any token gives "i"."""
+    dtype = DTYPES.get(node.attributes.get("to", 0), "") if node.operator == "Cast" else ""
+    return "f" if "float" in dtype else "i" if dtype in ("int32", "int64") else ""
 
 
 def _long_axes(array: Array) -> list[int]:
     return [size for size in array.shape if size > 1]
 
 
-def _per_feature(x: Array, operand: Array) -> Array:
-    along_last = operand.size == 1 or (operand.size,) == operand.shape[-1:] == x.shape[-1:]
-    if operand.ndim > x.ndim or not along_last:
-        raise Unsupported(f"its constant must have a value for each feature, got {operand.shape}")
-    return np.broadcast_to(operand.ravel(), x.shape[-1:])
+def _per_feature(x: Flow, operand: Array) -> Array:
+    along_last = operand.size == 1 or [operand.size] == [*operand.shape[-1:]] == x.sizes()[-1:]
+    if operand.ndim > x.labels.ndim or not along_last:
+        raise Unsupported("its constant must have a value for each feature")
+    return np.broadcast_to(operand.ravel(), x.labels.shape[-1:])
 
 
 def _direction(layer: Recurrent) -> str:

@@ -2,51 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checks import MALFORMED, Array
-from ..conversion import Unsupported, listing, quote
+from ..checks import MALFORMED, Array, as_numbers, check_choice, check_count
+from ..conversion import CELLS, Unsupported, listing, quote
 from ..graph.primitives import cast
 from ..graph.reference import evaluate
 from ..graph.tracing import Declared, Trace
-from ..graph.values import Allowance, Tensor, Value, allowance, is_known, spend
+from ..graph.values import Allowance, Tensor, Value, is_known, spend, spending
 from .nodes import Body, Node, every_node
-from .operators import OPERATORS, SHAPE_READERS
+from .operators import DTYPES, OPERATORS, SHAPE_READERS
 
 # What any file may make in one trace: nodes, elements of constants, and elements of data.
-FREE_NODES, FREE_CONSTANTS, FREE_DATA = 1 << 15, 1 << 23, 1 << 26
+FREE_NODES, FREE_CONSTANTS, FREE_DATA = 1 << 15, 1 << 23, 1 << 25
 # What it may make besides, for each of its nodes, stored numbers and elements of input.
 NODES_PER_NODE, CONSTANTS_PER_STORED, CONSTANTS_PER_INPUT, DATA_PER_INPUT = 64, 32, 256, 4096
 
-INT8_ADVICE = "This is an int8 file: import the float model that it was quantized from"
+QUANTIZED_ADVICE = "The file is quantized: import the float model that it was made from"
 LOOP_ADVICE = (
-    "A loop over time steps is not read: export with LSTM, GRU or RNN operators, or give a Keras "
+    "A loop over time steps is not read: export with LSTM, GRU or RNN operators, or pass a Keras "
     "model itself to from_keras"
 )
 PART_ADVICE = "To import a part without them, name its ends with inputs= and outputs="
 
 
-@contextlib.contextmanager
-def within_limits(nodes: int, stored: int, inputs: int = 0) -> Iterator[None]:
+def within_limits(nodes: int, stored: int, inputs: int = 0) -> AbstractContextManager[None]:
     """For a file of this many nodes and numbers, on this many elements of input."""
-    token = allowance.set(
+    earned = CONSTANTS_PER_STORED * stored
+    return spending(
         Allowance(
-            FREE_NODES + NODES_PER_NODE * nodes,
-            FREE_CONSTANTS + CONSTANTS_PER_STORED * stored + CONSTANTS_PER_INPUT * inputs,
-            # Each element of input may meet each weight.
-            FREE_DATA + CONSTANTS_PER_STORED * stored + (DATA_PER_INPUT + stored) * inputs,
+            FREE_NODES + NODES_PER_NODE * nodes + inputs,
+            FREE_CONSTANTS + earned + CONSTANTS_PER_INPUT * inputs,
+            # Each element of input may meet each weight, in a window and in a product.
+            FREE_DATA + earned + (DATA_PER_INPUT + 2 * stored) * inputs,
         )
     )
-    try:
-        yield
-    finally:
-        allowance.reset(token)
 
 
 class Step(NamedTuple):
@@ -120,7 +117,7 @@ def _refuse_missing(nodes: Sequence[Node]) -> None:
         return
     advice = PART_ADVICE
     if any(word in name for name in missing for word in ("Quantize", "Integer", "QLinear")):
-        advice = INT8_ADVICE
+        advice = QUANTIZED_ADVICE
     elif "Loop" in missing or "Scan" in missing:
         advice = LOOP_ADVICE
     counts = listing([f"{name:.80} ({count})" for name, count in missing.most_common()], 200)
@@ -147,11 +144,50 @@ class OnnxFunction:
         visible = {"", *self.inputs, *self.constants, *self.weights}
         if len(visible) <= len(self.inputs) + len(self.constants) + len(self.weights):
             raise ValueError("its inputs and its tensors must each have a name of their own")
-        _check_body(Body(self.nodes, tuple(self.outputs)), visible, set(visible))
+        for name, array in self.constants.items():
+            if array.dtype.kind not in "biuf":
+                raise Unsupported(f"the tensor {name!r:.200} must hold real numbers")
+        if not self.outputs:
+            raise ValueError("it must have an output")
+        given = set(visible)
+        _check_body(Body(self.nodes, tuple(self.outputs)), visible, given)
+        if not all(isinstance(name, str) for name in given):
+            raise ValueError("its names must be text")
         self.fixed = self._find_fixed()
 
     def __repr__(self) -> str:
         return f"<ONNX function of {sum(1 for _ in every_node(self.nodes))} nodes>"
+
+    def _saved_fields(self) -> dict[str, Any]:
+        def listed(declared: dict[str, Declared]) -> list[Any]:
+            return [[name, own.shape, own.dtype.name] for name, own in declared.items()]
+
+        return {
+            "nodes": _as_lists(self.nodes),
+            "inputs": listed(self.inputs),
+            "outputs": listed(self.outputs),
+            "constants": self.constants,
+            "weights": self.weights,
+            "opset": self.opset,
+        }
+
+    @classmethod
+    def _from_saved_fields(cls, fields: dict[str, Any]) -> OnnxFunction:
+        def declared(name: str, shape: Any, dtype: str) -> tuple[str, Declared]:
+            for size in shape or ():
+                if not isinstance(size, str | None):
+                    check_count(f"a size of {name!r:.200}", size)
+            shape = None if shape is None else tuple(shape)
+            return name, Declared(shape, np.dtype(check_choice("dtype", dtype, [*DTYPES.values()])))
+
+        return cls(
+            _from_lists(fields["nodes"]),
+            dict(itertools.starmap(declared, fields["inputs"])),
+            dict(itertools.starmap(declared, fields["outputs"])),
+            {name: as_numbers(name, array) for name, array in fields["constants"].items()},
+            tuple(fields["weights"]),
+            check_count("opset", fields["opset"]),
+        )
 
     def _find_fixed(self) -> frozenset[str]:
         """The inputs whose values reach a place where the trace needs a number."""
@@ -168,7 +204,7 @@ class OnnxFunction:
                 own = node.inputs if node.branches else OPERATORS[node.operator].known_inputs(node)
                 wanted.update(dict.fromkeys(own, node))
                 if reader := next((wanted[y] for y in node.outputs if y in wanted), None):
-                    if node.operator in ("LSTM", "GRU", "RNN"):
+                    if node.operator in CELLS:
                         raise _depends_on_data(reader, node.title)
                     for index, name in enumerate(node.inputs):
                         if name and SHAPE_READERS.get(node.operator) != index:
@@ -189,7 +225,7 @@ class OnnxFunction:
             steps = [bind_node(node, self.opset) for node in self._fold(self.nodes, known)]
 
         def trace(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            tensors = known | {name: widened(x) for name, x in inputs.items()}
+            tensors = known | {name: _widened(x) for name, x in inputs.items()}
             with within_limits(*size, sum(x.size for x in inputs.values())):
                 run(steps, tensors)
                 for name in self.outputs:
@@ -207,14 +243,29 @@ class OnnxFunction:
                 node = node._replace(branches=tuple(branches))
             elif all(name in known for name in node.inputs if name):
                 # A node that fails does so again in each trace that reaches it.
-                with contextlib.suppress(ValueError):
+                with suppress(ValueError):
                     run([bind_node(node, self.opset)], known)
                     continue
             left.append(node)
         return left
 
 
-def widened(x: Tensor) -> Tensor:
+def _as_lists(nodes: Sequence[Node]) -> list[Any]:
+    return [
+        [kind, name, [*xs], [*ys], attributes, [[_as_lists(b.nodes), [*b.outputs]] for b in inner]]
+        for kind, name, xs, ys, attributes, inner in nodes
+    ]
+
+
+def _from_lists(nodes: list[Any]) -> tuple[Node, ...]:
+    found = []
+    for kind, name, xs, ys, attributes, inner in nodes:
+        branches = tuple([Body(_from_lists(own), tuple(outputs)) for own, outputs in inner])
+        found.append(Node(str(kind), str(name), tuple(xs), tuple(ys), dict(attributes), branches))
+    return tuple(found)
+
+
+def _widened(x: Tensor) -> Tensor:
     """Nothing is computed in less than float32."""
     return cast(x, np.float32) if x.dtype == np.float16 else x
 

@@ -1,117 +1,122 @@
-"""Choosing how to read an ONNX model: one node, a model that we exported, or any chain."""
+"""Choosing how to read an ONNX model: one node, a model that we exported, a chain, or a graph."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import DTypeLike
 
-from ..checks import check_count, check_dtype
-from ..conversion import Unsupported, chained, listing, reproducing
+from ..checks import MALFORMED, check_count
+from ..conversion import CELLS, Unsupported, chained, listing, reproducing
 from ..layers import Graph, Layer
 from ..layers.recurrent import Recurrent
 from ..storage.models import _Builder
 from .cells import inputs_of, read_layer
 from .chain import ChainReader
 from .export import DESCRIPTION, FINGERPRINT, TRANSPOSED, fingerprint
-from .graph import Evaluator, Scope, attributes, name_of, title
+from .nodes import Node
 from .reading import OnnxFile
 
 
-@dataclasses.dataclass
 class OnnxImporter:
     """Converts a model under one set of `from_onnx` arguments."""
 
-    weights_only: bool
-    dtype: DTypeLike | None
-    backend: str
-    # Differences that leave the outputs at each sequence's own steps as they are.
-    caveats: list[str] = dataclasses.field(default_factory=list)
+    def __init__(
+        self, model: onnx.ModelProto, weights_only: bool, dtype: np.dtype[Any] | None, backend: str
+    ) -> None:
+        self.model, self.file = model, OnnxFile(model)
+        self.weights_only, self.dtype, self.backend = weights_only, dtype, backend
+        # Differences that leave the outputs at each sequence's own steps as they are.
+        self.caveats: list[str] = []
 
-    def convert(self, model: onnx.ModelProto, node: str | int | None) -> Layer:
-        scope = Scope(model.graph, Evaluator(model))
-        found = list(scope.recurrent_nodes())
-        listed = listing([f"{name_of(entry)!r}{home.place()}" for entry, home in found], 50)
-        if isinstance(node, str):
-            chosen = [pair for pair in found if node == pair[0].name or node in pair[0].output]
-            if len(chosen) != 1 or not node:
-                raise ValueError(
-                    f"node must name one recurrent node or be its index, got {node!r}; "
-                    f"found {listed}"
-                )
-            return self._recurrent(*chosen[0])
-        if node is not None:
-            if check_count("node", node, 0) >= len(found):
-                raise ValueError(f"node must be below {len(found)}, got {node}; found {listed}")
-            return self._recurrent(*found[node])
-
-        metadata = {entry.key: entry.value for entry in model.metadata_props}
-        if metadata.get(FINGERPRINT) == fingerprint(model.graph, metadata.get(DESCRIPTION, "")):
-            return self._exported(metadata[DESCRIPTION], scope)
-        try:
-            reader = ChainReader(scope, self._recurrent, self.dtype, self.backend)
-            layers = reader.read()
-        except Unsupported:
-            return self.graph(model)
-        self.caveats += reader.caveats
-        return chained(layers)
+    def whole(self) -> Layer:
+        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
+        if metadata.get(FINGERPRINT) == fingerprint(
+            self.model.graph, metadata.get(DESCRIPTION, "")
+        ):
+            with self.file.limits():
+                return self._exported(metadata[DESCRIPTION])
+        with contextlib.suppress(*MALFORMED), self.file.limits():
+            reader = ChainReader(self.file, self._recurrent, self.dtype, self.backend)
+            layer = chained(reader.read())
+            self.caveats += reader.caveats
+            return layer
+        return self.graph()
 
     def graph(
         self,
-        model: onnx.ModelProto,
-        state: Any = None,
-        constants: Any = None,
-        inputs: Any = None,
-        outputs: Any = None,
+        state: Mapping[str, str] | None = None,
+        constants: Mapping[str, Any] | None = None,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> Graph:
-        dtype = None if self.dtype is None else check_dtype(self.dtype)
-        function, weights = OnnxFile(model).function(constants, inputs, outputs, dtype)
-        own = (*weights.values(), *function.inputs.values())
-        dtype = dtype or np.dtype("d" if any(x.dtype == np.float64 for x in own) else "f")
+        function, weights, dtype = self.file.function(constants, inputs, outputs, self.dtype)
         return Graph(function, state=state, dtype=dtype, backend=self.backend, parameters=weights)
 
-    def _recurrent(self, node: onnx.NodeProto, scope: Scope) -> Recurrent:
-        with reproducing(title(node)):
-            layer = read_layer(node, scope, self.dtype, self.backend)
+    def node(self, which: str | int) -> Recurrent:
+        found = list(_recurrent_nodes(self.file.nodes))
+        listed = listing([f"{node.name!r:.200}{place:.400}" for node, place in found], 50)
+        if isinstance(which, str):
+            chosen = [node for node, _ in found if which in (node.name, *node.outputs)]
+            if len(chosen) != 1 or not which:
+                raise ValueError(
+                    f"node must name one recurrent node or be its index, got {which!r}; "
+                    f"found {listed}"
+                )
+        elif not (chosen := [node for node, _ in found[check_count("node", which, 0) :]]):
+            raise ValueError(f"node must be below {len(found)}, got {which}; found {listed}")
+        with self.file.limits():
+            return self._recurrent(chosen[0])
+
+    def _recurrent(self, node: Node) -> Recurrent:
+        with reproducing(node.title):
+            layer = read_layer(node, self.file, self.dtype, self.backend)
             reads = inputs_of(node)
             for role in () if self.weights_only else ("sequence_lens", "initial_h", "initial_c"):
-                idle = _steps(node, scope) if role == "sequence_lens" else 0
-                values = scope.fixed_values(reads[role]) if role in reads else ()
-                if any(np.any(value != idle) for value in values):
+                idle = self._steps(node) if role == "sequence_lens" else 0
+                sources = self.file.sources(reads[role]) if role in reads else ()
+                if any(np.any(x != idle) for x in sources if not isinstance(x, str)):
                     raise Unsupported(
                         f"the graph fixes its {role}, and a layer holds weights only. Pass "
                         "weights_only=True, and give the layer those values in each call"
                     )
         return layer
 
-    def _exported(self, description: str, scope: Scope) -> Layer:
+    def _steps(self, node: Node) -> int:
+        """The length that the graph declares for a node's input, or -1."""
+        for entry in (*self.model.graph.input, *self.model.graph.value_info):
+            axes = entry.type.tensor_type.shape.dim
+            if entry.name == node.inputs[0] and len(axes) == 3:
+                return int(axes[node.attributes.get("layout", 0)].dim_value or -1)
+        return -1
+
+    def _exported(self, description: str) -> Layer:
         """The graph is as we wrote it, so the description beside it holds. Weights may be new."""
         arrays = {
-            name.removesuffix(TRANSPOSED): scope.constant(name).T
-            if name.endswith(TRANSPOSED)
-            else scope.constant(name)
-            for name in scope.tensors
+            name.removesuffix(TRANSPOSED): array.T if name.endswith(TRANSPOSED) else array
+            for name, array in self.file.tensors.items()
         }
-        for node, _ in scope.recurrent_nodes():
+        for node, _ in _recurrent_nodes(self.file.nodes):
             prefix, _, level = node.name.rpartition("l")
-            for name, array in read_layer(node, scope, None, "auto").parameters().items():
+            for name, array in read_layer(node, self.file, None, "auto").parameters().items():
                 arrays[prefix + name.replace("_l0", f"_l{level}")] = array
-        changes = {} if self.dtype is None else {"dtype": check_dtype(self.dtype).name}
+        changes = {} if self.dtype is None else {"dtype": self.dtype.name}
         saved = json.loads(description, object_hook=lambda d: d | changes if "dtype" in d else d)
         builder = _Builder({name: arrays[name] for name in saved["parameters"]}, self.backend)
         model: Layer = builder.build_object(saved["model"], "")
         return model
 
 
-def _steps(node: onnx.NodeProto, scope: Scope) -> int:
-    """The length that the graph declares for a node's input, or -1."""
-    axis = attributes(node).get("layout", 0)
-    for entry in (*scope.graph.input, *scope.graph.value_info):
-        axes = entry.type.tensor_type.shape.dim
-        if entry.name == node.input[0] and len(axes) == 3:
-            return int(axes[axis].dim_value or -1)
-    return -1
+def _recurrent_nodes(nodes: Sequence[Node], place: str = "") -> Iterator[tuple[Node, str]]:
+    """Each with the branches and bodies that it is in, innermost first."""
+    for node in nodes:
+        if node.operator in CELLS:
+            yield node, place
+        roles = ("then_branch", "else_branch") if node.operator == "If" else ("body",)
+        # In the order in which files usually have them.
+        for role, branch in sorted(zip(roles, node.branches, strict=False)):
+            yield from _recurrent_nodes(branch.nodes, f" in the {role} of {node.title}{place}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..checks import MALFORMED, check_choice, check_dtype, check_flag
+from ..checks import check_choice, check_dtype, check_flag
 from ..config import BACKENDS
 from ..extras import require
 from ..layers import Layer
@@ -31,17 +31,21 @@ def from_onnx(
     dtype: DTypeLike | None = None,
     backend: str = "auto",
 ) -> Layer:
-    """Build a model that gives an ONNX graph's output on its input.
+    """Build a model that computes what an ONNX file does.
 
-    The graph must be a chain of embedding, recurrent, dense, activation and pooling steps. Its
-    lengths and initial states become the `lengths` and `state` of a call, and its final states the
-    returned state. Whatever would compute something else raises an error that names it and lists
-    the recurrent nodes.
+    That is a `Graph` with the file's own inputs and outputs. But a plain chain of embedding,
+    recurrent, dense, activation and pooling steps becomes ordinary layers, which can be trained,
+    unless `state`, `constants`, `inputs` or `outputs` is given. A chain's lengths and initial
+    states become the `lengths` and `state` of a call, and its final states the returned state.
+    Operators that are not supported raise one error that lists them all.
 
     source: a path, the bytes of a file, or an `onnx.ModelProto`.
     node: take only this LSTM, GRU or RNN node, from any graph or subgraph: its name, the name of
         one of its outputs, or its index among the recurrent nodes. The layer takes the node's X,
         joins the directions on the last axis of `y`, and has states of (directions, batch, hidden).
+    state: maps each output that is state to the input that it feeds in the next call.
+    constants: values for inputs that never change, such as a sample rate.
+    inputs, outputs: names of values inside the file, to import only the part between them.
     weights_only: accept a node whose lengths or non-zero initial state are constants of the graph.
         They are then yours to pass in each call.
     dtype: by default float64 for float64 weights, and float32 for narrower ones.
@@ -52,25 +56,33 @@ def from_onnx(
     3
     """
     require("onnx", "onnx", "from_onnx")
-    from .graph import read_model
+    from .files import blaming_the_file, read_model
     from .importer import OnnxImporter
 
     if isinstance(node, bool) or not (node is None or isinstance(node, str | int)):
         raise TypeError(f"node must be a name or an index, got {node!r}")
-    importer = OnnxImporter(
+    for argument, mapping in (("state", state), ("constants", constants)):
+        if not isinstance(mapping, Mapping | None):
+            raise TypeError(f"{argument} must be a dict by name, got {type(mapping).__name__}")
+    for argument, names in (("inputs", inputs), ("outputs", outputs)):
+        if not isinstance(names, list | tuple | None):
+            raise TypeError(f"{argument} must be a list of names, got {names!r:.80}")
+    is_graph = any(option is not None for option in (state, constants, inputs, outputs))
+    if is_graph and node is not None:
+        raise ValueError(
+            "node gives a layer, so it cannot go with state, constants, inputs or outputs"
+        )
+    options = (
         check_flag("weights_only", weights_only),
         None if dtype is None else check_dtype(dtype),
         check_choice("backend", backend, BACKENDS),
     )
     model = read_model(source)
-    try:
-        if (state, constants, inputs, outputs) != (None,) * 4:
-            return importer.graph(model, state, constants, inputs, outputs)
-        layer = importer.convert(model, node)
-    except ValueError:
-        raise
-    except MALFORMED as error:
-        raise ValueError(f"source is not a valid ONNX model: {error!r:.300}") from error
+    with blaming_the_file():
+        importer = OnnxImporter(model, *options)
+        if is_graph:
+            return importer.graph(state, constants, inputs, outputs)
+        layer = importer.whole() if node is None else importer.node(node)
     for caveat in importer.caveats:
         warnings.warn(caveat, stacklevel=2)
     return layer

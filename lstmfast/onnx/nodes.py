@@ -46,14 +46,6 @@ class Node(NamedTuple):
     def title(self) -> str:
         return f"the {self.operator:.80} node {self.name!r:.200}"
 
-    def reads(self) -> Iterator[str]:
-        """Its inputs, and all the names that its branches read."""
-        yield from filter(None, self.inputs)
-        for branch in self.branches:
-            yield from branch.outputs
-            for node in branch.nodes:
-                yield from node.reads()
-
 
 class Body(NamedTuple):
     nodes: tuple[Node, ...]
@@ -107,8 +99,12 @@ class Operator:
         self.build = build
 
     @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.build)
+
+    @functools.cached_property
     def _parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(inspect.signature(self.build).parameters)
+        return dict(self._signature.parameters)
 
     @functools.cached_property
     def _inputs(self) -> list[inspect.Parameter]:
@@ -141,6 +137,8 @@ class Operator:
                 else isinstance(value, ATTRIBUTE_TYPES.get(kind, ()))
             ):
                 raise ValueError(f"its attribute {name} cannot be {value!r:.80}")
+        if any(node.outputs[1:]) and self._signature.return_annotation == "Tensor":
+            raise ValueError("only its first output is supported")
         if self._is_variadic():
             if not node.inputs or not all(node.inputs):
                 raise ValueError("it lacks an input")

@@ -129,11 +129,14 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 def _mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
     if not isinstance(a, Value) and not isinstance(b, Value):
         return _on_integers(np.fmod if fmod else np.mod, a, b)
-    quotient = apply("divide", cast(a, np.float64), cast(b, np.float64))
-    whole = apply("trunc" if fmod else "floor", quotient)
+    whole = apply("trunc", apply("divide", cast(a, np.float64), cast(b, np.float64)))
     # An infinite divisor leaves a finite number as it is.
-    multiple = apply("where", apply("equal", whole, 0), 0, apply("multiply", whole, b))
-    return apply("subtract", a, multiple)
+    is_less = apply("equal", whole, 0)
+    rest = apply("where", is_less, a, apply("subtract", a, apply("multiply", whole, b)))
+    if fmod:
+        return rest
+    has_other_sign = apply("less", apply("multiply", _sign(rest), _sign(b)), 0)
+    return apply("where", has_other_sign, apply("add", rest, b), rest)
 
 
 @np.errstate(all="ignore")
@@ -146,7 +149,12 @@ def _on_integers(function: Callable[[Array, Array], Any], a: Array, b: Array) ->
 def _pow(x: Tensor, exponent: Tensor) -> Tensor:
     if x.dtype.kind != "f":
         y = _pow(cast(x, np.float64), exponent)
-        return cast(y if exponent.dtype.kind == "f" else apply("round", y), x.dtype)
+        # A whole result may come out a little short, and would be truncated to the one below.
+        whole = apply("round", y)
+        is_whole = apply(
+            "less", apply("abs", apply("subtract", y, whole)), scaled(apply("abs", y), 1e-5)
+        )
+        return cast(apply("where", is_whole, whole, y), x.dtype)
     if isinstance(exponent, Value) or exponent.size != 1 or exponent.ndim > x.ndim:
         return apply("power", x, cast(exponent, x.dtype))
     return power(x, float(exponent.item()))
@@ -186,7 +194,7 @@ def _dropout(
 
 
 @operator("DequantizeLinear")
-def dequantize(
+def _dequantize(
     x: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
@@ -223,6 +231,8 @@ _operators(
     Selu=lambda x, *, alpha=1.6732632, gamma=1.050701: scaled(activations.elu(x, alpha), gamma),
     HardSigmoid=lambda x, *, alpha=0.2, beta=0.5: activations.hard_sigmoid(x, alpha, beta),
     ThresholdedRelu=lambda x, *, alpha=1.0: apply("where", apply("less", alpha, x), x, 0),
+    Affine=lambda x, *, alpha=1.0, beta=0.0: scaled(x, alpha, beta),
+    ScaledTanh=lambda x, *, alpha=1.0, beta=1.0: recurrent.MAPS["scaled_tanh"](x, alpha, beta),
     Swish=lambda x, *, alpha=1.0: apply("multiply", x, apply("sigmoid", scaled(x, alpha))),
 )
 
@@ -263,7 +273,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a, b = (transpose(x, (1, 0) if flag else (0, 1)) for x, flag in ((a, transA), (b, transB)))
+    a, b = (moves.move_axis(x, -1, -2) if flag else x for x, flag in ((a, transA), (b, transB)))
     y = matmul(a, scaled(b, alpha))
     return y if c is None or not beta else apply("add", y, scaled(c, beta))
 
@@ -356,6 +366,10 @@ def _pool(
         count = window._replace(after=window.after + window.stride - 1).places(n)
         # The last window may not start in the padding after the end.
         kernel[axis] = window.ending(n, count - ((count - 1) * window.stride >= n + window.before))
+        if counted and window.dilation > 1 and kernel[axis].after > window.after:
+            raise ValueError(
+                "ONNX and ONNX Runtime disagree on the size of its last dilated window"
+            )
     if kind == "norm":
         return power(convolutions.pool("sum", power(apply("abs", x), p), kernel), 1 / p)
     if kind == "mean":
@@ -449,6 +463,7 @@ def _batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: Literal[1] = 1,
     training_mode: Literal[0] = 0,
     memo: Memo,
 ) -> Tensor:
@@ -643,9 +658,14 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 @operator("ScatterND")
 def _scatter_nd(
-    x: Tensor, indices: Array, updates: Tensor, *, reduction: Literal["none"] = "none"
+    x: Tensor,
+    indices: Array,
+    updates: Tensor,
+    *,
+    reduction: Literal["none", "add", "mul", "max", "min"] = "none",
 ) -> Tensor:
-    return indexing.put_at(x, indices, updates)
+    functions = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+    return indexing.put_at(x, indices, updates, functions.get(reduction))
 
 
 @operator("Scatter")

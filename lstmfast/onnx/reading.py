@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..checks import Array, Arrays
-from ..conversion import Unsupported, quote
-from ..graph.reference import evaluate
+from ..conversion import CELLS, Unsupported, quote
 from ..graph.tracing import Declared, read_input
 from ..graph.values import spend
 from .function import OnnxFunction, bind_node, is_true, needed, run, within_limits
@@ -22,8 +22,13 @@ from .nodes import Body, Node, every_node
 from .operators import DTYPES, OPERATORS
 
 OLDEST_OPSET = 7
+# Operators whose output holds elements of their first input (for Concat, of all).
+MOVES = {
+    *("Concat", "Flatten", "Gather", "Identity", "Reshape"),
+    *("Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+}
 # Attributes of old opsets that change nothing.
-OBSOLETE = {"consumed_inputs", "output_sequence"}
+OBSOLETE = {"consumed_inputs", "output_sequence", "broadcast", "is_test"}
 
 
 def read_tensor(tensor: onnx.TensorProto) -> Array:
@@ -83,6 +88,7 @@ class OnnxFile:
         self.tensors: Arrays = {}
         self._taken = {name for node in graph.node for name in node.output}
         self._taken |= {entry.name for entry in (*graph.input, *graph.initializer)}
+        self._faults: dict[str, str] = {}
         self._count = itertools.count()
         with within_limits(0, 0):
             self.nodes, self.outputs = self._read_body(graph, ChainMap(), is_inner=False)
@@ -138,8 +144,11 @@ class OnnxFile:
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
         dtype: np.dtype[Any] | None = None,
-    ) -> tuple[OnnxFunction, Arrays]:
-        """The part between these values, and its weights. `dtype` replaces every kind of float."""
+    ) -> tuple[OnnxFunction, Arrays, np.dtype[Any]]:
+        """The part between these values, its weights, and the dtype to compute in.
+
+        A `dtype` that is given replaces every kind of float among the inputs and outputs.
+        """
         if self.opset < OLDEST_OPSET:
             raise Unsupported(
                 f"the model has opset {self.opset}, and the oldest that is read is {OLDEST_OPSET}: "
@@ -148,7 +157,7 @@ class OnnxFile:
         constants, given = dict(constants or {}), list(inputs or ())
         wanted = list(self.outputs if outputs is None else outputs)
         ends = {*constants, *given}
-        declared = self._declared([*constants, *given, *wanted])
+        declared = self.declared([*constants, *given, *wanted])
         tensors = {name: x for name, x in self.tensors.items() if name not in ends}
         for name, value in constants.items():
             array = read_input(name, value, declared[name]).copy()
@@ -164,7 +173,7 @@ class OnnxFile:
         # A whole file keeps the inputs that it never reads, as its callers pass them.
         is_whole = inputs is None and outputs is None
         given += [x for x in self.inputs if x not in ends and (is_whole or x in read)]
-        declared |= self._declared(given)
+        declared |= self.declared(given)
         if dtype is not None:
             declared = {
                 name: own._replace(dtype=dtype) if own.dtype.kind == "f" else own
@@ -180,9 +189,11 @@ class OnnxFile:
             tuple(weights),
             self.opset,
         )
-        return function, weights
+        own = (*weights.values(), *function.inputs.values())
+        dtype = dtype or np.dtype("d" if any(x.dtype == np.float64 for x in own) else "f")
+        return function, weights, dtype
 
-    def _declared(self, names: Iterable[str]) -> dict[str, Declared]:
+    def declared(self, names: Iterable[str]) -> dict[str, Declared]:
         graph, names = self.model.graph, list(names)
         entries = {entry.name: entry for entry in (*graph.output, *graph.input)}
         inner = {name for node in graph.node for name in node.output}
@@ -227,21 +238,62 @@ class OnnxFile:
                     for inner, results in node.branches
                 ]
                 node = node._replace(branches=tuple(branches))
-            elif self.fold(node, known) and node.operator == "DequantizeLinear":
-                tensors[node.outputs[0]] = evaluate(known[node.outputs[0]])
+            elif _fold(node, known, self.opset) and node.operator == "DequantizeLinear":
+                tensors[node.outputs[0]] = known[node.outputs[0]]
                 continue
             left.append(node)
         return tuple(left)
 
-    def fold(self, node: Node, known: Any) -> bool:
-        """Add the node's outputs to `known`, if they follow from that."""
-        if node.operator not in OPERATORS or not all(x in known for x in node.inputs if x):
-            return False
-        if node.operator in ("LSTM", "GRU", "RNN"):
-            return False
-        # A fault is reported if the node turns out to be needed.
-        with contextlib.suppress(ValueError):
-            OPERATORS[node.operator].check(node)
-            run([bind_node(node, self.opset)], known)
-            return True
+    @functools.cached_property
+    def known(self) -> Arrays:
+        """The tensors, and all that follows from them alone."""
+        known = dict(self.tensors)
+        with self.limits():
+            for node in every_node(self.nodes):
+                _fold(node, known, self.opset, self._faults)
+        return known
+
+    def constant(self, name: str) -> Array:
+        if name not in self.known:
+            raise Unsupported(
+                self._faults.get(name, f"its input {name!r:.200} must be computed from constants")
+            )
+        # Each use makes a copy, and a small file can use one large tensor many times.
+        spend(self.known[name].size, is_known=True)
+        return self.known[name]
+
+    @functools.cached_property
+    def _producers(self) -> dict[str, Node]:
+        return {name: node for node in every_node(self.nodes) for name in node.outputs}
+
+    def sources(self, name: str, ends: Container[str] = ()) -> Iterator[Array | str]:
+        """What is copied into a value, perhaps to a size that inputs set: constants, or names."""
+        pending, seen = [name], set()
+        while pending:
+            if (name := pending.pop()) in seen:
+                continue
+            seen.add(name)
+            node = None if name in self.known or name in ends else self._producers.get(name)
+            if node and node.operator == "ConstantOfShape":
+                yield node.attributes.get("value", np.zeros(1))
+            elif node and node.operator in (*MOVES, "Cast", "Expand", "Tile"):
+                pending += node.inputs if node.operator == "Concat" else node.inputs[:1]
+            else:
+                yield self.constant(name) if name in self.known else name
+
+
+def _fold(node: Node, known: Any, opset: int, faults: dict[str, str] | None = None) -> bool:
+    """Add the node's outputs to `known`, if they follow from that."""
+    if node.operator not in OPERATORS or node.operator in CELLS:
         return False
+    try:
+        if not all(name in known for name in node.inputs if name):
+            return False
+        OPERATORS[node.operator].check(node)
+        run([bind_node(node, opset)], known)
+    except ValueError as error:
+        # It matters only if the node turns out to be needed.
+        if faults is not None:
+            faults |= dict.fromkeys(node.outputs, str(error))
+        return False
+    return True

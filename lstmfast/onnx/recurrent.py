@@ -128,14 +128,13 @@ def read_directions(
                 f"{role} must have shape {(ways, *shapes[role])} and hold floating-point numbers, "
                 f"got {x.dtype} {x.shape}"
             )
-    return [
-        Direction(
-            kind, way == 1 or direction == "reverse", dict(zip(roles, specs, strict=False)), clip,
-            reset_after, coupled,
-            _weights(kind, {role: _entry(x, way) for role, x in given.items()}, reset_after, coupled),
-        )
-        for way in range(ways)
-    ]  # fmt: skip
+    directions = []
+    for way in range(ways):
+        own = {role: _entry(x, way) for role, x in given.items()}
+        reverse, named = way == 1 or direction == "reverse", dict(zip(roles, specs, strict=False))
+        weights = _weights(kind, own, reset_after, coupled)
+        directions.append(Direction(kind, reverse, named, clip, reset_after, coupled, weights))
+    return directions
 
 
 def _entry(x: Tensor, index: int, axis: int = 0) -> Tensor:
@@ -244,7 +243,7 @@ def _recur(
 def _unrolled(
     way: Direction, x: Tensor, states: list[Tensor], lengths: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
-    """Nodes for every step, for an activation that cells lack or weights that come with the call."""
+    """Nodes for each step, where cells lack an activation or the weights come with the call."""
     batch, steps, _ = x.shape
     sums = matmul(x, transpose(way.weights["weight_ih"], (1, 0)))
     if "bias" in way.weights:

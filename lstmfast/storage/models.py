@@ -13,12 +13,13 @@ import importlib
 import inspect
 from collections import defaultdict
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from ..checks import MALFORMED, Array, check_choice
 from ..config import BACKENDS
-from ..layers import Layer, Sequential
+from ..layers import Graph, Layer, Sequential
 from ..layers.recurrent import Recurrent, without_unused_dropout
 from ..layers.weights import at_one_moment
 from .atomic import FilePath, as_path
@@ -38,6 +39,7 @@ HOMES = {
     "Flatten": "lstmfast.layers",
     "Flip": "lstmfast.layers",
     "GRU": "lstmfast.layers",
+    "Graph": "lstmfast.layers",
     "JoinedPool": "lstmfast.layers",
     "LSTM": "lstmfast.layers",
     "LSTMClassifier": "lstmfast.estimators",
@@ -49,6 +51,7 @@ HOMES = {
     "MaxPool": "lstmfast.layers",
     "MeanPool": "lstmfast.layers",
     "Merge": "lstmfast.layers",
+    "OnnxFunction": "lstmfast.onnx.function",
     "RNN": "lstmfast.layers",
     "Seq2Seq": "lstmfast.layers",
     "Sequential": "lstmfast.layers",
@@ -122,7 +125,8 @@ def _describe_object(model: Any, prefix: str, arrays: dict[str, Array]) -> dict[
         return {"class": name, "layers": _describe(list(model), prefix, arrays)}
     if isinstance(model, Layer):
         fields = model.config()
-        arrays.update({prefix + k: v for k, v in model._constructor_parameters().items()})
+        own = model.parameters() if isinstance(model, Graph) else model._constructor_parameters()
+        arrays.update({prefix + _escaped(name): array for name, array in own.items()})
     else:
         fields = model._saved_fields()
     return {"class": name, "config": _describe(fields, prefix, arrays)["dict"]}
@@ -148,6 +152,11 @@ def _describe(value: Any, prefix: str, arrays: dict[str, Array]) -> Any:
 def _within(prefix: str, key: str) -> str:
     """Dots in a key are escaped, so that no two places share a name."""
     return f"{prefix}{key.replace('%', '%25').replace('.', '%2E')}."
+
+
+def _escaped(name: str) -> str:
+    """A graph's weights may have any names, and safetensors keeps "__metadata__" for itself."""
+    return _within("", name)[:-1].replace("__", "_%5F")
 
 
 class _Builder:
@@ -179,7 +188,8 @@ class _Builder:
             fields["backend"] = self.backend
         # Even if the file has none: without them, the layer would draw weights of the claimed size.
         if "parameters" in inspect.signature(cls).parameters:
-            fields["parameters"] = self.groups.pop(prefix, {})
+            own = self.groups.pop(prefix, {})
+            fields["parameters"] = {unquote(name): array for name, array in own.items()}
         return cls(**fields)
 
     def build(self, node: Any, prefix: str) -> Any:

@@ -1,5 +1,6 @@
 """Small ONNX and Keras files that ask for much memory, and importers that are short of it."""
 
+import itertools
 import zipfile
 
 import numpy as np
@@ -23,20 +24,74 @@ def graph_of(nodes, width=4, functions=(), **constants):
     return helper.make_model(helper.make_graph(nodes, "g", *ends, tensors), functions=functions)
 
 
-def test_weights_that_a_graph_computes_are_bounded_by_its_size():
-    nodes = [node("ConstantOfShape", ["shape"], ["w"]), node("MatMul", ["x", "w"], ["y"])]
-    with refusing("too large to evaluate"):
-        lf.from_onnx(graph_of(nodes, 8000, shape=np.array([8000, 8000])))
-
-
 def test_a_scale_for_each_of_many_features_does_not_become_a_huge_matrix():
-    with refusing("too large to evaluate"):
-        lf.from_onnx(graph_of([node("Mul", ["x", "w"], ["y"])], 9000, w=np.ones(9000, "f")))
+    graph = lf.from_onnx(graph_of([node("Mul", ["x", "w"], ["y"])], 9000, w=np.full(9000, 2, "f")))
+    assert isinstance(graph, lf.Graph) and (graph(np.ones((1, 1, 9000)))[0] == 2).all()
 
 
-def test_fixed_shapes_that_are_too_large_to_follow_are_refused():
-    with refusing("too large to evaluate"):
-        lf.from_onnx(graph_of([node("Relu", ["x"], ["y"])], 2**28 + 1))
+def test_fixed_shapes_that_are_too_large_to_follow_are_not_allocated():
+    model = graph_of([node("Relu", ["x"], ["y"])], 2**28 + 1)
+    with refusing(r"must be float32 \(1, 1, 268435457\)"):
+        lf.from_onnx(model)(np.zeros((1, 1, 4)))
+
+
+def doubling(kind, count, start="x", **attributes):
+    names = [start, *map(str, range(count)), "y"]
+    return [node(kind, [a, a], [b], **attributes) for a, b in itertools.pairwise(names)]
+
+
+HUGE = 2**15
+WIDE, KERNEL = node("Expand", ["x", "shape"], ["wide"]), np.ones((1, 1, 2), "f")
+BOMBS = {
+    "weights": (
+        [node("ConstantOfShape", ["shape"], ["w"]), node("MatMul", ["x", "w"], ["y"])],
+        {"shape": [HUGE, 4, HUGE]},
+    ),
+    "an output": ([node("Expand", ["x", "shape"], ["y"])], {"shape": [HUGE, HUGE, 4]}),
+    "a tiling": ([node("Tile", ["x", "repeats"], ["y"])], {"repeats": [1, HUGE, HUGE]}),
+    "padding": ([node("Pad", ["x", "pads"], ["y"])], {"pads": [HUGE] * 6}),
+    "mirrored padding": ([node("Pad", ["x", "pads"], ["y"], mode="wrap")], {"pads": [2**40] * 6}),
+    "a range": ([node("Range", ["one", "end", "one"], ["y"])], {"one": 1, "end": 2**40}),
+    "joins of data": (doubling("Concat", 60, axis=0), {}),
+    "a window": ([node("MaxPool", ["x"], ["y"], kernel_shape=[2**30], pads=[2**30] * 2)], {}),
+    "a stride": ([node("ConvTranspose", ["x", "w"], ["y"], strides=[2**30])], {"w": KERNEL}),
+    "phases": (
+        [node("ConvTranspose", ["x", "w"], ["y"], strides=[2**20], dilations=[3])],
+        {"w": KERNEL},
+    ),
+    "a resize": ([node("Resize", ["x", "", "", "sizes"], ["y"])], {"sizes": [1, 1, 2**40]}),
+    "a sort": (
+        [WIDE, node("TopK", ["wide", "k"], ["y"], axis=0)],
+        {"shape": [HUGE, 1, 1], "k": [1]},
+    ),
+    "a product": (
+        [WIDE, node("Einsum", ["wide", "wide"], ["y"], equation="abc,dbc->ad")],
+        {"shape": [HUGE, 1, 1]},
+    ),
+    "a sum of nothing": (
+        [node("ReduceSum", ["empty", "axes"], ["y"])],
+        {"empty": np.zeros((0, 2**40), "f"), "axes": [0]},
+    ),
+    "an unrolling": (
+        [WIDE, node("RNN", ["wide", "w", "r"], ["y"], activations=["Elu"])],
+        {"shape": [HUGE, 1, 1], "w": np.ones((1, 1, 4), "f"), "r": np.ones((1, 1, 1), "f")},
+    ),
+}
+
+
+@pytest.mark.parametrize("what", BOMBS)
+def test_a_small_file_cannot_ask_for_much_at_import_at_load_or_in_a_call(what, tmp_path):
+    nodes, constants = BOMBS[what]
+    model = graph_of(nodes, **{name: np.asarray(x) for name, x in constants.items()})
+    with refusing("for a file and inputs of this size", megabytes=20):
+        lf.save(lf.from_onnx(model), tmp_path / "graph")
+        lf.load(tmp_path / "graph")(np.zeros((1, 1, 4)))
+
+
+def test_constants_that_double_each_other_are_bounded():
+    model = graph_of(doubling("Concat", 60, "w", axis=0), w=np.ones(2, "f"))
+    with refusing("too large for a file", megabytes=80):
+        lf.from_onnx(model)(np.zeros((1, 1, 4)))
 
 
 def test_functions_that_double_each_other_are_not_expanded():
@@ -53,11 +108,12 @@ def test_functions_that_double_each_other_are_not_expanded():
         lf.from_onnx(graph_of(calls(40), functions=functions))
 
 
-def test_an_endless_chain_is_refused():
+def test_an_endless_chain_is_a_graph():
     names = ["x", *map(str, range(3000)), "y"]
     nodes = [node("Relu", names[k : k + 1], names[k + 1 : k + 2]) for k in range(3001)]
-    with pytest.raises(ValueError, match="at most 2000 layers"):
-        lf.from_onnx(graph_of(nodes))
+    graph = lf.from_onnx(graph_of(nodes))
+    assert isinstance(graph, lf.Graph)
+    assert graph([[[-1, 0, 1, 2]]])[0].tolist() == [[[0, 0, 1, 2]]]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """`from_onnx` against the onnx package's cases, ONNX Runtime and PyTorch's exporters."""
 
-import importlib
+import copy
 import io
 import warnings
 
 import numpy as np
 import pytest
+from onnx_models import model_of, node_cases, run
 from support import assert_close, generator
 
 import lstmfast as lf
@@ -17,27 +18,6 @@ pytestmark = pytest.mark.peer
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 ROLES = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"]
-
-
-def described(name, array):
-    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-    return helper.make_tensor_value_info(name, kind, array.shape)
-
-
-def model_of(nodes, feeds, constants, outputs, opset=17):
-    graph = helper.make_graph(
-        nodes,
-        "test",
-        [described(*item) for item in feeds.items()],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-        [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()],
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
-
-
-def run(model, feeds):
-    content = model if isinstance(model, bytes) else model.SerializeToString()
-    return ort.InferenceSession(content).run(None, feeds)
 
 
 def as_operator(layer, values, layout=0):
@@ -71,18 +51,16 @@ def single(kind, *arguments, **attributes):
 
 
 def test_the_onnx_packages_node_cases():
-    # Importing a module of cases registers them; collecting all of them would take a minute.
-    for module in ("lstm", "gru", "rnn"):
-        importlib.import_module(f"onnx.backend.test.case.node.{module}")
-    cases = importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
+    cases = node_cases(["lstm", "gru", "rnn"])
     assert len(cases) >= (18 if tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 23) else 12)
     for case in cases:
         (node,), ((inputs, expected),) = case.model.graph.node, case.data_sets
         values = dict(zip(filter(None, node.input), inputs, strict=True))
-        case.model.graph.initializer.extend(
+        model = copy.deepcopy(case.model)
+        model.graph.initializer.extend(
             numpy_helper.from_array(values[role], role) for role in "WRBP" if role in values
         )
-        for layer in (lf.from_onnx(case.model), lf.from_onnx(case.model, node=0)):
+        for layer in (lf.from_onnx(model), lf.from_onnx(model, node=0)):
             outputs = as_operator(layer, values, layout=layer.batch_first)
             outputs = [array for array, name in zip(outputs, node.output, strict=False) if name]
             assert_close(outputs, list(expected), 2e-5, case.name)
@@ -145,16 +123,17 @@ def test_attributes_that_cannot_take_effect_are_named(attributes, named):
         lf.from_onnx(single("RNN", **attributes)[0], node="cell")
 
 
-@pytest.mark.parametrize("node_name", [None, "cell"])
 @pytest.mark.parametrize("role", ["sequence_lens", "initial_h", "initial_c"])
-def test_constant_lengths_and_states_are_not_dropped_in_silence(role, node_name):
+def test_constant_lengths_and_states_are_not_dropped_in_silence(role):
     node, feeds, constants = recurrent("LSTM")
     constants[role] = feeds.pop(role)
     model = model_of([node], feeds, constants, node.output)
     with pytest.raises(ValueError, match=f"fixes its {role}"):
-        lf.from_onnx(model, node_name)
-    layer = lf.from_onnx(model, node_name, weights_only=True)
-    assert_close(as_operator(layer, feeds | constants), run(model, feeds), 2e-5)
+        lf.from_onnx(model, "cell")
+    assert_close(list(lf.from_onnx(model)(feeds)[0].values()), run(model, feeds), 2e-5)
+    for name in (None, "cell"):
+        layer = lf.from_onnx(model, name, weights_only=True)
+        assert_close(as_operator(layer, feeds | constants), run(model, feeds), 2e-5)
 
 
 def test_a_node_in_a_subgraph_with_weights_computed_outside_it():
@@ -175,7 +154,7 @@ def test_a_node_in_a_subgraph_with_weights_computed_outside_it():
     model = model_of(nodes, feeds, constants, "ab")
     for name in ("cell", "Y_h", 0):
         assert_close(as_operator(lf.from_onnx(model, name), feeds), run(model, feeds), 2e-5)
-    for name in (None, "lstm", 1):
+    for name in ("lstm", 1):
         with pytest.raises(ValueError, match="found 'cell' in the then_branch of the If node 'a'"):
             lf.from_onnx(model, name)
     inner = helper.make_node(
@@ -185,7 +164,7 @@ def test_a_node_in_a_subgraph_with_weights_computed_outside_it():
     nodes[-1] = helper.make_node("If", ["on"], "ab", "rate", then_branch=inner, else_branch=other)
     places = "else_branch of the If node 'inner' in the then_branch of the If node 'rate'$"
     with pytest.raises(ValueError, match=f"found 'cell' in the {places}"):
-        lf.from_onnx(model_of(nodes, feeds, constants, "ab"))
+        lf.from_onnx(model_of(nodes, feeds, constants, "ab"), "lstm")
 
 
 def test_weights_that_depend_on_an_input_are_refused():
@@ -199,8 +178,7 @@ def test_absurd_sizes_are_refused_before_they_are_allocated():
     node, feeds, constants = recurrent("GRU")
     model = model_of([node], feeds, constants, node.output)
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 10**12
-    with pytest.raises(ValueError, match="too large"):
-        lf.from_onnx(model)
+    assert lf.from_onnx(model).inputs["X"].shape[0] == 10**12
     model.graph.initializer[0].dims[1] = 10**12
     with pytest.raises(ValueError, match="'W' is damaged"):
         lf.from_onnx(model, "cell")
@@ -313,36 +291,42 @@ def test_chains_from_pytorchs_exporters(name, dynamo, free):
         return torch.randint(9, shape) if tokens else torch.randn(*shape, 3)
 
     imported = lf.from_onnx(exported(torch, model, (draw(2, 5),), dynamo, free))
+    assert not isinstance(imported, lf.Graph)
     for x in (draw(2, 5), draw(7, 1), draw(1, 6)):
         assert_close(imported(x)[0], model(x).detach(), 2e-5)
 
 
+def assert_graph_matches(forward, *shapes):
+    torch, model = torch_model(forward, "GRU")
+    graph = lf.from_onnx(exported(torch, model, (torch.randn(40, 2, 3),)))
+    assert isinstance(graph, lf.Graph)
+    for shape in shapes:
+        with torch.no_grad():
+            y, expected = graph(x := torch.randn(*shape, 3))[0], model(x)
+        assert_close(tuple(y.values()) if isinstance(y, dict) else y, expected, 2e-5)
+
+
 @pytest.mark.parametrize(
-    ("cut", "named"),
+    "cut",
     [
-        (lambda y: y[::24], "steps of 24"),
-        (lambda y: y[:, ::24], "steps of 24"),
-        (lambda y: y[y.shape[0] - 30 :].mean(0), "computed from a free length"),
-        (lambda y: y[: y.shape[1]], "computed from a free length"),
-        # At the length that the importer tries, these are an end step or all the steps.
-        *((lambda y, n=n: y[y.shape[0] - n], "computed from") for n in (11, 12)),
-        (lambda y: y[y.shape[0] - 11 :], "computed from a free length"),
-        (lambda y: y.split([y.shape[0] - 11, 11])[1], "computed from a free length"),
+        lambda y: y[::24],
+        lambda y: y[:, ::24],
+        lambda y: y[y.shape[0] - 30 :].mean(0),
+        lambda y: y[: y.shape[1]],
+        lambda y: y[y.shape[0] - 11],
+        lambda y: y.split([y.shape[0] - 11, 11])[1],
+        # A free axis has labels for its two ends, and at a length of 2 these would be layers.
+        lambda y: y[:2],
+        lambda y: y[1],
+        lambda y: y[y.shape[0] - 2],
+        lambda y: y[[0, -1]],
+        lambda y: y.chunk(2)[0],
+        lambda y: y.reshape(2, -1, 4)[0],
+        lambda y: y.reshape(y.shape[1], y.shape[0], 4),
     ],
 )
-def test_cuts_of_a_free_axis_do_not_vanish(cut, named):
-    torch, model = torch_model(lambda m, x: cut(m.rnn(x)[0]), "GRU")
-    with pytest.raises(ValueError, match=named):
-        lf.from_onnx(exported(torch, model, (torch.randn(40, 2, 3),)))
-
-
-def test_a_split_of_a_free_axis_is_not_taken_for_its_first_step():
-    node, feeds, constants = recurrent("GRU", without=ROLES[3:])
-    split = helper.make_node("Split", ["Y"], [f"part_{k}" for k in range(11)], axis=0)
-    model = model_of([node, split], feeds, constants, ["part_0"])
-    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "time"
-    with pytest.raises(ValueError, match="into 11 parts"):
-        lf.from_onnx(model)
+def test_cuts_of_a_free_axis_do_not_vanish(cut):
+    assert_graph_matches(lambda m, x: cut(m.rnn(x)[0]), (40, 2), (64, 27))
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
@@ -371,25 +355,64 @@ def test_packed_sequences_become_lengths():
     assert_close(imported(x, lengths=lengths)[0], expected, 2e-5)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_packed_sequences_in_any_order_keep_their_lengths_as_data(dynamic):
+    def forward(m, x, lengths):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        y, (h, _) = m.rnn(packed)
+        return m.head(torch.nn.utils.rnn.pad_packed_sequence(y)[0]), h
+
+    torch, model = torch_model(forward, **BOTH)
+    x = torch.randn(5, 4, 3)
+    graph = lf.from_onnx(exported(torch, model, (x, torch.tensor([2, 5, 3, 4])), free=dynamic))
+    plans = set()
+    for lengths in map(torch.tensor, ([2, 5, 3, 4], [5, 1, 5, 1], [1, 2, 3, 5])):
+        feeds = dict(zip(graph.inputs, (x, lengths), strict=True))
+        plans.add(graph.plan(feeds))
+        with torch.no_grad():
+            assert_close(tuple(graph(feeds)[0].values()), model(x, lengths), 2e-5)
+    assert len(plans) == 1
+
+
 @pytest.mark.parametrize(
-    ("forward", "named"),
+    "forward",
     [
-        (lambda m, x: m.rnn(x)[0].exp(), "Exp"),
-        (lambda m, x: m.rnn(x)[0][..., :3] + x, "Add"),
-        (lambda m, x: m.rnn(x[-100:])[0], "fixed position -100"),
-        (lambda m, x: m.rnn(x)[0][4], "fixed position 4"),
-        (lambda m, x: m.rnn(x)[0][1:], "neither the whole output"),
-        (lambda m, x: m.rnn(x)[0][:, -1], "neither the whole output"),
-        (lambda m, x: m.rnn(x)[0].softmax(0), "last axis"),
-        (lambda m, x: m.rnn(x)[0].mean(1), "time axis"),
-        (lambda m, x: m.rnn(x)[0] / x.shape[0], "computed from constants"),
-        (lambda m, x: m.rnn(x)[0].transpose(0, 1), "axes of the input"),
-        (lambda m, x: (y := m.rnn(x)[0], m.head(y)), "all but one"),
-        (lambda m, x: m.rnn(x, m.rnn(x)[1])[0], "initial_h must be an input"),
-        (lambda m, x: m.rnn(x, m.start.expand(1, x.shape[1], 4))[0], "fixes its initial_h"),
+        lambda m, x: m.rnn(x)[0].exp(),
+        lambda m, x: m.rnn(x)[0][..., :3] + x,
+        lambda m, x: m.rnn(x[-100:])[0],
+        lambda m, x: m.rnn(x)[0][4],
+        lambda m, x: m.rnn(x)[0][1:],
+        lambda m, x: m.rnn(x)[0][:, -1],
+        lambda m, x: m.rnn(x)[0].softmax(0),
+        lambda m, x: m.rnn(x)[0].mean(1),
+        lambda m, x: m.rnn(x)[0] / x.shape[0],
+        lambda m, x: m.rnn(x)[0].transpose(0, 1),
+        lambda m, x: (y := m.rnn(x)[0], m.head(y)),
+        lambda m, x: m.rnn(x, m.rnn(x)[1])[0],
+        lambda m, x: m.rnn(x, m.start.expand(1, x.shape[1], 4))[0],
     ],
 )
-def test_other_graphs_are_refused_with_their_recurrent_nodes(forward, named):
-    torch, model = torch_model(forward, "GRU")
-    with pytest.raises(ValueError, match=f"{named}.*found '/rnn/GRU'"):
-        lf.from_onnx(exported(torch, model, (torch.randn(5, 2, 3),)))
+def test_what_is_no_chain_becomes_a_graph(forward):
+    assert_graph_matches(forward, (5, 2), (103, 3))
+
+
+@pytest.mark.parametrize("kind", ["float16", "int8", "dropout", "float tokens"])
+def test_casts_and_narrow_weights_leave_a_chain_a_chain(kind):
+    node, feeds, constants = recurrent("GRU", without=ROLES[3:])
+    make, nodes, x = helper.make_node, [node], feeds["X"]
+    if kind == "float16":
+        nodes = [make("Cast", ["x"], ["X"], to=10), node, make("Cast", ["Y"], ["y"], to=1)]
+        constants = {name: array.astype("e") for name, array in constants.items()}
+    elif kind == "int8":
+        constants |= {"q": (100 * constants.pop("W")).astype("i1"), "scale": np.float32(0.01)}
+        nodes.insert(0, make("DequantizeLinear", ["q", "scale"], ["W"]))
+    elif kind == "dropout":
+        nodes.insert(0, make("Dropout", ["x", "", ""], ["X"]))
+    else:
+        constants["table"], x = x[0], np.float32([[0, 2, 1], [1, 1, 0]])
+        nodes[:0] = [make("Cast", ["x"], ["ids"], to=6), make("Gather", ["table", "ids"], ["X"])]
+    feeds = {"X" if kind == "int8" else "x": x}
+    model = model_of(nodes, feeds, constants, nodes[-1].output[:1])
+    layers = lf.from_onnx(model)
+    assert not isinstance(layers, lf.Graph)
+    assert_close(layers(x)[0], run(model, feeds)[0][:, 0], 2e-3 if kind == "float16" else 2e-5)

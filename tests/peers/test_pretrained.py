@@ -52,8 +52,8 @@ def test_sileros_node_matches_the_whole_graph_and_the_pytorch_weights():
         lf.from_torch(weights, prefix="lstm_cell", batch_first=False),
     ):
         assert_close(layer(x, (h, c)), (y[:, 0], state), 2e-5)
-    with pytest.raises(ValueError, match="found '/recurrent/LSTM'"):
-        lf.from_onnx(path)
+    whole = lf.from_onnx(path)({"input": sound, "h": h, "c": c})[0]
+    assert_close([whole["hn"], whole["cn"]], state, 2e-5)
 
 
 def test_dtlns_whole_first_model_streams_like_onnx_runtime():

@@ -23,7 +23,7 @@ from typing import Any
 
 from .trials import Refused
 
-TARGETS = ("model", "estimator", "checkpoint", "torch", "onnx", "keras")
+TARGETS = ("model", "estimator", "checkpoint", "torch", "onnx", "graph", "keras")
 # What one case, a file of a few kilobytes, may take.
 CPU_SECONDS, WALL_SECONDS, MEGABYTES = 10, 120, 256
 

@@ -14,19 +14,22 @@ from onnx import helper, numpy_helper
 
 import lstmfast as lf
 from lstmfast.onnx.export import DESCRIPTION, FINGERPRINT, fingerprint
-from lstmfast.onnx.graph import FOLDED
+from lstmfast.onnx.operators import OPERATORS
 
 from .model_files import models
 from .mutations import FLOATS, INTEGERS, a_few, mutate_array, mutate_bytes, mutate_json
-from .trials import exercise, input_for, may_refuse
+from .trials import exercise, input_for, inputs_for_graph, may_refuse
 
-OPERATORS = [*sorted(FOLDED), "LSTM", "GRU", "RNN", "Relu", "Softmax", "ReduceMax"]
 ATTRIBUTES = {
     **dict.fromkeys(["axis", "keepdims", "layout", "transA", "transB", "allowzero"], (0, 1, -1)),
     **dict.fromkeys(["input_forget", "linear_before_reset", "noop_with_empty_axes"], (0, 1)),
     **dict.fromkeys(["alpha", "beta", "clip"], (0.5, -0.5, 0.0)),
     **dict.fromkeys(["activation_alpha", "activation_beta"], ([0.5], [0.3, 0.6])),
     "activations": (["Relu"], ["HardSigmoid", "Softsign"], ["Sigmoid", "LeakyRelu", "Tanh"]),
+    **dict.fromkeys(["strides", "dilations", "kernel_shape", "output_padding"], ([1], [3], [2, 5])),
+    **dict.fromkeys(["ceil_mode", "count_include_pad", "group", "largest"], (0, 1, 2)),
+    "pads": ([0, 3], [4, 0, 1, 2]),
+    "mode": ("constant", "reflect", "edge", "wrap", "linear"),
     "direction": ("forward", "reverse", "bidirectional"),
     "perm": ([1, 0, 2], [0, 2, 1], [0, 1, 2], [2, 0, 1, 3]),
 }
@@ -44,13 +47,61 @@ class Classifier(torch.nn.Module):
         return (0.5 * self.dense(y).tanh()).log_softmax(-1)
 
 
+class Suppressor(torch.nn.Module):
+    """Convolutions, norms and moves around a GRU, on (batch, 2, time)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        nn = torch.nn
+        self.encoder = nn.Sequential(
+            nn.Conv1d(2, 4, 3, padding=2, dilation=2, padding_mode="reflect"), nn.InstanceNorm1d(4),
+            nn.PReLU(4), nn.Conv1d(4, 4, 2, padding=1, groups=4), nn.MaxPool1d(2, ceil_mode=True),
+        )  # fmt: skip
+        self.cell, self.norm = nn.GRU(4, 3, bidirectional=True), nn.LayerNorm(6)
+        self.decoder = nn.Sequential(
+            nn.ConvTranspose1d(6, 2, 3, 2), nn.GELU(), nn.AvgPool1d(2, 1, 1)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.norm(self.cell(self.encoder(x).permute(2, 0, 1))[0])
+        weights = torch.einsum("tbc,sbc->bts", y, y).softmax(-1)
+        return self.decoder((weights @ y.transpose(0, 1)).transpose(1, 2))
+
+
+class Shuffler(torch.nn.Module):
+    """Indexing and two-dimensional windows, on (2, 2, 6)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = torch.nn.ConvTranspose2d(2, 4, (2, 3), (2, 3), groups=2)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = torch.nn.functional.interpolate(x.repeat(1, 1, 2), scale_factor=1.5).cumsum(2)
+        y[1, :, 2:8] = x.gather(2, x.topk(6)[1])[0].clamp(-1, 1) ** 2
+        y = torch.where(y > 0.3, y, y.flip(2))[:, :, [0, 5, 2, 2, 9, 1]].reshape(2, 2, 2, 3)
+        first, second = torch.nn.functional.pixel_shuffle(self.conv(y), 2).split([3, 5], 2)
+        return torch.cat([first.logsumexp(2), second.norm(dim=2)], 1)
+
+
+def write_graphs(folder: Path) -> Iterator[Path]:
+    torch.manual_seed(0)
+    for module, axes in ((Suppressor(), {"x": {0: "batch", 2: "time"}}), (Shuffler(), None)):
+        for opset in (11, 17) if axes is None else (13, 17):
+            path = folder / f"{type(module).__name__}_{opset}.onnx"
+            torch.onnx.export(
+                module.eval(), (torch.randn(2, 2, 6),), path, dynamo=False, input_names=["x"],
+                dynamic_axes=axes, opset_version=opset,
+            )  # fmt: skip
+            yield path
+
+
 def write_samples(folder: Path) -> Iterator[Path]:
     ours = {name: models()[name] for name in ("lstm", "language", "last")}
     ours["plain"] = lf.Sequential(lf.LSTM(3, 2, peephole="diagonal"), lf.GRU(2, 3), lf.Dense(3, 2))
     for name, model in ours.items():
         lf.to_onnx(model, path := folder / f"{name}.onnx")
         yield path
-    torch.manual_seed(0)
+    yield from write_graphs(folder)
     for head, cell in {
         "last": torch.nn.LSTM(3, 4, 2, batch_first=True),
         "mean": torch.nn.GRU(3, 2, bidirectional=True, batch_first=True),
@@ -101,7 +152,7 @@ def mutate_graph(model: onnx.ModelProto, rng: Random) -> None:
     node = rng.choice(graph.node)
     match rng.randrange(6):
         case 0:
-            node.op_type = rng.choice(OPERATORS)
+            node.op_type = rng.choice(sorted(OPERATORS))
         case 1:
             earlier = graph.node[: list(graph.node).index(node)]
             names = [part.name for part in (*graph.input, *graph.initializer)]
@@ -159,13 +210,18 @@ def compare_with_runtime(model: lf.Layer, proto: onnx.ModelProto) -> None:
     is_tame = all((np.abs(weight) < 10).all() for weight in model.parameters().values())
     if not is_tame or any(entry.key == "forged" for entry in proto.metadata_props):
         return
-    x = input_for(model, (2, 3))
-    x = np.arange(6).reshape(2, 3) % 2 if model.takes_tokens else x.astype(model.dtype)
+    if isinstance(model, lf.Graph):
+        x = given = inputs_for_graph(model)
+    else:
+        x = input_for(model, (2, 3))
+        x = np.arange(6).reshape(2, 3) % 2 if model.takes_tokens else x.astype(model.dtype)
+        given = {"x": x, "lengths": np.full(2, 3, np.int32)}
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         y = model(x)[0]
+        y = next(iter(y.values())) if isinstance(y, dict) else y
         onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)
         session = onnxruntime.InferenceSession(
             proto.SerializeToString(), options, enable_fallback=0
@@ -174,10 +230,12 @@ def compare_with_runtime(model: lf.Layer, proto: onnx.ModelProto) -> None:
             entry.name: np.zeros([n if isinstance(n, int) else 2 for n in entry.shape], model.dtype)
             for entry in session.get_inputs()
             if entry.name.startswith(("h0", "c0"))
-        } | {"x": x, "lengths": np.full(2, 3, np.int32)}
+        } | given
         expected = session.run(None, {e.name: feeds[e.name] for e in session.get_inputs()})[0]
     except Exception:
         return
+    if isinstance(model, lf.Graph) and np.isfinite(expected).all():
+        np.testing.assert_allclose(y, expected, 0, 1e-3 * (1 + np.abs(expected).max(initial=0)))
     # Sorted, as a recurrent node's own output has its axes in another order.
-    if expected.size == y.size and np.isfinite(expected).all():
+    elif expected.size == y.size and np.isfinite(expected).all():
         np.testing.assert_allclose(np.sort(y, None), np.sort(expected, None), 1e-3, 1e-4)

@@ -1,6 +1,7 @@
 """What must hold of a file that is refused, and of a model that is read."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,9 +40,32 @@ def input_for(model: lf.Layer, leading: tuple[int, ...] = (2, 2)) -> np.ndarray:
     return np.random.default_rng(0).uniform(-1, 1, (*leading, *step))
 
 
+def inputs_for_graph(graph: lf.Graph) -> dict[str, np.ndarray]:
+    rng, inputs = np.random.default_rng(0), {}
+    for name, declared in graph.inputs.items():
+        if math.prod(shape := declared.sized(6)) > LARGEST_STEP or len(shape) > 32:
+            raise Refused
+        low = -1 if declared.dtype.kind == "f" else 1
+        inputs[name] = np.asarray(rng.uniform(low, low + 2, shape), declared.dtype)
+    return inputs
+
+
+def exercise_graph(graph: lf.Graph, scratch: Path) -> None:
+    """Its sizes are checked when it meets its inputs, so a call may refuse too."""
+    x = inputs_for_graph(graph)
+    lf.save(graph, scratch)
+    loaded = lf.load(scratch)
+    with may_refuse():
+        y = graph(x)[0]
+    np.testing.assert_equal(loaded(x)[0], y)
+    np.testing.assert_equal(graph.stream().step(x), y)
+
+
 def exercise(model: lf.Layer, scratch: Path) -> None:
     """It predicts, trains, streams or says why not, and survives being saved."""
     assert isinstance(model, lf.Layer), f"got a {type(model).__name__}"
+    if isinstance(model, lf.Graph):
+        return exercise_graph(model, scratch)
     if (model.input_size or 0) > LARGEST_STEP:
         return
     x, options = input_for(model), {"targets": [[0], [0]]} if model.takes_targets else {}
