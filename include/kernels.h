@@ -228,6 +228,7 @@ typedef struct {
     const void *one;
 
     void (*multiply)(const lf_product *product);
+    void (*multiply_along)(const lf_product *product);
     void (*look_up)(const lf_product *product);
     void (*add_to_hot_rows)(const lf_product *product);
     void (*quantize)(const lf_rounding *rounding);

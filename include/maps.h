@@ -172,11 +172,24 @@ static void transpose_plane(lf_plane to, lf_plane from, ptrdiff_t rows, ptrdiff_
         }
 }
 
+/* Lines that lie pages apart are more streams than the processor follows by itself. The next block
+ * of a job goes on where each of them ends, so fetch that. */
+INLINE void fetch_ahead(lf_plane plane, ptrdiff_t rows, ptrdiff_t width) {
+    const int down = plane.row_stride == sizeof(real);
+    const ptrdiff_t apart = down ? plane.column_stride : plane.row_stride;
+    const ptrdiff_t bytes = (down ? rows : width) * sizeof(real), ahead = bytes < 256 ? 256 : bytes;
+    for (ptrdiff_t line = 0; apart > 8192 && bytes <= 1024 && line < (down ? width : rows); line++)
+        for (ptrdiff_t k = 0; k < bytes; k += 64)
+            __builtin_prefetch(plane.data + line * apart + ahead + k, 0, 2);
+}
+
 static void map_copy(const lf_plane *planes, const lf_instruction *instruction, ptrdiff_t rows,
                      ptrdiff_t width) {
     lf_plane to = planes[instruction->target], from = planes[instruction->sources[0]];
     const ptrdiff_t item = sizeof(real);
     const int can_transpose = rows >= LANES / 2 && width >= LANES / 2;
+    fetch_ahead(from, rows, width);
+    fetch_ahead(to, rows, width);
     if (to.column_stride == item && from.column_stride == item) {
         map_identity(planes, instruction, rows, width);
     } else if (to.column_stride == item && from.column_stride == 0) {

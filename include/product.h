@@ -157,6 +157,41 @@ static void multiply(const lf_product *product) {
     }
 }
 
+/* `height` rows by `width` columns of multiply_along, from these on. */
+INLINE void dot_tile(const int height, const int width, const lf_product *p, ptrdiff_t row,
+                     ptrdiff_t column) {
+    const char *left = p->left.data + row * p->left.stride;
+    const char *right = p->right.data + column * p->right.strip_stride;
+    vec sums[4][2];
+    EACH_SUM(r, s) sums[r][s] = v_zero();
+#define ADD_TERMS(load)                                                                           \
+    EACH_SUM(r, s) sums[r][s] = v_fma(load(left + r * p->left.stride),                            \
+                                      load(right + s * p->right.strip_stride), sums[r][s])
+#define LOAD_REST(from) v_load_first(from, rest)
+    ptrdiff_t rest = p->depth;
+    for (; rest >= LANES; rest -= LANES, left += VECTOR_BYTES, right += VECTOR_BYTES)
+        ADD_TERMS(v_load);
+    if (rest) ADD_TERMS(LOAD_REST);
+    const real *start = (const real *)p->start.data;
+    EACH_SUM(r, s) ((real *)(p->out.data + (row + r) * p->out.stride))[column + s] =
+        v_total(sums[r][s])[0] + (start ? start[column + s] : 0);
+}
+
+/* For a few columns, whose vectors run along the depth. Here a strip is one column, both sides are
+ * dense along the depth, and all rows have the same start. */
+static void multiply_along(const lf_product *product) {
+    const lf_product p = *product;
+    ptrdiff_t row = 0;
+    for (; row + 4 <= p.rows; row += 4) {
+        for (ptrdiff_t s = 0; s + 2 <= p.strips; s += 2) dot_tile(4, 2, &p, row, s);
+        if (p.strips % 2) dot_tile(4, 1, &p, row, p.strips - 1);
+    }
+    for (; row < p.rows; row++) {
+        for (ptrdiff_t s = 0; s + 2 <= p.strips; s += 2) dot_tile(1, 2, &p, row, s);
+        if (p.strips % 2) dot_tile(1, 1, &p, row, p.strips - 1);
+    }
+}
+
 INLINE double saturate_with(const int kind, ptrdiff_t rounds) {
     static volatile real opaque = 0.5;
     vec sums[12], operand = v_splat(opaque);

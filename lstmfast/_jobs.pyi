@@ -36,7 +36,7 @@ class Product:
         groups: int,
         depth: int,
         strips: int,
-        across: bool,
+        vectors: int,
     ) -> None: ...
 
 class BlockJob(Job):

@@ -49,6 +49,7 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .byte_offset = BYTE_OFFSET,
     .one = &one,
     .multiply = multiply,
+    .multiply_along = multiply_along,
     .look_up = look_up,
     .add_to_hot_rows = add_to_hot_rows,
     .quantize = BY_DTYPE(quantize, NULL),

@@ -153,6 +153,7 @@ cdef extern from "kernels.h" nogil:
         const void *one
 
         void (*multiply)(const lf_product *) noexcept nogil
+        void (*multiply_along)(const lf_product *) noexcept nogil
         void (*look_up)(const lf_product *) noexcept nogil
         void (*add_to_hot_rows)(const lf_product *) noexcept nogil
         void (*quantize)(const lf_rounding *) noexcept nogil

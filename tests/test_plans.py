@@ -11,7 +11,7 @@ from support import engine
 import lstmfast as lf
 from lstmfast import _runtime
 from lstmfast.graph import moves
-from lstmfast.graph.lowering import rules
+from lstmfast.graph.lowering import moving
 from lstmfast.graph.lowering.schedule import Target
 from lstmfast.graph.plans import plan
 from lstmfast.graph.primitives import apply, product, recur, reduce
@@ -172,9 +172,9 @@ def assert_matches(outputs, build, arrays, seed):
         np.testing.assert_allclose(y, wanted, 0, bound, err_msg=f"seed {seed}", strict=True)
 
 
-@pytest.mark.parametrize("addressed", [0, rules.MAX_ADDRESSED])
+@pytest.mark.parametrize("addressed", [0, moving.MAX_ADDRESSED])
 def test_random_graphs_match_numpy(each_isa, backend, dtype, addressed, monkeypatch):
-    monkeypatch.setattr(rules, "MAX_ADDRESSED", addressed)
+    monkeypatch.setattr(moving, "MAX_ADDRESSED", addressed)
     start = sum(map(ord, _runtime.current_isa() + backend + dtype)) * EXAMPLES
     for seed in range(start, start + EXAMPLES):
         build, arrays = random_case(seed, dtype)
@@ -314,7 +314,7 @@ def test_a_narrow_product_runs_across_its_rows(backend):
         patches = moves.move_axis(moves.windows(x, 1, 7), 1, 0)
         return [product(moves.reshape(patches, (494, 1, 4, 7)), kernel)]
 
-    assert "across rows" in jobs_of(build, x.shape)[0]
+    assert "along rows" in jobs_of(build, x.shape)[0]
     assert_matches(run(build, x, backend=backend), build, [x], None)
 
 
@@ -325,4 +325,16 @@ def test_a_large_value_is_stored_inside_its_padding():
 
     x = np.random.default_rng(0).normal(size=(300, 300)).astype("f")
     assert "map copy [300, 300]" not in jobs_of(build, x.shape)
+    assert_matches(run(build, x), build, [x], None)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3])
+def test_a_deep_and_narrow_product_runs_along_its_depth(each_isa, columns):
+    rng = np.random.default_rng(0)
+    x, right = (rng.normal(size=shape).astype("f") for shape in [(7, 1, 601), (1, 601, columns)])
+
+    def build(x):
+        return [apply("add", product(x, right), np.arange(columns, dtype="f"))]
+
+    assert jobs_of(build, x.shape) == [f"product 7 × 601 × {columns} + bias along depth"]
     assert_matches(run(build, x), build, [x], None)

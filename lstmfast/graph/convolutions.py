@@ -11,10 +11,13 @@ import numpy as np
 
 from .moves import expand, join, move_axis, pad, reshape, sliced, transpose, windows
 from .primitives import apply, product, reduce
-from .values import Tensor, spend
+from .values import Tensor, is_known, spend
+from .winograd import TAPS, TILE, filtered
 
 # Beyond this, the phases of a transposed convolution are the columns of one product.
-MAX_PHASES = 4
+MAX_PHASES, MAX_NARROW_COLUMNS = 4, 16
+# Winograd's transforms pay from this many channels on both sides, and outputs along their axis.
+MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_LENGTH = 32, 32
 
 
 class Window(NamedTuple):
@@ -71,6 +74,11 @@ def convolve(
             window = Window(stop - first, stride, dilation, before - first * dilation)
         used.append(window.ending(length, count))
     weights = sliced(weights, cuts) if cuts else weights
+    if groups == 1 and min(outputs, channels) >= MIN_WINOGRAD_CHANNELS and is_known(weights):
+        for axis, window in reversed(list(enumerate(used, 2))):
+            is_short = (window.size, window.stride, window.dilation) == (TAPS, 1, 1)
+            if is_short and window.places(x.shape[axis]) >= MIN_WINOGRAD_LENGTH:
+                return _by_winograd(x, weights, bias, used, axis)
     inner, columns = weights.shape[1:], outputs // groups
     left = move_axis(_patches(x, used), 1, x.ndim - 1)
     rows = left.shape[: x.ndim - 1]
@@ -81,6 +89,19 @@ def convolve(
     if bias is not None:
         y = apply("add", y, reshape(bias, (groups, columns)))
     return move_axis(reshape(y, (*rows, outputs)), -1, 1)
+
+
+def _by_winograd(
+    x: Tensor, weights: Tensor, bias: Tensor | None, kernel: Sequence[Window], axis: int
+) -> Tensor:
+    x = pad(x, [(0, 0), (0, 0), *[(window.before, window.after) for window in kernel]])
+    others = [window._replace(before=0, after=0) for window in kernel]
+    others[axis - 2] = Window(1)
+    offsets = None
+    if bias is not None:
+        # Every output takes in the product at the point 1 just once.
+        offsets = reshape(pad(reshape(bias, (1, -1)), [(1, TILE - 2), (0, 0)]), [-1])
+    return filtered(x, weights, axis, lambda x, w: convolve(x, w, offsets, others, TILE))
 
 
 def convolve_transposed(
@@ -102,7 +123,12 @@ def convolve_transposed(
     if min(lengths) < 1:
         raise ValueError(f"the padding leaves nothing of {x.shape}")
     shape, phases = (x.shape[0], groups * columns, *lengths), math.prod([w.stride for w in kernel])
-    if phases > MAX_PHASES and all(window.dilation == 1 for window in kernel):
+    # As columns, the phases share their inputs, but short ones get taps of zero.
+    is_even = groups == 1 and all(window.size % window.stride == 0 for window in kernel)
+    is_narrow = groups == 1 and columns * phases <= MAX_NARROW_COLUMNS
+    if (phases > MAX_PHASES or is_even or is_narrow) and all(
+        window.dilation == 1 for window in kernel
+    ):
         return _phases_as_columns(x, weights, bias, kernel, groups, lengths)
     spend(0, False, phases + sum(window.stride for window in kernel))
     each_axis = [
@@ -147,14 +173,17 @@ def _phases_as_columns(
     (outputs, channels, *_), axes = weights.shape, range(len(kernel))
     strides, taps = [w.stride for w in kernel], [-(-w.size // w.stride) for w in kernel]
     weights = pad(weights, [(0, 0), (0, 0), *[(0, -w.size % w.stride) for w in kernel]])
-    weights = reshape(
-        weights, (outputs, channels, *itertools.chain(*zip(taps, strides, strict=True)))
-    )
-    weights = transpose(weights, [0, *[3 + 2 * k for k in axes], 1, *[2 + 2 * k for k in axes]])
+    split = itertools.chain(*zip(taps, strides, strict=True))
+    weights = reshape(weights, (groups, -1, channels, *split))
+    # With the phases before a group's outputs, the result has each position's channels together.
+    order = [0, *[4 + 2 * k for k in axes], 1, 2, *[3 + 2 * k for k in axes]]
+    weights = transpose(weights, order)
     weights = reshape(weights, (outputs * math.prod(strides), channels, *taps))
     weights = sliced(weights, {2 + k: slice(None, None, -1) for k in axes})
     if bias is not None:
-        bias = expand(reshape(bias, (outputs, 1)), (outputs, math.prod(strides)))
+        bias = expand(
+            reshape(bias, (groups, 1, -1)), (groups, math.prod(strides), outputs // groups)
+        )
     firsts = [w.before // w.stride for w in kernel]
     stops = [-(-(w.before + n) // w.stride) for w, n in zip(kernel, lengths, strict=True)]
     own = [
@@ -163,8 +192,10 @@ def _phases_as_columns(
     ]
     y = convolve(x, weights, bias, own, groups)
     batch, _, *counts = y.shape
-    y = reshape(y, (batch, outputs, *strides, *counts))
-    y = transpose(y, [0, 1, *[axis for k in axes for axis in (2 + len(axes) + k, 2 + k)]])
+    y = move_axis(
+        reshape(y, (batch, groups, *strides, outputs // groups, *counts)), 2 + len(axes), 2
+    )
+    y = transpose(y, [0, 1, 2, *[axis for k in axes for axis in (3 + len(axes) + k, 3 + k)]])
     y = reshape(y, (batch, outputs, *[n * s for n, s in zip(counts, strides, strict=True)]))
     starts = [w.before % w.stride for w in kernel]
     return sliced(y, {2 + k: slice(starts[k], starts[k] + lengths[k]) for k in axes})

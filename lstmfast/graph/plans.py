@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from .._calls import Port, Signature
 from ..checks import Array
-from .lowering.rules import Lowering
+from .lowering.rules import Lowering, is_brief
 from .lowering.schedule import Schedule, Target
 from .lowering.storing import store
 from .values import Rows, Tensor, Value, in_order, is_known
+
+# For each value, the values that read it, and its places among the outputs.
+Readers = dict[Value, set[Value | int]]
 
 
 def plan(
@@ -33,7 +36,8 @@ def plan(
             input_ports.append(Port(name, x.shape, x.dtype, -1, x.copy()))
 
     order = in_order(outputs.values(), into_known=False)
-    read_once = _read_once(order, list(outputs.values()))
+    readers = _readers(order, list(outputs.values()))
+    read_once = _read_once(order, readers)
     paddings = {
         value.inputs[0]: value
         for value in order
@@ -45,7 +49,9 @@ def plan(
             lowering.places[value] = schedule.allocate(value.shape, value.rows)
         elif value.primitive != "input":
             place = getattr(lowering, value.primitive)(value)
-            if value not in read_once:
+            # A map that overflows is stored, and each branch would do that for itself.
+            is_repeated = len(readers[value]) > 1 and not is_brief(place)
+            if value not in read_once or is_repeated:
                 place = lowering.shared(place, paddings.get(value))
             lowering.places[value] = place
     for name, y in outputs.items():
@@ -55,12 +61,20 @@ def plan(
     return Signature(schedule.finish(), tuple(input_ports), tuple(output_ports), states)
 
 
-def _read_once(order: Sequence[Value], outputs: Sequence[Tensor]) -> set[Value]:
-    """The values that can stay pending: those with one reader, or whose readers become one map."""
-    readers: dict[Value, set[Value | int]] = defaultdict(set)
+def _readers(order: Sequence[Value], outputs: Sequence[Tensor]) -> Readers:
+    readers: Readers = defaultdict(set)
     for index, y in enumerate(outputs):
         if isinstance(y, Value):
             readers[y].add(index)
+    for value in order:
+        for x in value.inputs:
+            if isinstance(x, Value):
+                readers[x].add(value)
+    return readers
+
+
+def _read_once(order: Sequence[Value], readers: Readers) -> set[Value]:
+    """The values that can stay pending: those with one reader, or whose readers become one map."""
     # For each map, the last map of those that it is fused with.
     fused_into: dict[Value | int, Value] = {}
     found = set()
@@ -73,7 +87,4 @@ def _read_once(order: Sequence[Value], outputs: Sequence[Tensor]) -> set[Value]:
             found.add(value)
         if value.primitive == "map":
             fused_into[value] = root if root is not None and is_fused else value
-        for x in value.inputs:
-            if isinstance(x, Value):
-                readers[x].add(value)
     return found

@@ -7,7 +7,7 @@ import math
 from ..moves import move_axis, reshape, transpose
 from ..primitives import product
 from ..values import Tensor
-from .pending import Expression, Multiplication, leaves_of, memory_order, with_leaves
+from .pending import Expression, Multiplication, Vectors, leaves_of, memory_order, with_leaves
 from .schedule import Target
 from .views import Buffer, View, merged
 
@@ -70,16 +70,25 @@ def combined(
     return Multiplication(x, right, [0, *[1 + axis for axis in first.depth_order]], result)
 
 
-def is_narrow(target: Target, product: Multiplication) -> bool:
-    """Whether vectors are fuller across the rows, which must then be adjacent in memory."""
-    *depth, columns = product.right.shape
-    left, row_axes = product.left, len(product.left.shape) - len(depth)
-    rows = math.prod(left.shape[:row_axes])
-    if isinstance(product.right, View) or columns >= 2 * target.lanes or rows < target.lanes:
-        return False
-    leaves = leaves_of(left if isinstance(left, View) else left.tree)
-    main = max(leaves, key=lambda leaf: leaf.buffer.rows)
-    run, strides = merged(left.shape[:row_axes], [main.strides[:row_axes]])[-1]
-    # Gathering a row costs about as much as two more columns.
-    is_less = (columns + 2) * target.padded(rows) < (target.padded(columns) + 2) * rows
-    return strides == (1,) and run >= target.lanes and is_less
+def fullest_vectors(target: Target, product: Multiplication) -> Vectors:
+    """The form with the fewest instructions. Its axis must be contiguous in the left side."""
+    *groups_and_depth, columns = product.right.shape
+    if isinstance(product.right, View) or columns >= 2 * target.lanes:
+        return Vectors.COLUMNS
+    left, first = product.left, len(product.left.shape) - len(groups_and_depth)
+    main = max(
+        leaves_of(left if isinstance(left, View) else left.tree), key=lambda x: x.buffer.rows
+    )
+
+    def run(axes: slice) -> int:
+        runs = merged(left.shape[axes], [main.strides[axes]])
+        return runs[-1][0] if runs and runs[-1][1] == (1,) else 0
+
+    # For one row. Gathering it costs about as much as two more columns.
+    rows, depth = math.prod(left.shape[:first]), math.prod(groups_and_depth[1:])
+    costs = {Vectors.COLUMNS: depth * (target.padded(columns) + 2) / target.lanes}
+    if run(slice(first)) >= target.lanes:
+        costs[Vectors.ROWS] = depth * (columns + 2) * target.padded(rows) / rows / target.lanes
+    if run(slice(first + 1, None)) >= target.lanes:
+        costs[Vectors.DEPTH] = (columns + 1) * target.padded(depth) / target.lanes + 10 * columns
+    return min(costs, key=costs.__getitem__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -19,6 +20,14 @@ Tree: TypeAlias = tuple[Any, ...]
 SLOT_SHIFT = 32
 
 
+class Vectors(enum.IntEnum):
+    """What a product's vectors run along. It is the columns, unless those are too few."""
+
+    COLUMNS = 0
+    ROWS = 1
+    DEPTH = 2
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Multiplication:
     """A product. Until it is stored, `result` stands for its dense (rows…, groups, columns)."""
@@ -28,8 +37,7 @@ class Multiplication:
     right: View | Tensor
     depth_order: list[int]
     result: Buffer
-    # Whether vectors run across the rows, where the columns are too few to fill them.
-    across: bool = False
+    vectors: Vectors = Vectors.COLUMNS
 
 
 class Expression(NamedTuple):
@@ -94,7 +102,7 @@ def memory_order(place: Place) -> list[int]:
         return memory_order(max(place.parts, key=lambda part: _weight(part[0]))[0])
     if isinstance(place, Addresses):
         return order_by(_usual_distance(place.array, axis) for axis in range(len(place.shape)))
-    if place.product is not None and place.product.across:
+    if place.product is not None and place.product.vectors == Vectors.ROWS:
         result = next(x for x in leaves_of(place.tree) if x.buffer is place.product.result)
         width = place.product.right.shape[0] * place.product.right.shape[-1]
         return sorted(result.order(), key=lambda axis: result.strides[axis] >= width)

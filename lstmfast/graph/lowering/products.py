@@ -11,7 +11,7 @@ from ...checks import Array
 from ..reference import evaluate
 from ..values import Rows, Shape, key_of
 from .maps import build_map, cycles_of, functions_of
-from .pending import Expression, Multiplication, Tree, addresses_of, leaves_of, with_leaves
+from .pending import Expression, Multiplication, Tree, Vectors, addresses_of, leaves_of, with_leaves
 from .schedule import Schedule, Target
 from .views import Buffer, View, common_shape, dense_strides, merged
 
@@ -55,7 +55,7 @@ def store_product(schedule: Schedule, expression: Expression, target: View) -> b
     left = with_leaves(left, lambda leaf: _split(leaf, left_shape))
     tree = with_leaves(expression.tree, lambda leaf: _split(leaf.transposed(order), shape))
     bias = None
-    if not product.across:
+    if product.vectors != Vectors.ROWS:
         tree, bias = _without_bias(tree, _split(result.transposed(order), shape), len(rows))
     Blocks(schedule, product, rows).add_job(left, bias, tree, _split(ordered[0], shape))
     return True
@@ -88,10 +88,10 @@ def _without_bias(tree: Tree, result: View, row_axes: int) -> tuple[Tree, View |
     return tree, None
 
 
-def _packed(target: Target, weights: Array, across: bool) -> Array:
+def _packed(target: Target, weights: Array, vectors: Vectors) -> Array:
     """(groups, depth, columns) as the backend reads it: strip after strip, or row-major."""
     groups, depth, columns = weights.shape
-    if across:
+    if vectors != Vectors.COLUMNS:
         return weights.swapaxes(1, 2).astype(target.dtype, "C")
     width, lanes = target.padded(columns), target.lanes
     rows = target.zeros((groups, depth, width))
@@ -112,7 +112,8 @@ class Blocks:
 
     def __init__(self, schedule: Schedule, product: Multiplication, rows: Shape) -> None:
         self.schedule, self.target, self.product = schedule, schedule.target, product
-        self.rows, self.across = rows, product.across
+        self.rows, self.vectors = rows, product.vectors
+        self.across = self.vectors == Vectors.ROWS
         shape: Shape = product.right.shape
         self.groups, self.depth, self.columns = shape[0], math.prod(shape[1:-1]), shape[-1]
         # The elements of a row in the scratch, with room for the last group's padding.
@@ -132,8 +133,8 @@ class Blocks:
         sides, strips = [source, self._right()], -(-self.columns // self.target.lanes)
         product = Product(
             self.target.backend, [*(sides[::-1] if self.across else sides), self._bias(bias), out],
-            self.inner, self.groups, self.depth, self.columns if self.across else strips,
-            self.across,
+            self.inner, self.groups, self.depth, self.columns if self.vectors else strips,
+            self.vectors,
         )  # fmt: skip
         count, length = math.prod(self.rows), self.rows[self.axis]
         gathering = self.depth / self.target.lanes * cycles_of(left) if before else 0
@@ -144,7 +145,7 @@ class Blocks:
             list(self.scratch_bytes.values()), cycles,
         )  # fmt: skip
         groups = f"{self.groups} groups of " if self.groups > 1 else ""
-        form = " across rows" if self.across else " + bias" if bias else ""
+        form = " + bias" * bool(bias) + f" along {self.vectors.name.lower()}" * bool(self.vectors)
         parts = [
             f"map {functions_of(left) or 'copy'}" if before else "",
             f"product {groups}{count} × {self.depth} × {self.columns}{form}",
@@ -219,17 +220,21 @@ class Blocks:
         ][-1]
         if row_stride is None:
             return None
-        # BLAS takes only rows that are dense and apart.
-        if not self.target.is_packed and (depth_stride != 1 or row_stride < self.depth):
+        is_dense = self.vectors == Vectors.DEPTH or not self.target.is_packed
+        if is_dense and depth_stride != 1:
+            return None
+        # BLAS takes only rows that are apart.
+        if not self.target.is_packed and row_stride < self.depth:
             return None
         return self._operand(left, left.strides[first], row_stride, depth_stride)
 
     def _target_in_place(self, tree: Tree, target: View) -> list[int] | None:
-        if self.across or not isinstance(tree, View) or self.columns % self.target.lanes:
+        is_padded = self.vectors == Vectors.COLUMNS and self.columns % self.target.lanes
+        if self.across or is_padded or not isinstance(tree, View):
             return None
         columns = merged(target.shape[len(self.rows) :], [target.strides[len(self.rows) :]])
         row_stride = self._row_stride(target, self.pitch)
-        if row_stride is None or [strides for _, strides in columns] != [(1,)]:
+        if row_stride is None or [strides for _, strides in columns] not in ([], [(1,)]):
             return None
         return self._operand(target, self.columns, row_stride, 0)
 
@@ -253,7 +258,8 @@ class Blocks:
         # Where neighbouring rows are adjacent and the depth is not, copies run along the rows.
         runs = merged(main.shape[first:], [main.strides[first:]])
         run = runs[-1][0] if runs and runs[-1][1] == (1,) else 1
-        by_columns = self.across or (main.strides[first - 1] == 1 and run < min(self.rows[-1], 8))
+        by_columns = main.strides[first - 1] == 1 and run < min(self.rows[-1], 8)
+        by_columns = self.across if self.vectors else by_columns
         view, row_stride, depth_stride = self._in_scratch(
             LEFT_ROWS, main.shape, self.groups * self.depth, by_columns
         )
@@ -295,11 +301,11 @@ class Blocks:
 
         def pack() -> Array:
             matrices = evaluate(right).transpose(order).reshape(self.groups, self.depth, -1)
-            return _packed(self.target, matrices, self.across)
+            return _packed(self.target, matrices, self.vectors)
 
-        weights = self.target.prepared((key_of(right), self.across, *order), pack)
+        weights = self.target.prepared((key_of(right), bool(self.vectors), *order), pack)
         strides = (weights[0, 0].size, lanes) if self.target.is_packed else (lanes, width)
-        strides = (self.depth, 1) if self.across else strides
+        strides = (self.depth, 1) if self.vectors else strides
         return self._unchanging(self.schedule.hold(weights), weights[0].size, *strides)
 
     def _bias(self, bias: View | None) -> list[int]:

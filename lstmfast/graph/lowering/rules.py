@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,24 +14,21 @@ from ..._weights import PackedWeights
 from ...cells.wiring import compile_cell
 from ..moves import move_axis
 from ..reference import evaluate, moved
-from ..values import Rows, Shape, Tensor, Value, is_known, key_of
-from .multiplying import combined, is_narrow, with_depth_in_order
+from ..values import Rows, Tensor, Value, is_known, key_of
+from .moving import Move, after_move, is_small, joined, through_maps
+from .multiplying import combined, fullest_vectors, with_depth_in_order
 from .pending import (
     Addresses,
     Expression,
     Joined,
     Multiplication,
     Place,
-    leaves_of,
     memory_order,
-    with_leaves,
 )
 from .schedule import Schedule
 from .storing import as_addresses, copied, dense, in_memory, store, without_product
 from .views import Buffer, View, dense_strides, merged
 
-# Up to this size, a value's moves are composed element by element.
-MAX_ADDRESSED = 1 << 16
 MAX_EXPRESSION = 64
 # The slot of a product that is still pending. It counts as later than any other.
 UNSTORED = 1 << 30
@@ -64,11 +60,11 @@ class Lowering:
 
         If one of them is a large `padding`, the place is inside that, which then copies nothing.
         """
-        if isinstance(place, Joined) and math.prod(place.shape) <= MAX_ADDRESSED:
-            return as_addresses(self.schedule, place)
+        if isinstance(place, Joined) and is_small(place.shape):
+            return place._replace(parts=[(self.shared(part), own) for part, own in place.parts])
         if isinstance(place, View | Addresses):
             return place
-        if padding is None or padding.size <= MAX_ADDRESSED:
+        if padding is None or is_small(padding.shape):
             return in_memory(self.schedule, place)
         whole = self.schedule.allocate(padding.shape, padding.rows, memory_order(place))
         self._padded[padding], inside = whole, whole.sliced(padding.settings[0])
@@ -86,12 +82,15 @@ class Lowering:
         operands: list[View | Expression] = []
         for tensor in value.inputs:
             place = self.place(tensor)
-            if isinstance(place, Expression) and tensor.size == value.size:
-                operands.append(
-                    _reshaped(place, value.shape) or self.view(tensor).expanded(value.shape)
-                )
-            else:
-                operands.append(self.view(tensor).expanded(value.shape))
+            if (
+                isinstance(place, Expression)
+                and tensor.shape != value.shape
+                and tensor.size == value.size
+            ):
+                place = through_maps(place, Move("reshape", value.shape)) or place
+            if not isinstance(place, Expression) or place.shape != value.shape:
+                place = self.view(tensor).expanded(value.shape)
+            operands.append(place)
         return self._applied(value.kind, operands, value.rows)
 
     def _applied(self, function: str, operands: list[View | Expression], rows: Rows) -> Expression:
@@ -115,46 +114,19 @@ class Lowering:
     def move(self, value: Value) -> Place:
         if value.kind == "take":
             return self._take(value)
-        if value.kind == "join":
-            parts = list(zip(map(self.place, value.inputs), value.settings, strict=True))
-            if (whole := self._padded.get(value)) is not None:
-                store(self.schedule, Joined(parts[1:], value.shape, value.rows), whole)
-                return whole
-            joined = Joined(parts, value.shape, value.rows)
-            is_addressed = any(isinstance(part, Addresses) for part, _ in parts)
-            return self.shared(joined) if is_addressed else joined
-
-        (x,), is_small = value.inputs, max(value.size, value.inputs[0].size) <= MAX_ADDRESSED
-        place = self.place(x)
-        if isinstance(place, Expression) and value.kind == "transpose":
-            tree = with_leaves(place.tree, lambda leaf: leaf.transposed(value.settings))
-            return place._replace(tree=tree, shape=value.shape)
-        is_reshaped = value.kind == "reshape"
-        if (
-            isinstance(place, Expression)
-            and is_reshaped
-            and (kept := _reshaped(place, value.shape))
-        ):
-            return kept
-        # Windows and broadcasts would multiply the addresses, where strides cost nothing.
-        if (
-            isinstance(place, View | Expression)
-            or not is_small
-            or value.kind in ("windows", "expand")
-        ):
-            if (view := _moved(place := self.view(x), value)) is not None:
-                return view
-            if not is_small:
-                return copied(self.schedule, place)._replace(
-                    shape=value.shape, strides=dense_strides(value.shape)
-                )
-        addresses = as_addresses(self.schedule, place).array
-        array = moved(value.kind, [addresses], value.shape, value.settings)
-        return Addresses(array, value.shape, value.rows)
+        if value.kind != "join":
+            (x,), move = value.inputs, Move(value.kind, value.shape, value.settings)
+            return after_move(self.schedule, self.place(x), move)
+        parts = list(zip(map(self.place, value.inputs), value.settings, strict=True))
+        if (whole := self._padded.get(value)) is None:
+            return joined(self.schedule, parts, value.shape, value.rows)
+        store(self.schedule, Joined(parts[1:], value.shape, value.rows), whole)
+        return whole
 
     def _take(self, value: Value) -> Place:
         (x, indices), (axis,) = value.inputs, value.settings
-        if is_known(indices) and max(x.size, value.size) <= max(MAX_ADDRESSED, 4 * indices.size):
+        is_listed = is_small(x.shape, value.shape) or max(x.size, value.size) <= 4 * indices.size
+        if is_known(indices) and is_listed:
             inputs = [as_addresses(self.schedule, self.place(x)).array, evaluate(indices)]
             return Addresses(moved("take", inputs, value.shape, (axis,)), value.shape, value.rows)
         if not x.size:
@@ -192,7 +164,7 @@ class Lowering:
                 order = [0, *[1 + axis for axis in depth_order], 1 + len(depth)]
                 right = self._right_side(weights, order)
             product = Multiplication(left, right, depth_order, result)
-        product.across = is_narrow(self.schedule.target, product)
+        product.vectors = fullest_vectors(self.schedule.target, product)
         view = View(result, 0, value.shape, dense_strides(value.shape))
         return Expression(view, value.shape, value.rows, product)
 
@@ -213,13 +185,18 @@ class Lowering:
             right = self.schedule.constant(move_axis(weights, 0, -1))
         else:
             right = self.view(weights).transposed([*range(1, weights.ndim), 0])
-        operands: list[View | Expression] = []
-        for tap in itertools.product(*map(range, weights.shape[1:-1])):
-            offset = left.offset + sum(map(operator.mul, tap, left.strides[first:]))
-            operands.append(View(left.buffer, offset, value.shape, (*left.strides[:first], 0)))
-            offset = right.offset + sum(map(operator.mul, tap, right.strides))
-            factor = View(right.buffer, offset, value.shape[-2:], (right.strides[-1], 0))
-            operands.append(factor.expanded(value.shape))
+        # Both get the result's one column, and then the taps.
+        right = right.transposed(
+            [len(right.shape) - 1, len(right.shape) - 2, *range(len(right.shape) - 2)]
+        )
+        shape = (*value.shape, *x.shape[first:])
+        left = left._replace(shape=shape, strides=(*left.strides[:first], 0, *left.strides[first:]))
+        return self._dot(left, right.expanded(shape), value)
+
+    def _dot(self, left: View, right: View, value: Value) -> Place:
+        """The sum of their products over the axes that follow those of `value`."""
+        pairs = zip(_terms(left, value.ndim), _terms(right, value.ndim), strict=True)
+        operands: list[View | Expression] = [*itertools.chain(*pairs)]
         if len(operands) == 2:
             return self._applied("multiply", operands, value.rows)
         dots = [
@@ -232,18 +209,20 @@ class Lowering:
         return functools.reduce(lambda a, b: self._applied(function, [a, b], rows), terms)
 
     def reduce(self, value: Value) -> Place:
-        view = self.view(value.inputs[0])
-        kept = [axis for axis in range(len(view.shape)) if axis not in value.settings]
-        gone = [axis for axis in view.order() if axis in value.settings]
-        view = view.transposed([*kept, *gone])
+        (x,), function = value.inputs, "add" if value.kind == "sum" else "maximum"
+        kept = [axis for axis in range(x.ndim) if axis not in value.settings]
+        if x.size // value.size <= MAX_MAPPED_TERMS:
+            order = [*kept, *value.settings]
+            match self.place(x):
+                case Expression(("multiply", View() as a, View() as b), product=None) if (
+                    function == "add"
+                ):
+                    return self._dot(a.transposed(order), b.transposed(order), value)
+            terms = _terms(self.view(x).transposed(order), len(kept))
+            return self._folded(function, terms, value.rows)
+        view = self.view(x)
+        view = view.transposed([*kept, *[axis for axis in view.order() if axis not in kept]])
         axes = merged(view.shape[len(kept) :], [view.strides[len(kept) :]])
-        if math.prod([size for size, _ in axes]) <= MAX_MAPPED_TERMS:
-            offsets = itertools.product(*[[k * s for k in range(size)] for size, (s,) in axes])
-            terms = [
-                View(view.buffer, view.offset + sum(own), value.shape, view.strides[: len(kept)])
-                for own in offsets
-            ]
-            return self._folded("add" if value.kind == "sum" else "maximum", terms, value.rows)
         shape = (*value.shape, *[size for size, _ in axes])
         view = view._replace(
             shape=shape, strides=(*view.strides[: len(kept)], *[s for _, (s,) in axes])
@@ -328,23 +307,14 @@ class Lowering:
         return views[1]
 
 
-def _reshaped(expression: Expression, shape: Shape) -> Expression | None:
-    if shape == expression.shape:
-        return expression
-    leaves: dict[View, Any] = {leaf: leaf.reshaped(shape) for leaf in leaves_of(expression.tree)}
-    if None in leaves.values():
-        return None
-    return expression._replace(tree=with_leaves(expression.tree, leaves.__getitem__), shape=shape)
+def _terms(view: View, axes: int) -> list[View]:
+    """A view of the first `axes` for each index of the others."""
+    steps = zip(view.shape[axes:], view.strides[axes:], strict=True)
+    offsets = itertools.product(*[[k * stride for k in range(size)] for size, stride in steps])
+    shape, strides = view.shape[:axes], view.strides[:axes]
+    return [View(view.buffer, view.offset + sum(own), shape, strides) for own in offsets]
 
 
-def _moved(view: View, value: Value) -> View | None:
-    match value.kind:
-        case "transpose":
-            return view.transposed(value.settings)
-        case "slice":
-            return view.sliced(value.settings)
-        case "expand":
-            return view.expanded(value.shape)
-        case "windows":
-            return view.windowed(value.shape, *value.settings)
-    return view.reshaped(value.shape)
+def is_brief(place: Place) -> bool:
+    """Whether several branches of one map can take it in, and still have room."""
+    return not isinstance(place, Expression) or place.size <= MAX_EXPRESSION // 5

@@ -3,6 +3,10 @@
 cdef enum:
     LEFT, RIGHT, BIAS, OUT
 
+# What a product's vectors run along, as in graph/lowering/pending.py.
+cdef enum Vectors:
+    COLUMNS, ROWS, DEPTH
+
 
 @cython.final
 cdef class Product:
@@ -10,8 +14,8 @@ cdef class Product:
 
     `operands` are those four. The bias may have slot -1, for none. Each is followed by its strides
     between groups, between rows (for the right side, strips), and along the depth. The product has
-    `rows` for each row of the block. If it goes `across`, it is transposed: those rows are the
-    right side's columns, and the left side is `strips` rows of weights.
+    `rows` for each row of the block. Unless its vectors run along the columns, `strips` counts
+    columns. Along the rows it is transposed, with the weights on the left.
     """
 
     cdef Backend backend
@@ -19,13 +23,13 @@ cdef class Product:
     cdef const Py_ssize_t *operands
     cdef int operand_length
     cdef Py_ssize_t rows, groups, depth, strips
-    cdef bint across
+    cdef Vectors vectors
 
     def __cinit__(
         self, Backend backend not None, operands, Py_ssize_t rows, Py_ssize_t groups,
-        Py_ssize_t depth, Py_ssize_t strips, bint across,
+        Py_ssize_t depth, Py_ssize_t strips, Vectors vectors,
     ):
-        self.backend, self.rows, self.across = backend, rows, across
+        self.backend, self.rows, self.vectors = backend, rows, vectors
         self.groups, self.depth, self.strips = groups, depth, strips
         self.operand_table, self.operand_length = as_table(operands), len(operands[0])
         self.operands = entries_of(self.operand_table)
@@ -43,7 +47,7 @@ cdef class Product:
             data[role] = locate(call, operands[role], block.piece, block.scratch)
         cdef lf_product p
         p.rows, p.depth, p.strips = block.rows * self.rows, self.depth, self.strips
-        if self.across:
+        if self.vectors == ROWS:
             p.rows, p.strips = p.strips, (p.rows - 1) // kernels.lanes + 1
         p.left.stride = row_stride(call, block, operands[LEFT][0], strides[LEFT][1])
         p.out.stride = row_stride(call, block, operands[OUT][0], strides[OUT][1])
@@ -58,7 +62,10 @@ cdef class Product:
             p.out.data = data[OUT] + group * strides[OUT][0]
             if operands[BIAS][0] >= 0:
                 p.start.data = data[BIAS] + group * strides[BIAS][0]
-            self.backend.multiply(kernels, &p)
+            if self.vectors == DEPTH:
+                kernels.multiply_along(&p)
+            else:
+                self.backend.multiply(kernels, &p)
 
 
 @cython.final

@@ -1,0 +1,60 @@
+"""Winograd's minimal filtering: four outputs of a kernel of three taps, in half the products.
+
+Along one axis, a tile of inputs and the kernel are polynomials. They are multiplied at six points,
+where the plain way takes twelve products. Longer kernels would gain less than their transforms cost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..checks import Array
+from .moves import move_axis, pad, reshape, sliced, windows
+from .primitives import apply, product, reduce
+from .values import Tensor
+
+# The last point is at infinity. These keep the rounding error within a few times the plain one.
+POINTS = (0, 1, -1, 2, -0.5)
+TAPS, TILE = 3, len(POINTS) + 1
+STEP = TILE - TAPS + 1
+
+
+def _powers(count: int) -> Array:
+    return np.vstack([np.vander(POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+# The transforms of a tile of inputs, of the kernel, and from their products to the outputs.
+OF_INPUTS, OF_KERNEL, OF_PRODUCTS = np.linalg.inv(_powers(TILE)).T, _powers(TAPS), _powers(STEP).T
+
+
+def _transformed(x: Tensor, matrix: Array) -> Tensor:
+    """From (…, channels, terms) to (…, rows of the matrix, channels)."""
+    terms = reshape(x, (*x.shape[:-2], 1, *x.shape[-2:]))
+    return reduce("sum", apply("multiply", terms, matrix[:, None].astype(x.dtype)), [-1])
+
+
+def filtered(
+    x: Tensor, weights: Tensor, axis: int, convolve: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """A convolution of (batch, channels, positions…) that has no stride or padding along `axis`.
+
+    `convolve` does the other axes, in `TILE` groups, on a kernel with one tap along this one.
+    """
+    (outputs, channels, *_), length = weights.shape, x.shape[axis] - TAPS + 1
+    x = pad(x, [(0, -length % STEP if own == axis else 0) for own in range(x.ndim)])
+
+    x = _transformed(move_axis(windows(x, axis, TILE, STEP), 1, -2), OF_INPUTS)
+    x = move_axis(reshape(x, (*x.shape[:-2], TILE * channels)), -1, 1)
+
+    kernel = move_axis(weights, axis, -1)
+    kernel = product(reshape(kernel, (*kernel.shape[:-1], 1, TAPS)), OF_KERNEL.T[None])
+    kernel = move_axis(move_axis(kernel, -1, 0), -1, axis + 1)
+    y = move_axis(convolve(x, reshape(kernel, (TILE * outputs, *kernel.shape[2:]))), 1, -1)
+
+    y = _transformed(move_axis(reshape(y, (*y.shape[:-1], TILE, outputs)), -2, -1), OF_PRODUCTS)
+    # Each tile's outputs follow each other along the axis.
+    y = move_axis(y, -2, axis)
+    y = reshape(y, (*y.shape[: axis - 1], -1, *y.shape[axis + 1 :]))
+    return sliced(move_axis(y, -1, 1), {axis: slice(length)})
