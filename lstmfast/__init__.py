@@ -44,7 +44,7 @@ from .layers import (
     WordDropoutEmbedding,
     step_many,
 )
-from .onnx import from_onnx, to_onnx
+from .onnx.models import from_onnx, to_onnx
 from .optimizers import SGD, Adam
 from .quantization import quantize
 from .storage import load, save

@@ -13,8 +13,8 @@ from pathlib import Path
 import griffe
 
 ROOT = Path(__file__).parent.parent
-# Public, but not imported by lstmfast itself.
-OPTIONAL_MODULES = ("estimators", "torch")
+# Public, but not exported by lstmfast itself.
+OPTIONAL_MODULES = ("estimators", "onnx", "torch")
 # Not exported, but the docstrings of what is exported refer to them.
 SHARED = (
     "layers.recurrent.Recurrent",

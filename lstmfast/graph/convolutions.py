@@ -11,7 +11,7 @@ import numpy as np
 
 from .moves import expand, join, move_axis, pad, reshape, sliced, transpose, windows
 from .primitives import apply, product, reduce
-from .values import Tensor, is_known, spend
+from .values import Memo, Tensor, is_known, spend
 from .winograd import TAPS, TILE, filtered
 
 # Beyond this, the phases of a transposed convolution are the columns of one product.
@@ -50,14 +50,20 @@ class Window(NamedTuple):
 
 def _patches(x: Tensor, kernel: Sequence[Window], fill: float = 0) -> Tensor:
     """(batch, channels, positions…, taps…)"""
-    x = pad(x, [(0, 0), (0, 0), *[(w.before, w.after) for w in kernel]], fill)
+    if any(window.before or window.after for window in kernel):
+        x = pad(x, [(0, 0), (0, 0), *[(w.before, w.after) for w in kernel]], fill)
     for axis, window in enumerate(kernel, 2):
         x = windows(x, axis, window.size, window.stride, window.dilation)
     return x
 
 
 def convolve(
-    x: Tensor, weights: Tensor, bias: Tensor | None, kernel: Sequence[Window], groups: int = 1
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    kernel: Sequence[Window],
+    groups: int = 1,
+    memo: Memo | None = None,
 ) -> Tensor:
     """`weights` is (outputs, channels in a group, taps…)."""
     outputs, channels, *_ = weights.shape
@@ -73,21 +79,23 @@ def convolve(
             cuts[axis] = slice(first, stop)
             window = Window(stop - first, stride, dilation, before - first * dilation)
         used.append(window.ending(length, count))
-    weights = sliced(weights, cuts) if cuts else weights
     if groups == 1 and min(outputs, channels) >= MIN_WINOGRAD_CHANNELS and is_known(weights):
         for axis, window in reversed(list(enumerate(used, 2))):
             is_short = (window.size, window.stride, window.dilation) == (TAPS, 1, 1)
             if is_short and window.places(x.shape[axis]) >= MIN_WINOGRAD_LENGTH:
-                return _by_winograd(x, weights, bias, used, axis)
-    inner, columns = weights.shape[1:], outputs // groups
+                return _by_winograd(x, sliced(weights, cuts), bias, used, axis)
+
+    def arranged() -> tuple[Tensor, Tensor | None]:
+        own, grouped = sliced(weights, cuts), (groups, outputs // groups)
+        right = move_axis(reshape(own, (*grouped, *own.shape[1:])), 1, -1)
+        return right, None if bias is None else reshape(bias, grouped)
+
+    right, offsets = memo.made((weights, bias), arranged, cuts) if memo else arranged()
     left = move_axis(_patches(x, used), 1, x.ndim - 1)
     rows = left.shape[: x.ndim - 1]
-    y = product(
-        reshape(left, (*rows, groups, *inner)),
-        move_axis(reshape(weights, (groups, columns, *inner)), 1, -1),
-    )
-    if bias is not None:
-        y = apply("add", y, reshape(bias, (groups, columns)))
+    y = product(reshape(left, (*rows, *right.shape[:-1])), right)
+    if offsets is not None:
+        y = apply("add", y, offsets)
     return move_axis(reshape(y, (*rows, outputs)), -1, 1)
 
 

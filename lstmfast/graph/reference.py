@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..checks import Array
-from .values import Rows, Shape, Tensor, Value, allowance, in_order, spend
+from .values import Shape, Tensor, Value, allowance, in_order, spend
 
 # The functions of a map. include/maps.h has the same.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -123,9 +123,8 @@ def folded(value: Value) -> Tensor:
 def _charge(value: Value) -> None:
     # An empty value may still have an axis that is too long to count along.
     size = math.prod(value.shape) or math.prod(filter(None, value.shape))
-    is_known = value.rows == Rows.SHARED
     if value.primitive == "product":
         size += size * math.prod(value.inputs[1].shape[1:-1]) // TERMS_PER_ELEMENT
-    spend(size, is_known)
-    if value.kind in VIEWS and size > MAX_VIEW_COST and not is_known:
-        spend(MAX_VIEW_COST - size, is_known, nodes=0)
+    spend(size, is_known=not value.rows)
+    if size > MAX_VIEW_COST and value.rows and value.kind in VIEWS:
+        spend(MAX_VIEW_COST - size, is_known=False, nodes=0)

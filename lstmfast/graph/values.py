@@ -7,15 +7,17 @@ import dataclasses
 import enum
 import hashlib
 import math
-from collections.abc import Hashable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from ..checks import Array
 
 Shape: TypeAlias = tuple[int, ...]
+Made = TypeVar("Made")
 
 
 class Rows(enum.IntEnum):
@@ -143,6 +145,20 @@ def in_order(outputs: Iterable[Tensor], into_known: bool = True) -> list[Value]:
             pending.append((value, True))
             pending += [(given, False) for given in value.inputs[::-1]]
     return order
+
+
+class Memo:
+    """Keeps what a node makes of its weights from one trace to the next, with its `key_of`."""
+
+    _last: tuple[Sequence[Any], Any, Any] | None = None
+
+    def made(self, sources: Sequence[Any], make: Callable[[], Made], settings: Any = None) -> Made:
+        """What `make` gave the last time, if that was from the very same tensors."""
+        last = self._last
+        if last is None or last[1] != settings or not all(map(operator.is_, last[0], sources)):
+            last = self._last = sources, settings, make()
+        result: Made = last[2]
+        return result
 
 
 def key_of(tensor: Tensor) -> Hashable:

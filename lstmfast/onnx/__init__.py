@@ -1,9 +1,8 @@
-"""Models from and to ONNX. The onnx package is not imported until it is needed.
+"""Whole ONNX files behind ONNX Runtime's names. The onnx package is imported only to read one.
 
 `import lstmfast.onnx as onnxruntime` serves a program that only makes sessions and runs them.
 """
 
-from .models import from_onnx, to_onnx
 from .session import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -19,9 +18,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "InferenceSession",
     "SessionOptions",
-    "from_onnx",
     "get_available_providers",
     "get_device",
     "set_default_logger_severity",
-    "to_onnx",
 ]

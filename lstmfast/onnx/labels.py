@@ -81,7 +81,8 @@ class Flow(NamedTuple):
 
     def reshaped(self, labels: Array) -> Flow:
         """With these labels, which are its own in another shape."""
-        starts, before = {}, 1
+        starts: dict[str, int] = {}
+        before = 1
         for symbols, size in zip(self.free, self.labels.shape, strict=True):
             starts |= {symbol: before * ENDS**k for k, symbol in enumerate(symbols)}
             before *= size
@@ -101,7 +102,9 @@ def move(node: Node, flows: Sequence[Flow], numbers: Sequence[Array | None]) -> 
     x, kind, build = flows[0], node.operator, OPERATORS[node.operator].build
     roles = {"Slice": ("starts", "ends", "axes", "steps"), "Reshape": ("shape",)}.get(kind)
     pairs = zip(roles or ["split" if kind == "Split" else "axes"], numbers, strict=False)
-    given = node.attributes | {role: own.ravel().tolist() for role, own in pairs if own is not None}
+    given: dict[str, Any] = node.attributes | {
+        role: own.ravel().tolist() for role, own in pairs if own is not None
+    }
     axis = given.get("axis", 0)
     if kind == "Transpose":
         order = given.get("perm") or range(len(x.free))[::-1]

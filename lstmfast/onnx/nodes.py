@@ -6,23 +6,18 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..checks import Array
 from ..graph.reference import evaluate
-from ..graph.values import Tensor, spend
+from ..graph.values import Memo, Tensor, spend
 
 # An operator's parameter with one of these annotations gets the numbers of its input, which must
 # be known when the graph is traced. So does one that is annotated with `Array`.
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
-# For an operator's own use, from one trace of its node to the next.
-Memo: TypeAlias = dict[str, Any]
-
-
-Result = TypeVar("Result")
 
 # A shape, or a list of axes or of sizes, is far shorter than this.
 MAX_LISTED = 1 << 16
@@ -58,15 +53,6 @@ def every_node(nodes: Iterable[Node]) -> Iterator[Node]:
         for branch in node.branches:
             yield from every_node(branch.nodes)
         yield node
-
-
-def remembered(memo: Memo, sources: Sequence[Any], make: Callable[[], Result]) -> Result:
-    """What `make` gave the last time, if that was from the very same tensors."""
-    last = memo.get("last")
-    if last is None or any(a is not b for a, b in zip(last[0], sources, strict=True)):
-        last = memo["last"] = sources, make()
-    result: Result = last[1]
-    return result
 
 
 def _as_array(tensor: Tensor) -> Array:
@@ -154,7 +140,7 @@ class Operator:
 
     def bind(self, node: Node, opset: int) -> Callable[[dict[str, Tensor]], Any]:
         """What builds the node's outputs from the tensors so far."""
-        context = {"opset": opset, "outputs": len(node.outputs), "memo": {}}
+        context = {"opset": opset, "outputs": len(node.outputs), "memo": Memo()}
         keywords = node.attributes | {k: v for k, v in context.items() if k in self._parameters}
         build, names = functools.partial(self.build, **keywords), node.inputs
         if all(names) and not self.known_inputs(node):

@@ -19,9 +19,9 @@ from ..graph.moves import check_axis, reshape, sliced, transpose
 from ..graph.primitives import apply, cast, reduce
 from ..graph.reductions import affine, positions, standardize
 from ..graph.reference import evaluate
-from ..graph.values import Tensor, Value, spend
+from ..graph.values import Memo, Tensor, Value, spend
 from . import recurrent
-from .nodes import Floats, Ints, Memo, Operator, remembered
+from .nodes import Floats, Ints, Operator
 
 Build = TypeVar("Build", bound=Callable[..., Any])
 
@@ -314,9 +314,10 @@ def _conv(
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
+    memo: Memo,
 ) -> Tensor:
     kernel = _kernel(x, w.shape[2:], strides, dilations, pads, auto_pad)
-    return convolutions.convolve(x, w, bias, kernel, group)
+    return convolutions.convolve(x, w, bias, kernel, group, memo)
 
 
 @operator("ConvTranspose")
@@ -334,7 +335,8 @@ def _conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    kernel = _kernel(x, w.shape[2:], strides, dilations, pads * (auto_pad == "NOTSET"), "NOTSET")
+    pads = pads if auto_pad == "NOTSET" else ()
+    kernel = _kernel(x, w.shape[2:], strides, dilations, pads, "NOTSET")
     for axis, (window, n) in enumerate(zip(kernel, x.shape[2:], strict=True)):
         extra = output_padding[axis] if output_padding else 0
         if output_shape or auto_pad.startswith("SAME"):
@@ -471,7 +473,7 @@ def _batch_norm(
         factor = apply("divide", scale, apply("sqrt", apply("add", variance, epsilon)))
         return factor, apply("subtract", bias, apply("multiply", mean, factor))
 
-    factor, offset = remembered(memo, (scale, bias, mean, variance), fold)
+    factor, offset = memo.made((scale, bias, mean, variance), fold)
     return affine(x, per_channel(factor, x.ndim), per_channel(offset, x.ndim))
 
 
@@ -753,7 +755,7 @@ def _resize(
         count = int(target if sizes else scale * np.float32(size))
         if count == size and scale == 1:
             continue
-        places = evaluate(positions(count)).astype(np.float32)
+        places: Array = evaluate(positions(count)).astype(np.float32)
         if how == "align_corners":
             places = places * (size - 1) / max(count - 1, 1)
         elif how == "asymmetric":

@@ -189,8 +189,8 @@ class OnnxFile:
             tuple(weights),
             self.opset,
         )
-        own = (*weights.values(), *function.inputs.values())
-        dtype = dtype or np.dtype("d" if any(x.dtype == np.float64 for x in own) else "f")
+        kinds = {x.dtype for x in weights.values()} | {x.dtype for x in function.inputs.values()}
+        dtype = dtype or np.dtype("d" if np.dtype("d") in kinds else "f")
         return function, weights, dtype
 
     def declared(self, names: Iterable[str]) -> dict[str, Declared]:

@@ -16,8 +16,8 @@ from ..graph.contractions import matmul
 from ..graph.indexing import checked_lengths
 from ..graph.moves import concat, expand, move_axis, pad, reshape, sliced, take, transpose
 from ..graph.primitives import apply, recur
-from ..graph.values import Tensor, is_known, spend
-from .nodes import Floats, Memo, remembered
+from ..graph.values import Memo, Tensor, is_known, spend
+from .nodes import Floats
 
 ONNX_GATES = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}
 PEEPHOLES = "iof"
@@ -81,7 +81,8 @@ class Direction(NamedTuple):
         curves[:2] = [curve.clipped(self.clip) for curve in curves[:2]]
         given: list[Any] = [self.weights["weight_hh"].shape[1], "bias" in self.weights, *curves]
         if self.kind != "LSTM":
-            return GruCell(*[*given, self.reset_after]) if self.kind == "GRU" else RnnCell(*given)
+            given += [self.reset_after] * (self.kind == "GRU")
+            return GruCell(*given) if self.kind == "GRU" else RnnCell(*given)
         peephole = "diagonal" if "peephole_i" in self.weights else None
         given += [0, "coupled" if self.coupled else True, peephole, "ifo", False, None]
         return LstmCell(*given)
@@ -196,7 +197,7 @@ def build(
         directions = read_directions(kind, (W, R, B, P), attributes)
         return directions, [way.cell() for way in directions]
 
-    directions, cells = remembered(memo, (W, R, B, P), read)
+    directions, cells = memo.made((W, R, B, P), read)
     x = transpose(X, (0, 1, 2) if layout else (1, 0, 2))
     (batch, steps, _), ways, units = x.shape, len(directions), R.shape[-1]
     states = [
@@ -269,7 +270,7 @@ def _step(way: Direction, from_input: Tensor, matrix: Tensor, states: list[Tenso
 
     def activate(role: int, x: Tensor) -> Tensor:
         spec = [*way.activations.values()][role]
-        name, *numbers = [spec] if isinstance(spec, str) else spec
+        name, *numbers = [spec] if isinstance(spec, str) else list(spec)
         y: Tensor = MAPS[name](
             clamp(x, -way.clip, way.clip) if way.clip and role < 2 else x, *numbers
         )

@@ -16,10 +16,10 @@ from ..extras import require
 from ..graph.lowering.schedule import Target
 from ..graph.tracing import Declared, Plans
 
-PROVIDER = "CPUExecutionProvider"
-
 
 class GraphOptimizationLevel(enum.IntEnum):
+    """For `SessionOptions`, where it has no effect."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -28,6 +28,8 @@ class GraphOptimizationLevel(enum.IntEnum):
 
 
 class ExecutionMode(enum.IntEnum):
+    """For `SessionOptions`, where it has no effect."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
@@ -50,10 +52,12 @@ class SessionOptions:
 
 
 def get_available_providers() -> list[str]:
-    return [PROVIDER]
+    """The CPU's, and no other."""
+    return ["CPUExecutionProvider"]
 
 
 def get_device() -> str:
+    """Always "CPU"."""
     return "CPU"
 
 

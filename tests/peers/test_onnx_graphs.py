@@ -187,7 +187,7 @@ def test_a_session_describes_itself_as_onnx_runtime_does():
         assert getattr(ours, method)() == expected
     assert ours.get_modelmeta().custom_metadata_map == {"hop": "256"}
     assert ours.get_providers() == lstmfast.onnx.get_available_providers()
-    assert {name for name in lstmfast.onnx.__all__ if "_onnx" not in name} <= set(dir(ort))
+    assert set(lstmfast.onnx.__all__) <= set(dir(ort))
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import importlib
 import os
 import pkgutil
+import re
 
 import numpy as np
 import pytest
+from manual import ROOT
 from onnx_models import RandomModel, helper, model_of, node_cases, onnx, run
 
 import lstmfast as lf
@@ -135,3 +137,9 @@ def test_one_error_lists_every_missing_operator_with_advice_that_fits(nodes, adv
 def test_attributes_that_cannot_take_effect_are_refused_at_import(kind, attributes, named):
     with pytest.raises(ValueError, match=f"{kind} node 'y'.*{named}"):
         lf.from_onnx(one_node(kind, {"x": np.zeros((2, 2), "f")}, **attributes))
+
+
+def test_the_manual_lists_the_operators():
+    page = (ROOT / "docs/onnx.md").read_text("utf-8")
+    table = page[page.index("| arithmetic |") : page.index("Any others")]
+    assert set(re.findall(r"\b[A-Z]\w+", table)) == {*OPERATORS, "Constant", "If"}
