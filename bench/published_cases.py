@@ -51,6 +51,7 @@ class PublishedCase(Work):
     def write_folded(self) -> None:
         """The peers are at their best with the shapes fixed and the constants folded."""
         import onnx
+        import onnxruntime
         import onnxscript.optimizer
 
         entry, model = self.entry, onnx.load(self.file)
@@ -65,8 +66,22 @@ class PublishedCase(Work):
                 value = np.array(entry["constants"][declared.name], dtype)
                 model.graph.initializer.append(onnx.numpy_helper.from_array(value, declared.name))
             model.graph.input.remove(declared)
-        del model.graph.value_info[:]
-        for declared in model.graph.output:
-            declared.type.tensor_type.ClearField("shape")
+        _forget_shapes(model.graph)
         model.ir_version = max(model.ir_version, 4)
-        onnx.save(onnxscript.optimizer.optimize(model), self.folded)
+        # ONNX Runtime folds the most, but can crash on nested Ifs unless the outer ones go first.
+        model = onnxscript.optimizer.optimize(model)
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath, options.log_severity_level = str(self.folded), 3
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def _forget_shapes(graph: Any) -> None:
+    """The free sizes that a file declares would hide the fixed ones."""
+    del graph.value_info[:]
+    for declared in graph.output:
+        declared.type.tensor_type.ClearField("shape")
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _forget_shapes(attribute.g)
