@@ -24,7 +24,13 @@ import numpy as np
 from ..checks import Array, Arrays
 from ..extras import require
 from ..optimizers import Optimizer
-from ..threads import cpu_quotas, default_thread_count, get_num_threads, set_num_threads
+from ..threads import (
+    cpu_quotas,
+    default_thread_count,
+    get_num_threads,
+    set_num_threads,
+    usable_cores,
+)
 from .ranks import Ranks, Step, Value
 
 # How long a rank waits for the others to make the same call, and to hear of its error.
@@ -81,8 +87,7 @@ class MpiRanks(Ranks):
 
     def __enter__(self) -> Self:
         self._threads = get_num_threads()
-        own = set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
-        host, cores = self._mpi.Get_processor_name(), own or set(range(os.cpu_count() or 1))
+        host, cores = self._mpi.Get_processor_name(), usable_cores()
         neighbours = [theirs for name, theirs in self.share((host, cores)) if name == host]
         if self._threads == default_thread_count() and not os.environ.get("OMP_NUM_THREADS"):
             set_num_threads(fair_thread_count(cores, neighbours, cpu_quotas()))
