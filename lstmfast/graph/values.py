@@ -164,7 +164,8 @@ class Memo:
 def key_of(tensor: Tensor) -> Hashable:
     """The same for known tensors that are made in the same way from the same weights."""
     if not isinstance(tensor, Value):
-        return tensor.dtype.str, tensor.shape, _digest(tensor.tobytes())
+        core = without_repeats(tensor)
+        return core.dtype.str, tensor.shape, core.shape, _digest(core.tobytes())
     if tensor._key is None:
         is_next = all(x._key is not None for x in tensor.inputs if isinstance(x, Value))
         for value in [tensor] if is_next else in_order([tensor]):
@@ -174,6 +175,11 @@ def key_of(tensor: Tensor) -> Hashable:
                 recipe = value.kind, value.shape, value.dtype.num, value.settings
                 value._key = _digest(repr((recipe, *map(key_of, value.inputs))).encode())
     return tensor._key
+
+
+def without_repeats(array: Array) -> Array:
+    """What it was broadcast from."""
+    return array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
 
 
 def _digest(data: bytes) -> bytes:

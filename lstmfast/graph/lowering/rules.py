@@ -238,7 +238,8 @@ class Lowering:
         if view.strides[last] != 1 and moving[-1:] != [1]:
             view = copied(self.schedule, view, [*order, last])
         target = self.schedule.allocate(view.shape[:last], view.buffer.rows, order)
-        views = [target.transposed(order), view.transposed(order)]
+        first = View(view.buffer, view.offset, view.shape[:last], view.strides[:last])
+        views = [target.transposed(order), first.transposed(order)]
         *outer, (results, (_, stride)) = merged(views[0].shape, [v.strides for v in views]) or [
             (1, (0, 0))
         ]

@@ -14,7 +14,7 @@ from ..._jobs import vector_lanes
 from ...checks import Array
 from ...config import backend_name, load_backend
 from ..reference import evaluate
-from ..values import Rows, Shape, Tensor, key_of
+from ..values import Rows, Shape, Tensor, Value, key_of, without_repeats
 from .views import Buffer, View, dense_strides
 
 Prepared = TypeVar("Prepared")
@@ -77,14 +77,17 @@ class Schedule:
         return self.buffers[-1]
 
     def constant(self, tensor: Tensor) -> View:
+        shape = tensor.shape
+        if not isinstance(tensor, Value):
+            tensor = without_repeats(tensor)
         key = key_of(tensor)
         if key not in self._constants:
-            array = self.target.prepared(key, lambda: self._without_repeats(evaluate(tensor)))
+            array = self.target.prepared(key, lambda: self._aligned(evaluate(tensor)))
             self._constants[key] = self.hold(array)
         buffer = self._constants[key]
         assert buffer.array is not None
-        shape = buffer.array.shape
-        return View(buffer, 0, shape, dense_strides(shape)).expanded(tensor.shape)
+        own = buffer.array.shape
+        return View(buffer, 0, own, dense_strides(own)).expanded(shape)
 
     def as_vectors(self, constant: Buffer) -> Buffer:
         """A whole vector for each of its numbers."""
@@ -94,9 +97,9 @@ class Schedule:
             self._constants[constant] = self.hold(array)
         return self._constants[constant]
 
-    def _without_repeats(self, array: Array) -> Array:
+    def _aligned(self, array: Array) -> Array:
         """A copy that leaves out what was broadcast. One number is followed by a vector of it."""
-        array = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+        array = without_repeats(array)
         memory = self.target.zeros((self.target.lanes if array.size == 1 else array.size,))
         memory[:] = array.ravel()
         return memory[: array.size].reshape(array.shape)

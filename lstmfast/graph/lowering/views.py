@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -33,8 +35,11 @@ class View(NamedTuple):
     strides: Shape
 
     def transposed(self, axes: Sequence[int]) -> View:
-        shape, strides = map(self.shape.__getitem__, axes), map(self.strides.__getitem__, axes)
-        return View(self.buffer, self.offset, tuple(shape), tuple(strides))
+        buffer, offset, shape, strides = self
+        if len(axes) < 2:
+            return self
+        pick = operator.itemgetter(*axes)
+        return View(buffer, offset, pick(shape), pick(strides))
 
     def sliced(self, ranges: Sequence[range]) -> View:
         pairs = list(zip(ranges, self.strides, strict=True))
@@ -60,26 +65,33 @@ class View(NamedTuple):
         """None where that would take a copy."""
         if shape == self.shape:
             return self
-        old = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] > 1]
-        strides, left, stride = [], 1, 0
-        for size in reversed(shape):
-            # An axis takes in those before it, as long as they continue its stride.
-            while left % size:
-                outer, outer_stride = old.pop()
-                if left == 1:
-                    stride = outer_stride
-                elif outer_stride != left * stride:
-                    return None
-                left *= outer
-            strides.append(stride if size > 1 else 0)
-            left, stride = left // size, stride * size
-        return View(self.buffer, self.offset, shape, tuple(strides[::-1]))
+        strides = _reshaped_strides(self.shape, self.strides, shape)
+        return None if strides is None else View(self.buffer, self.offset, shape, strides)
 
     def order(self) -> list[int]:
         """The axes from the outermost in memory to the innermost."""
         return order_by(
             abs(stride) if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)
         )
+
+
+# The taps of a convolution all ask the same.
+@functools.lru_cache(16)
+def _reshaped_strides(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    old = [axis for axis in zip(old_shape, old_strides, strict=True) if axis[0] > 1]
+    strides, left, stride = [], 1, 0
+    for size in reversed(shape):
+        # An axis takes in those before it, as long as they continue its stride.
+        while left % size:
+            outer, outer_stride = old.pop()
+            if left == 1:
+                stride = outer_stride
+            elif outer_stride != left * stride:
+                return None
+            left *= outer
+        strides.append(stride if size > 1 else 0)
+        left, stride = left // size, stride * size
+    return tuple(strides[::-1])
 
 
 def order_by(distances: Iterable[float]) -> list[int]:
