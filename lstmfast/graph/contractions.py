@@ -12,6 +12,8 @@ from .values import Tensor, is_known
 
 # A name for each axis of a tensor.
 Labels = Sequence[Hashable]
+# As in NumPy.
+MAX_OPERANDS = 64
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -37,6 +39,8 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     is_sound = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", t) for t in (*terms, wanted))
     if not is_sound or len(terms) != len(operands):
         raise ValueError(f"{equation!r:.100} is no equation for {len(operands)} operands")
+    if len(operands) > MAX_OPERANDS:
+        raise ValueError(f"an equation must have at most {MAX_OPERANDS} operands")
     labelled = [(x, _labels(term, x.ndim)) for term, x in zip(terms, operands, strict=True)]
     every = [label for _, labels in labelled for label in labels]
     if not arrow:

@@ -47,6 +47,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 VIEWS, MAX_VIEW_COST = ("expand", "transpose", "slice", "windows"), 1 << 16
 # A product's work counts too: this many multiplications as much as one element.
 TERMS_PER_ELEMENT = 256
+# NumPy broadcasts no more.
+MAX_AXES = 32
 
 
 def moved(kind: str, inputs: Sequence[Array], shape: Shape, settings: tuple[Any, ...]) -> Array:
@@ -121,6 +123,8 @@ def folded(value: Value) -> Tensor:
 
 
 def _charge(value: Value) -> None:
+    if len(value.shape) > MAX_AXES:
+        raise ValueError(f"a value must have at most {MAX_AXES} axes, got {len(value.shape)}")
     # An empty value may still have an axis that is too long to count along.
     size = math.prod(value.shape) or math.prod(filter(None, value.shape))
     if value.primitive == "product":

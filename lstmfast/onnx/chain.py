@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,8 +58,13 @@ class ChainReader:
         self.caveats: list[str] = []
 
     def read(self) -> list[Layer]:
+        # Keras passes tokens as floats, and casts them.
+        casts: dict[str, set[str]] = defaultdict(set)
+        for node in self.file.nodes:
+            for name in node.inputs if node.operator != "Shape" else ():
+                casts[name].add(_cast_kind(node))
         for name, (shape, dtype) in self.file.declared(self.file.inputs).items():
-            self._input(name, shape or (), dtype)
+            self._input(name, shape or (), "i" if casts[name] == {"i"} else dtype.kind)
         for node in self.file.nodes:
             if not all(name in self.file.known for name in node.outputs):
                 OPERATORS[node.operator].check(node)
@@ -71,12 +77,9 @@ class ChainReader:
             )
         return _fused(result.layers)
 
-    def _input(self, name: str, sizes: Sequence[int | str | None], dtype: np.dtype[Any]) -> None:
-        readers = [n for n in self.file.nodes if name in n.inputs and n.operator != "Shape"]
-        # Keras passes tokens as floats, and casts them.
-        is_cast = bool(readers) and all(_cast_kind(node) == "i" for node in readers)
-        is_integer = dtype.kind == "i" or is_cast
-        if not is_integer and (dtype.kind != "f" or not isinstance(sizes[-1], int)):
+    def _input(self, name: str, sizes: Sequence[int | str | None], kind: str) -> None:
+        is_integer = kind in "iu"
+        if not is_integer and (kind != "f" or not isinstance(sizes[-1], int)):
             raise Unsupported("its input must be tokens, or a fixed count of features")
         free = tuple([() if isinstance(n, int) else (f"{name} {k}",) for k, n in enumerate(sizes)])
         shape = [size if isinstance(size, int) else ENDS for size in sizes]
@@ -217,7 +220,8 @@ class ChainReader:
             return self._dense(x, constant(operands[0]).T)
         if kind == "Gemm":
             weight = constant(operands[0])
-            x = Flow(x.labels.T, x.free[::-1]) if given.get("transA") else x
+            if given.get("transA"):
+                x = Flow(x.labels.swapaxes(-1, -2), (*x.free[:-2], x.free[-1], x.free[-2]))
             y = self._dense(x, weight if given.get("transB") else weight.T, given.get("alpha", 1.0))
             if operands[1:]:
                 return self._shift(y, given.get("beta", 1.0) * constant(operands[1]))

@@ -6,7 +6,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from ..graph.values import Memo, Tensor, spend
 # be known when the graph is traced. So does one that is annotated with `Array`.
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
+# Runtimes disagree on what other numbers mean.
+Flag: TypeAlias = Literal[0, 1]
 
 # A shape, or a list of axes or of sizes, is far shorter than this.
 MAX_LISTED = 1 << 16
@@ -112,7 +114,7 @@ class Operator:
         for name, value in node.attributes.items():
             if name not in self._parameters or name in ("opset", "outputs", "memo"):
                 raise ValueError(f"its attribute {name!r:.80} is unknown")
-            kind = self._kind(self._parameters[name])
+            kind = self._kind(self._parameters[name]).replace("Flag", "Literal[0, 1]")
             if kind.startswith("Literal"):
                 choices = ast.literal_eval(kind.removeprefix("Literal"))
                 if not isinstance(value, int | str) or value not in choices:

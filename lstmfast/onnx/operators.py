@@ -21,7 +21,7 @@ from ..graph.reductions import affine, positions, standardize
 from ..graph.reference import evaluate
 from ..graph.values import Memo, Tensor, Value, spend
 from . import recurrent
-from .nodes import Floats, Ints, Operator
+from .nodes import Flag, Floats, Ints, Operator
 
 Build = TypeVar("Build", bound=Callable[..., Any])
 
@@ -126,7 +126,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Mod")
-def _mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
+def _mod(a: Tensor, b: Tensor, *, fmod: Flag = 0) -> Tensor:
     if not isinstance(a, Value) and not isinstance(b, Value):
         return _on_integers(np.fmod if fmod else np.mod, a, b)
     whole = apply("trunc", apply("divide", cast(a, np.float64), cast(b, np.float64)))
@@ -166,7 +166,7 @@ def _clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Te
 
 
 @operator("IsInf")
-def _is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def _is_infinite(x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Tensor:
     low = apply("equal", x, -math.inf if detect_negative else math.nan)
     return apply("maximum", low, apply("equal", x, math.inf if detect_positive else math.nan))
 
@@ -270,8 +270,8 @@ def _gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    transA: Flag = 0,
+    transB: Flag = 0,
 ) -> Tensor:
     a, b = (moves.move_axis(x, -1, -2) if flag else x for x, flag in ((a, transA), (b, transB)))
     y = matmul(a, scaled(b, alpha))
@@ -353,8 +353,8 @@ def _pool(
     x: Tensor,
     *,
     auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
     dilations: Ints = (),
     kernel_shape: Ints,
     p: int = 2,
@@ -396,8 +396,8 @@ def _reduction(
     x: Tensor,
     axes: Ints = (),
     *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
+    keepdims: Flag = 1,
+    noop_with_empty_axes: Flag = 0,
 ) -> Tensor:
     return function(x, axes if axes or noop_with_empty_axes else range(x.ndim), bool(keepdims))
 
@@ -428,7 +428,7 @@ _operators(**{f"Reduce{k}": functools.partial(_reduction, f) for k, f in _REDUCT
 
 
 def _arg_extreme(
-    largest: bool, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    largest: bool, x: Tensor, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
 ) -> Tensor:
     return reductions.arg_extreme(x, axis, largest, bool(select_last_index), bool(keepdims))
 
@@ -440,14 +440,14 @@ _operators(
 
 @operator("TopK")
 def _top(
-    x: Tensor, k: Ints, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    x: Tensor, k: Ints, *, axis: int = -1, largest: Flag = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     (count,) = k
     return reductions.top(x, count, axis, bool(largest))
 
 
 @operator("CumSum")
-def _cumulative_sum(x: Tensor, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+def _cumulative_sum(x: Tensor, axis: Ints, *, exclusive: Flag = 0, reverse: Flag = 0) -> Tensor:
     (along,) = axis
     flip = {along: slice(None, None, -1 if reverse else 1)}
     x = sliced(x, flip)
@@ -551,7 +551,7 @@ def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 
 
 @operator("Reshape")
-def _reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
+def _reshape(x: Tensor, shape: Ints, *, allowzero: Flag = 0) -> Tensor:
     return reshape(x, shape if allowzero else [n or x.shape[k] for k, n in enumerate(shape)])
 
 
@@ -685,7 +685,7 @@ def _scatter_elements(
 
 @operator("ReverseSequence")
 def _reverse_sequence(
-    x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+    x: Tensor, lengths: Tensor, *, batch_axis: Flag = 1, time_axis: Flag = 0
 ) -> Tensor:
     order = [batch_axis, time_axis, *range(2, x.ndim)]
     return transpose(indexing.reverse_sequences(transpose(x, order), lengths), order)
@@ -700,9 +700,12 @@ def _one_hot(indices: Tensor, depth: Array, values: Tensor, *, axis: int = -1) -
 
 
 @operator("Trilu")
-def _triangle(x: Tensor, k: Ints = (0,), *, upper: int = 1) -> Tensor:
+def _triangle(x: Tensor, k: Ints = (0,), *, upper: Flag = 1) -> Tensor:
     (diagonal,), (*_, rows, columns) = k, x.shape
-    pair = apply("add", positions(rows, 0, 2), diagonal), positions(columns)
+    pair = (
+        apply("add", positions(rows, 0, 2), min(max(diagonal, -rows), columns)),
+        positions(columns),
+    )
     return apply("where", apply("less_equal", *pair[:: 1 if upper else -1]), x, 0)
 
 

@@ -17,7 +17,7 @@ from ..graph.indexing import checked_lengths
 from ..graph.moves import concat, expand, move_axis, pad, reshape, sliced, take, transpose
 from ..graph.primitives import apply, recur
 from ..graph.values import Memo, Tensor, is_known, spend
-from .nodes import Floats
+from .nodes import Flag, Floats
 
 ONNX_GATES = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}
 PEEPHOLES = "iof"
@@ -178,8 +178,8 @@ def build(
     clip: float | None = None,
     direction: Literal["forward", "reverse", "bidirectional"] = "forward",
     hidden_size: int = 0,
-    input_forget: Literal[0, 1] = 0,
-    layout: Literal[0, 1] = 0,
+    input_forget: Flag = 0,
+    layout: Flag = 0,
     linear_before_reset: int = 0,
     memo: Memo,
 ) -> list[Tensor]:

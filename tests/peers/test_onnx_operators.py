@@ -131,6 +131,7 @@ def test_one_error_lists_every_missing_operator_with_advice_that_fits(nodes, adv
         ("Pad", {"mode": "mirror", "pads": [0] * 4}, "mode must be one of"),
         ("Relu", {"alpha": 0.5}, "'alpha' is unknown"),
         ("LeakyRelu", {"alpha": "0.5"}, "alpha cannot be"),
+        ("ReduceSum", {"keepdims": 2}, "keepdims must be one of"),
         ("Concat", {}, "lacks its axis"),
     ],
 )
