@@ -338,3 +338,25 @@ def test_a_deep_and_narrow_product_runs_along_its_depth(each_isa, columns):
 
     assert jobs_of(build, x.shape) == [f"product 7 × 601 × {columns} + bias along depth"]
     assert_matches(run(build, x), build, [x], None)
+
+
+@pytest.mark.parametrize("kind", [lf.LSTM, lf.GRU])
+def test_a_cell_looks_up_the_sums_of_a_small_embedding(backend, kind):
+    embedding, layer = lf.Embedding(9, 5, seed=0), kind(5, 11, bidirectional=True, seed=0)
+    layer.load_parameters({name: w + 0.1 for name, w in layer.parameters().items()})
+    ways = [
+        {name: layer.parameters()[name + suffix] for name in layer._cell.shapes(5)}
+        for suffix in ("_l0", "_l0_reverse")
+    ]
+
+    def build(h, ids):
+        x = moves.transpose(moves.take(embedding.parameters()["weight"], ids, 0), [1, 0, 2])
+        return [recur(layer._cell, x, ways, [False, True], [h] * len(layer._cell.state_sizes))[0]]
+
+    ids = np.random.default_rng(0).integers(-9, 9, (6, 2))
+    signature, named = planned(build, [np.zeros((2, 2, 11), "f"), ids], backend)
+    assert "looking up 9 tokens" in str(signature.plan)
+    wanted = layer(embedding(ids.T % 9)[0])[0]
+    np.testing.assert_allclose(signature.call(named)[0], wanted, atol=1e-6)
+    with pytest.raises(ValueError, match="from -9 to 8, got 9"):
+        signature.call(named | {"x1": np.full_like(ids, 9)})

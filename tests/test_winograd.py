@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import scipy.signal
+from test_plans import jobs_of, run
 
 from lstmfast.graph.convolutions import Window, convolve
-from test_plans import jobs_of, run
 
 
 @pytest.mark.parametrize(

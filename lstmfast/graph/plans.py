@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from .._calls import Port, Signature
 from ..checks import Array
-from .lowering.rules import Lowering, is_brief
+from .lowering.expressions import is_brief
+from .lowering.rules import Lowering
 from .lowering.schedule import Schedule, Target
 from .lowering.storing import store
 from .values import Rows, Tensor, Value, in_order, is_known

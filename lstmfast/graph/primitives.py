@@ -10,11 +10,13 @@ import numpy as np
 
 from ..cells.wiring import Cell
 from ..checks import FLOAT32
-from .moves import check_axis, expand, reshape
+from .moves import check_axis, expand, reshape, take, transpose
 from .reference import folded
-from .values import Rows, Tensor, Value
+from .values import Rows, Tensor, Value, is_known
 
 BOOL = np.dtype(np.bool_)
+# A larger table of sums is slower to read from than the product is to take.
+MAX_TABLE_BYTES = 4 << 20
 COMPARISONS = ("less", "less_equal", "equal")
 
 
@@ -113,6 +115,45 @@ def recur(
     shape = (batch, steps, len(reverse) * cell.state_sizes[0])
     if not batch * steps:
         return np.zeros(shape, x.dtype), list(states)
-    kind, settings = type(cell).__name__.removesuffix("Cell").lower(), (cell, tuple(reverse))
+    tokens = 0
+    if (looked_up := _table_and_ids(x, cell)) is not None:
+        table, x = looked_up
+        tokens, place = table.shape[0], list(shapes).index("weight_ih")
+        for way, own in enumerate(weights):
+            given[way * len(shapes) + place] = _sums_of_tokens(table, own, cell)
+    kind = type(cell).__name__.removesuffix("Cell").lower()
+    settings = cell, tuple(reverse), tokens
     y = Value("recur", kind, (x, *given), shape, x.dtype, settings, Rows.SEQUENCE)
     return y, [Value("recur", "state", (y,), h.shape, x.dtype, (k,)) for k, h in enumerate(states)]
+
+
+def _table_and_ids(x: Tensor, cell: Cell) -> tuple[Tensor, Tensor] | None:
+    """If `x` is rows of a small known table: that, and their checked indices in place of `x`."""
+    moves = []
+    while isinstance(x, Value) and x.primitive == "move" and x.kind != "take":
+        keeps_rows = x.kind == "reshape" or (x.kind == "transpose" and x.settings[-1] == x.ndim - 1)
+        if not keeps_rows or x.shape[-1:] != x.inputs[0].shape[-1:]:
+            return None
+        moves.append(x)
+        x = x.inputs[0]
+    if not isinstance(x, Value) or (x.primitive, x.settings) != ("move", (0,)):
+        return None
+    table, indices = x.inputs
+    if table.ndim != 2 or not table.size or not is_known(table) or is_known(indices):
+        return None
+    if table.shape[0] * len(cell.gates) * cell.hidden_size * x.dtype.itemsize > MAX_TABLE_BYTES:
+        return None
+    ids = take(np.arange(table.shape[0], dtype=FLOAT32)[:, None], indices, 0)
+    for move in reversed(moves):
+        is_reshaped = move.kind == "reshape"
+        ids = reshape(ids, (*move.shape[:-1], 1)) if is_reshaped else transpose(ids, move.settings)
+    return table, ids
+
+
+def _sums_of_tokens(table: Tensor, weights: Mapping[str, Tensor], cell: Cell) -> Tensor:
+    """The input's product for each row of the table, which the time loop then looks up."""
+    matrix = transpose(weights["weight_ih"], [1, 0])
+    sums = product(reshape(table, (-1, 1, table.shape[1])), reshape(matrix, (1, *matrix.shape)))
+    if cell.biases_input:
+        sums = apply("add", sums, weights["bias"])
+    return transpose(reshape(sums, (table.shape[0], -1)), [1, 0])

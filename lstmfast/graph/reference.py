@@ -62,7 +62,7 @@ def moved(kind: str, inputs: Sequence[Array], shape: Shape, settings: tuple[Any,
         case "transpose", axes:
             return np.transpose(x, axes)
         case "slice", ranges:
-            return x[slices(ranges)]
+            return np.asarray(x[slices(ranges)])
         case "windows", (axis, stride, dilation):
             every = sliding_window_view(x, (shape[-1] - 1) * dilation + 1, axis)
             return every[(*[slice(None)] * axis, slice(None, None, stride))][..., ::dilation]

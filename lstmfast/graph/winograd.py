@@ -1,7 +1,8 @@
 """Winograd's minimal filtering: four outputs of a kernel of three taps, in half the products.
 
 Along one axis, a tile of inputs and the kernel are polynomials. They are multiplied at six points,
-where the plain way takes twelve products. Longer kernels would gain less than their transforms cost.
+where the plain way takes twelve products. Longer kernels would gain less than their transforms
+cost.
 """
 
 from __future__ import annotations

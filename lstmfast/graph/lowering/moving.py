@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from ..._jobs import TakeJob
 from ..reference import moved
-from ..values import Rows, Shape
+from ..values import Rows, Shape, Value
 from .pending import Addresses, Expression, Joined, Place, leaves_of, memory_order, with_leaves
 from .schedule import Schedule
-from .storing import as_addresses, copied, in_memory
+from .storing import as_addresses, copied, dense, in_memory
 from .views import View, dense_strides
 
 # Up to this size, moves that strides cannot take are composed element by element.
@@ -82,6 +83,24 @@ def through_maps(expression: Expression, move: Move) -> Expression | None:
         return None
     tree = with_leaves(expression.tree, leaves.__getitem__)
     return expression._replace(tree=tree, shape=move.shape)
+
+
+def taken(schedule: Schedule, value: Value, x: Place, indices: Place) -> View:
+    """The job of a take whose indices come with the call, or are too few to list its elements."""
+    (axis,), count = value.settings, math.prod(indices.shape)
+    if 0 in x.shape:
+        raise ValueError(f"cannot take from an empty array of shape {x.shape}")
+    width, choices = math.prod(x.shape[axis + 1 :]), x.shape[axis]
+    views = [
+        schedule.allocate(value.shape, value.rows),
+        dense(schedule, x),
+        dense(schedule, indices),
+    ]
+    operands = [*map(schedule.operand, views, [[count * width], [choices * width], [0]])]
+    matrices, row_bytes = math.prod(x.shape[:axis]), width * schedule.itemsize
+    job = TakeJob(schedule.target, value.rows, operands, matrices, choices, count, row_bytes)
+    schedule.add(job, f"take from {list(x.shape)}", [view.buffer for view in views])
+    return views[0]
 
 
 Parts = list[tuple[Place, tuple[range, ...]]]

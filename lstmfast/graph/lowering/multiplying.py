@@ -8,7 +8,8 @@ from ..moves import move_axis, reshape, transpose
 from ..primitives import product
 from ..values import Tensor
 from .pending import Expression, Multiplication, Vectors, leaves_of, memory_order, with_leaves
-from .schedule import Target
+from .schedule import Schedule, Target
+from .storing import store
 from .views import Buffer, View, merged
 
 # Two products become one if that leaves at most this share of their multiply-adds.
@@ -24,6 +25,14 @@ def with_depth_in_order(left: View | Expression, axes: int) -> tuple[View | Expr
         return left.transposed(order), depth_order
     tree = with_leaves(left.tree, lambda leaf: leaf.transposed(order))
     return left._replace(tree=tree, shape=leaves_of(tree)[0].shape), depth_order
+
+
+def row_major(schedule: Schedule, right: View) -> View:
+    """A copy of a right side that comes with the call, with its rows padded to whole vectors."""
+    shape = (*right.shape[:-1], schedule.target.padded(right.shape[-1]))
+    target = schedule.allocate(shape, right.buffer.rows)._replace(shape=right.shape)
+    store(schedule, right, target)
+    return target
 
 
 def combined(

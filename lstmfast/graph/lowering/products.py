@@ -196,8 +196,7 @@ class Blocks:
     def _operand(self, view: View, *own_strides: int) -> list[int]:
         """As `Product` takes it."""
         self.buffers.append(view.buffer)
-        strides = [view.offset, *self._job_strides(view), *own_strides]
-        return [view.buffer.slot, *[stride * self.schedule.itemsize for stride in strides]]
+        return self.schedule.operand(view, [*self._job_strides(view), *own_strides])
 
     def _unchanging(self, buffer: Buffer, *own_strides: int) -> list[int]:
         """An operand that is the same for all blocks."""

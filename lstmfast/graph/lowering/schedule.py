@@ -104,6 +104,10 @@ class Schedule:
         memory[:] = array.ravel()
         return memory[: array.size].reshape(array.shape)
 
+    def operand(self, view: View, strides: Iterable[int]) -> list[int]:
+        """As jobs take it: the slot, and then the offset and these strides in bytes."""
+        return [view.buffer.slot, *[count * self.itemsize for count in (view.offset, *strides)]]
+
     def add(self, job: Job, description: str, buffers: Iterable[Buffer]) -> None:
         job.description = description
         for buffer in buffers:
