@@ -80,6 +80,28 @@ def test_losses_are_accurate_under_any_rounding(mode):
     assert_close(actual, expected)
 
 
+@each_direction
+def test_a_crf_s_passes_give_the_same_bits_under_any_rounding(mode):
+    # With transitions of zero, NumPy has nothing to round on the way to the kernels.
+    crf, scores = lf.CRF(5, dtype="float64"), 3 * X[..., :5].astype(float)
+    # Only rounding upward or downward lets the tiny score break the tie.
+    close = np.array([[[1.0] * 5, [-(2.0**-60), 0, 2.0**-60, 0, 0]]])
+    expected = crf.marginals(scores), crf.decode(close)
+    with rounding(mode):
+        actual = crf.marginals(scores), crf.decode(close)
+    assert_same(actual, expected)
+
+
+@each_direction
+def test_a_beam_search_s_softmax_is_the_same_under_any_rounding(mode):
+    model = lf.Seq2Seq(lf.LSTM(32, 8, seed=0), lf.LSTM(4, 8, seed=1), 50, attention=None, seed=2)
+    expected = model.decode(X, max_length=4, beam_width=3).scores
+    with rounding(mode):
+        actual = model.decode(X, max_length=4, beam_width=3).scores
+    # The kernels work in float32, and the search adds up their results in float64.
+    np.testing.assert_allclose(actual, expected, rtol=1e-13)
+
+
 FLOAT_MODE_SCRIPT = """
 import numpy as np
 

@@ -12,7 +12,7 @@ from libc.string cimport memcpy
 from kernels cimport LF_SOFTMAX, lf_kernels, lf_loss
 
 from ._engine cimport Pass, execute
-from ._runtime cimport kernels_for
+from ._runtime cimport kernels_for, run_team
 from ._views cimport real
 
 import numpy as np
@@ -57,17 +57,29 @@ cdef inline Py_ssize_t first_above(
     return start
 
 
+# It runs as a team of one, which gives it the kernels' float mode.
+cdef struct Softmax:
+    const lf_kernels *kernels
+    lf_loss loss
+    double cross_entropy
+
+
+cdef void run_softmax(void *argument, int member, int members) noexcept nogil:
+    cdef Softmax *softmax = <Softmax *>argument
+    softmax.cross_entropy = softmax.kernels.cross_entropy(&softmax.loss, 0, 1)
+
+
 cdef void rank_extensions(
-    Hypothesis *best, Py_ssize_t size, Hypothesis first, const real *logits,
-    const lf_kernels *kernels, lf_loss softmax,
+    Hypothesis *best, Py_ssize_t size, Hypothesis first, const real *logits, Softmax softmax
 ) noexcept:
     """Rank a hypothesis with each token from `first`'s on, where `first` has its score so far."""
-    cdef Py_ssize_t classes = softmax.classes, likeliest = 0, token = 0
+    cdef Py_ssize_t classes = softmax.loss.classes, likeliest = 0, token = 0
     while token < classes:
         likeliest, token = token, first_above(logits, token + 1, classes, logits[token])
     # Other tokens are measured from the likeliest, whose cross-entropy is the most exact.
-    softmax.outputs, softmax.targets = <const char *>logits, <const char *>&likeliest
-    cdef double top = first.score - kernels.cross_entropy(&softmax, 0, 1), bar
+    softmax.loss.outputs, softmax.loss.targets = <const char *>logits, <const char *>&likeliest
+    run_team(run_softmax, &softmax, 1, 0, NULL)
+    cdef double top = first.score - softmax.cross_entropy, bar
     cdef double largest = logits[likeliest]
     token = first.token
     while top > best[size - 1].score:
@@ -159,7 +171,9 @@ cdef class Search:
         """Fill `candidates` with the best ways to extend a sequence's open hypotheses."""
         cdef Hypothesis *best = listed(self.candidates)
         cdef Py_ssize_t row, node, width = self.width
-        cdef lf_loss softmax = lf_loss(
+        cdef Softmax softmax
+        softmax.kernels = self.kernels
+        softmax.loss = lf_loss(
             LF_SOFTMAX, self.end + 1, NULL, NULL, NULL, NULL, row_of(self.probabilities, 0), 1, 0
         )
         cdef Hypothesis first
@@ -169,9 +183,9 @@ cdef class Search:
             y, node = row_of(self.y, row), self.first_open + row
             first = Hypothesis(listed(self.tree)[node].score, node, self.end if must_end else 0)
             if self.kernels.itemsize == 8:
-                rank_extensions[double](best, width, first, <double *>y, self.kernels, softmax)
+                rank_extensions[double](best, width, first, <double *>y, softmax)
             else:
-                rank_extensions[float](best, width, first, <float *>y, self.kernels, softmax)
+                rank_extensions[float](best, width, first, <float *>y, softmax)
 
     cdef int advance(self, bint must_end, double scale, double least_scale) except -1:
         """A score is the log-probability times `scale` now, and `least_scale` at the longest."""
