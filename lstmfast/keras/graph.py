@@ -12,7 +12,7 @@ from .sources import Source, Step, Trail
 
 MODELS = ("Sequential", "Functional", "Model")
 RECURRENT = ("LSTM", "GRU", "SimpleRNN", "CuDNNLSTM", "CuDNNGRU", "RNN", "Bidirectional")
-# How the names begin of the layers that pass no mask on.
+# A layer whose class name starts with one of these passes no mask on.
 ENDS_MASK = (
     "Conv1D",
     "Flatten",
