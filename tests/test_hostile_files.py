@@ -68,7 +68,7 @@ def test_an_estimator_that_could_not_predict_is_refused_on_loading(name, route, 
     ("route", "value"),
     [
         (["settings"], "x"),
-        (["probe"], {"array": "missing"}),
+        (["fingerprint"], {"array": "missing"}),
         (["run", "dropout"], None),
         (["run", "weights", "bias_l0"], [1.0]),
         (["run", "position", "epoch"], "1"),

@@ -1,3 +1,4 @@
+import collections
 import itertools
 import os
 import shutil
@@ -198,6 +199,28 @@ def test_other_target_lengths_and_another_order_are_refused(tmp_path):
     for name in ("target_lengths", "x"):
         with pytest.raises(ValueError, match=f"other values of {name}"):
             fit_on(path, "arrays", data | {name: data[name][::-1]}, loss="ctc")
+
+
+def test_a_validation_loader_of_another_length_is_refused(tmp_path):
+    def fit_with(count):
+        loader = collections.deque([(X[..., :2], Y)] * count)
+        return fit_on(tmp_path / "run", "validation", loader)
+
+    assert fit_with(2) == fit_with(2)
+    with pytest.raises(ValueError, match="other values of validation_data"):
+        fit_with(3)
+
+
+def test_a_changed_sample_that_bucketing_brings_into_a_short_epoch_is_refused(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("lstmfast.training.sources.MIN_FINGERPRINTED_SAMPLES", 1)
+    data = {"x": X[..., :2].copy(), "y": Y, "lengths": np.array([6] * 9 + [1])}
+    options = {"batch_size": 2, "steps_per_epoch": 1, "bucket": True, "shuffle": False}
+    fit_on(path := tmp_path / "run", "arrays", data, **options)
+    data["x"][9] += 1
+    with pytest.raises(ValueError, match="other values of x"):
+        fit_on(path, "arrays", data, **options)
 
 
 def released_run(path, x=STEPS, epochs=3, **options):

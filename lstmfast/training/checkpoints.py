@@ -31,11 +31,13 @@ class Checkpoints:
         if not run.rank and not self.path.parent.is_dir():
             raise FileNotFoundError(f"checkpoint_path must be in a folder that exists, got {path}")
         self.settings = _settings(run, seed)
-        self.probe = run.source.probe()
         self.fingerprint = fingerprint(run.source.parts())
         if run.validation is not None:
             validation = fingerprint(run.validation.parts())
             self.fingerprint |= {f"validation_data's {k}": sums for k, sums in validation.items()}
+            # A loader's values cannot be read here, but its length tells most others from it.
+            if count := run.validation.describe().get("number of batches"):
+                self.fingerprint["validation_data"] = np.array([count])
 
     def resume(self) -> None:
         """Put the run where the file left it, if there is a file."""
@@ -70,8 +72,8 @@ class Checkpoints:
         if "fingerprint" in own:
             if argument := find_difference(self.fingerprint, own["fingerprint"]):
                 return f"it was trained with other values of {argument}"
-        # Loosely, as another machine may round the data's preparation differently.
-        elif not np.allclose(own["probe"], self.probe, rtol=1e-4, atol=0, equal_nan=True):
+        # A file of 0.1.0. Loosely, as another machine may round the data's preparation differently.
+        elif not np.allclose(own["probe"], run.source.probe(), rtol=1e-4, atol=0, equal_nan=True):
             return "it was trained on other values of x or y"
         position = own["run"]["position"]
         begun = position["epoch"] + Cursor(**position["cursor"]).has_moved
@@ -82,8 +84,7 @@ class Checkpoints:
     def save(self, epoch_ended: bool) -> None:
         run = self.run
         if epoch_ended or (self.every and run.updates % self.every == 0):
-            own = {"settings": self.settings, "probe": self.probe, "run": run.state()}
-            own["fingerprint"] = self.fingerprint
+            own = {"settings": self.settings, "fingerprint": self.fingerprint, "run": run.state()}
             others = run.ranks.share(own if run.rank else None)[1:]
             if not run.rank:
                 arrays: dict[str, Array] = {}

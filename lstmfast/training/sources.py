@@ -88,7 +88,9 @@ class ArraySource:
     def parts(self) -> Iterator[tuple[Samples, Array]]:
         count = read = self.samples.count
         if self.limit is not None:
-            read = min(max(self.limit * self.batch_size, MIN_FINGERPRINTED_SAMPLES), count)
+            # Bucketing may draw an epoch's last batch from anywhere in its pool.
+            batches = self.limit + (-self.limit % BUCKET_BATCHES if self.bucket else 0)
+            read = min(max(batches * self.batch_size, MIN_FINGERPRINTED_SAMPLES), count)
         rows = np.arange(read) * count // read if self.shuffle else np.arange(read)
         return ((self.samples, group) for group in np.array_split(rows, min(GROUPS, read)))
 
