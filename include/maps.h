@@ -60,6 +60,7 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
     f(power, 2, v_power(a, b))                           \
     f(minimum, 2, v_select(b != b, b, v_at_most(a, b)))  \
     f(maximum, 2, v_select(b != b, b, v_at_least(a, b))) \
+    f(clamp, 3, v_at_most(v_at_least(a, b), c))          \
     f(leaky, 2, v_select(a < 0, a * b, a))               \
     f(less, 2, v_keep(a < b, v_splat(1)))                \
     f(less_equal, 2, v_keep(a <= b, v_splat(1)))         \
@@ -90,19 +91,26 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
 EACH_FUNCTION(DEFINE_FUNCTION)
 DEFINE_FUNCTION(identity, 1, a)
 
-/* `count` results of map_dot, from row and column on, that lie `down` the rows or along one. */
-INLINE void dot_vectors(const int count, const int down, const lf_plane *planes,
-                        const lf_instruction *instruction, ptrdiff_t row, ptrdiff_t column,
-                        ptrdiff_t live) {
-    const unsigned char *sources = instruction->sources;
-    const lf_plane out = planes[instruction->target], x = planes[sources[0]], w = planes[sources[1]];
+/* The operands of map_dot. All x have the strides of the first, and so have all w. */
+typedef struct {
+    int taps, has_room;
+    lf_plane out, start, x, w;
+    const char *xs[LF_MAP_SOURCES / 2], *ws[LF_MAP_SOURCES / 2];
+} dot_operands;
+
+/* `count` results, from row and column on, that lie `down` the rows or along one. */
+INLINE void dot_vectors(const int count, const int down, const dot_operands *d, ptrdiff_t row,
+                        ptrdiff_t column, ptrdiff_t live) {
+    const lf_plane x = d->x, w = d->w;
     const ptrdiff_t x_at = PLANE_AT(x, row, column) - x.data, w_at = PLANE_AT(w, row, column) - w.data;
     vec sums[8];
-    UNROLLED for (int k = 0; k < count; k++) sums[k] = v_zero();
-    for (int tap = 0; tap < instruction->arity; tap += 2) {
-        const char *term = planes[sources[tap]].data + x_at;
-        const char *factor = planes[sources[tap + 1]].data + w_at;
-        if (count > 1 && INNER(w) == 0) {
+    UNROLLED for (int k = 0; k < count; k++)
+        sums[k] = d->start.data
+                      ? v_load_first(PLANE_AT(d->start, row, column) + k * INNER(d->start), live)
+                      : v_zero();
+    for (int tap = 0; tap < d->taps; tap++) {
+        const char *term = d->xs[tap] + x_at, *factor = d->ws[tap] + w_at;
+        if (count > 1 && (down || w.column_stride == 0)) {
             const vec held = v_load(factor);
             UNROLLED for (int k = 0; k < count; k++)
                 sums[k] = v_fma(v_load(term + k * INNER(x)), held, sums[k]);
@@ -113,32 +121,38 @@ INLINE void dot_vectors(const int count, const int down, const lf_plane *planes,
         }
     }
     UNROLLED for (int k = 0; k < count; k++)
-        v_store_first(PLANE_AT(out, row, column) + k * INNER(out), sums[k],
-                      instruction->has_room ? LANES : live);
+        v_store_first(PLANE_AT(d->out, row, column) + k * INNER(d->out), sums[k],
+                      d->has_room ? LANES : live);
 }
 
-/* x₀ · w₀ + x₁ · w₁ + …, the taps of a depthwise convolution. All x have the same strides, and so
- * have all w. */
+/* x₀ · w₀ + x₁ · w₁ + …, the taps of a depthwise convolution. An odd last source is added. */
 static void map_dot(const lf_plane *planes, const lf_instruction *instruction, ptrdiff_t rows,
                     ptrdiff_t width) {
-    const int down = planes[instruction->sources[1]].row_stride == 0 && rows >= 4;
+    const unsigned char *sources = instruction->sources;
+    dot_operands d;
+    d.taps = instruction->arity / 2, d.has_room = instruction->has_room;
+    d.out = planes[instruction->target], d.x = planes[sources[0]], d.w = planes[sources[1]];
+    d.start = instruction->arity % 2 ? planes[sources[2 * d.taps]] : (lf_plane){NULL, 0, 0};
+    for (int tap = 0; tap < d.taps; tap++)
+        d.xs[tap] = planes[sources[2 * tap]].data, d.ws[tap] = planes[sources[2 * tap + 1]].data;
+
+    /* Down the rows, one load of a weight serves several. */
+    const int down = d.w.row_stride == 0 && rows >= 4;
     const ptrdiff_t whole = width - (size_t)width % LANES;
     for (ptrdiff_t column = 0; down && column < whole; column += LANES) {
         ptrdiff_t row = 0;
-        for (; row + 8 <= rows; row += 8) dot_vectors(8, 1, planes, instruction, row, column, LANES);
-        for (; row + 4 <= rows; row += 4) dot_vectors(4, 1, planes, instruction, row, column, LANES);
-        for (; row < rows; row++) dot_vectors(1, 1, planes, instruction, row, column, LANES);
+        for (; row + 8 <= rows; row += 8) dot_vectors(8, 1, &d, row, column, LANES);
+        for (; row + 4 <= rows; row += 4) dot_vectors(4, 1, &d, row, column, LANES);
+        for (; row < rows; row++) dot_vectors(1, 1, &d, row, column, LANES);
     }
     for (ptrdiff_t row = 0; !down && row < rows; row++) {
         ptrdiff_t k = 0;
-        for (; k + 4 * LANES <= whole; k += 4 * LANES)
-            dot_vectors(4, 0, planes, instruction, row, k, LANES);
-        for (; k + 2 * LANES <= whole; k += 2 * LANES)
-            dot_vectors(2, 0, planes, instruction, row, k, LANES);
-        if (k < whole) dot_vectors(1, 0, planes, instruction, row, k, LANES);
+        for (; k + 4 * LANES <= whole; k += 4 * LANES) dot_vectors(4, 0, &d, row, k, LANES);
+        for (; k + 2 * LANES <= whole; k += 2 * LANES) dot_vectors(2, 0, &d, row, k, LANES);
+        if (k < whole) dot_vectors(1, 0, &d, row, k, LANES);
     }
     for (ptrdiff_t row = 0; whole < width && row < rows; row++)
-        dot_vectors(1, 0, planes, instruction, row, whole, width - whole);
+        dot_vectors(1, 0, &d, row, whole, width - whole);
 }
 
 /* The columns of `to` are adjacent, and so are the rows of `from`. */

@@ -20,9 +20,9 @@ from lstmfast.graph.convolutions import Window, convolve
 )
 def test_six_points_give_the_plain_convolution(backend, dtype, positions, kernel):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(2, 50, *positions)).astype(dtype)
-    weights = rng.normal(size=(49, 50, *[window.size for window in kernel])).astype(dtype)
-    bias = rng.normal(size=49).astype(dtype)
+    x = rng.normal(size=(2, 70, *positions)).astype(dtype)
+    weights = rng.normal(size=(57, 70, *[window.size for window in kernel])).astype(dtype)
+    bias = rng.normal(size=57).astype(dtype)
 
     def build(x):
         return [convolve(x, weights, bias, kernel)]

@@ -12,12 +12,10 @@ import numpy as np
 from .moves import expand, join, move_axis, pad, reshape, sliced, transpose, windows
 from .primitives import apply, product, reduce
 from .values import Memo, Tensor, is_known, spend
-from .winograd import TAPS, TILE, filtered
+from .winograd import TAPS, TILE, filtered, pays
 
 # Beyond this, the phases of a transposed convolution are the columns of one product.
 MAX_PHASES, MAX_NARROW_COLUMNS = 4, 16
-# Winograd's transforms pay from this many channels on both sides, and outputs along their axis.
-MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_LENGTH = 32, 32
 
 
 class Window(NamedTuple):
@@ -79,10 +77,12 @@ def convolve(
             cuts[axis] = slice(first, stop)
             window = Window(stop - first, stride, dilation, before - first * dilation)
         used.append(window.ending(length, count))
-    if groups == 1 and min(outputs, channels) >= MIN_WINOGRAD_CHANNELS and is_known(weights):
+    if groups == 1 and is_known(weights):
+        places = [window.places(n) for window, n in zip(used, x.shape[2:], strict=True)]
+        shape, positions = (outputs, channels, *[w.size for w in used]), math.prod(places)
         for axis, window in reversed(list(enumerate(used, 2))):
-            is_short = (window.size, window.stride, window.dilation) == (TAPS, 1, 1)
-            if is_short and window.places(x.shape[axis]) >= MIN_WINOGRAD_LENGTH:
+            is_plain = (window.size, window.stride, window.dilation) == (TAPS, 1, 1)
+            if is_plain and pays(shape, places[axis - 2], x.shape[0] * positions):
                 return _by_winograd(x, sliced(weights, cuts), bias, used, axis)
 
     def arranged() -> tuple[Tensor, Tensor | None]:

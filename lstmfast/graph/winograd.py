@@ -7,6 +7,7 @@ cost.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,12 +15,15 @@ import numpy as np
 from ..checks import Array
 from .moves import move_axis, pad, reshape, sliced, windows
 from .primitives import apply, product, reduce
-from .values import Tensor
+from .values import Shape, Tensor
 
 # The last point is at infinity. These keep the rounding error within a few times the plain one.
 POINTS = (0, 1, -1, 2, -0.5)
 TAPS, TILE = 3, len(POINTS) + 1
 STEP = TILE - TAPS + 1
+TRANSFORM_COST = 4
+# On fewer, reading weights of twice the size would take what the products save.
+MIN_POSITIONS = 64
 
 
 def _powers(count: int) -> Array:
@@ -28,6 +32,16 @@ def _powers(count: int) -> Array:
 
 # The transforms of a tile of inputs, of the kernel, and from their products to the outputs.
 OF_INPUTS, OF_KERNEL, OF_PRODUCTS = np.linalg.inv(_powers(TILE)).T, _powers(TAPS), _powers(STEP).T
+
+
+def pays(weights: Shape, length: int, positions: int) -> bool:
+    """Whether it saves time on an axis with `length` outputs, of `positions` in all."""
+    outputs, channels, *taps = weights
+    # In multiply-adds for one position. Those of a transform wait for loads, and take longer.
+    plain = outputs * channels * math.prod(taps)
+    transforms = (TILE * channels / STEP + outputs) * TILE
+    padded = -(-length // STEP) * STEP / length
+    return positions >= MIN_POSITIONS and padded * (plain / 2 + TRANSFORM_COST * transforms) < plain
 
 
 def _transformed(x: Tensor, matrix: Array) -> Tensor:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 from ..values import Rows
-from .pending import Expression, Place
+from .pending import Expression, Place, Tree
 from .schedule import Schedule
 from .storing import in_memory, without_product
 from .views import View
@@ -31,11 +32,28 @@ def applied(
             product = product or operand.product
         trees.append(operand.tree if isinstance(operand, Expression) else operand)
         size += operand.size if isinstance(operand, Expression) else 1
-    for term, other in (trees, trees[::-1]) if function == "add" else ():
-        if term[0] == "multiply":
-            function, trees = "multiply_add", [*term[1:], other]
-            break
-    return Expression((function, *trees), operands[0].shape, rows, product, size)
+    return Expression(_fused((function, *trees)), operands[0].shape, rows, product, size)
+
+
+def _fused(tree: Tree) -> Tree:
+    """Each function is a pass over a tile, so two that one function can do become that."""
+    match tree:
+        case ("add", ("multiply", a, b), other) | ("add", other, ("multiply", a, b)):
+            return "multiply_add", a, b, other
+        case ("add", other, ("dot", *pairs)) if len(pairs) % 2 == 0:
+            return "dot", *pairs, other
+        case ("add", ("dot", *pairs), other) if len(pairs) % 2 == 0:
+            return "dot", *pairs, other
+        case "minimum", ("maximum", x, low), high if _is_number(low) and _is_number(high):
+            return "clamp", x, low, high
+    return tree
+
+
+def _is_number(tree: Tree) -> bool:
+    """Whether it is one constant, and not NaN."""
+    if not isinstance(tree, View) or tree.buffer.array is None or tree.buffer.size != 1:
+        return False
+    return not math.isnan(tree.buffer.array.item())
 
 
 def is_brief(place: Place) -> bool:

@@ -13,8 +13,8 @@ from .views import Axis, View, merged
 
 # A few temporaries of this many elements fit the first level of cache together.
 TILE_ELEMENTS = 1024
-# A tile that is transposed uses all of each cache line that it touches.
-TRANSPOSED_TILE_WIDTH = 64
+# A tall tile uses all of each cache line that it transposes, and keeps a dot's taps in cache.
+TALL_TILE_WIDTH = 64
 MAX_READY_VECTORS = 512
 CYCLES_PER_BLOCK, MAX_BLOCKS = 200_000, 32
 # Cycles for a vector. The other functions take about one.
@@ -115,9 +115,10 @@ def build_map(
         is_direct.append(own[-1] == 1 or is_ready)
     instructions, temporaries = _instructions(tree, views, is_direct)
     is_transposed = any(abs(stride) > 1 for stride in axes[width][1]) and sizes[rows] > 1
-    tile_width = min(sizes[width], TRANSPOSED_TILE_WIDTH if is_transposed else TILE_ELEMENTS)
+    is_tall = is_transposed or (sizes[rows] > 1 and any(own[0] == "dot" for own in instructions))
+    tile_width = min(sizes[width], TALL_TILE_WIDTH if is_tall else TILE_ELEMENTS)
     tile_rows = min(TILE_ELEMENTS // schedule.target.padded(tile_width), sizes[rows])
-    if is_transposed and tile_rows < sizes[rows]:
+    if is_tall and tile_rows < sizes[rows]:
         tile_rows -= tile_rows % lanes
     shape = [axes[axis][0] for axis in order]
     return Map(
