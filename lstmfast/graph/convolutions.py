@@ -209,6 +209,29 @@ def _phases_as_columns(
     return sliced(y, {2 + k: slice(starts[k], starts[k] + lengths[k]) for k in axes})
 
 
+def overlap_add(x: Tensor, window: Window, length: int) -> Tensor:
+    """Sum windows of (…, places, taps) into (…, length), each where it would be read from."""
+    *outer, places, taps = x.shape
+    if (places, taps) != (window.places(length), window.size):
+        raise ValueError(f"{places} windows of {taps} do not suit an axis of {length}")
+    kept = [(0, 0)] * len(outer)
+    x = pad(reshape(x, (*x.shape, 1)), [*kept, (0, 0), (0, 0), (0, window.dilation - 1)])
+    x = reshape(x, (*outer, places, taps * window.dilation))
+    # Pieces one stride long, at the same offset in each window, do not overlap.
+    pieces = -(-window.span // window.stride)
+    x = pad(x, [*kept, (0, 0), (0, pieces * window.stride - x.shape[-1])])
+
+    def placed(start: int) -> Tensor:
+        piece = sliced(x, {-1: slice(start, start + window.stride)})
+        before, size = start - window.before, places * window.stride
+        return pad(reshape(piece, (*outer, size)), [*kept, (before, length - size - before)])
+
+    y = placed(0)
+    for piece in range(1, pieces):
+        y = apply("add", y, placed(piece * window.stride))
+    return y
+
+
 def per_channel(x: Tensor, ndim: int) -> Tensor:
     """A vector, shaped to broadcast along the second of `ndim` axes."""
     return reshape(x, (x.size, *[1] * (ndim - 2)))

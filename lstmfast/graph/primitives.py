@@ -72,7 +72,7 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) ->
     shape = tuple([size for axis, size in enumerate(x.shape) if axis not in gone])
     terms = math.prod([x.shape[axis] for axis in gone])
     if terms == 0:
-        x = expand(np.asarray(0 if kind == "sum" else _lowest(x.dtype), x.dtype), shape)
+        x = expand(np.asarray(0 if kind == "sum" else lowest(x.dtype), x.dtype), shape)
     elif terms > 1:
         x = folded(Value("reduce", kind, (x,), shape, x.dtype, tuple(gone)))
     kept = iter(shape)
@@ -80,7 +80,7 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) ->
     return reshape(x, full if keepdims else shape)
 
 
-def _lowest(dtype: np.dtype[Any]) -> float:
+def lowest(dtype: np.dtype[Any]) -> float:
     return -math.inf if dtype.kind == "f" else 0 if dtype == BOOL else np.iinfo(dtype).min
 
 

@@ -1,4 +1,4 @@
-"""Means, norms, softmax and ranks, composed from reductions and maps."""
+"""Means, norms, softmax and extremes, composed from reductions and maps."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from .activations import scaled
-from .moves import check_axis, move_axis, reshape
-from .primitives import apply, cast, reduce
+from .moves import check_axis, reshape
+from .primitives import apply, reduce
 from .values import Tensor, spend
 
 
@@ -22,10 +22,10 @@ def mean(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
 
 
 def minimum(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tensor:
-    return _reversed(reduce("max", _reversed(x), axes, keepdims))
+    return inverted(reduce("max", inverted(x), axes, keepdims))
 
 
-def _reversed(x: Tensor) -> Tensor:
+def inverted(x: Tensor) -> Tensor:
     """The smallest element becomes the largest. Done twice, it changes nothing."""
     if x.dtype.kind == "b":
         return apply("equal", x, False)
@@ -80,33 +80,9 @@ def arg_extreme(x: Tensor, axis: int, largest: bool, last: bool, keepdims: bool)
     count = x.shape[check_axis(axis, x.ndim)]
     if not count:
         raise ValueError(f"axis {axis} of {x.shape} is empty")
-    x = x if largest else _reversed(x)
+    x = x if largest else inverted(x)
     places = positions(count, axis, x.ndim)
     scores = places if last else apply("subtract", count - 1, places)
     is_less = apply("less", x, reduce("max", x, [axis], True))
     best = reduce("max", apply("where", is_less, 0, scores), [axis], keepdims)
     return best if last else apply("subtract", count - 1, best)
-
-
-def top(x: Tensor, count: int, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """The first values in sorted order, and where they were. It compares every pair."""
-    x = move_axis(x, axis, -1)
-    *outer, size = x.shape
-    if not 0 <= count <= size:
-        raise ValueError(f"cannot take the top {count} of {size}")
-    row = reshape(x, (*outer, 1, size))
-    keys = x if largest else _reversed(x)
-    if x.dtype.kind == "f":
-        keys = apply("where", apply("equal", keys, keys), keys, math.inf)
-    own, other = reshape(keys, (*outer, size, 1)), reshape(keys, row.shape)
-    is_earlier = apply("less", positions(size), positions(size, 0, 2))
-    is_ahead = apply(
-        "where", is_earlier, apply("less_equal", own, other), apply("less", own, other)
-    )
-    ranks = reshape(reduce("sum", cast(is_ahead, np.int64), [-1]), row.shape)
-    is_chosen = apply("equal", ranks, positions(count, 0, 2))
-    values, places = (
-        move_axis(reduce("sum", apply("where", is_chosen, source, 0), [-1]), -1, axis)
-        for source in (row, positions(size))
-    )
-    return values, places

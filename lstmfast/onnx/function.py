@@ -13,7 +13,8 @@ import numpy as np
 
 from ..checks import MALFORMED, Array, as_numbers, check_choice, check_count
 from ..conversion import CELLS, Unsupported, listing, quote
-from ..graph.primitives import cast
+from ..graph.moves import reshape
+from ..graph.primitives import apply, cast
 from ..graph.reference import evaluate
 from ..graph.tracing import Declared, Trace
 from ..graph.values import Allowance, Tensor, Value, is_known, spend, spending
@@ -29,6 +30,10 @@ QUANTIZED_ADVICE = "The file is quantized: import the float model that it was ma
 LOOP_ADVICE = (
     "A loop over time steps is not read: export with LSTM, GRU or RNN operators, or pass a Keras "
     "model itself to from_keras"
+)
+OPTIMIZED_ADVICE = (
+    "ONNX Runtime has rewritten the file for one processor: import the model that it was made "
+    "from, or save it with ORT_ENABLE_EXTENDED"
 )
 PART_ADVICE = "To import a part without them, name its ends with inputs= and outputs="
 
@@ -76,17 +81,33 @@ def bind_node(node: Node, opset: int) -> Step:
     ]
 
     def choose(tensors: dict[str, Tensor]) -> list[Tensor]:
-        steps, outputs = branches[not is_true(tensors[node.inputs[0]])]
-        run(steps, tensors)
-        return [tensors[name] for name in outputs]
+        def results(steps: Sequence[Step], outputs: Sequence[str]) -> list[Tensor]:
+            run(steps, tensors)
+            return [tensors[name] for name in outputs]
+
+        if is_known(condition := tensors[node.inputs[0]]):
+            return results(*branches[not is_true(condition)])
+        # A plan has no jumps, so it runs both branches and selects.
+        pairs = list(zip(*itertools.starmap(results, branches), strict=True))
+        for a, b in pairs:
+            if (a.shape, a.dtype) != (b.shape, b.dtype):
+                raise ValueError(
+                    "the data decides its branch, so both must give the same shape, got "
+                    f"{a.dtype} {a.shape} and {b.dtype} {b.shape}"
+                )
+        return [apply("where", _as_scalar(condition), a, b) for a, b in pairs]
 
     return Step(node, choose)
 
 
-def is_true(condition: Tensor) -> bool:
+def _as_scalar(condition: Tensor) -> Tensor:
     if condition.size != 1:
         raise ValueError(f"its condition must be one value, got shape {condition.shape}")
-    return bool(evaluate(condition).item())
+    return reshape(condition, ())
+
+
+def is_true(condition: Tensor) -> bool:
+    return bool(evaluate(_as_scalar(condition)).item())
 
 
 def needed(nodes: Sequence[Node], names: set[str]) -> tuple[Node, ...]:
@@ -118,6 +139,8 @@ def _refuse_missing(nodes: Sequence[Node]) -> None:
     advice = PART_ADVICE
     if any(word in name for name in missing for word in ("Quantize", "Integer", "QLinear")):
         advice = QUANTIZED_ADVICE
+    elif any(name.startswith("com.microsoft.nchwc") for name in missing):
+        advice = OPTIMIZED_ADVICE
     elif "Loop" in missing or "Scan" in missing:
         advice = LOOP_ADVICE
     counts = listing([f"{name:.80} ({count})" for name, count in missing.most_common()], 200)
@@ -193,6 +216,16 @@ class OnnxFunction:
         """The inputs whose values reach a place where the trace needs a number."""
         # For each such name, a node that needs it.
         wanted: dict[str, Node] = {}
+        # What changes too often to have a plan for each of its values.
+        data = {
+            name
+            for name, (shape, dtype) in self.inputs.items()
+            if dtype.kind == "f" or len(shape or ()) > 1
+        }
+        for node in every_node(self.nodes):
+            reads = [*_values_read(node), *[y for branch in node.branches for y in branch.outputs]]
+            if node.operator in CELLS or not data.isdisjoint(reads):
+                data.update(filter(None, node.outputs))
 
         def visit(nodes: Sequence[Node]) -> None:
             for node in reversed(nodes):
@@ -201,18 +234,20 @@ class OnnxFunction:
                         if outer in wanted:
                             wanted[inner] = wanted[outer]
                     visit(branch.nodes)
-                own = node.inputs if node.branches else OPERATORS[node.operator].known_inputs(node)
+                if node.branches:
+                    own = [name for name in node.inputs if name not in data]
+                else:
+                    own = OPERATORS[node.operator].known_inputs(node)
                 wanted.update(dict.fromkeys(own, node))
                 if reader := next((wanted[y] for y in node.outputs if y in wanted), None):
                     if node.operator in CELLS:
                         raise _depends_on_data(reader, node.title)
-                    for index, name in enumerate(node.inputs):
-                        if name and SHAPE_READERS.get(node.operator) != index:
-                            wanted.setdefault(name, reader)
+                    for name in _values_read(node):
+                        wanted.setdefault(name, reader)
 
         visit(self.nodes)
-        for name, (shape, dtype) in self.inputs.items():
-            if name in wanted and (dtype.kind == "f" or len(shape or ()) > 1):
+        for name in self.inputs:
+            if name in wanted and name in data:
                 raise _depends_on_data(wanted[name], f"the input {name!r:.200}")
         return frozenset(wanted.keys() & self.inputs.keys())
 
@@ -274,11 +309,16 @@ def _as_declared(y: Tensor, declared: Declared) -> Tensor:
     return cast(y, declared.dtype) if y.dtype.kind == declared.dtype.kind == "f" else y
 
 
+def _values_read(node: Node) -> list[str]:
+    """Its inputs, but for one whose shape or dtype is all that it reads."""
+    unread = SHAPE_READERS.get(node.operator)
+    return [name for index, name in enumerate(node.inputs) if name and index != unread]
+
+
 def _depends_on_data(node: Node, source: str) -> Unsupported:
-    what = "takes a branch" if node.branches else "has a shape or places"
     return Unsupported(
-        f"{node.title} {what} that the data decides, through {source}. If that is the same in "
-        "every call, give its value in constants="
+        f"{node.title} has a shape or places that the data decides, through {source}. If that is "
+        "the same in every call, give its value in constants="
     )
 
 

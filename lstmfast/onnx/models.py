@@ -67,6 +67,8 @@ def from_onnx(
     for argument, names in (("inputs", inputs), ("outputs", outputs)):
         if not isinstance(names, list | tuple | None):
             raise TypeError(f"{argument} must be a list of names, got {names!r:.80}")
+    if outputs is not None and not outputs:
+        raise ValueError("outputs must name at least one value, or be None for the file's own")
     is_graph = any(option is not None for option in (state, constants, inputs, outputs))
     if is_graph and node is not None:
         raise ValueError(

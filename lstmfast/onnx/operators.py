@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from ..checks import Array
-from ..graph import activations, convolutions, indexing, moves, reductions
+from ..graph import activations, convolutions, fourier, indexing, moves, ranking, reductions
 from ..graph.activations import clamp, power, scaled
 from ..graph.contractions import einsum, matmul
 from ..graph.convolutions import Window, per_channel
@@ -80,6 +80,25 @@ def _arc_sine(x: Tensor) -> Tensor:
     return apply("atan", apply("divide", x, cosine))
 
 
+def _area_sine(x: Tensor) -> Tensor:
+    """log(|x| + √(x² + 1)), in a form that keeps small numbers' digits and does not overflow."""
+    size = apply("abs", x)
+    inverse = power(size, -1)
+    root = apply("sqrt", apply("multiply_add", inverse, inverse, 1))
+    excess = apply("divide", size, apply("add", inverse, root))
+    return apply("multiply", _sign(x), apply("log1p", apply("add", size, excess)))
+
+
+def _area_cosine(x: Tensor) -> Tensor:
+    excess = apply("subtract", x, 1)
+    root = apply("multiply", apply("sqrt", excess), apply("sqrt", apply("add", x, 1)))
+    return apply("log1p", apply("add", excess, root))
+
+
+def _area_tangent(x: Tensor) -> Tensor:
+    return scaled(apply("subtract", apply("log1p", x), apply("log1p", scaled(x, -1))), 0.5)
+
+
 _operators(
     **{name: _unary(name.lower()) for name in ("Abs", "Floor", "Round", "Sqrt", "Exp", "Log")},
     **{name: _unary(name.lower()) for name in ("Erf", "Sin", "Cos", "Atan", "Tanh", "Sigmoid")},
@@ -99,6 +118,9 @@ _operators(
     Acos=lambda x: scaled(_arc_sine(x), -1, math.pi / 2),
     Sinh=lambda x: _halves(x, "subtract"),
     Cosh=lambda x: apply("add", _halves(x, "add"), 1),
+    Asinh=_area_sine,
+    Acosh=_area_cosine,
+    Atanh=_area_tangent,
     Equal=_binary("equal"),
     Less=_binary("less"),
     LessOrEqual=_binary("less_equal"),
@@ -348,6 +370,28 @@ def _conv_transpose(
     return convolutions.convolve_transposed(x, w, bias, kernel, group)
 
 
+@operator("Col2Im")
+def _columns_to_image(
+    x: Tensor,
+    image_shape: Ints,
+    block_shape: Ints,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    image = moves.expand(np.zeros((), x.dtype), (1, 1, *image_shape))
+    kernel = _kernel(image, block_shape, strides, dilations, pads, "NOTSET")
+    places = [window.places(n) for window, n in zip(kernel, image_shape, strict=True)]
+    batch, rows, _ = x.shape
+    x = reshape(x, (batch, rows // math.prod(block_shape), *block_shape, *places))
+    for done, (window, length) in enumerate(zip(kernel, image_shape, strict=True)):
+        # The axes are (batch, channels, taps left…, places left…, finished axes…).
+        x = moves.move_axis(moves.move_axis(x, 2 + len(kernel) - done, -1), 2, -1)
+        x = convolutions.overlap_add(x, window, length)
+    return x
+
+
 def _pool(
     kind: str,
     x: Tensor,
@@ -385,6 +429,66 @@ _operators(
     LpPool=functools.partial(_pool, "norm"),
     GlobalMaxPool=lambda x: reduce("max", x, range(2, x.ndim), True),
     GlobalAveragePool=lambda x: reductions.mean(x, range(2, x.ndim), True),
+)
+
+
+# Spectra
+
+
+@operator("DFT")
+def _dft(
+    x: Tensor,
+    dft_length: Array | None = None,
+    axis: Ints = (),
+    *,
+    inverse: Flag = 0,
+    onesided: Flag = 0,
+    opset: int,
+    memo: Memo,
+) -> Tensor:
+    (along,) = axis or [1 if opset < 20 else -2]
+    if check_axis(along, x.ndim) == x.ndim - 1:
+        raise ValueError("its axis must not be the last, which has the real and imaginary parts")
+    x = moves.move_axis(x, along, -2)
+    length = 2 * (x.shape[-2] - 1) if inverse and onesided else x.shape[-2]
+    length = length if dft_length is None else int(dft_length.item())
+    y = fourier.transform(x, length, bool(inverse), bool(onesided), memo)
+    return moves.move_axis(y, -2, along)
+
+
+@operator("STFT")
+def _stft(
+    x: Tensor,
+    frame_step: Array,
+    window: Tensor | None = None,
+    frame_length: Array | None = None,
+    *,
+    onesided: Flag = 1,
+    memo: Memo,
+) -> Tensor:
+    # PyTorch leaves out the last axis of a real signal.
+    x = _unsqueeze(x, [2]) if x.ndim == 2 else x
+    length = x.shape[1] if window is None else window.size
+    length = length if frame_length is None else int(frame_length.item())
+    frames = moves.move_axis(moves.windows(x, 1, length, int(frame_step.item())), -1, -2)
+    if window is not None:
+        frames = apply("multiply", frames, reshape(window, (length, 1)))
+    return fourier.transform(frames, length, False, bool(onesided), memo)
+
+
+def _cosine_window(
+    terms: Floats, size: Array, *, output_datatype: Literal[1, 10, 11] = 1, periodic: Flag = 1
+) -> Tensor:
+    count = int(size.item())
+    angles = evaluate(positions(count)) * (2 * math.pi / max(count - 1 + periodic, 1))
+    window = sum(term * np.cos(k * angles) for k, term in enumerate(terms))
+    return np.asarray(window, np.float64 if output_datatype == 11 else np.float32)
+
+
+# HammingWindow is left out, as ONNX and ONNX Runtime disagree on its terms.
+_operators(
+    HannWindow=functools.partial(_cosine_window, [0.5, -0.5]),
+    BlackmanWindow=functools.partial(_cosine_window, [0.42, -0.5, 0.08]),
 )
 
 
@@ -443,7 +547,7 @@ def _top(
     x: Tensor, k: Ints, *, axis: int = -1, largest: Flag = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     (count,) = k
-    return reductions.top(x, count, axis, bool(largest))
+    return ranking.top(x, count, axis, bool(largest))
 
 
 @operator("CumSum")

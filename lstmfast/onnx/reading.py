@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import graphlib
 import itertools
 from collections import ChainMap
 from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -18,6 +19,7 @@ from ..conversion import CELLS, Unsupported, quote
 from ..graph.tracing import Declared, read_input
 from ..graph.values import spend
 from .function import OnnxFunction, bind_node, is_true, needed, run, within_limits
+from .fused import unfused
 from .nodes import Body, Node, every_node
 from .operators import DTYPES, OPERATORS
 
@@ -29,6 +31,8 @@ MOVES = {
 }
 # Attributes of old opsets that change nothing.
 OBSOLETE = {"consumed_inputs", "output_sequence", "broadcast", "is_test"}
+# Attributes of one number that later opsets take as an input, which is read as a list.
+LISTED = {"TopK": "k", "DFT": "axis"}
 
 
 def read_tensor(tensor: onnx.TensorProto) -> Array:
@@ -78,6 +82,27 @@ def _read_declared(entry: onnx.ValueInfoProto) -> Declared | None:
     )
 
 
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and what its subgraphs take from outside."""
+    yield from filter(None, node.input)
+    for graph in [entry.g for entry in node.attribute if entry.type == entry.GRAPH]:
+        own = {entry.name for entry in (*graph.input, *graph.initializer)}
+        own.update(*[inner.output for inner in graph.node])
+        names = itertools.chain(*map(_reads, graph.node), [y.name for y in graph.output])
+        yield from (name for name in names if name not in own)
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+    """Each after those that it reads. Float16 converters put their casts at the end of a file."""
+    givers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    needs = {k: [givers[x] for x in _reads(node) if x in givers] for k, node in enumerate(nodes)}
+    if any(giver > index for index, own in needs.items() for giver in own):
+        # A circle is refused later, with the name of a node in it.
+        with contextlib.suppress(graphlib.CycleError):
+            return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+    return nodes
+
+
 class OnnxFile:
     """A model's nodes and tensors. Names within subgraphs are changed where they would clash."""
 
@@ -98,23 +123,27 @@ class OnnxFile:
         count = sum(1 for _ in every_node(self.nodes))
         return within_limits(count, sum(array.size for array in self.tensors.values()))
 
+    def _new_name(self, name: str) -> str:
+        own = name
+        while own and own in self._taken:
+            own = f"{name}#{next(self._count)}"
+        self._taken.add(own)
+        return own
+
     def _read_body(
         self, graph: onnx.GraphProto, names: ChainMap[str, str], is_inner: bool = True
     ) -> Body:
         def give(name: str) -> str:
-            own = name
-            while is_inner and own and own in self._taken:
-                own = f"{name}#{next(self._count)}"
-            self._taken.add(own)
-            names[name] = own
-            return own
+            names[name] = self._new_name(name) if is_inner else name
+            self._taken.add(name)
+            return names[name]
 
         for entry in graph.input:
             give(entry.name)
         self.tensors |= {give(tensor.name): read_tensor(tensor) for tensor in graph.initializer}
         self.tensors |= {give(t.values.name): _read_sparse(t) for t in graph.sparse_initializer}
         nodes = []
-        for node in graph.node:
+        for node in _in_order(graph.node):
             kind = (
                 node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
             )
@@ -132,10 +161,11 @@ class OnnxFile:
                 ((key, value),) = attributes.items()
                 self.tensors[outputs[0]] = np.asarray(value, np.float32 if "float" in key else None)
                 continue
-            if kind == "TopK" and "k" in attributes:
-                attributes["k"] = [attributes["k"]]
+            if kind in LISTED and LISTED[kind] in attributes:
+                attributes[LISTED[kind]] = [attributes[LISTED[kind]]]
             name = node.name or next(filter(None, node.output), "")
-            nodes.append(Node(kind, name, inputs, outputs, attributes, branches))
+            own = Node(kind, name, inputs, outputs, attributes, branches)
+            nodes += unfused(own, self._new_name, self.tensors)
         return Body(tuple(nodes), tuple([names.get(y.name, y.name) for y in graph.output]))
 
     def function(
@@ -199,6 +229,12 @@ class OnnxFile:
         inner = {name for node in graph.node for name in node.output}
         inner |= {tensor.name for tensor in graph.initializer}
         if unknown := [name for name in names if name not in entries and name not in inner]:
+            for node in graph.node:
+                if node.name and node.name in unknown:
+                    raise ValueError(
+                        f"{node.name!r:.200} is a node, and a value must be named: it reads "
+                        f"{quote(node.input):.600} and gives {quote(node.output):.600}"
+                    )
             raise ValueError(
                 f"the model has no value {quote(unknown):.300}. Its inputs are "
                 f"{quote(self.inputs):.600} and its outputs {quote(self.outputs):.600}"

@@ -62,7 +62,15 @@ BOMBS = {
     "a resize": ([node("Resize", ["x", "", "", "sizes"], ["y"])], {"sizes": [1, 1, 2**40]}),
     "a sort": (
         [WIDE, node("TopK", ["wide", "k"], ["y"], axis=0)],
-        {"shape": [HUGE, 1, 1], "k": [1]},
+        {"shape": [HUGE, 1, 1], "k": [HUGE]},
+    ),
+    "a transform": (
+        [node("Transpose", ["x"], ["z"]), node("DFT", ["z", "length"], ["y"], axis=0)],
+        {"length": 2**40},
+    ),
+    "an image": (
+        [node("Col2Im", ["x", "image", "block"], ["y"], strides=[2**38])],
+        {"image": [2**40], "block": [1]},
     ),
     "a product": (
         [WIDE, node("Einsum", ["wide", "wide"], ["y"], equation="abc,dbc->ad")],

@@ -108,14 +108,60 @@ def test_wrong_options_are_named(options, error, named):
         lf.from_onnx(detector(), **options)
 
 
-def test_a_branch_on_data_is_refused_at_import():
+def branching_on_data(otherwise):
+    """The running sum of a loud signal, and something else of a quiet one."""
+
+    def branch(own):
+        return helper.make_graph([own], "branch", [], [value("z", 1, None)])
+
+    nodes = [
+        node("ReduceMax", ["x"], ["peak"]),
+        node("Greater", ["peak", "limit"], ["is_loud"]),
+        node(
+            "If",
+            ["is_loud"],
+            ["y"],
+            then_branch=branch(node("CumSum", ["x", "axis"], ["z"])),
+            else_branch=branch(node(otherwise, ["x"], ["z"])),
+        ),
+    ]
+    return model_of(nodes, {"x": np.zeros(3, "f")}, {"limit": np.float32(1), "axis": 0}, ["y"])
+
+
+def test_a_branch_on_data_gives_the_taken_side_even_if_the_other_is_nan():
+    session = InferenceSession(branching_on_data("Sqrt"))
+    assert_close(session.run(None, {"x": np.float32([-1, 2, 3])})[0], np.float32([-1, 1, 4]))
+    assert_close(session.run(None, {"x": np.float32([0, 0.25, 1])})[0], np.float32([0, 0.5, 1]))
+
+
+def test_a_shape_that_the_data_decides_is_refused():
+    with pytest.raises(ValueError, match=r"If node 'y'.*same shape.*\(3,\) and float32 \(1,\)"):
+        InferenceSession(branching_on_data("ReduceSum")).run(None, {"x": np.zeros(3, "f")})
+    nodes = [node("ArgMax", ["x"], ["peak"]), node("Tile", ["x", "peak"], ["y"])]
+    with pytest.raises(ValueError, match=r"Tile node 'y' has a shape.*the data decides.*'x'"):
+        lf.from_onnx(model_of(nodes, {"x": np.zeros(3, "f")}, {}, ["y"]))
+
+
+def test_nodes_may_come_in_any_order_but_not_in_a_circle():
+    model, feeds = detector(), feeds_for()
+    # Only the branches read this.
+    model.graph.input[0].name, feeds["raw"] = "raw", feeds.pop("x")
+    model.graph.node.insert(0, node("Neg", ["raw"], ["x"]))
+    expected = run(model, feeds)
+    model.graph.node.reverse()
+    assert_close(InferenceSession(model).run(None, feeds), expected, 2e-5)
+    model.graph.node[-1].input[0] = "y"
+    with pytest.raises(ValueError, match="which nothing before it gives"):
+        InferenceSession(model)
+
+
+def test_a_part_is_told_from_a_node_and_must_have_an_output():
     model = detector()
-    model.graph.node[1].CopyFrom(node("Greater", ["peak", "wide"], ["is_wide"]))
-    model.graph.node.insert(0, node("ReduceMax", ["x"], ["peak"], keepdims=0))
-    with pytest.raises(
-        ValueError, match=r"If node 'sums' takes a branch that the data decides.*'x'"
-    ):
-        lf.from_onnx(model)
+    model.graph.node[3].name = "turn"
+    with pytest.raises(ValueError, match=r"'turn' is a node.*reads 'sums' and gives 'steps'"):
+        lf.from_onnx(model, outputs=["turn"])
+    with pytest.raises(ValueError, match="outputs must name at least one"):
+        lf.from_onnx(model, outputs=[])
 
 
 def test_float64_is_computed_as_asked():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from manual import ROOT
 from onnx_models import RandomModel, helper, model_of, node_cases, onnx, run
+from support import generator
 
 import lstmfast as lf
 from lstmfast.onnx import InferenceSession
@@ -93,6 +94,125 @@ def test_integers_that_come_with_the_call_divide_and_cast_as_integers():
         np.testing.assert_array_equal(y, run(model, feeds)[0], strict=True)
 
 
+@pytest.mark.parametrize(("size", "k"), [(6, 6), (40, 3), (1025, 4), (30000, 10)])
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_the_top_of_any_vocabulary_is_found_with_ties_and_masks(size, k, largest, dtype):
+    x = generator().integers(-size // 4, size // 4, (2, size, 3)).astype(dtype)
+    x[0, :, 0], x[1, -1, 0] = 7, size if largest else -size
+    if dtype == "float32":
+        x[0, :-2, 1] = x[1, :, 1] = -np.inf if largest else np.inf
+    node = helper.make_node("TopK", ["x", "k"], ["values", "places"], axis=1, largest=largest)
+    model = model_of([node], {"x": x}, {"k": [k]}, ["values", "places"])
+    values, places = InferenceSession(model).run(None, {"x": x})
+    expected = np.argsort(-x if largest else x, 1, kind="stable")[:, :k]
+    np.testing.assert_array_equal(places, expected, strict=True)
+    np.testing.assert_array_equal(values, np.take_along_axis(x, expected, 1), strict=True)
+
+
+@pytest.mark.parametrize("kind", ["Asinh", "Acosh", "Atanh"])
+def test_inverse_hyperbolic_functions_keep_their_digits_from_tiny_to_huge(kind):
+    x = np.float32([0, 1e-30, 1e-6, 0.3, 0.99999, 1, 1.00001, 3, 1e10, 1e30])
+    feeds = {"x": np.concatenate([x, -x])}
+    with np.errstate(all="ignore"):
+        expected = getattr(np, f"arc{kind[1:]}")(feeds["x"].astype("d"))
+    (y,) = InferenceSession(one_node(kind, feeds)).run(None, feeds)
+    np.testing.assert_allclose(y, expected, 1e-5)
+
+
+@pytest.mark.parametrize("length", [5, 8, 13])
+@pytest.mark.parametrize(("inverse", "onesided"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize("opset", [17, 20])
+def test_a_fourier_transform_cuts_or_pads_to_its_length(length, inverse, onesided, opset):
+    parts = 1 if onesided and not inverse else 2
+    x = generator().normal(size=(2, 8, 3, parts)).astype("f")
+    constants = {"length": length} | ({"axis": 1} if opset == 20 else {})
+    model = one_node("DFT", {"x": x}, constants, opset, inverse=inverse, onesided=onesided)
+    function = getattr(np.fft, "i" * inverse + "r" * onesided + "fft")
+    z = function(x[..., 0] + 1j * x[..., 1] if parts == 2 else x[..., 0], length, 1)
+    expected = np.stack([z.real] if inverse and onesided else [z.real, z.imag], -1)
+    assert_matches(InferenceSession(model).run(None, {"x": x}), [expected.astype("f")], "DFT")
+
+
+@pytest.mark.parametrize("shape", [(2, 16), (2, 100), (1, 75, 1)])
+def test_a_spectrogram_takes_a_real_signal_with_or_without_its_last_axis(shape):
+    feeds = {"x": generator().normal(size=shape).astype("f")}
+    model = one_node("STFT", feeds, {"hop": 6, "window": np.hanning(16).astype("f")})
+    assert_matches(InferenceSession(model).run(None, feeds), run(model, feeds), "STFT")
+
+
+def test_overlapping_blocks_are_summed_with_any_strides_dilations_and_pads():
+    rng = generator()
+    for _ in range(20):
+        block, strides, dilations = rng.integers(1, 4, (3, 2))
+        image, pads = rng.integers(7, 12, 2), rng.integers(0, 4, 4)
+        places = (image + pads[:2] + pads[2:] - (block - 1) * dilations - 1) // strides + 1
+        feeds = {"x": rng.normal(size=(2, 3 * block.prod(), places.prod())).astype("f")}
+        attributes = {"strides": strides, "dilations": dilations, "pads": pads}
+        model = one_node("Col2Im", feeds, {"image": image, "block": block}, **attributes)
+        assert_matches(InferenceSession(model).run(None, feeds), run(model, feeds), attributes)
+
+
+def assert_fused_matches(kind, x, constants, attributes, outputs=("y",)):
+    node = helper.make_node(kind, ["x", *constants], outputs, domain="com.microsoft", **attributes)
+    model = model_of([node], {"x": x}, constants, filter(None, outputs))
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    assert_matches(InferenceSession(model).run(None, {"x": x}), run(model, {"x": x}), kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "attributes"),
+    [
+        ("Gelu", [(3, 4)], {}),
+        ("QuickGelu", [(3, 4)], {}),
+        ("BiasGelu", [(3, 4), (4,)], {}),
+        ("FastGelu", [(3, 4), (4,)], {}),
+        ("FusedConv", [(1, 2, 9), (3, 2, 3)], {"activation": "Tanh", "strides": [2]}),
+        (
+            "FusedConv",
+            [(1, 2, 5, 5), (3, 2, 3, 3), (3,), (1, 3, 3, 3)],
+            {"activation": "Clip", "activation_params": [-0.5, 2.0]},
+        ),
+        (
+            "FusedConv",
+            [(1, 2, 9), (3, 2, 3), (3,)],
+            {"activation": "HardSigmoid", "activation_params": [0.1, 0.4]},
+        ),
+        (
+            "FusedGemm",
+            [(3, 4), (5, 4), (5,)],
+            {"activation": "LeakyRelu", "activation_alpha": 0.3, "transB": 1, "alpha": 2.0},
+        ),
+        ("FusedMatMul", [(2, 4, 3), (5, 4)], {"transA": 1, "transB": 1, "alpha": 0.5}),
+        (
+            "FusedMatMul",
+            [(3, 2, 6, 4), (5, 2, 6, 4)],
+            {"transBatchA": 1, "transBatchB": 1, "transB": 1},
+        ),
+        ("SkipLayerNormalization", [(2, 3, 4), (2, 3, 4), (4,), (4,), (4,)], {"epsilon": 0.1}),
+    ],
+)
+def test_onnx_runtimes_fused_operators_are_read(kind, shapes, attributes):
+    rng = generator()
+    x, *others = (rng.normal(size=shape).astype("f") for shape in shapes)
+    outputs = ["y", "", "", "sum"] if kind.startswith("Skip") else ["y"]
+    assert_fused_matches(kind, x, {f"w{k}": w for k, w in enumerate(others)}, attributes, outputs)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_weights_packed_in_blocks_of_a_few_bits_become_floats(bits, has_zero_points):
+    rng = generator()
+    constants = {
+        "packed": rng.integers(0, 256, (5, 3, 2 * bits), np.uint8),
+        "scales": rng.normal(size=15).astype("f"),
+    }
+    if has_zero_points:
+        constants["zeros"] = rng.integers(0, 256, (5, -(-3 * bits // 8)), np.uint8)
+    attributes = {"K": 40, "N": 5, "bits": bits, "block_size": 16}
+    assert_fused_matches("MatMulNBits", rng.normal(size=(2, 40)).astype("f"), constants, attributes)
+
+
 @pytest.mark.parametrize("kind", ["Gather", "GatherElements", "ReverseSequence"])
 def test_places_that_come_with_the_call_are_checked(kind):
     feeds = {"x": np.arange(9, dtype="f").reshape(3, 3), "places": np.array([2, 1, 0])}
@@ -107,7 +227,8 @@ def test_places_that_come_with_the_call_are_checked(kind):
 @pytest.mark.parametrize(
     ("nodes", "advice"),
     [
-        (["Det", "STFT", "Det"], r"Det \(2\), STFT \(1\)\. .*inputs= and outputs="),
+        (["Det", "NonZero", "Det"], r"Det \(2\), NonZero \(1\)\. .*inputs= and outputs="),
+        (["com.microsoft.nchwc.Conv"], r"Conv \(1\)\. ONNX Runtime has rewritten"),
         (
             ["DynamicQuantizeLinear", "MatMulInteger"],
             r"MatMulInteger \(1\)\. The file is quantized",
