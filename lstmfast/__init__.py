@@ -11,6 +11,7 @@ if _find_spec(f"{__name__}._runtime") is None:
 
 from . import ctc, losses, plots, schedules
 from .config import __version__, get_config, show_config
+from .graph.streams import Stream, step_many
 from .keras import from_keras
 from .language import generate, perplexity
 from .layers import (
@@ -39,10 +40,8 @@ from .layers import (
     Sequential,
     Softmax,
     SpatialPool,
-    Stream,
     TiedDense,
     WordDropoutEmbedding,
-    step_many,
 )
 from .onnx.models import from_onnx, to_onnx
 from .optimizers import SGD, Adam

@@ -1,17 +1,16 @@
-from collections.abc import Callable, Sequence
+from typing import Any
 
-from ._engine import Pass
+from ._calls import Signature
 from .checks import Array
 
 class Search:
     def __init__(
         self,
-        table: Array,
-        x: Array,
+        signature: Signature,
+        values: dict[Any, Any],
+        batch: Any,
         state: Array,
-        y: Array,
-        steps: Sequence[Pass | Callable[[Array, Array], None]],
-        batch: int,
+        width: int,
         kept: int,
     ) -> None: ...
     def run(self, max_length: int, penalty: float) -> list[list[tuple[Array, float]]]: ...

@@ -3,17 +3,20 @@ from typing import Any
 import numpy as np
 
 from ._executor import Plan
+from ._snapshots import Snapshot
 from .checks import Array
 
 class Port:
-    name: str
+    name: Any
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     def __init__(
         self,
-        name: str,
+        name: Any,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
+        held: np.dtype[Any],
+        rows: int,
         slot: int,
         fixed: Array | None = None,
     ) -> None: ...
@@ -22,9 +25,39 @@ class Signature:
     plan: Plan
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    states: int
     state_size: int
+    snapshot: Snapshot | None
+    most_rows: int
     def __init__(
         self, plan: Plan, inputs: tuple[Port, ...], outputs: tuple[Port, ...], states: int
     ) -> None: ...
     def call(self, given: Any) -> list[Array] | None: ...
-    def step(self, given: Any, state: Array) -> Any: ...
+    def bound(
+        self, snapshot: Snapshot, weights: dict[Any, Any], most_rows: int = -1, tokens: int = 0
+    ) -> Signature: ...
+    def step(self, given: Any, state: Array | list[Array]) -> Any: ...
+    def steps(self, given: Array, state: Array) -> Any: ...
+    def run(self, values: dict[Any, Any], batch: Any) -> None: ...
+
+class Latest:
+    signature: Signature | None
+    def use(
+        self,
+        signature: Signature | None,
+        form: Any = None,
+        uses_time: bool = False,
+        time_major: bool = False,
+    ) -> None: ...
+    def call(
+        self, given: Any, given_state: Any, given_lengths: Any
+    ) -> tuple[Array, Any] | None: ...
+
+def zero_state(
+    form: Any,
+    shapes: list[tuple[int, ...]],
+    dtype: Any,
+    size: int,
+    is_single: bool,
+    levels: list[Array],
+) -> Any: ...

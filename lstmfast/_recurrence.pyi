@@ -2,7 +2,10 @@ from collections.abc import Sequence
 
 from ._executor import Job
 from ._program import Program
+from ._steps import KernelJob
 from ._weights import PackedWeights
+
+class LoopJob(KernelJob): ...
 
 class RecurJob(Job):
     def __init__(

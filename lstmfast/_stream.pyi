@@ -1,32 +1,27 @@
-from typing import Any
+from typing import Any, Self
 
-from ._engine import Pass
+from ._calls import Latest, Signature
 from .checks import Array
 
-def weights_changed() -> None: ...
-
-class Stepper:
-    def __init__(
-        self, table: Array | None, x: Array, state: Array, y: Array, passes: list[Pass]
-    ) -> None: ...
-
-class Steppers:
-    bound: Any
-    def discard(self) -> None: ...
-
 class StreamCore:
-    _steppers: Steppers
+    _latest: Latest | None
     _flat_state: Array
-    def __init__(self, steppers: Steppers, flat_state: Array) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *_: object) -> None: ...
-    def _current(self) -> Any: ...
-    def step(self, x: Any, out: Array | None = None) -> Array:
-        """One (features,) input or token id to its (outputs,) result, written to `out` if given."""
+    def step(self, x: Any, out: Any = None) -> Any:
+        """One input, frame or token id to that step's result, written to `out` if given."""
+    def run(self, chunk: Any) -> Any:
+        """Advance by the steps on the first axis of `chunk`, and return each one's result."""
 
-def step_together(streams: tuple[StreamCore, ...], x: Any) -> Array: ...
+class Claim:
+    def __init__(self, streams: tuple[StreamCore, ...]) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_: object) -> None: ...
+    def step(self, x: Any) -> Any: ...
+
 def continue_tokens(
-    stream: StreamCore,
+    signature: Signature,
+    state: Array,
     last: int,
     count: int,
     temperature: float,

@@ -16,10 +16,10 @@ from .checks import (
     check_count,
     check_number,
 )
-from .layers import Embedding, Layer, Sequential, Softmax, Stream
+from .graph.steps import Flow
+from .graph.streams import Stream
+from .layers import Embedding, Layer, Sequential, Softmax
 from .layers.base import Seed, check_model
-from .layers.stage import Flow
-from .layers.stream import PinnedStream
 from .training import evaluate
 
 # A long text is read in windows of about this many logits.
@@ -91,21 +91,23 @@ def generate(
     stops[_token_ids("stop", stop, classes)] = True
     bits = as_generator("seed", seed).bit_generator
 
-    own = PinnedStream(layer.stream())
-    given = model if isinstance(model, Stream) else layer.stream()
-    with given:
-        own._flat_state[...] = given._flat_state
-        window = max(WINDOW_LOGITS // classes, 16)
+    # The whole text comes from the weights of one moment, with a small embedding folded.
+    signature = layer._stream_graph(folds=True).bound(layer._snapshot())
+    stream = model if isinstance(model, Stream) else layer.stream()
+    with stream:
+        state, window = stream._flat_state.copy(), max(WINDOW_LOGITS // classes, 16)
         for start in range(0, len(prompt) - 1, window):
-            own.run(prompt[:-1][start : start + window])
-        tokens = continue_tokens(own, prompt[-1], count, temperature, top_k, top_p, stops, bits)
-        given._flat_state[...] = own._flat_state
+            layer._run_steps(signature, prompt[:-1][start : start + window], state)
+        options = temperature, top_k, top_p, stops, bits
+        tokens = continue_tokens(signature, state, prompt[-1], count, *options)
+        stream._flat_state = state
     return tokens
 
 
 def _language_model(model: object) -> tuple[Layer, int, int]:
     """The model up to its logits, and how many tokens it can read and write."""
     model = check_model(model)
+    model._refuse_if_graph("be a language model")
     if model.takes_targets:
         raise TypeError("model must have one input, got a Seq2Seq, which has its own decoding")
     leaves = [leaf for _, leaf in model._leaves()]
@@ -115,9 +117,13 @@ def _language_model(model: object) -> tuple[Layer, int, int]:
             "model must start with an Embedding that has a row for each of its outputs, got "
             f"{known or 'no'} rows and {classes} outputs"
         )
-    if any(stage.flow not in (Flow.SAME_STEP, Flow.FORWARD) for _, stage in model._links()):
+    if model._flows() - {Flow.SAME_STEP, Flow.FORWARD}:
         raise ValueError("model must only run forward in time, or it sees what it is to predict")
-    return Sequential(*leaves[:-1]) if isinstance(leaves[-1], Softmax) else model, known, classes
+    if isinstance(leaves[-1], Softmax):
+        if model._cache.logits is None:
+            model._cache.logits = Sequential(*leaves[:-1])
+        model = check_model(model._cache.logits)
+    return model, known, classes
 
 
 def _texts(model: Layer, tokens: Any, lengths: Any) -> list[Any]:

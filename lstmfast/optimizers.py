@@ -10,9 +10,9 @@ import numpy as np
 
 from . import _optimizers
 from .checks import Array, as_floats, check_count, check_flag, check_number, check_shape
+from .graph.sparse import TableVersions, rows_in_use
 from .layers import Embedding, Layer
 from .layers.base import check_model
-from .layers.sparse import TableVersions, rows_in_use
 
 Rate: TypeAlias = float | Callable[[int], float]
 

@@ -13,9 +13,9 @@ import numpy as np
 from .cells.frames import Frame, flattened
 from .checks import Array, as_generator, as_numbers, check_count, is_ragged
 from .extras import require
+from .graph.batches import step_axes
 from .layers import Layer, Masking, Sequential
 from .layers.base import Seed, check_model
-from .layers.inputs import step_axes
 from .layers.recurrent import Recurrent
 
 if TYPE_CHECKING:

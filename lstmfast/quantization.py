@@ -31,6 +31,7 @@ def quantize(model: Model, precision: str) -> Model:
         raise TypeError(
             f"model must be an lstmfast layer or a fitted estimator, got {type(model).__name__}"
         )
+    model._refuse_if_graph("be quantized")
     # The copy has all the layers' weights from one moment, even while another thread trains.
     converted = _converted(copy.deepcopy(model), precision)
     if converted.quantized is None:

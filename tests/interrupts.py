@@ -5,8 +5,16 @@ import signal
 import numpy as np
 from support import assert_same, engine
 
+import lstmfast as lf
 from lstmfast import _crf, _ctc
-from lstmfast._cross_attention import Attention
+from lstmfast.graph import steps
+from lstmfast.graph.batches import Batch
+from lstmfast.graph.lowering.schedule import Target
+from lstmfast.graph.plans import plan
+from lstmfast.graph.primitives import apply, recur
+from lstmfast.graph.sections import Section
+from lstmfast.graph.values import Rows, placeholder
+from lstmfast.graph.weights import Owner, Vector
 
 
 def ctc_loss(size):
@@ -37,12 +45,43 @@ def crf_decode(size):
 
 
 def attention(size):
-    keys, weights = np.ones((1, 4 * size, 256), np.float32), np.empty((4 * size,) * 2, np.float32)
-    attend, span = Attention(keys, keys, keys[0, :1], None, None), np.array([[0], [4 * size]])
-    return lambda: (attend.run(keys[0], weights, outputs := 0 * keys[0], *span), outputs)
+    x, score = np.ones((1, 4 * size, 256), np.float32), Vector(Owner(0, ""), "score", (256,))
+    keys, queries = (placeholder("x", (256,), x.dtype, rows) for rows in (Rows.STEP, Rows.TARGET))
+    y = steps.attend(keys, None, score, queries=queries).output
+    section = Section([keys, queries], [y], Target(x.dtype, lf.get_config()["isa"], "packed"))
+    values = {keys: x, queries: x, score: x[0, 0], y: np.zeros_like(x)}
+    return lambda: (section.infer(values, Batch(1, 4 * size, targets=4 * size)), values[y].copy())
 
 
-CALLS = [ctc_loss, ctc_beam_search, crf_loss, crf_decode, attention]
+def planned(y, x):
+    signature = plan({"x": x}, {"y": y}, Target(x.dtype, lf.get_config()["isa"], "packed"))
+    ones = np.ones(x.shape, x.dtype)
+    return lambda: signature.call(ones)
+
+
+def cell_along_fixed_axes(size):
+    lstm, x = lf.LSTM(1, 512, seed=0), placeholder("x", (1, 20 * size, 1), np.float32)
+    weights = {name.removesuffix("_l0"): array for name, array in lstm.parameters().items()}
+    states = [np.zeros((1, 1, 512), np.float32)] * 2
+    return planned(recur(lstm._cell, x, [weights], [False], states)[1][0], x)
+
+
+def long_map(size):
+    y = x = placeholder("x", (size, 4096), np.float32)
+    for _ in range(40):
+        y = apply("sin", y)
+    return planned(y, x)
+
+
+CALLS = [
+    ctc_loss,
+    ctc_beam_search,
+    crf_loss,
+    crf_decode,
+    attention,
+    cell_along_fixed_axes,
+    long_map,
+]
 
 
 def interrupt(name, threads):
@@ -52,7 +91,7 @@ def interrupt(name, threads):
 
     def stop_at_the_second(_, frame):
         # A compiled call has no frame of its own, while NumPy's Python functions do.
-        handled.append(frame.f_code.co_name == "<lambda>")
+        handled.append(frame.f_code.co_name in ("<lambda>", "infer"))
         if sum(handled) == 2 and handled[-1]:
             raise KeyboardInterrupt
 

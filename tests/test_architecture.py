@@ -1,6 +1,7 @@
 """Imports run one way."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 import subprocess
@@ -12,7 +13,7 @@ import lstmfast as lf
 ROOT = Path(__file__).parent.parent
 # A part may import those on earlier lines, and none on its own. Compiled modules come first.
 ORDER = [
-    {"checks", "extras"},
+    {"checks", "extras", "settings"},
     {"threads", "schedules"},
     {"config", "losses"},
     {"cells"},
@@ -32,8 +33,8 @@ def level_of(part):
     return LEVELS.get(part, 0)
 
 
-def parts_imported_by(path):
-    """Those in functions and in type annotations too."""
+def names_imported_by(path):
+    """Dotted, and within the package. Those in functions and in type annotations too."""
     package = ".".join(path.relative_to(ROOT).parts[:-1])
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -42,9 +43,36 @@ def parts_imported_by(path):
                 relative = "." * node.level + (node.module or "")
                 prefix = importlib.util.resolve_name(relative, package) + "."
             for alias in node.names:
-                top, *rest = (prefix + alias.name).split(".")
-                if top == "lstmfast":
-                    yield rest[0]
+                if (name := prefix + alias.name).startswith("lstmfast."):
+                    yield name
+
+
+def parts_imported_by(path):
+    return [name.split(".")[1] for name in names_imported_by(path)]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("lstmfast/**/*.py*")
+        if path.suffix in (".py", ".pyi")
+    }
+    imports = {
+        module: {
+            name if name in paths else name.rpartition(".")[0] for name in names_imported_by(path)
+        }
+        for module, path in paths.items()
+    }
+    assert "lstmfast.graph.models" in imports["lstmfast.layers.base"]
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_each_module_of_layers_holds_a_public_layer():
+    layers = [
+        own for own in vars(lf).values() if isinstance(own, type) and issubclass(own, lf.Layer)
+    ]
+    modules = {path.stem for path in ROOT.glob("lstmfast/layers/*.py")} - {"__init__"}
+    assert modules == {layer.__module__.removeprefix("lstmfast.layers.") for layer in layers}
 
 
 def test_each_part_imports_only_those_below_it():

@@ -1,5 +1,7 @@
 """An embedding with few tokens is folded into the next cell, which must change no result."""
 
+import copy
+
 import numpy as np
 import pytest
 from support import engine, taking
@@ -26,8 +28,9 @@ def example(cell, options, dtype="float64", backend="packed"):
     return lf.Sequential(embedding, rnn), tokens, lengths
 
 
-def unfolded(monkeypatch):
-    monkeypatch.setattr("lstmfast.layers.chain.fused", lambda links, *_: links)
+def unfolded(model, monkeypatch):
+    monkeypatch.setattr("lstmfast.graph.folding.MAX_TABLE_BYTES", 0)
+    return copy.deepcopy(model)
 
 
 @pytest.mark.parametrize("split", [None, "rows", "units"])
@@ -42,7 +45,7 @@ def test_folding_changes_no_output_or_gradient(cell, options, backend, split, mo
 
     with engine(threads=2, split=split), taking("look-up"):
         found = run()
-    unfolded(monkeypatch)
+    model = unfolded(model, monkeypatch)
     with taking() as taken:
         expected = run()
     assert "look-up" not in taken
@@ -56,7 +59,7 @@ def test_folded_inference_is_bitwise_the_same(cell, options, monkeypatch):
     model, tokens, lengths = example(cell, options, "float32")
     with taking("look-up"):
         found = model(tokens, lengths=lengths)[0]
-    unfolded(monkeypatch)
+    model = unfolded(model, monkeypatch)
     np.testing.assert_array_equal(found, model(tokens, lengths=lengths)[0])
 
 
@@ -69,7 +72,7 @@ def test_either_layer_may_be_frozen_or_updated_alone(index, monkeypatch):
     with taking("look-up"):
         y, _, backward = model.forward(tokens)
     found = backward(y, input_grad=False, frozen=frozen)[2]
-    unfolded(monkeypatch)
+    model = unfolded(model, monkeypatch)
     expected = model.forward(tokens)[2](y)[2]
     assert found.keys() == expected.keys() - frozen
     for name in found:

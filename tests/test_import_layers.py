@@ -1,5 +1,7 @@
 """Masking, Merge, Flip and Softmax: the layers that imported models need."""
 
+import copy
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
@@ -86,9 +88,10 @@ def test_masks_hold_across_the_windows_of_long_inference(make, monkeypatch):
     model = lf.Sequential(*make())
     case = case_of(model, time=50)
     whole = case.infer(model)
-    monkeypatch.setattr("lstmfast.layers.chain.WINDOW_ELEMENTS", 1)
-    monkeypatch.setattr("lstmfast.layers.chain.MIN_WINDOW_ROWS", 1)
-    assert_close(case.infer(model), whole)
+    monkeypatch.setattr("lstmfast.graph.windows.WINDOW_ELEMENTS", 1)
+    monkeypatch.setattr("lstmfast.graph.windows.MIN_WINDOW_ROWS", 1)
+    # A copy has not yet learnt that calls of this size need no windows.
+    assert_close(case.infer(copy.deepcopy(model)), whole)
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)

@@ -23,13 +23,15 @@ from support import (
 import lstmfast as lf
 from lstmfast import _planner
 from lstmfast._blas import BLAS
+from lstmfast.cells.wiring import compile_cell
 
 TEAM_SIZES = (1, 2, 3, 5, 8, 13, 16, 32, 64)
 
 
 def plan(hidden, sequences, steps, threads, **work):
-    (_, stage), *_ = lf.LSTM(8, hidden, backend="packed")._links()
-    return _planner.describe(stage.plain[0], sequences, steps, threads, **work)
+    lstm = lf.LSTM(8, hidden)
+    program = compile_cell(lstm._cell, 8, lstm.dtype, lstm._isa, (), False, False)[0]
+    return _planner.describe(program, sequences, steps, threads, **work)
 
 
 @pytest.fixture

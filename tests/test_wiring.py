@@ -5,10 +5,15 @@ import pytest
 from support import engine, generator
 
 import lstmfast as lf
-from lstmfast._engine import Pass
 from lstmfast._program import Program
-from lstmfast._weights import PACKED, PackedWeights
+from lstmfast._weights import PACKED
 from lstmfast.cells.activations import Curve
+from lstmfast.graph import steps
+from lstmfast.graph.batches import Batch
+from lstmfast.graph.lowering.schedule import Target
+from lstmfast.graph.sections import Section
+from lstmfast.graph.values import Rows, placeholder
+from lstmfast.graph.weights import Matrices, Owner
 
 UNITS = 11
 
@@ -171,16 +176,19 @@ def assert_right_gradients(program, rng):
         for name, _, _, units, depth in program.parameters
     }
     x, dy = rng.standard_normal((2, 2, 3, UNITS))
-    values |= {"x": x, "h": rng.standard_normal((1, 2, UNITS))}
+    weights = Matrices(Owner(0, ""), program, PACKED, values)
+    values |= {"x": x, "h": rng.standard_normal((2, UNITS))}
+    inputs = [placeholder("x", (UNITS,), x.dtype, Rows.STEP), placeholder("h", (UNITS,), x.dtype)]
+    y = steps.recur("random", inputs[0], program, weights, (False,), inputs[1:], (UNITS,)).output
+    section = Section(inputs, [y], Target(x.dtype, lf.get_config()["isa"], "packed"))
 
-    def run(x, h, **weights):
-        packed, y = PackedWeights(program, weights, PACKED), np.empty_like(x)
-        return Pass(program, (packed,), (False,), x, y, (h.copy(),), keep=True).run(), np.vdot(
-            y, dy
-        )
+    def run(x, h, **arrays):
+        own = {inputs[0]: x, inputs[1]: h, weights: weights.pack(arrays, None)}
+        return section.forward(own, Batch(2, 3)), np.vdot(own[y], dy)
 
-    found = {"x": np.empty_like(x), "h": np.zeros_like(values["h"])}
-    found |= run(**values)[0].backward(dy, (found["h"],), found["x"], True)[0]
+    found = {}
+    gradients = run(**values)[0]({y: dy}, frozenset([*inputs, weights]), found)
+    found |= {value.kind: gradient for value, gradient in gradients.items()}
     for name, value in values.items():
         step = 1e-6 * rng.standard_normal(value.shape)
         up, down = (run(**values | {name: value + way * step})[1] for way in (1, -1))

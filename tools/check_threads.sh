@@ -18,18 +18,15 @@ sanitized=(
 import numpy as np
 import lstmfast as lf
 from lstmfast import _runtime
-from lstmfast._engine import Pass
-from lstmfast._program import Program
-from lstmfast._weights import PACKED, PackedWeights
+from lstmfast.graph.batches import Batch
 
-x = np.ones((2, 50, 16))
-p = Program(x.dtype, _runtime.current_isa(), 16)
-p.product(p.input, "weight", sums := p.sums(16))
-weights = PackedWeights(p.finish(sums), {"weight": np.eye(16)}, PACKED)
-y = np.lib.stride_tricks.as_strided(x[0].copy(), x.shape, (0, *x.strides[1:]))
+x, model = np.ones((2, 50, 16)), lf.GRU(16, 16, dtype="float64", backend="packed")
+graph = model._graph_for({"x": x}, batch := Batch(2, 50))
+values = model._values(graph, model._snapshot(), {"x": x}, None, False)
+values[graph.y] = np.lib.stride_tricks.as_strided(x[0].copy(), x.shape, (0, *x.strides[1:]))
 lf.set_num_threads(2)
 _runtime.force_split("rows")
-Pass(p, (weights,), (False,), x, y, ()).run()
+graph.infer(values, batch)
 PYTHON
 grep "ThreadSanitizer: data race" race.log > /dev/null || { cat race.log; exit 1; }
 

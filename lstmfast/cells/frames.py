@@ -1,4 +1,4 @@
-"""Steps that are (height, width, channels) frames. Stages see each one flattened into a row."""
+"""Steps that are (height, width, channels) frames. The time loop sees each as one flat row."""
 
 from __future__ import annotations
 

@@ -288,3 +288,32 @@ def compile_cell(
         p.equation("mask", before[0], p.dropout_mask(sizes[0]), h_seen)
     traced = cell.wire_step(Wiring(p, before, after, h_seen), inputs)
     return p.finish(after[0]), traced | {"h": (after[0], 0, sizes[0])}
+
+
+@functools.lru_cache(maxsize=256)
+def compile_dense(
+    inputs: int,
+    outputs: int,
+    bias: bool,
+    dtype: np.dtype[Any],
+    isa: str,
+    grid: Grid | None,
+    folds: bool,
+    integers: Integers,
+) -> Program:
+    p = Program(dtype, isa, inputs, 0, grid, integers)
+    y = p.sums(outputs)
+    p.product(p.input, "weight", y, p.vector("bias", outputs) if bias else 0, folds=folds)
+    return p.finish(y)
+
+
+@functools.lru_cache(maxsize=256)
+def compile_equation(
+    name: str, width: int, dtype: np.dtype[Any], isa: str, **settings: Any
+) -> Program:
+    """One kernel of include/cells, on rows of this width."""
+    p = Program(dtype, isa, width)
+    y = p.value(width, kept=True)
+    p.phase(width)
+    p.equation(name, p.input, y, **settings)
+    return p.finish(y)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .._calls import Port, Signature
 from ..checks import Array
 from .lowering.expressions import is_brief
+from .lowering.kernels import add_kernel
 from .lowering.rules import Lowering
 from .lowering.schedule import Schedule, Target
 from .lowering.storing import store
+from .steps import OBJECT, Node, held_as
 from .values import Rows, Tensor, Value, in_order, is_known
 
 # For each value, the values that read it, and its places among the outputs.
@@ -18,8 +21,8 @@ Readers = dict[Value, set[Value | int]]
 
 
 def plan(
-    inputs: Mapping[str, Value | Array],
-    outputs: Mapping[str, Tensor],
+    inputs: Mapping[Any, Value | Array],
+    outputs: Mapping[Any, Tensor],
     target: Target,
     states: int = 0,
 ) -> Signature:
@@ -29,16 +32,25 @@ def plan(
     """
     schedule = Schedule(target)
     lowering, input_ports, output_ports = Lowering(schedule), [], []
-    for name, x in inputs.items():
-        if isinstance(x, Value):
-            lowering.places[x] = view = schedule.supplied(x.shape, x.rows)
-            input_ports.append(Port(name, x.shape, x.dtype, view.buffer.slot))
-        else:
-            input_ports.append(Port(name, x.shape, x.dtype, -1, x.copy()))
 
-    order = in_order(outputs.values(), into_known=False)
+    def port(name: Any, x: Tensor, slot: int, fixed: Array | None = None) -> Port:
+        if not isinstance(x, Value):
+            return Port(name, x.shape, x.dtype, target.dtype, Rows.SEQUENCE, slot, fixed)
+        return Port(name, x.shape, x.dtype, held_as(x, target.dtype), x.rows, slot)
+
+    for name, x in inputs.items():
+        if not isinstance(x, Value):
+            input_ports.append(port(name, x, -1, x.copy()))
+        elif x.dtype != OBJECT:
+            lowering.places[x] = view = schedule.supplied(x.shape, x.rows)
+            input_ports.append(port(name, x, view.buffer.slot))
+
+    given = [x for x in inputs.values() if isinstance(x, Value)]
+    order = in_order(outputs.values(), into_known=False, given=given)
     readers = _readers(order, list(outputs.values()))
-    read_once = _read_once(order, readers)
+    read_once, needed = _read_once(order, readers), set(order)
+    written = {y for y in outputs.values() if isinstance(y, Value) and y.primitive == "result"}
+    written.difference_update(given)
     paddings = {
         value.inputs[0]: value
         for value in order
@@ -46,9 +58,11 @@ def plan(
         if all(map(is_known, value.inputs[1:]))
     }
     for value in order:
-        if not value.size:
+        if isinstance(value, Node):
+            add_kernel(lowering, value, needed, written)
+        elif not value.size:
             lowering.places[value] = schedule.allocate(value.shape, value.rows)
-        elif value.primitive != "input":
+        elif value.primitive != "result":
             place = getattr(lowering, value.primitive)(value)
             # A map that overflows is stored, and each branch would do that for itself.
             is_repeated = len(readers[value]) > 1 and not is_brief(place)
@@ -56,9 +70,14 @@ def plan(
                 place = lowering.shared(place, paddings.get(value))
             lowering.places[value] = place
     for name, y in outputs.items():
-        view = schedule.supplied(y.shape, y.rows if isinstance(y, Value) else Rows.SEQUENCE)
-        store(schedule, lowering.place(y), view)
-        output_ports.append(Port(name, y.shape, y.dtype, view.buffer.slot))
+        if y.dtype == OBJECT:
+            continue
+        if isinstance(y, Value) and y in written:
+            view = lowering.view(y)
+        else:
+            view = schedule.supplied(y.shape, y.rows if isinstance(y, Value) else Rows.SEQUENCE)
+            store(schedule, lowering.place(y), view)
+        output_ports.append(port(name, y, view.buffer.slot))
     return Signature(schedule.finish(), tuple(input_ports), tuple(output_ports), states)
 
 

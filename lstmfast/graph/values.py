@@ -29,6 +29,8 @@ class Rows(enum.IntEnum):
     SEQUENCE = 1
     # One for the sequences, and one for their steps.
     STEP = 2
+    # The same for a decoder, whose steps are not those of its input.
+    TARGET = 3
 
 
 class Value:
@@ -129,10 +131,13 @@ def is_known(tensor: Tensor) -> bool:
     return not isinstance(tensor, Value) or tensor.rows == Rows.SHARED
 
 
-def in_order(outputs: Iterable[Tensor], into_known: bool = True) -> list[Value]:
-    """All that `outputs` depend on, each after its inputs. A graph may be too deep to recurse."""
+def in_order(
+    outputs: Iterable[Tensor], into_known: bool = True, given: Iterable[Value] = ()
+) -> list[Value]:
+    """All that `outputs` need besides `given`, each after its inputs."""
     order: list[Value] = []
-    seen: set[Value] = set()
+    seen = set(given)
+    # A graph may be too deep to recurse.
     pending = [(tensor, False) for tensor in outputs][::-1]
     while pending:
         value, is_ready = pending.pop()

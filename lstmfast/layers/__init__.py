@@ -1,4 +1,4 @@
-"""Layers: they check arguments and hold weights, and run as chains of compiled stages."""
+"""Layers: they check arguments and hold weights, and each adds its nodes to a model's graph."""
 
 from .base import Layer
 from .convolutional import Conv2D, ConvLSTM
@@ -15,7 +15,6 @@ from .recurrent import GRU, LSTM, RNN
 from .seq2seq import Seq2Seq
 from .sequential import Sequential
 from .spatial import Flatten, SpatialPool
-from .stream import Stream, step_many
 from .tying import TiedDense
 from .word_dropout import WordDropoutEmbedding
 
@@ -45,8 +44,6 @@ __all__ = [
     "Sequential",
     "Softmax",
     "SpatialPool",
-    "Stream",
     "TiedDense",
     "WordDropoutEmbedding",
-    "step_many",
 ]

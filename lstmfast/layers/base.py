@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from .. import _runtime
-from .._shortcut import Shortcut
-from .._stream import Steppers
-from ..cells.frames import Frame, flattened, framed
+from .._executor import Plan
+from .._snapshots import Holder
 from ..cells.levels import (
     PRECISIONS,
     SCALES,
@@ -21,33 +19,16 @@ from ..cells.levels import (
     read_matrix,
 )
 from ..checks import Array, Arrays, Shapes, as_floats, check_choice, check_count, check_shape
-from . import chain
-from .inputs import dropout_key, read_batch, read_checkpoint, read_gradient
-from .settings import ReadOnlySettings
-from .shortcuts import bind_shortcut
-from .stage import Stage, StageState
-from .stream import FrameStream, Stream
-from .weights import Weights, at_one_moment, swap, swap_lock
+from ..graph.batches import read_batch, read_checkpoint
+from ..graph.models import Backward as Backward
+from ..graph.models import Runnable
+from ..graph.states import State as State
+from ..graph.streams import Stream
+from ..graph.weights import Weights
+from ..settings import ReadOnlySettings
 
-# None; h; (h, c); or a list of those, one for each layer of a Sequential.
-State: TypeAlias = Any
 Seed: TypeAlias = "int | np.random.Generator | None"
-
-
-class Backward(Protocol):
-    def __call__(
-        self,
-        dy: Any,
-        dstate: State = None,
-        input_grad: bool = True,
-        *,
-        frozen: Collection[str] = (),
-        state_grad: bool = True,
-    ) -> tuple[Array | None, State, Arrays]:
-        """From the gradients of `y` and the final state to those of `x`, the initial state and
-        the parameters. Parameters named in `frozen` are left out, and their work is skipped.
-        Without `input_grad` or `state_grad`, that gradient is None and may be skipped too.
-        """
+LossFunction: TypeAlias = Callable[..., tuple[Any, ...]]
 
 
 class Place(NamedTuple):
@@ -59,34 +40,19 @@ class Place(NamedTuple):
     direction: str | None
 
 
-class Layer(ReadOnlySettings):
+class Layer(Runnable, ReadOnlySettings):
     """Holds weights and read-only settings, so any number of threads can share one."""
 
-    dtype: np.dtype[Any] | None = None
-    # None where any width will do, and where the output is as wide as the input.
-    input_size: int | None = None
-    output_size: int | None = None
-    # (height, width, channels) where a step is a frame, and the size above is its product.
-    input_shape: Frame = None
-    output_shape: Frame = None
-    batch_first = True
-    takes_tokens = gives_tokens = False
-    # Whether a call also needs the targets, as a decoder's inputs.
-    takes_targets = False
-    # Whether the layer looks along time, and so has a layout.
-    uses_time = False
-    # Whether the output has no time axis.
-    pools = False
     # Whether a feature of the output draws on several of the input.
     mixes_features = False
     # Whether the constructor takes `quantized`.
     can_quantize = False
+    # Whether its weights get their gradients from the loss, and not from backward.
+    _is_read_by_loss = False
 
     def __init__(self, **config: Any) -> None:
         self._config = config
-        self._isa = _runtime.current_isa()
-        self._weights = Weights({})
-        self._steppers, self._shortcut = Steppers(), Shortcut()
+        super().__init__()
 
     def __call__(
         self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
@@ -97,13 +63,15 @@ class Layer(ReadOnlySettings):
         `lengths`, padding is never read and the output is zero there. `resets` has a flag for each
         step, and a new episode starts from a zero state where it is set.
         """
-        if lengths is None and resets is None and (done := self._shortcut.call(self, x, state)):
+        if resets is None and (done := self._cache.calls.call(x, state, lengths)):
             return done
-        x, batch, layout = read_batch(self, x, lengths, resets)
-        state, states = self._own_state("state", state, len(x), layout.is_single)
-        y = chain.infer(self._links(), x, states, batch)
-        y = layout.to_caller(y.copy() if y is x else y, self.pools)
-        return framed(y, self.output_shape) if self.output_shape else y, state
+        given, batch, layout = read_batch(self, x, lengths, resets)
+        if len(given) == 1:
+            # Perhaps only x or the lengths needed converting.
+            x = layout.to_caller(given["x"])
+            if done := self._cache.calls.call(x, state, batch.lengths):
+                return done
+        return self._infer(given, state, batch, layout)
 
     def forward(
         self,
@@ -126,39 +94,26 @@ class Layer(ReadOnlySettings):
         if truncate is not None:
             truncate = check_count("truncate", truncate)
         checkpoint = read_checkpoint(checkpoint)
-        x, batch, layout = read_batch(self, x, lengths, resets, truncate)
-        size = len(x)
-        state, states = self._own_state("state", state, size, layout.is_single)
-        prefixes: list[str] = []
-        links = self._links(prefixes)
-        if any(stage.is_random for _, stage in links):
-            batch.key = dropout_key(rng)
-        y, chain_backward = chain.train(links, x, states, batch, checkpoint)
-        y = framed(layout.to_caller(y.copy() if y is x else y, self.pools), self.output_shape)
-        shape, dtype = y.shape, y.dtype
+        given, batch, layout = read_batch(self, x, lengths, resets, truncate)
+        batch = batch._replace(checkpoint=checkpoint) if checkpoint else batch
+        return self._train(given, state, batch, layout, rng)
 
-        def backward(
-            dy: Any,
-            dstate: State = None,
-            input_grad: bool = True,
-            *,
-            frozen: Collection[str] = (),
-            state_grad: bool = True,
-        ) -> tuple[Array | None, State, Arrays]:
-            dy = flattened(read_gradient(dy, shape, dtype), self.output_shape)
-            dy = layout.to_stages(dy, self.pools)
-            dstate, dstates = self._own_state("dstate", dstate, size, layout.is_single)
-            skipped = chain.frozen_positions(links, prefixes, frozen)
-            found: list[Arrays] = [{} for _ in links]
-            dx = chain_backward(dy, dstates, bool(input_grad), skipped, found, bool(state_grad))
-            dstate = dstate if state_grad else None
-            grads = chain.named_gradients(links, prefixes, found, frozen)
-            if dx is None or not input_grad:
-                return None, dstate, grads
-            dx = layout.to_caller(dx.copy() if dx is dy else dx)
-            return framed(dx, self.input_shape), dstate, grads
+    def plan(self, x: Any = None) -> Plan:
+        """The plan of a call on inputs like `x`. Printing it lists the jobs that the call runs.
 
-        return y, state, backward
+        It serves any count of sequences and steps. So `x` matters only where a model takes any
+        width, or folds a small embedding into the cell after it, as it does for enough steps.
+
+        >>> from lstmfast import GRU, Dense, Sequential
+        >>> print(Sequential(GRU(3, 8), Dense(8, 2)).plan())
+           0  recur gru [3] to [8]
+           1  product dense [8] to [2]
+        """
+        if x is None:
+            return self._traced(self._usual_mode()).whole.signature.plan
+        given, batch, _ = read_batch(self, x, None, None)
+        given |= dict.fromkeys(self._usual_mode().inputs[1:], given["x"])
+        return self._graph_for(given, batch).whole.signature.plan
 
     @property
     def quantized(self) -> str | None:
@@ -170,15 +125,11 @@ class Layer(ReadOnlySettings):
 
     def stream(self, state: State = None) -> Stream:
         """A state for one client, to be advanced step by step. The model must be causal."""
-        return (FrameStream if self.input_shape else Stream)(self, state)
+        return Stream(self, state)
 
     def parameters(self) -> Arrays:
         """The weights by name. They are read-only, and a later update leaves them as they are."""
-        return {
-            prefix + name: array.view()
-            for prefix, _, weights in self._snapshot()
-            for name, array in weights.arrays.items()
-        }
+        return {name: array.view() for name, array in self._named_weights().items()}
 
     def load_parameters(self, parameters: Mapping[str, Any]) -> None:
         """Replace all the weights with copies of these. On an error, none is replaced.
@@ -202,24 +153,26 @@ class Layer(ReadOnlySettings):
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | dict.fromkeys(["_isa", "_steppers", "_shortcut"])
-        state["_weights"] = self._weights.arrays
+        state = {k: v for k, v in vars(self).items() if k not in ("_isa", "_holder", "_cache")}
         # Inner layers are copied one by one, and another thread may train between two of them.
-        inner = {
-            prefix + name: array
-            for prefix, layer, weights in self._snapshot()
-            for name, array in weights.arrays.items()
-            if layer is not self
-        }
-        return state | {"_inner_weights": inner}
+        is_leaf = self._leaves()[0][1] is self
+        inner = {} if is_leaf else self._named_weights()
+        return state | {"_weights": self._weights.arrays, "_inner_weights": inner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            state, _isa=_runtime.current_isa(), _steppers=Steppers(), _shortcut=Shortcut()
-        )
+        vars(self).update(state)
+        Runnable.__init__(self)
         if inner := vars(self).pop("_inner_weights", None):
             self._adopt({name: array.copy() for name, array in inner.items()})
-        self._weights = Weights({name: array.copy() for name, array in state["_weights"].items()})
+        own = vars(self).pop("_weights")
+        self._holder = Holder(Weights({name: array.copy() for name, array in own.items()}))
+
+    def __copy__(self) -> Self:
+        """It shares the graphs and their plans, which hold no weights."""
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        twin._cache.graphs, twin._cache.layout = self._cache.graphs, self._layout
+        return twin
 
     def _start(
         self, shapes: Shapes, parameters: Mapping[str, Any] | None, initial: Callable[[], Arrays]
@@ -227,7 +180,7 @@ class Layer(ReadOnlySettings):
         """Take the first weights: those given, or else fresh ones."""
         given = initial() if parameters is None else parameters
         precisions = precisions_for(shapes, self.quantized)
-        self._weights = Weights(self._copies(given, shapes, precisions))
+        self._holder = Holder(Weights(self._copies(given, shapes, precisions)))
 
     def _constructor_parameters(self) -> Arrays:
         """What goes with `config()`. A name with a dot belongs to a layer among its fields."""
@@ -240,6 +193,9 @@ class Layer(ReadOnlySettings):
             if self.dtype != np.float32:
                 raise ValueError(f"dtype must be float32 in a quantized layer, got {self.dtype}")
             self._config["quantized"] = quantized
+
+    def _refuse_if_graph(self, action: str) -> None:
+        """Only a `Graph` raises, for what needs the layers that it does not have."""
 
     def _refuse_if_quantized(self, action: str) -> None:
         if self.quantized:
@@ -270,24 +226,6 @@ class Layer(ReadOnlySettings):
                 copies[name] = check_shape(name, array, shape).copy()
         return copies
 
-    def _adopt(self, arrays: Arrays) -> None:
-        """Swap in any of the weights, without a copy or a check: nobody else may hold them."""
-        with swap_lock:
-            changed = []
-            for prefix, layer in self._leaves():
-                own = layer._weights.arrays
-                if new := {name: arrays[prefix + name] for name in own if prefix + name in arrays}:
-                    changed.append((layer, Weights(own | new)))
-            swap(changed)
-            self._shortcut.bind(None, None, 0)
-
-    def _snapshot(self) -> list[tuple[str, Layer, Weights]]:
-        """Each leaf with its prefix, and the weights that they all had at one moment."""
-        leaves = self._leaves()
-        return at_one_moment(lambda: [(prefix, leaf, leaf._weights) for prefix, leaf in leaves])
-
-    _bind_shortcut = bind_shortcut
-
     def _placed(self, place: Place) -> Layer:
         """The layer to run at this place. A ValueError continues the sentence "layer 1 ..."."""
         return self
@@ -300,29 +238,13 @@ class Layer(ReadOnlySettings):
         """The layers that do the work, each with the prefix of its parameters' names."""
         return (("", self),)
 
-    def _links(self, prefixes: list[str] | None = None) -> list[chain.Link]:
-        """The stages for the current weights. Appends each one's prefix to `prefixes`."""
-        if self._leaves()[0][1] is self and (own := self._weights.stages) and prefixes is None:
-            return list(enumerate(own))
-        stages: list[Stage] = []
-        for prefix, layer, weights in self._snapshot():
-            if weights.stages is None:
-                weights.stages = layer._build_stages(weights.arrays)
-            stages += weights.stages
-            if prefixes is not None:
-                prefixes += [prefix] * len(weights.stages)
-        return list(enumerate(stages))
+    def _scorer(self, loss: LossFunction) -> LossFunction:
+        """What training calls in the place of this loss, on a model that ends in this layer."""
+        return loss
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        raise NotImplementedError
-
-    def _own_state(
-        self, name: str, state: State, size: int, single: bool
-    ) -> tuple[State, list[StageState]]:
-        """A checked copy of a state, or zeros: as callers see it, and as each stage does."""
-        if state is not None:
-            raise ValueError(f"{name} must be None, as {type(self).__name__} has no state")
-        return None, [()]
+    def _labels(self, targets: Array, lengths: Any, target_lengths: Any) -> tuple[Array, Any]:
+        """What a loss compares the outputs with, and the lengths of those."""
+        return targets, lengths
 
 
 def check_model(model: object) -> Layer:

@@ -21,29 +21,10 @@ from ..checks import (
     check_shape,
     live_steps,
 )
-from ..losses import target_weights
-from .base import Layer
-from .dropout import IdentityStage
-from .stage import Batch, Stage, StageBackward, StageState
-
-
-class CarryingStage(IdentityStage):
-    """Passes its input on. The weights play no part in that, so their gradients are zero."""
-
-    def __init__(self, arrays: Arrays) -> None:
-        super().__init__()
-        self.arrays, self.parameter_names = arrays, tuple(arrays)
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        y, passed = super().run(x, state, batch, position, keep)
-        assert passed is not None
-
-        def backward(dy: Array, *options: Any) -> tuple[Array | None, Arrays]:
-            return passed(dy, *options)[0], {k: np.zeros_like(v) for k, v in self.arrays.items()}
-
-        return y, backward
+from ..graph.scopes import Scope
+from ..graph.values import Value
+from ..losses import cross_entropy, target_weights
+from .base import Layer, LossFunction
 
 
 class CRF(Layer):
@@ -59,6 +40,8 @@ class CRF(Layer):
     >>> crf.decode([[[3.0, 0.0], [0.0, 1.0], [3.0, 0.0]]])
     array([[0, 0, 0]])
     """
+
+    _is_read_by_loss = True
 
     def __init__(
         self,
@@ -157,8 +140,20 @@ class CRF(Layer):
             scores[place] += weights[name]
         return scores, lengths, np.ascontiguousarray(weights["transitions"].T, np.float64)
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [CarryingStage(arrays)]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        return x
+
+    def _scorer(self, loss: LossFunction) -> LossFunction:
+        return self._path_loss if loss in (cross_entropy, self.loss) else loss
+
+    def _path_loss(
+        self, scores: Array, tags: Array, batch_first: bool = True, **options: Any
+    ) -> tuple[float, Array, Arrays]:
+        """The cross-entropy of whole paths, which is that of steps while all weights are 0."""
+        if batch_first:
+            return self.loss(scores, tags, **options)
+        loss, dscores, grads = self.loss(scores.swapaxes(0, 1), tags.swapaxes(0, 1), **options)
+        return loss, dscores.swapaxes(0, 1), grads
 
 
 def _has_bans(scores: Array, into: Array) -> bool:

@@ -1,41 +1,11 @@
-"""Dropout, as a layer and between the levels of a stack."""
+"""Dropout as a layer."""
 
 from __future__ import annotations
 
-from .. import _rowwise
-from ..checks import Array, Arrays, check_flag, check_number
+from ..checks import check_flag, check_number
+from ..graph.scopes import Scope
+from ..graph.values import Value
 from .base import Layer
-from .stage import Batch, Stage, StageBackward, StageState, StepPlan
-
-
-class DropoutStage(Stage):
-    def __init__(self, rate: float, variational: bool) -> None:
-        self.rate, self.variational, self.is_random = rate, variational, rate > 0
-
-    def plan_step(self, plan: StepPlan, state: StageState) -> bool:
-        return True
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        rate, key = (0.0, 0) if batch.key is None else (self.rate, batch.key_for(position))
-
-        def drop(array: Array) -> Array:
-            # Only a model's first stage can meet padding that is not zero yet.
-            if rate == 0 and (batch.lengths is None or position):
-                return array
-            out = batch.empty(array, array.shape[2], array.dtype)
-            _rowwise.drop(array, batch.lengths, out, rate, key, self.variational, batch.first_step)
-            return out
-
-        return drop(x), lambda dy, dstate, input_grad, _: (drop(dy) if input_grad else None, {})
-
-
-class IdentityStage(DropoutStage):
-    """Hands its input on, with zeros for padding."""
-
-    def __init__(self) -> None:
-        super().__init__(0, False)
 
 
 class Dropout(Layer):
@@ -53,5 +23,5 @@ class Dropout(Layer):
             variational=check_flag("variational", variational),
         )
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [DropoutStage(self._config["p"], self._config["variational"])]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        return scope.dropped(x, self._config["p"], self._config["variational"])

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._calls import Signature
+from .._calls import Latest, Signature
 from .._executor import Plan
-from ..checks import Array, Arrays, as_floats, check_choice, check_dtype
+from .._snapshots import Snapshot
+from ..checks import Array, Arrays, Shapes, as_floats, as_numbers, check_choice, check_dtype
 from ..config import BACKENDS
 from ..graph.lowering.schedule import Target
+from ..graph.models import Stepping
 from ..graph.tracing import Function, Plans, read_input
 from ..graph.values import Tensor, describe, placeholder
-from .base import Layer, State
+from .base import Layer, LossFunction, State
 
 
 class Graph(Layer):
@@ -48,10 +51,15 @@ class Graph(Layer):
         self.states = {name: function.inputs[name] for name in pairs.values()}
         self._start({name: np.shape(array) for name, array in parameters.items()}, parameters, dict)
 
-    def __call__(  # type: ignore[override]
-        self, x: Any, state: State = None
+    def __call__(
+        self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
     ) -> tuple[Any, State]:
         """Inference: returns the output and the next state."""
+        if lengths is not None or resets is not None:
+            raise ValueError(
+                "lengths and resets must be None, as a Graph does not know which axis is time: "
+                "call it on each sequence, or give lengths as an input if the graph has one"
+            )
         signature, arrays = self._prepare(x, state)
         for port in signature.inputs[len(arrays) :]:
             arrays[port.name] = np.zeros(port.shape, port.dtype)
@@ -68,9 +76,9 @@ class Graph(Layer):
         arrays = {n: np.zeros(v, bool) if type(v) is tuple else v for n, v in named.items()}
         return self._prepare(arrays, state)[0].plan
 
-    def stream(self, state: State = None) -> GraphStream:  # type: ignore[override]
-        """A state for one client. Each step is one call of the graph."""
-        return GraphStream(self, state)
+    def forward(self, *_: Any, **__: Any) -> NoReturn:
+        """A graph cannot be trained yet, so this raises TypeError."""
+        self._refuse_if_graph("be trained")
 
     def __repr__(self) -> str:
         def listed(declared: Mapping[str, Any]) -> str:
@@ -98,13 +106,21 @@ class Graph(Layer):
             return f"{self!r}\nwith {shapes}:\n{nodes}"
         return repr(self)
 
-    def _plans(self) -> Plans:
-        weights = self._weights
-        if weights.plans is None:
-            target = Target(self.dtype, self._isa, self.backend)
-            config = self._config
-            weights.plans = Plans(config["function"], weights.arrays, config["state"], target)
-        plans: Plans = weights.plans
+    def _refuse_if_graph(self, action: str) -> NoReturn:
+        raise TypeError(
+            f"a Graph cannot {action} yet: it can be called, streamed and saved. That needs "
+            "layers, which from_onnx gives for a plain chain of them, imported without options"
+        )
+
+    def _scorer(self, loss: LossFunction) -> LossFunction:
+        self._refuse_if_graph("be trained or scored")
+
+    def _plans(self, snapshot: Snapshot | None = None) -> Plans:
+        (weights,) = (snapshot or self._snapshot()).weights
+        if Plans not in weights.made:
+            target, config = Target(self.dtype, self._isa, self.backend), self._config
+            weights.made[Plans] = Plans(config["function"], weights.arrays, config["state"], target)
+        plans: Plans = weights.made[Plans]
         return plans
 
     def _prepare(self, x: Any, state: State) -> tuple[Signature, Arrays]:
@@ -124,48 +140,65 @@ class Graph(Layer):
             raise ValueError(f"state must have {list(self.states)}, got {list(named)!s:.300}")
         return {name: read_input(name, named[name], own) for name, own in self.states.items()}
 
+    def _start_stream(self, state: State) -> tuple[Array, Latest | None, Shapes | None]:
+        if state is None:
+            return np.zeros(0, self.dtype), None, None
+        arrays = self._read_state(state)
+        flat = as_floats("state", np.concatenate([*arrays.values()], axis=None), self.dtype)
+        return flat, None, {name: array.shape for name, array in arrays.items()}
 
-class GraphStream:
-    def __init__(self, model: Graph, state: State = None) -> None:
-        self.model = model
-        self._signature: Signature | None = None
-        self._weights = model._weights
-        self._shapes: dict[str, tuple[int, ...]] | None = None
-        self._flat_state = np.zeros(0, model.dtype)
-        if state is not None:
-            self.state = state
-
-    @property
-    def state(self) -> State:
-        if self._shapes is None:
-            zeros = [np.zeros(own.sized(), own.dtype) for own in self.model.states.values()]
-            return _public(self.model.states, zeros)
+    def _stream_state(self, flat: Array, shapes: Shapes | None) -> State:
+        if shapes is None:
+            zeros = [np.zeros(own.sized(), own.dtype) for own in self.states.values()]
+            return _public(self.states, zeros)
         end, parts = 0, []
-        for name, shape in self._shapes.items():
-            part = self._flat_state[end : (end := end + math.prod(shape))]
-            parts.append(part.reshape(shape).astype(self.model.states[name].dtype))
-        return _public(self.model.states, parts)
+        for name, shape in shapes.items():
+            part = flat[end : (end := end + math.prod(shape))]
+            parts.append(part.reshape(shape).astype(self.states[name].dtype))
+        return _public(self.states, parts)
 
-    @state.setter
-    def state(self, state: State) -> None:
-        arrays = self.model._read_state(state)
-        flat = np.concatenate([array.ravel() for array in arrays.values()])
-        self._flat_state, self._signature = as_floats("state", flat, self.model.dtype), None
-        self._shapes = {name: array.shape for name, array in arrays.items()}
+    def _stepping(
+        self, name: str, x: Any, leading: tuple[int | str, ...], shapes: Shapes | None
+    ) -> Stepping:
+        snapshot = self._snapshot()
+        plans, named = self._plans(snapshot), _named(name, self.inputs, x)
+        if leading:
+            arrays = self._read_stacked(name, named, leading[0], plans)
+            first = {key: array[0, ...] for key, array in arrays.items()}
+        else:
+            arrays = first = plans.read(named)
+        shapes = plans.state_shapes(first) if shapes is None else shapes
+        plain = plans.signature(first, shapes)
+        # Streams that run the same plan share this, and so can step together.
+        latest = snapshot.prepared.setdefault(Latest, weakref.WeakValueDictionary()).setdefault(
+            plain, Latest()
+        )
+        if (signature := latest.signature) is None:
+            latest.use(signature := plain.bound(snapshot, {}))
+        return Stepping(signature, arrays, latest, shapes)
 
-    def step(self, x: Any) -> Any:
-        if self._signature is not None and self._weights is self.model._weights:
-            y = self._signature.step(x, self._flat_state)
-            if y is not None:
-                return y
-        self._weights, plans = self.model._weights, self.model._plans()
-        arrays = plans.read(_named("x", self.model.inputs, x))
-        shapes = self._shapes or plans.state_shapes(arrays)
-        self._signature = plans.signature(arrays, shapes)
-        if self._shapes is None:
-            self._shapes = shapes
-            self._flat_state = np.zeros(self._signature.state_size, self.model.dtype)
-        return self._signature.step(arrays, self._flat_state)
+    def _read_stacked(
+        self, name: str, named: Mapping[str, Any], count: int | str, plans: Plans
+    ) -> Arrays:
+        """The inputs of several calls, on a new first axis of this size, or of any."""
+        arrays = {key: as_numbers(f"input {key!r:.100}", value) for key, value in named.items()}
+        sizes = {len(array) if array.ndim else 0 for array in arrays.values()}
+        if len(sizes) != 1 or 0 in sizes or (isinstance(count, int) and count not in sizes):
+            rows = f"the {count} streams" if isinstance(count, int) else "one or more steps"
+            came = {key: array.shape for key, array in arrays.items()}
+            raise ValueError(f"{name} must stack {rows} on a new first axis, got {came!s:.300}")
+        for key in plans.read({key: array[0, ...] for key, array in arrays.items()}):
+            arrays[key] = read_input(key, arrays[key], self.inputs[key]._replace(shape=None))
+            if key in plans.function.fixed and len({row.tobytes() for row in arrays[key]}) > 1:
+                raise ValueError(f"input {key!r} decides a shape, so its rows must all be equal")
+        return arrays
+
+    def _run_steps(self, signature: Signature, x: Arrays, state: Array) -> Any:
+        steps = len(next(iter(x.values())))
+        ys = [signature.step({k: v[t, ...] for k, v in x.items()}, state) for t in range(steps)]
+        if len(self.outputs) == 1:
+            return np.stack(ys)
+        return {name: np.stack([y[name] for y in ys]) for name in self.outputs}
 
 
 def _named(argument: str, declared: Mapping[str, Any], given: Any) -> Mapping[str, Any]:

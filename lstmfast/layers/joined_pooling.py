@@ -8,65 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._cross_attention import Attention
-from ..checks import Array, Arrays, Shapes, check_choice, check_choices, check_count, check_dtype
-from .pooling import LastStage, MaxStage, MeanStage, Pool, PoolStage
-from .stage import Batch, Stage, StageBackward, StageState
+from ..checks import Shapes, check_choice, check_choices, check_count, check_dtype
+from ..graph import steps
+from ..graph.moves import concat
+from ..graph.scopes import Scope
+from ..graph.values import Value
+from ..graph.weights import Vector
+from .pooling import Pool, pooled
 
 POOLINGS = ("last", "mean", "max", "attention")
-
-
-class AttentionStage(PoolStage):
-    parameter_names = ("query",)
-
-    def __init__(self, query: Array) -> None:
-        self.query = query
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        if batch.mask is not None and batch.mask.everywhere:
-            return batch.mask.run(self, x, state, batch, position, keep)
-        y, shares = np.zeros((len(x), x.shape[2]), x.dtype), np.zeros(x.shape[:2], x.dtype)
-        # Each sequence has one target, and its steps are both the keys and the values.
-        kept, spans = x.copy() if keep else x, (np.arange(len(x)), np.ones(len(x), np.intp))
-        attention, queries = Attention(kept, kept, None, batch.lengths, None), y + self.query
-        attention.run(queries, shares, y, *spans)
-        if not keep:
-            return y[:, None], None
-
-        def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
-            dx = batch.empty(kept, kept.shape[2], kept.dtype)
-            dx.fill(0)
-            dqueries = attention.backward(queries, shares, dy[:, 0], *spans, dx)[0]
-            with np.errstate(all="ignore"):
-                return dx, {"query": dqueries.sum(0, np.float64).astype(dx.dtype)}
-
-        return y[:, None], backward
-
-
-class JoinedStage(PoolStage):
-    def __init__(self, parts: list[Stage], input_size: int) -> None:
-        self.parts, self.width = parts, len(parts) * input_size
-        self.parameter_names = tuple(name for part in parts for name in part.parameter_names)
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        ys, backwards = zip(
-            *(part.run(x, state, batch, position, keep) for part in self.parts), strict=True
-        )
-        width = x.shape[2]
-
-        def backward(dy: Array, *options: Any) -> tuple[Array, Arrays]:
-            dx, grads = backwards[0](dy[..., :width], *options)
-            for index, part in enumerate(backwards[1:], 1):
-                own_dx, own_grads = part(dy[..., index * width : (index + 1) * width], *options)
-                dx += own_dx
-                grads |= own_grads
-            return dx, grads
-
-        return np.concatenate(ys, axis=2), backward
 
 
 class JoinedPool(Pool):
@@ -105,12 +55,15 @@ class JoinedPool(Pool):
         shapes: Shapes = {"query": (self.input_size,)} if "attention" in self.kinds else {}
         self._start(shapes, parameters, lambda: {k: np.zeros(shape) for k, shape in shapes.items()})
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        last = LastStage(self.direction or "forward")
-        stages: dict[str, Stage] = {"last": last, "mean": MeanStage(), "max": MaxStage()}
-        if arrays:
-            stages["attention"] = AttentionStage(arrays["query"])
-        return [JoinedStage([stages[kind] for kind in self.kinds], self.input_size)]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        query = Vector(scope.owner, "query", (self.input_size,))
+        parts = [
+            steps.attend(x, scope.live(always=False), query).output
+            if kind == "attention"
+            else pooled(kind, x, scope, self.direction)
+            for kind in self.kinds
+        ]
+        return steps.computed(concat(parts, 0))
 
 
 class AttentionPool(JoinedPool):

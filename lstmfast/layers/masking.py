@@ -2,118 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-
-from ..checks import Array, Arrays, check_choice, check_flag, check_number, live_steps
+from ..checks import check_choice, check_flag, check_number
+from ..graph import steps
+from ..graph.scopes import Mask, Scope
+from ..graph.values import Value
 from .base import Layer, Place
-from .stage import Batch, Flow, Stage, StageBackward, StageState
-
-
-@dataclasses.dataclass(frozen=True)
-class Mask:
-    """Runs a stage on the live steps alone, moved to the front of each sequence."""
-
-    live: Array
-    repeats: bool
-    everywhere: bool
-    # Where only the first stage to ask may have the mask: its position, shared by all windows.
-    owner: list[int] | None
-
-    def window(self, start: int, stop: int) -> Mask:
-        return dataclasses.replace(self, live=self.live[:, start:stop])
-
-    def flipped(self, flip: Callable[[Array], Array]) -> Mask:
-        """The mask of the steps after `flip` has reordered them."""
-        if not self.everywhere:
-            return self
-        return dataclasses.replace(self, live=flip(self.live[..., None])[..., 0])
-
-    def run(
-        self, stage: Stage, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        if self.owner == []:
-            self.owner.append(position)
-        if self.live.all() or (self.owner and self.owner[0] != position):
-            return stage.run(x, state, dataclasses.replace(batch, mask=None), position, keep)
-        live, counts = self.live, self.live.sum(1)
-        front = live_steps(counts, live.shape[1])
-        only_trails = np.array_equal(live, front)
-
-        def moved(array: Array, source: Array, target: Array) -> Array:
-            if only_trails:
-                return array
-            out = batch.empty(array, array.shape[2], array.dtype)
-            out.fill(0)
-            out[target] = array[source]
-            return out
-
-        initial = state[0].copy() if state else None
-        compact = dataclasses.replace(batch, lengths=counts, mask=None)
-        y, inner = stage.run(moved(x, live, front), state, compact, position, keep)
-        fills = []
-        if not stage.pools:
-            y = moved(y, front, live)
-            if self.repeats and initial is not None:
-                fills = self._fills(stage.flow, batch.live(live))
-                for (rows, steps, sources), part, h in zip(
-                    fills, np.split(y, len(fills), 2), initial, strict=True
-                ):
-                    part[rows, steps] = np.where(sources[:, None] < 0, h[rows], part[rows, sources])
-        if inner is None:
-            return y, None
-
-        def backward(
-            dy: Array, dstate: StageState, input_grad: bool, weight_grad: bool
-        ) -> tuple[Array | None, Arrays]:
-            if fills:
-                # The extra step, at index -1, gathers what belongs to the initial state.
-                gathered = np.pad(dy, ((0, 0), (0, 1), (0, 0)))
-                parts = np.split(gathered, len(fills), 2)
-                for (rows, steps, sources), part in zip(fills, parts, strict=True):
-                    np.add.at(part, (rows, sources), part[rows, steps])
-                dy = gathered[:, :-1]
-            dx, grads = inner(
-                dy if stage.pools else moved(dy, live, front), dstate, input_grad, weight_grad
-            )
-            if fills:
-                dstate[0][...] += np.stack([part[:, -1] for part in parts])
-            return None if dx is None else moved(dx, front, live), grads
-
-        return y, backward
-
-    def _fills(self, flow: Flow, unpadded: Array) -> list[tuple[Array, Array, Array]]:
-        """For each direction: the masked rows and steps, and the live step before each, or -1."""
-        rows, steps = np.nonzero(unpadded & ~self.live)
-        time = np.arange(end := self.live.shape[1])
-        earlier = np.maximum.accumulate(np.where(self.live, time, -1), 1)
-        later = np.minimum.accumulate(np.where(self.live, time, end)[:, ::-1], 1)[:, ::-1]
-        later[later == end] = -1
-        ways = {Flow.FORWARD: [earlier], Flow.REVERSE: [later], Flow.BOTH: [earlier, later]}[flow]
-        return [(rows, steps, sources[rows, steps]) for sources in ways]
-
-
-class MaskingStage(Stage):
-    sets_mask = True
-
-    def __init__(self, value: float, repeats: bool, first_only: bool, everywhere: bool) -> None:
-        self.value, self.repeats = value, repeats
-        self.first_only, self.everywhere = first_only, everywhere
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        if batch.boundaries is not None:
-            raise ValueError("resets and truncate must be None in a model with Masking")
-        tokens = x.ndim == 2
-        live = batch.live(x) & (x != self.value if tokens else (x != self.value).any(2))
-        batch.mask = Mask(live, self.repeats, self.everywhere, [] if self.first_only else None)
-        if tokens:
-            return x, lambda *_: (None, {})
-        return batch.select(x, live), lambda dy, *_: (batch.select(dy, live), {})
 
 
 class Masking(Layer):
@@ -157,7 +50,10 @@ class Masking(Layer):
             raise ValueError("must come before every layer that looks along time")
         return self
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        config: dict[str, Any] = self._config
-        repeats = config["fill"] == "previous"
-        return [MaskingStage(config["value"], repeats, config["first_only"], config["everywhere"])]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        if scope.flags:
+            raise ValueError("resets and truncate must be None in a model with Masking")
+        config = self._config
+        live, repeats = steps.differs(x, config["value"]), config["fill"] == "previous"
+        scope.mask = Mask(live, repeats, config["first_only"], config["everywhere"])
+        return x if self.takes_tokens else steps.clear(x, live)

@@ -1,23 +1,20 @@
-"""Layers that treat each step alone. To the engine they are cells without a state."""
+"""Layers that treat each step alone. To the time loop they are cells without a state."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._engine import Pass
-from .._program import MAX_WIDTH, Program
-from .._weights import PACKED, Backend, PackedWeights
+from .._program import MAX_WIDTH
 from ..cells.activations import ActivationSpec, check_activation
-from ..cells.frames import Grid, as_kernel, as_matrix
-from ..cells.levels import Integers, float_shapes, in_words, integers_among
+from ..cells.frames import Grid
+from ..cells.levels import float_shapes, integers_among
+from ..cells.wiring import compile_dense, compile_equation
 from ..checks import (
-    Array,
     Arrays,
     Shapes,
     as_generator,
@@ -27,126 +24,11 @@ from ..checks import (
     check_flag,
 )
 from ..config import BACKENDS, load_backend
+from ..graph import steps
+from ..graph.scopes import Scope
+from ..graph.values import Value
+from ..graph.weights import Matrices, Table
 from .base import Layer, Place, Seed
-from .stage import Batch, Recipe, Stage, StageBackward, StageState
-
-Settings: TypeAlias = tuple[tuple[str, Any], ...]
-
-
-@functools.lru_cache(maxsize=256)
-def _compile_dense(
-    inputs: int,
-    outputs: int,
-    bias: bool,
-    dtype: np.dtype[Any],
-    isa: str,
-    grid: Grid | None,
-    folds: bool,
-    integers: Integers,
-) -> Program:
-    p = Program(dtype, isa, inputs, 0, grid, integers)
-    y = p.sums(outputs)
-    p.product(p.input, "weight", y, p.vector("bias", outputs) if bias else 0, folds=folds)
-    return p.finish(y)
-
-
-@functools.lru_cache(maxsize=256)
-def _compile_equation(
-    name: str, settings: Settings, width: int, dtype: np.dtype[Any], isa: str
-) -> PackedWeights:
-    p = Program(dtype, isa, width)
-    y = p.value(width, kept=True)
-    p.phase(width)
-    p.equation(name, p.input, y, **dict(settings))
-    return PackedWeights(p.finish(y), {}, PACKED)
-
-
-class StatelessStage(Stage):
-    grid: Grid | None = None
-    folds = False
-
-    def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
-        raise NotImplementedError
-
-    def as_pass(self, x: Array) -> Recipe:
-        weights = self.weights_for(x.shape[2], x.dtype)
-        return weights.program, (weights,), (False,), False
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        input_size, dtype = x.shape[2], x.dtype
-        weights = self.weights_for(input_size, dtype)
-        # With each step as a sequence of its own, threads can share even one long sequence.
-        flat = (
-            batch.lengths is None
-            and (x.swapaxes(0, 1) if batch.time_major else x).flags.c_contiguous
-        )
-
-        def rows(array: Array) -> Array:
-            if not flat:
-                return array
-            return (array.swapaxes(0, 1) if batch.time_major else array).reshape(
-                -1, 1, array.shape[2]
-            )
-
-        y = batch.empty(x, self.width or input_size, dtype)
-        done = Pass(
-            weights.program,
-            (weights,),
-            (False,),
-            rows(x),
-            rows(y),
-            (),
-            batch.lengths,
-            None,
-            None,
-            keep,
-        ).run()
-        if not keep:
-            return y, None
-
-        def backward(
-            dy: Array, dstate: StageState, input_grad: bool, weight_grad: bool
-        ) -> tuple[Array | None, Arrays]:
-            dx = batch.empty(dy, input_size, dtype) if input_grad else None
-            found = done.backward(rows(dy), (), None if dx is None else rows(dx), weight_grad)[0]
-            return dx, {
-                name: as_kernel(gradient, self.grid, self.folds) for name, gradient in found.items()
-            }
-
-        return y, backward
-
-
-class DenseStage(StatelessStage):
-    def __init__(
-        self, arrays: Arrays, isa: str, backend: Backend, grid: Grid | None = None
-    ) -> None:
-        weight, self.grid, self.pixels = arrays["weight"], grid, grid.pixels if grid else 1
-        outputs, inputs, *kernel = float_shapes(arrays)["weight"]
-        # Patches of the narrower side are less to move, and waste fewer lanes.
-        self.folds = outputs < inputs and math.prod(kernel) > 1
-        integers = integers_among(arrays)
-        dtype = np.dtype(np.float32) if integers else weight.dtype
-        program = _compile_dense(
-            inputs, outputs, "bias" in arrays, dtype, isa, grid, self.folds, integers
-        )
-        arrays = in_words(arrays | {"weight": as_matrix(weight, self.folds)}, program)
-        self.width = outputs * self.pixels
-        self.weights, self.parameter_names = PackedWeights(program, arrays, backend), tuple(arrays)
-
-    def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
-        return self.weights
-
-
-class EquationStage(StatelessStage):
-    """One kernel of include/cells, on rows of any width."""
-
-    def __init__(self, name: str, isa: str, **settings: Any) -> None:
-        self.name, self.isa, self.settings = name, isa, tuple(settings.items())
-
-    def weights_for(self, width: int, dtype: np.dtype[Any]) -> PackedWeights:
-        return _compile_equation(self.name, self.settings, width, dtype, self.isa)
 
 
 class Affine(Layer):
@@ -157,6 +39,8 @@ class Affine(Layer):
     dtype: np.dtype[Any]
     input_size: int
     output_size: int
+    # Where this is a convolution.
+    _grid: Grid | None = None
 
     def __init__(
         self,
@@ -180,6 +64,26 @@ class Affine(Layer):
         )
         self._take_precision(quantized)
 
+    def _product(
+        self, x: Value, scope: Scope, table: Table | None = None, precision: str | None = None
+    ) -> Value:
+        """With an embedding's `table`, that is the weight, rounded to any `precision`."""
+        arrays, grid, shape = self._weights.arrays, self._grid, self.output_shape
+        shape, inputs = shape or (self.output_size,), x.shape[-1]
+        # Patches of the narrower side are less to move, and waste fewer lanes.
+        folds = grid is not None and shape[-1] < inputs and math.prod(grid.kernel) > 1
+        tied = (("weight", np.dtype(precision).itemsize),) if precision else ()
+        program = compile_dense(
+            inputs, shape[-1], "bias" in arrays, self.dtype, self._isa, grid, folds,
+            integers_among(arrays) + tied,
+        )  # fmt: skip
+        weights = Matrices(
+            scope.owner, program, load_backend(self.backend, self._isa), float_shapes(arrays),
+            grid=grid, folds=folds, table=table, precision=precision,
+        )  # fmt: skip
+        name = "product convolution" if grid else "product dense"
+        return steps.each_step(name, x, program, weights, shape)
+
 
 class Dense(Affine):
     """y = x · weightᵀ + bias over the last axis. Both start as uniform in ±1/√input_size.
@@ -187,9 +91,6 @@ class Dense(Affine):
     >>> Dense(8, 2)(np.zeros((4, 10, 8)))[0].shape
     (4, 10, 2)
     """
-
-    # Where this is a convolution.
-    _grid: Grid | None = None
 
     def __init__(
         self,
@@ -215,8 +116,8 @@ class Dense(Affine):
 
         self._start(shapes, parameters, initial)
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [DenseStage(arrays, self._isa, load_backend(self.backend, self._isa), self._grid)]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        return self._product(x, scope)
 
 
 class Activation(Layer):
@@ -233,8 +134,9 @@ class Activation(Layer):
         spec, self._curve = check_activation("activation", activation)
         super().__init__(activation=spec)
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [EquationStage("activation", self._isa, activation=self._curve)]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        program = compile_equation("activation", x.size, x.dtype, self._isa, activation=self._curve)
+        return steps.each_step("map activation", x, program, None, x.shape)
 
 
 class Softmax(Layer):
@@ -254,5 +156,7 @@ class Softmax(Layer):
             raise ValueError("gets frames; losses.softmax takes it over their channels")
         return self
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [EquationStage("softmax", self._isa, variant=self._config["log"], whole_rows=True)]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        settings = {"variant": self._config["log"], "whole_rows": True}
+        program = compile_equation("softmax", x.size, x.dtype, self._isa, **settings)
+        return steps.each_step("map softmax", x, program, None, x.shape)

@@ -2,61 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
-from ..checks import Array, Arrays, check_choice, check_count
+from ..checks import check_choice, check_count
+from ..graph import steps
+from ..graph.moves import sliced
+from ..graph.primitives import apply
+from ..graph.scopes import Scope
+from ..graph.values import Value
 from .base import Layer
-from .inputs import NEW_EPISODE
-from .stage import Batch, Flow, Stage, StageBackward, StageState
-
-
-class MergeStage(Stage):
-    def __init__(self, width: int, mode: str) -> None:
-        self.width, self.mode = width, mode
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        first, second = np.split(batch.unpadded(x), 2, axis=2)
-        y = batch.empty(x, self.width, x.dtype)
-        (np.multiply if self.mode == "product" else np.add)(first, second, out=y)
-        slopes: list[Any] = [1.0, 1.0]
-        if self.mode == "mean":
-            y *= 0.5
-            slopes = [0.5, 0.5]
-        elif self.mode == "product" and keep:
-            slopes = [second.copy(), first.copy()]
-
-        def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
-            dy, dx = batch.unpadded(dy), batch.empty(dy, 2 * self.width, dy.dtype)
-            return np.concatenate([dy * slope for slope in slopes], axis=2, out=dx), {}
-
-        return y, backward
-
-
-class FlipStage(Stage):
-    flow = Flow.ALL_STEPS
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        if batch.boundaries is not None and (batch.boundaries == NEW_EPISODE).any():
-            raise ValueError("resets must be None in a model with Flip, which reorders the steps")
-
-        def flipped(array: Array) -> Array:
-            out = batch.empty(array, array.shape[2], array.dtype)
-            if batch.lengths is None:
-                out[...] = array[:, ::-1]
-            else:
-                rows, steps = np.nonzero(batch.live(array))
-                out.fill(0)
-                out[rows, steps] = array[rows, batch.lengths[rows] - 1 - steps]
-            return out
-
-        batch.mask = batch.mask and batch.mask.flipped(flipped)
-        return flipped(x), lambda dy, *_: (flipped(dy), {})
 
 
 class Merge(Layer):
@@ -75,8 +27,11 @@ class Merge(Layer):
             size=self.output_size, mode=check_choice("mode", mode, ("sum", "mean", "product"))
         )
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [MergeStage(self._config["size"], self._config["mode"])]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        x, size, mode = steps.unpadded(x), self._config["size"], self._config["mode"]
+        halves = sliced(x, {0: slice(size)}), sliced(x, {0: slice(size, None)})
+        y = apply("multiply" if mode == "product" else "add", *halves)
+        return steps.computed(apply("multiply", y, 0.5) if mode == "mean" else y)
 
 
 class Flip(Layer):
@@ -95,5 +50,9 @@ class Flip(Layer):
     def _direction_after(self, direction: str | None) -> str | None:
         return direction and {"forward": "reverse", "reverse": "forward"}.get(direction, "mixed")
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [FlipStage()]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        if "resets" in scope.inputs:
+            raise ValueError("resets must be None in a model with Flip, which reorders the steps")
+        if scope.mask and scope.mask.everywhere:
+            scope.mask.live = steps.flip(scope.mask.live)
+        return steps.flip(x)

@@ -3,36 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._program import MAX_WIDTH
+from .._program import MAX_WIDTH, Program
 from ..cells.activations import ActivationSpec, Curve, check_activation
 from ..cells.frames import framed
 from ..cells.initializers import INITS, initial_weights
-from ..cells.wiring import Cell, GruCell, LstmCell, RnnCell
+from ..cells.levels import SCALES, Integers
+from ..cells.wiring import Cell, GruCell, LstmCell, RnnCell, Traced, compile_cell
 from ..checks import (
     Arrays,
-    as_floats,
     as_generator,
     check_choice,
     check_count,
     check_dtype,
     check_flag,
     check_number,
-    check_shape,
+    live_steps,
 )
 from ..config import BACKENDS, load_backend
-from . import chain
+from ..graph import folding, steps
+from ..graph.batches import read_batch
+from ..graph.moves import concat
+from ..graph.scopes import Scope
+from ..graph.states import Declaration, StateArray
+from ..graph.values import Value
+from ..graph.weights import Matrices
 from .base import Layer, Seed, State
-from .cell_stage import CellStage, Direction
-from .dropout import DropoutStage
-from .inputs import read_batch
-from .stage import Stage, StageState
 
 MAX_LAYERS = 1000
+
+
+class Direction(NamedTuple):
+    # What follows the cell's own names in the layer's.
+    suffix: str
+    reverse: bool
 
 
 class Options(TypedDict, total=False):
@@ -151,17 +159,29 @@ class Recurrent(Layer):
 
         Each array is (layers × directions, batch, time, units), with batch and time as in `x`.
         """
-        x, batch, layout = read_batch(self, x, lengths, resets)
-        batch.traces = []
-        chain.train(
-            self._links(), x, self._own_state("state", state, len(x), layout.is_single)[1], batch
-        )
+        given, batch, layout = read_batch(self, x, lengths, resets)
+        graph = self._graph_for(given, batch)
+        values = self._values(graph, self._snapshot(), given, state, layout.is_single)
+        graph.section("tapes").infer(values, batch)
+        found = []
+        for tape, (size, directions) in zip(
+            graph.scope.named["tapes"], self._levels(), strict=True
+        ):
+            fields = self._compile(size, directions[0], len(given) > 1)[1]
+            for way in range(len(directions)):
+                saved = {}
+                for name, (field, gate, width) in fields.items():
+                    saved[name] = np.zeros((*batch[:2], width * self._pixels), self.dtype)
+                    values[tape].read(way, field, gate, saved[name])
+                found.append(self._cell.trace_from(saved))
+        if batch.lengths is not None:
+            for array in (array for own in found for array in own.values()):
+                array[~live_steps(batch.lengths, batch.steps)] = 0
         return {
             name: framed(
-                np.stack([layout.to_caller(way) for level in batch.traces for way in level[name]]),
-                self.output_shape,
+                np.stack([layout.to_caller(own[name]) for own in found]), self.output_shape
             )
-            for name in batch.traces[0]
+            for name in found[0]
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -212,55 +232,87 @@ class Recurrent(Layer):
                 directions[: 1 + self.bidirectional],
             )
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        config = self._config
-        stages: list[Stage] = []
-        for level, (input_size, directions) in enumerate(self._levels()):
-            if level and config["dropout"]:
-                stages.append(DropoutStage(config["dropout"], config["variational"]))
-            stages.append(
-                CellStage(
-                    self._cell,
-                    input_size,
-                    directions,
-                    arrays,
-                    dtype=self.dtype,
-                    isa=self._isa,
-                    backend=load_backend(self.backend, self._isa),
-                    recurrent_dropout=config["recurrent_dropout"],
-                    pools=self.pools and level == self.num_layers - 1,
-                )
-            )
-        return stages
+    @property
+    def _positions(self) -> int:  # type: ignore[override]
+        return 2 * self.num_layers - 1 if self._config["dropout"] else self.num_layers
 
-    def _own_state(
-        self, name: str, state: State, size: int, single: bool
-    ) -> tuple[State, list[StageState]]:
-        ways, sizes = 1 + self.bidirectional, self._state_sizes
-        parts = tuple([np.zeros((self.num_layers * ways, size, n), self.dtype) for n in sizes])
-        public = tuple([part[:, 0] for part in parts]) if single else parts
-        if self.output_shape:
-            public = tuple([framed(part, self.output_shape) for part in public])
-        if state is not None:
-            if len(sizes) == 2 and not (isinstance(state, tuple | list) and len(state) == 2):
-                came = type(state).__name__ + (
-                    f" of {len(state)}" if hasattr(state, "__len__") else ""
-                )
-                raise ValueError(f"{name} must be a pair (h, c), got {came}")
-            for letter, part, given in zip(
-                "hc", public, state if len(sizes) == 2 else [state], strict=False
-            ):
-                if given is not None:
-                    label = f"{name} {letter}"
-                    part[...] = check_shape(label, as_floats(label, given, self.dtype), part.shape)
-        states = [parts]
-        if self.num_layers > 1:
-            states = []
-            for first in range(0, self.num_layers * ways, ways):
-                if first and self._config["dropout"]:
-                    states.append(())
-                states.append(tuple([part[first : first + ways] for part in parts]))
-        return (public if len(sizes) == 2 else public[0]), states
+    def _declare_state(self) -> Declaration:
+        levels = self.num_layers * (1 + self.bidirectional)
+        h, *c = [StateArray(levels, self.output_shape or (size,)) for size in self._state_sizes]
+        return (h, c[0]) if c else h
+
+    def _build(self, x: Value, scope: Scope) -> Value:
+        config, ways = self._config, 1 + self.bidirectional
+        # For each direction of each level: its h, and any c.
+        initial = list(zip(*[scope.states.popleft() for _ in self._state_sizes], strict=True))
+        final: list[tuple[Value, ...]] = []
+        for level, (size, directions) in enumerate(self._levels()):
+            if level and config["dropout"]:
+                x = scope.dropped(x, config["dropout"], config["variational"])
+                scope.position += 1
+            x, states = self._level(x, scope, size, directions, initial[level * ways :][:ways])
+            final += states
+            scope.position += 1
+        scope.final += [level for array in zip(*final, strict=True) for level in array]
+        if self.pools and not scope.mode.streams:
+            return steps.computed(concat([h for h, *_ in final[-ways:]], 0))
+        return x
+
+    def _level(
+        self,
+        x: Value,
+        scope: Scope,
+        size: int,
+        directions: list[Direction],
+        initial: list[tuple[Value, ...]],
+    ) -> tuple[Value, list[tuple[Value, ...]]]:
+        """One level of the stack: its output, and each direction's final states."""
+        if scope.mode.checkpoints and len(directions) == 2:
+            # Their windows go through time in opposite orders.
+            (forward, first), (backward, second) = [
+                self._level(x, scope, size, [way], [states])
+                for way, states in zip(directions, initial, strict=True)
+            ]
+            return steps.computed(concat([forward, backward], 0)), first + second
+        suffixes, reverse = zip(*directions, strict=True)
+        rate = self._config["recurrent_dropout"] if scope.mode.trains else 0.0
+        cell, mask, tokens = self._cell, scope.live(), folding.tokens_to_fold(x, self._cell, scope)
+        program = self._compile(size, directions[0], bool(scope.flags), bool(rate), tokens)[0]
+        backend = load_backend(self.backend, self._isa)
+        weights = Matrices(
+            scope.owner, program, backend, cell.shapes(size), suffixes, grid=cell.grid
+        )
+        if tokens:
+            integers = self._integers(size, directions[0])
+            x, weights = folding.fold(x, weights, cell, integers, self._isa, scope)
+        node = steps.recur(
+            type(self).__name__.lower(), steps.compact(x, mask, reverse), program, weights, reverse,
+            [state for states in initial for state in states],
+            self.output_shape or (len(directions) * self._state_sizes[0],),
+            mask=mask, flags=scope.flags, dropout=(rate, scope.salt() if rate else 0),
+        )  # fmt: skip
+        y, *final = filter(None, node.results)
+        scope.named.setdefault("tapes", []).extend(filter(None, [node.tape]))
+        if mask and scope.mask:
+            y = steps.spread(y, mask, reverse, [h for h, *_ in initial if scope.mask.repeats])
+        count = len(self._state_sizes)
+        return y, [tuple(final[first : first + count]) for first in range(0, len(final), count)]
+
+    def _integers(self, size: int, direction: Direction) -> Integers:
+        arrays = self._weights.arrays
+        return tuple(
+            (name, arrays[name + direction.suffix].itemsize)
+            for name in self._cell.shapes(size)
+            if name + direction.suffix + SCALES[0] in arrays
+        )
+
+    def _compile(
+        self, size: int, direction: Direction, resets: bool, dropout: bool = False, tokens: int = 0
+    ) -> tuple[Program, Traced]:
+        integers = self._integers(size, direction)
+        return compile_cell(
+            self._cell, size, self.dtype, self._isa, integers, resets, dropout, tokens
+        )
 
 
 class LSTM(Recurrent):

@@ -1,13 +1,20 @@
-"""An encoder and a decoder, with attention between them."""
+"""An encoder and a decoder, with attention between them.
+
+With m the encoder's outputs, h the decoder's and a the attention weights, the logits are
+output(tanh(mix(h) + Σ a · value(m))). Projecting m before the sum costs one product for each source
+step in place of one for each hypothesis, and h never depends on a, so the decoder runs on its own.
+"""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cells.frames import framed
+from .. import losses
+from .._beam import Search
 from ..cells.levels import precisions_for
 from ..checks import (
     Array,
@@ -26,15 +33,25 @@ from ..checks import (
     pad,
     pad_targets,
 )
-from .base import Backward, Layer, Seed, State
-from .decoding import Decoder, Source
+from ..graph import steps
+from ..graph.batches import Batch, Layout, read_batch, read_checkpoint
+from ..graph.models import Backward
+from ..graph.moves import concat, sliced
+from ..graph.primitives import apply
+from ..graph.scopes import Scope
+from ..graph.states import Declaration
+from ..graph.streams import Stream
+from ..graph.values import Value
+from ..graph.weights import Vector
+from .base import Layer, LossFunction, Seed, State
 from .dropout import Dropout
 from .embedding import Embedding
-from .inputs import Layout, dropout_key, read_batch, read_checkpoint, read_gradient
 from .pointwise import Activation, Dense
 from .recurrent import Recurrent
-from .stream import Stream
 
+# A search takes this many sequences at a time, or as many as have this many hypotheses: enough
+# rows for the products, and few enough to stay in cache.
+SEARCH_SEQUENCES, SEARCH_ROWS = 256, 4096
 ATTENTIONS = ("additive", "dot", "bilinear", None)
 
 
@@ -171,9 +188,8 @@ class Seq2Seq(Layer):
         has a flag for each step of `x`, and attention sees only the steps where it is set.
         """
         _refuse(state=state, resets=resets)
-        source, layout = self._read_source(x, lengths, mask)
-        labels, counts = self._labels_for(source, layout, targets, target_lengths)
-        return _to_caller(Decoder(self).force(source, labels, counts)[0], layout), None
+        given, batch, layout = self._read(x, lengths, mask, targets, target_lengths)
+        return self._infer(given, None, batch, layout)[0], None
 
     def forward(
         self,
@@ -193,13 +209,9 @@ class Seq2Seq(Layer):
         self._refuse_if_quantized("be trained")
         _refuse(state=state, resets=resets, truncate=truncate)
         checkpoint = read_checkpoint(checkpoint)
-        source, layout = self._read_source(x, lengths, mask)
-        labels, counts = self._labels_for(source, layout, targets, target_lengths)
-        source.batch.key = dropout_key(rng)
-        decoder = Decoder(self, keep=True, checkpoint=checkpoint)
-        logits, _, decoder_backward = decoder.force(source, labels, counts)
-        logits = _to_caller(logits, layout)
-        shape = logits.shape
+        given, batch, layout = self._read(x, lengths, mask, targets, target_lengths)
+        batch = batch._replace(checkpoint=checkpoint)
+        logits, _, with_state = self._train(given, None, batch, layout, rng)
 
         def backward(
             dy: Any,
@@ -210,11 +222,7 @@ class Seq2Seq(Layer):
             state_grad: bool = True,
         ) -> tuple[Array | None, State, Arrays]:
             _refuse(dstate=dstate)
-            dy = read_gradient(dy, shape, self.dtype).reshape(*labels.shape, shape[-1])
-            dx, grads = decoder_backward(dy, bool(input_grad), frozen)
-            if dx is None or not input_grad:
-                return None, None, grads
-            return framed(layout.to_caller(dx), self.input_shape), None, grads
+            return with_state(dy, None, input_grad, frozen=frozen, state_grad=False)
 
         return logits, None, backward
 
@@ -251,9 +259,11 @@ class Seq2Seq(Layer):
         """(batch, longest + 1, time): how much each label draws on each step of `x`."""
         if self.attention is None:
             raise ValueError("attention_weights needs a model with attention, and this has none")
-        source, layout = self._read_source(x, lengths, mask)
-        labels, counts = self._labels_for(source, layout, targets, target_lengths)
-        return _to_caller(Decoder(self).force(source, labels, counts)[1], layout)
+        given, batch, layout = self._read(x, lengths, mask, targets, target_lengths)
+        graph = self._graph_for(given, batch)
+        values = self._values(graph, self._snapshot(), given, None, False)
+        graph.infer(values, batch, "attention")
+        return layout.to_caller(values[graph.scope.named["attention"][0]])
 
     def decode(
         self,
@@ -279,8 +289,8 @@ class Seq2Seq(Layer):
             check_number("length_penalty", length_penalty, minimum=0),
             1 if n_best is None else check_count("n_best", n_best, maximum=beam_width),
         )
-        source, layout = self._read_source(x, lengths, mask)
-        found = Decoder(self).search(source, *settings)
+        given, batch, layout = self._read_source(x, lengths, mask)
+        found = self._search(given, batch, *settings)
         tokens: list[Any] = [[output for output, _ in own] for own in found]
         scores: Any = [[score for _, score in own] for own in found]
         if n_best is None:
@@ -297,14 +307,96 @@ class Seq2Seq(Layer):
         return {"encoder": self.encoder, "decoder": self.decoder} | self._parts
 
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
+        parts = {f"{part}_": layer for part, layer in self._parts.items()}
+        # In the order that gives each dropout its position.
+        early = {name: parts.pop(name) for name in ("tanh_", "drop_") if name in parts}
         return [
             *((f"encoder.{prefix}", leaf) for prefix, leaf in self.encoder._leaves()),
+            ("embedding_", parts.pop("embedding_")),
             ("decoder.", self.decoder),
-            *((f"{part}_", layer) for part, layer in self._parts.items()),
+            *(early | parts).items(),
         ]
 
-    def _read_source(self, x: Any, lengths: Any, mask: Any) -> tuple[Source, Layout]:
-        x, batch, layout = read_batch(self, x, lengths, None)
+    def _declare_state(self) -> Declaration:
+        """Callers see none: the encoder starts from zeros, and the decoder from the encoder."""
+        return self.encoder._declare_state()
+
+    def _compose(self, x: Value, scope: Scope, prefix: str = "") -> Value:
+        def through(part: str, x: Value) -> Value:
+            """A part that this model lacks hands its input on."""
+            return self._parts[part]._compose(x, scope, f"{part}_") if part in self._parts else x
+
+        memory = through("memory", self.encoder._compose(x, scope, "encoder."))
+        live, scope.mask = scope.mask.live if scope.mask else None, None
+        ends = concat([steps.end(which, memory, live) for which in ("first", "last")], 0)
+        bridged, end = through("bridge", steps.computed(ends)), 0
+        levels = [
+            [
+                steps.computed(sliced(bridged, {0: slice(end, end := end + size)}))
+                for size in self.decoder._state_sizes
+            ]
+            for _ in range(self.decoder.num_layers)
+        ]
+        scope.states.extend(map(list, zip(*levels, strict=True)))
+        initial, tokens = [h for array in scope.states for h in array], scope.inputs["tokens"]
+        h = self.decoder._compose(through("embedding", tokens), scope, "decoder.")
+        mixed, encoded = through("mix", h), []
+        if self.attention:
+            keys, values = through("key", memory), through("value", memory)
+            visible = scope.inputs.get("visible", live)
+            if live and "visible" in scope.inputs:
+                visible = steps.computed(apply("minimum", scope.inputs["visible"], live))
+            score = None
+            if self.attention == "additive":
+                scope.enter("score_")
+                score = Vector(scope.owner, "weight", (1, keys.size))
+            node = steps.attend(
+                keys, visible, score, values=values, queries=through("query", h), start=mixed
+            )
+            mixed, encoded = node.output, [*filter(None, (keys, values, visible))]
+            scope.named["attention"] = [*filter(None, [node.tape])]
+        logits = through("output", through("drop", through("tanh", mixed)))
+        scope.named["encoded"] = [own for own in (*encoded, *initial) if own.primitive != "input"]
+        scope.named["before a step"] = [tokens, *encoded, *initial]
+        scope.named["after a step"] = [logits, *scope.final[-len(initial) :]]
+        return logits
+
+    def _search(
+        self, given: Arrays, batch: Batch, max_length: int, width: int, penalty: float, kept: int
+    ) -> list[list[tuple[Array, float]]]:
+        size = max(min(SEARCH_SEQUENCES, SEARCH_ROWS // width), 1)
+        # The decoder's steps decide only whether its embedding is folded.
+        expected = batch._replace(targets=width * max_length)
+        graph = self._graph_for(given | {"tokens": np.empty(0)}, expected)
+        step, snapshot, found = graph.step("before a step", "after a step"), self._snapshot(), []
+        for first in range(0, batch.size, size):
+            rows = slice(first, first + size)
+            own = {name: array[rows] for name, array in given.items()}
+            count = len(own["x"])
+            own["tokens"] = np.empty((count, 0), np.intp)
+            part = Batch(count, batch.steps, None if batch.lengths is None else batch.lengths[rows])
+            values = self._values(graph, snapshot, own, None, False)
+            graph.infer(results := values.copy(), part, "encoded")
+            state = np.concatenate([results[h] for h in step.inputs[-step.states :]], axis=1)
+            search = Search(step.signature, values | results, part, state, width, kept)
+            found += search.run(max_length, penalty)
+        return found
+
+    def _scorer(self, loss: LossFunction) -> LossFunction:
+        if loss is not losses.cross_entropy and (
+            loss in vars(losses).values() or "target_lengths" in inspect.signature(loss).parameters
+        ):
+            name = getattr(loss, "__name__", loss)
+            raise ValueError(
+                f'loss must be "cross_entropy" or a function like it for a Seq2Seq, got {name!r}'
+            )
+        return loss
+
+    def _labels(self, targets: Array, lengths: Any, target_lengths: Any) -> tuple[Array, Any]:
+        return self.labels(targets, target_lengths)
+
+    def _read_source(self, x: Any, lengths: Any, mask: Any) -> tuple[Arrays, Batch, Layout]:
+        given, batch, layout = read_batch(self, x, lengths, None)
         if mask is not None:
             if self.attention is None:
                 raise ValueError("mask must be None in a model without attention")
@@ -313,26 +405,24 @@ class Seq2Seq(Layer):
                 if not np.array_equal(own, batch.lengths):  # type: ignore[arg-type]
                     raise ValueError(f"mask must have the lengths of x, {batch.lengths}, got {own}")
             mask = check_shape("mask", as_flags("mask", mask), layout.leading)
-            mask = np.array(layout.to_stages(mask), order="C")
-        return Source(x, batch, mask), layout
+            given["visible"] = layout.to_plan(mask).astype(self.dtype)
+        return given, batch, layout
 
-    def _labels_for(
-        self, source: Source, layout: Layout, targets: Any, target_lengths: Any
-    ) -> tuple[Array, Array]:
+    def _read(
+        self, x: Any, lengths: Any, mask: Any, targets: Any, target_lengths: Any
+    ) -> tuple[Arrays, Batch, Layout]:
+        given, batch, layout = self._read_source(x, lengths, mask)
         labels, counts = self.labels(targets, target_lengths)
         is_single = not is_ragged(targets) and np.ndim(targets) == 1
-        if len(labels) != len(source.x) or is_single != layout.is_single:
+        if len(labels) != batch.size or is_single != layout.is_single:
             expected = (
-                "be one sequence like x" if layout.is_single else f"be {len(source.x)} sequences"
+                "be one sequence like x" if layout.is_single else f"be {batch.size} sequences"
             )
             came = "one, without a batch axis" if is_single else f"a batch of {len(labels)}"
             raise ValueError(f"targets must {expected}, got {came}")
-        return labels, counts
-
-
-def _to_caller(array: Array, layout: Layout) -> Array:
-    single: Array = array[0] if layout.is_single else array
-    return single
+        # The last column always holds the end token, which also starts a sequence.
+        given["tokens"] = np.roll(labels, 1, axis=1)
+        return given, batch._replace(targets=labels.shape[1], target_lengths=counts), layout
 
 
 def _refuse(**arguments: Any) -> None:
@@ -346,6 +436,7 @@ def _check_halves(encoder: Layer, decoder: Recurrent) -> int:
     """Returns the width of the encoder's outputs."""
     if not isinstance(encoder, Layer) or encoder.takes_targets:
         raise TypeError(f"encoder must be an lstmfast layer with one input, got {encoder!r:.80}")
+    encoder._refuse_if_graph("be an encoder")
     if not isinstance(decoder, Recurrent) or decoder.input_shape:
         raise TypeError(f"decoder must be an LSTM, a GRU or an RNN, got {decoder!r:.80}")
     if decoder.bidirectional or decoder.reverse or decoder.pools:

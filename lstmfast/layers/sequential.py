@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from ..cells.frames import Frame
-from .base import Layer, Place, State
-from .chain import Link
-from .embedding import Embedding, EmbeddingStage
-from .stage import StageState
-from .tying import NEEDS_EMBEDDING, LooseStage, TiedDense
+from ..graph.states import Declaration
+from .base import Layer, LossFunction, Place
+from .embedding import Embedding
+from .tying import NEEDS_EMBEDDING, TiedDense
 
 
 class Sequential(Layer):
@@ -34,6 +33,7 @@ class Sequential(Layer):
         for index, layer in enumerate(layers):
             if not isinstance(layer, Layer):
                 raise TypeError(f"layer {index} must be an lstmfast layer, got {layer!r:.80}")
+            layer._refuse_if_graph(f"be layer {index} of a Sequential")
             if layer.takes_targets:
                 raise TypeError(f"layer {index} must have one input, got a {type(layer).__name__}")
         self.layers = layers
@@ -127,36 +127,11 @@ class Sequential(Layer):
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
         return self._flat
 
-    def _links(self, prefixes: list[str] | None = None) -> list[Link]:
-        if self._tied is None:
-            return super()._links(prefixes)
-        prefixes = [] if prefixes is None else prefixes
-        links = super()._links(prefixes)
-        table = next(stage.table for _, stage in links if isinstance(stage, EmbeddingStage))
-        for position, stage in links:
-            if isinstance(stage, LooseStage):
-                names = {"weight": self._tied, "bias": f"{prefixes[position]}bias"}
-                links[position], prefixes[position] = (position, stage.tie(table, names)), ""
-        return links
+    def _declare_state(self) -> Declaration:
+        return [layer._declare_state() for layer in self.layers]
 
-    def _own_state(
-        self, name: str, state: State, size: int, single: bool
-    ) -> tuple[State, list[StageState]]:
-        if state is None:
-            state = [None] * len(self.layers)
-        elif not isinstance(state, list | tuple) or len(state) != len(self.layers):
-            came = (
-                f"{len(state)} entries" if isinstance(state, list | tuple) else type(state).__name__
-            )
-            raise ValueError(
-                f"{name} must list the states of all {len(self.layers)} layers, got {came}"
-            )
-        public, states = [], []
-        for index, layer in enumerate(self.layers):
-            own, own_states = layer._own_state(f"{name}[{index}]", state[index], size, single)
-            public.append(own)
-            states += own_states
-        return public, states
+    def _scorer(self, loss: LossFunction) -> LossFunction:
+        return self._flat[-1][1]._scorer(loss)
 
 
 def _step(frame: Frame, size: int) -> str:

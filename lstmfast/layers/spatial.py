@@ -4,50 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from ..cells.frames import check_frame, check_sizes
-from ..checks import Array, Arrays, check_choice
+from ..checks import check_choice
+from ..graph import steps
+from ..graph.moves import reshape
+from ..graph.primitives import apply, reduce
+from ..graph.scopes import Scope
+from ..graph.values import Value
 from .base import Layer
-from .dropout import IdentityStage
-from .pooling import MaxStage, MeanStage
-from .stage import Batch, Stage, StageBackward, StageState
 
-POOLS = {"mean": MeanStage(), "max": MaxStage()}
-
-
-class SpatialStage(Stage):
-    """Pools each block of pixels as if it were a sequence."""
-
-    def __init__(self, frame: tuple[int, ...], size: tuple[int, ...], pool: Stage) -> None:
-        self.pool, self.size, self.channels = pool, size, frame[2]
-        self.across, self.input_size = frame[1] // size[1], math.prod(frame)
-        self.width = self.input_size // math.prod(size)
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        (tall, wide), channels, leading = self.size, self.channels, x.shape[:2]
-        lines = batch.unpadded(x).reshape(-1, tall, self.across, wide * channels).swapaxes(1, 2)
-        blocks = np.ascontiguousarray(lines).reshape(-1, tall * wide, channels)
-        y, pool_backward = self.pool.run(blocks, (), Batch(), position, keep)
-
-        def backward(dy: Array, *_: Any) -> tuple[Array, Arrays]:
-            assert pool_backward is not None
-            dx = pool_backward(batch.unpadded(dy).reshape(-1, 1, channels), (), True, False)[0]
-            assert dx is not None
-            dx = dx.reshape(-1, self.across, tall, wide * channels).swapaxes(1, 2)
-            return np.ascontiguousarray(dx).reshape(*leading, self.input_size), {}
-
-        return y.reshape(*leading, self.width), backward
+MODES = ("mean", "max")
 
 
 class SpatialPool(Layer):
     """The "mean" or "max" of each channel over a frame: (..., height, width, channels) to
     (..., channels). With `size`, over each block of that many pixels a side, to a smaller frame.
 
+    >>> import numpy as np
     >>> x = np.zeros((4, 10, 12, 16, 8))
     >>> SpatialPool((12, 16, 8))(x)[0].shape, SpatialPool((12, 16, 8), "max", size=2)(x)[0].shape
     ((4, 10, 8), (4, 10, 6, 8, 8))
@@ -71,17 +45,24 @@ class SpatialPool(Layer):
             self.output_shape = (height // tall, width // wide, channels)
             self.output_size = math.prod(self.output_shape)
         super().__init__(
-            input_shape=self.input_shape, mode=check_choice("mode", mode, tuple(POOLS)), size=block
+            input_shape=self.input_shape, mode=check_choice("mode", mode, MODES), size=block
         )
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        size = self._config["size"] or self.input_shape[:2]
-        return [SpatialStage(self.input_shape, size, POOLS[self._config["mode"]])]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        (height, width, channels), mode = self.input_shape, self._config["mode"]
+        tall, wide = self._config["size"] or (height, width)
+        blocks = reshape(x, (height // tall, tall, width // wide, wide, channels))
+        y = reduce("sum" if mode == "mean" else "max", blocks, (1, 3))
+        y = apply("divide", y, tall * wide) if mode == "mean" else y
+        y = steps.computed(reshape(y, self.output_shape or (channels,)))
+        # The output is less to copy than the input.
+        return steps.clear(y) if steps.is_raw(x) else y
 
 
 class Flatten(Layer):
     """From (..., height, width, channels) to (..., height × width × channels).
 
+    >>> import numpy as np
     >>> Flatten((12, 16, 8))(np.zeros((4, 10, 12, 16, 8)))[0].shape
     (4, 10, 1536)
     """
@@ -91,6 +72,5 @@ class Flatten(Layer):
         self.input_size = self.output_size = math.prod(self.input_shape)
         super().__init__(input_shape=self.input_shape)
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        # Stages see frames flattened already, so this only clears the padding.
-        return [IdentityStage()]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        return steps.computed(reshape(x, (x.size,)))

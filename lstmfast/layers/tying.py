@@ -8,59 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._weights import Backend
-from ..cells.levels import precisions_for, rounded
-from ..checks import Array, Arrays, Shapes
-from ..config import load_backend
-from .pointwise import Affine, Dense, DenseStage
-from .stage import Batch, Stage, StageBackward, StageState
+from ..cells.levels import precisions_for
+from ..checks import Array, Shapes
+from ..graph.scopes import Scope
+from ..graph.values import Value
+from .pointwise import Affine, Dense
 
 NEEDS_EMBEDDING = "must be in a Sequential, after the Embedding whose weight it uses"
-
-
-class TiedStage(DenseStage):
-    """Names its gradients as the whole model does, since they belong to two layers."""
-
-    def __init__(self, table: Array, names: dict[str, str], loose: LooseStage) -> None:
-        self.table, self.names, arrays = table, names, {"weight": table}
-        if precision := precisions_for({"weight": table.shape}, loose.quantized).get("weight"):
-            arrays = rounded("weight", table, precision)
-        super().__init__(arrays | loose.arrays, loose.isa, loose.backend)
-        self.parameter_names = tuple(names[role] for role in ("weight", *loose.arrays))
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        y, dense_backward = super().run(x, state, batch, position, keep)
-        if dense_backward is None:
-            return y, None
-
-        def backward(
-            dy: Array, dstate: StageState, input_grad: bool, weight_grad: bool
-        ) -> tuple[Array | None, Arrays]:
-            dx, grads = dense_backward(dy, dstate, input_grad, weight_grad)
-            return dx, {self.names[role]: gradient for role, gradient in grads.items()}
-
-        return y, backward
-
-
-class LooseStage(Stage):
-    """Holds a TiedDense's place until a Sequential gives it the table."""
-
-    def __init__(self, arrays: Arrays, isa: str, backend: Backend, quantized: str | None) -> None:
-        self.arrays, self.isa, self.backend, self.quantized = arrays, isa, backend, quantized
-        self.last: TiedStage | None = None
-
-    def tie(self, table: Array, names: dict[str, str]) -> TiedStage:
-        tied = self.last
-        if tied is None or tied.table is not table or tied.names != names:
-            tied = self.last = TiedStage(table, names, self)
-        return tied
-
-    def run(self, *_: Any, **__: Any) -> Any:
-        raise ValueError(f"TiedDense {NEEDS_EMBEDDING}")
-
-    for_streams = run
 
 
 class TiedDense(Affine):
@@ -91,10 +45,11 @@ class TiedDense(Affine):
         shapes: Shapes = {"bias": (self.output_size,)} if bias else {}
         self._start(shapes, parameters, lambda: dict.fromkeys(shapes, np.zeros(output_size)))
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [
-            LooseStage(arrays, self._isa, load_backend(self.backend, self._isa), self.quantized)
-        ]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        if scope.table is None:
+            raise ValueError(f"TiedDense {NEEDS_EMBEDDING}")
+        precision = precisions_for({"weight": scope.table.shape}, self.quantized).get("weight")
+        return self._product(x, scope, scope.table, precision)
 
     def _as_dense(self, table: Array) -> Dense:
         return Dense(**self.config(), parameters={"weight": table, **self.parameters()})

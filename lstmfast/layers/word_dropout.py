@@ -8,31 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..checks import Array, Arrays, as_numbers
+from ..checks import Array, as_numbers
+from ..graph.scopes import Scope
+from ..graph.values import Value, placeholder
 from .base import Seed
-from .embedding import Embedding, EmbeddingStage
-from .stage import Batch, Stage, StageBackward, StageState
+from .embedding import Embedding
 
 UNKNOWN = 0
-
-
-class WordDropoutStage(EmbeddingStage):
-    is_random = True
-
-    def __init__(self, table: Array, rates: Array, sparse: bool) -> None:
-        super().__init__(table, sparse)
-        self.rates = np.broadcast_to(rates, len(table))
-
-    def run(
-        self, x: Array, state: StageState, batch: Batch, position: int, keep: bool
-    ) -> tuple[Array, StageBackward | None]:
-        if batch.key is not None:
-            self._check_range(np.array(x, order="C"), batch)
-            # Drawn step by step, so that a window recomputed for backward hides the same words.
-            bits = np.random.PCG64(batch.key_for(position)).advance(batch.first_step * len(x))
-            draws = np.random.Generator(bits).random(x.shape[::-1]).T
-            x = np.where(draws < self.rates.take(x, mode="clip"), UNKNOWN, x)
-        return super().run(x, state, batch, position, keep)
 
 
 class WordDropoutEmbedding(Embedding):
@@ -71,5 +53,14 @@ class WordDropoutEmbedding(Embedding):
         rates.setflags(write=False)
         self._config["p"] = rates if rates.ndim else float(rates)
 
-    def _build_stages(self, arrays: Arrays) -> list[Stage]:
-        return [WordDropoutStage(arrays["weight"], self._config["p"], self.sparse)]
+    def _build(self, x: Value, scope: Scope) -> Value:
+        if not scope.mode.trains:
+            return super()._build(x, scope)
+        rates, salt = np.broadcast_to(self._config["p"], self.num_embeddings), scope.salt()
+
+        def hide(tokens: Array, key: int) -> Array:
+            draws = np.random.default_rng((key + salt) % 2**64).random(tokens.shape[::-1]).T
+            return np.where(draws < rates.take(tokens, mode="clip"), UNKNOWN, tokens)
+
+        scope.drawn[hidden := placeholder("hidden", (), x.dtype, x.rows)] = hide
+        return super()._build(hidden, scope)

@@ -107,7 +107,7 @@ def to_onnx(
     >>> [entry.name for entry in lf.to_onnx(lf.LSTM(2, 3)).graph.input]
     ['x', 'lengths', 'h0', 'c0']
     """
-    check_model(model)
+    check_model(model)._refuse_if_graph("be exported")
     size = sum(weight.nbytes for weight in model.parameters().values())
     if path is not None and size > MAX_FILE_BYTES:
         raise ValueError(

@@ -21,7 +21,6 @@ from ..checks import MALFORMED, Array, check_choice
 from ..config import BACKENDS
 from ..layers import Graph, Layer, Sequential
 from ..layers.recurrent import Recurrent, without_unused_dropout
-from ..layers.weights import at_one_moment
 from .atomic import FilePath, as_path
 from .container import read_file, write_file
 
@@ -106,7 +105,7 @@ def describe_model(model: object) -> tuple[dict[str, Any], dict[str, Array]]:
         arrays: dict[str, Array] = {}
         return _describe_object(model, "", arrays), arrays
 
-    return at_one_moment(read)
+    return model._at_one_moment(read) if isinstance(model, Layer) else read()
 
 
 def _class_named(name: str) -> Any:

@@ -7,57 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..checks import Array, check_choice, check_count, check_flag, check_like, check_number
+from .loop import Callback as Callback
 from .loop import Run
-
-
-class Callback:
-    """Override any of these. Callbacks are called in the order in which they were given.
-
-    `run` has `model`, `optimizer`, `history`, `epochs`, `epoch` (counted from 0), `updates`, `rank`
-    and `stop()`.
-
-    >>> import lstmfast as lf
-    >>> class StopWhenLow(Callback):
-    ...     def on_update(self, run, loss):
-    ...         if loss < 100:
-    ...             run.stop()
-    >>> x, callbacks = [[[1.0]]], [StopWhenLow()]
-    >>> len(lf.fit(lf.GRU(1, 1), x, x, epochs=9, callbacks=callbacks, progress=False)["loss"])
-    1
-    """
-
-    # Whether checkpoints record this callback, so that resuming needs it again.
-    is_saved = True
-    # Whether every rank must have it, with the same `config`. It then gets the same logs on all,
-    # and a checkpoint keeps the state of rank 0's alone.
-    is_shared = False
-
-    def on_start(self, run: Run) -> None:
-        """Before training, and before `load_state` when resuming."""
-
-    def on_epoch_start(self, run: Run) -> None:
-        """Before an epoch, and again when resuming in the middle of one."""
-
-    def on_update(self, run: Run, loss: float) -> None:
-        """After each batch, or each window of one, with its loss."""
-
-    def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
-        """After validation. Numbers added to `logs` reach later callbacks and the history."""
-
-    def on_end(self, run: Run) -> None:
-        """After the last epoch or a `stop`, but not after an exception."""
-
-    def config(self) -> dict[str, Any]:
-        """The settings that must be the same to resume from a checkpoint."""
-        return {}
-
-    def state(self) -> dict[str, Any]:
-        """What a checkpoint should keep: arrays, plain values, lists, and dicts with str keys."""
-        return {}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        """Take back what `state` gave. By default its entries become attributes."""
-        vars(self).update(state)
 
 
 class EachEpoch(Callback):

@@ -6,7 +6,7 @@ import dataclasses
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from .ranks import Ranks, Step
 from .samples import Minibatch
 from .sources import Source
 from .sweep import Cursor, Sweep
-
-if TYPE_CHECKING:
-    from .callbacks import Callback
 
 History: TypeAlias = dict[str, list[float]]
 
@@ -53,7 +50,7 @@ class Position:
             figures = check_shape(name, as_numbers(name, values), (len(values),))
             position.history[name] = figures.tolist()
         if (state := position.cursor.state) is not None:
-            position.cursor.state = model._own_state("state", state, _rows_of(state), False)[0]
+            position.cursor.state = model._layout.read("state", state, _rows_of(state), False)[0]
         return position
 
 
@@ -61,6 +58,56 @@ def _rows_of(state: State) -> int:
     if isinstance(state, list):
         return max(map(_rows_of, state))
     return 0 if state is None else int(state.shape[1])
+
+
+class Callback:
+    """Override any of these. Callbacks are called in the order in which they were given.
+
+    `run` has `model`, `optimizer`, `history`, `epochs`, `epoch` (counted from 0), `updates`, `rank`
+    and `stop()`.
+
+    >>> import lstmfast as lf
+    >>> class StopWhenLow(Callback):
+    ...     def on_update(self, run, loss):
+    ...         if loss < 100:
+    ...             run.stop()
+    >>> x, callbacks = [[[1.0]]], [StopWhenLow()]
+    >>> len(lf.fit(lf.GRU(1, 1), x, x, epochs=9, callbacks=callbacks, progress=False)["loss"])
+    1
+    """
+
+    # Whether checkpoints record this callback, so that resuming needs it again.
+    is_saved = True
+    # Whether every rank must have it, with the same `config`. It then gets the same logs on all,
+    # and a checkpoint keeps the state of rank 0's alone.
+    is_shared = False
+
+    def on_start(self, run: Run) -> None:
+        """Before training, and before `load_state` when resuming."""
+
+    def on_epoch_start(self, run: Run) -> None:
+        """Before an epoch, and again when resuming in the middle of one."""
+
+    def on_update(self, run: Run, loss: float) -> None:
+        """After each batch, or each window of one, with its loss."""
+
+    def on_epoch_end(self, run: Run, logs: dict[str, float]) -> None:
+        """After validation. Numbers added to `logs` reach later callbacks and the history."""
+
+    def on_end(self, run: Run) -> None:
+        """After the last epoch or a `stop`, but not after an exception."""
+
+    def config(self) -> dict[str, Any]:
+        """The settings that must be the same to resume from a checkpoint."""
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint should keep: arrays, plain values, lists, and dicts with str keys."""
+        return {}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Take back what `state` gave. By default its entries become attributes."""
+        vars(self).update(state)
 
 
 @dataclasses.dataclass(repr=False, eq=False)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .. import losses
 from ..checks import Array, Arrays, as_floats, check_choice
-from ..layers import CRF, Activation, Layer, Seq2Seq, Softmax
+from ..layers import Activation, Layer, Softmax
 from .samples import Minibatch
 
 Loss: TypeAlias = str | Callable[..., tuple[Any, ...]]
@@ -37,29 +37,20 @@ class Objective:
         self.batch_first = model.batch_first or model.pools
         # Such a loss scores whole target sequences, of lengths that are not those of x.
         self.unaligned = "target_lengths" in inspect.signature(self.function).parameters
-        # Such a model reads its targets too, and has an output for each of their labels.
-        self.decoder = model if isinstance(model, Seq2Seq) else None
-        if self.decoder and (self.unaligned or not (callable(loss) or loss == "cross_entropy")):
-            raise ValueError(
-                f'loss must be "cross_entropy" or a function like it for a Seq2Seq, got {loss!r}'
-            )
+        self.model, self._score = model, model._scorer(self.function)
         leaves = model._leaves()
-        # Backward gives these nothing, as a CRF passes its input on.
         self._read_by_loss = [
             prefix + name
             for prefix, leaf in leaves
-            if isinstance(leaf, CRF)
+            if leaf._is_read_by_loss
             for name in leaf.parameters()
         ]
         self._last_prefix, last = leaves[-1]
         _warn_of_probabilities(last, self.function)
-        self._score = self.function
-        if isinstance(last, CRF) and self.function in (losses.cross_entropy, last.loss):
-            self._score = functools.partial(_path_loss, last)
 
     def model_options(self, batch: Minibatch) -> dict[str, Any]:
         """What the model takes from a minibatch besides x and its lengths."""
-        if self.decoder:
+        if self.model.takes_targets:
             own = {"targets": batch.y, "target_lengths": batch.target_lengths}
             return own | {"resets": batch.resets}
         return {"resets": batch.resets}
@@ -73,9 +64,8 @@ class Objective:
         return int(batch.y.size)
 
     def __call__(self, outputs: Array, batch: Minibatch) -> Score:
-        if self.decoder:
-            labels, counts = self.decoder.labels(batch.y, batch.target_lengths)
-            batch = batch._replace(y=labels, lengths=counts)
+        labels, counts = self.model._labels(batch.y, batch.lengths, batch.target_lengths)
+        batch = batch if labels is batch.y else batch._replace(y=labels, lengths=counts)
         # A custom loss need only take the options that its data has.
         options: dict[str, Any] = {} if self.batch_first else {"batch_first": False}
         targets = self._count(batch)
@@ -130,13 +120,3 @@ def _warn_of_probabilities(last: Layer, loss: Callable[..., Any]) -> None:
             "probabilities. Pass Sequential(*model.layers[:-1]), which shares the model's weights",
             stacklevel=5,
         )
-
-
-def _path_loss(
-    crf: CRF, scores: Array, tags: Array, batch_first: bool = True, **options: Any
-) -> tuple[float, Array, Arrays]:
-    """The cross-entropy of whole paths, which is that of single steps while the CRF is all zero."""
-    if batch_first:
-        return crf.loss(scores, tags, **options)
-    loss, dscores, grads = crf.loss(scores.swapaxes(0, 1), tags.swapaxes(0, 1), **options)
-    return loss, dscores.swapaxes(0, 1), grads

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..checks import Array, as_lengths, as_numbers, as_sequences, is_ragged
+from ..graph.batches import step_axes
 from ..layers import Layer
-from ..layers.inputs import step_axes
 from ..losses import target_weights
 
 # Which samples.

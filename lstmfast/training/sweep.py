@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ..graph.steps import Flow
 from ..layers import Layer
 from ..layers.base import State
-from ..layers.stage import Flow
 from .objective import Objective
 from .ranks import Ranks, Step
 from .samples import Minibatch, Rows, Samples
@@ -54,7 +54,7 @@ class Sweep:
         )
         if model.takes_targets and (truncate or stateful):
             raise ValueError("truncate and stateful must be off: a Seq2Seq reads whole sequences")
-        flows = {stage.flow for _, stage in model._links()} if truncate or stateful else set()
+        flows = model._flows() if truncate or stateful else set()
         looks_ahead = bool(flows & {Flow.REVERSE, Flow.BOTH})
         if stateful and looks_ahead:
             raise ValueError(

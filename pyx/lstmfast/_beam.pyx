@@ -1,6 +1,6 @@
 """Beam search over a batch, with the whole loop compiled.
 
-The hypotheses that are still open fill the first rows of the decoder's matrices, sequence after
+The hypotheses that are still open fill the first rows of the plan's batch, sequence after
 sequence, so a step costs only what they need.
 """
 
@@ -11,7 +11,8 @@ from libc.string cimport memcpy
 
 from kernels cimport LF_SOFTMAX, lf_kernels, lf_loss
 
-from ._engine cimport Pass, execute
+from ._calls cimport Port, Signature, describe
+from ._executor cimport Call, Workspace
 from ._runtime cimport kernels_for, run_team
 from ._views cimport real
 
@@ -102,6 +103,10 @@ cdef inline Hypothesis *listed(cnp.ndarray array) noexcept:
     return <Hypothesis *>cnp.PyArray_DATA(array)
 
 
+cdef inline Py_ssize_t *integers(cnp.ndarray array) noexcept:
+    return <Py_ssize_t *>cnp.PyArray_DATA(array)
+
+
 cdef inline char *row_of(cnp.ndarray matrix, Py_ssize_t row) noexcept:
     return cnp.PyArray_BYTES(matrix) + row * cnp.PyArray_STRIDE(matrix, 0)
 
@@ -111,60 +116,69 @@ cdef inline void copy_row(cnp.ndarray to, Py_ssize_t row, cnp.ndarray source, Py
 
 
 cdef class Search:
-    """`steps` lead from the rows of `x` and `state` to logits in those of `y`.
+    """The signature leads from a token, the encoded sequences and a state to logits and a state.
 
-    Each step is a Pass, or a function of each sequence's first row and count of rows. `x` takes
-    rows of `table`, whose last token starts and ends a sequence. `state` begins with a row for each
-    of the `batch` sequences.
+    `values` has the weights and what is encoded, for the sequences of `batch`. `state` has a flat
+    one for each. The last token starts and ends a sequence.
     """
 
-    cdef cnp.ndarray table, x, state, y, spare, probabilities, candidates, finished, tree
-    cdef list steps
+    cdef Signature signature
+    cdef dict values
+    cdef object facts
+    cdef cnp.ndarray tokens, owners, state, next_state, y, probabilities, candidates, finished, tree
     cdef const lf_kernels *kernels
     cdef Py_ssize_t batch, width, kept, rows, end, first_open, nodes
     cdef Py_ssize_t[::1] starts, counts
 
-    def __cinit__(self, table, x, state, y, steps, Py_ssize_t batch, Py_ssize_t kept):
-        self.table, self.x, self.state, self.y, self.steps = table, x, state, y, list(steps)
-        for matrix in (table, x, state, y):
-            if matrix.ndim != 2 or matrix.dtype != y.dtype or not matrix.flags.c_contiguous:
-                raise ValueError("a search works on contiguous matrices of one type")
-        if not (
-            y.dtype in (np.float32, np.float64) and 0 < batch <= len(x) == len(state) == len(y)
-            and table.shape == (y.shape[1], x.shape[1]) and len(table) and kept > 0
-            and all([(<Pass>step).batch == len(x) for step in self.steps if type(step) is Pass])
-        ):
-            raise ValueError("a search's matrices and passes must fit each other")
-        self.batch, self.width, self.kept, self.end = batch, len(x) // batch, kept, len(table) - 1
-        self.spare, self.candidates = np.empty_like(state), np.empty(self.width, HYPOTHESIS)
-        self.kernels, self.probabilities = kernels_for(y.itemsize), np.empty_like(y[0])
-        self.finished = np.empty((batch, kept), HYPOTHESIS)
+    def __cinit__(
+        self, Signature signature not None, dict values not None, batch, state, Py_ssize_t width,
+        Py_ssize_t kept,
+    ):
+        self.signature, self.values, self.facts = signature, values, batch
+        self.batch, self.width, self.kept = batch.size, width, kept
+        if min(self.batch, width, kept) < 1:
+            raise ValueError("a search needs a sequence, a width and a result to keep")
+        cdef Py_ssize_t most = self.batch * width, classes = (<Port>signature.outputs[0]).size
+        dtype, self.end = signature.plan.dtype, classes - 1
+        self.state, self.next_state = np.empty((2, most, signature.state_size), dtype)
+        self.state[:self.batch] = state
+        self.y, self.probabilities = np.empty((most, classes), dtype), np.empty(classes, dtype)
+        self.tokens, self.owners = np.full(most, self.end, np.intp), np.arange(most, dtype=np.intp)
+        self.kernels, self.candidates = kernels_for(dtype.itemsize), np.empty(width, HYPOTHESIS)
+        self.finished = np.empty((self.batch, kept), HYPOTHESIS)
         # Every hypothesis that was ever open. Those from `first_open` on are the rows, in order.
-        self.tree = np.empty(16 * len(x), HYPOTHESIS)
-        self.starts, self.counts = np.arange(batch, dtype=np.intp), np.ones(batch, np.intp)
-        clear(listed(self.finished), batch * kept)
-        self.rows = self.nodes = batch
-        for row in range(batch):
+        self.tree = np.empty(16 * most, HYPOTHESIS)
+        self.starts = np.arange(self.batch, dtype=np.intp)
+        self.counts = np.ones(self.batch, np.intp)
+        clear(listed(self.finished), self.batch * kept)
+        self.rows = self.nodes = self.batch
+        for row in range(self.batch):
             listed(self.tree)[row] = Hypothesis(0, -1, self.end)
-            copy_row(self.x, row, self.table, self.end)
 
     def run(self, Py_ssize_t max_length, double penalty):
         """For each sequence, a list of its best (tokens, score) pairs."""
+        cdef Signature signature = self.signature
+        cdef Workspace workspace = signature.plan.borrow(0, 0)
+        cdef Call *call = &workspace.call
         cdef Py_ssize_t length = 0
-        spans = np.asarray(self.starts), np.asarray(self.counts)
+        cdef Port port
+        describe(call, self.facts)
+        for port in signature.inputs[1:len(signature.inputs) - signature.states]:
+            port.point_at(call, self.values[port.name])
+        call.targets, call.target_lengths, call.owners = 1, NULL, integers(self.owners)
+        (<Port>signature.inputs[0]).point(call, self.tokens.data)
+        (<Port>signature.outputs[0]).point(call, self.y.data)
+        signature.point_states(call, self.state.data, self.next_state.data)
         while self.rows:
-            for step in self.steps:
-                if type(step) is Pass:
-                    (<Pass>step).batch = self.rows
-                    (<Pass>step).plan(None, False)
-                    execute(&(<Pass>step).job, (<Pass>step).backend)
-                else:
-                    step(spans[0].copy(), spans[1].copy())
+            call.batch = self.rows
+            signature.plan.fit(workspace, self.values, 0)
+            signature.plan.run(workspace)
             self.advance(
                 length >= max_length, pow(length + 1, -penalty), pow(max_length + 1.0, -penalty)
             )
             length += 1
             PyErr_CheckSignals()
+        signature.plan.give_back(workspace)
         return [self.results(sequence) for sequence in range(self.batch)]
 
     cdef void choose(self, Py_ssize_t sequence, bint must_end) noexcept:
@@ -189,7 +203,7 @@ cdef class Search:
 
     cdef int advance(self, bint must_end, double scale, double least_scale) except -1:
         """A score is the log-probability times `scale` now, and `least_scale` at the longest."""
-        if self.nodes + len(self.x) > len(self.tree):
+        if self.nodes + len(self.y) > len(self.tree):
             self.tree = np.resize(self.tree, 2 * len(self.tree))
         cdef Hypothesis *best = listed(self.candidates)
         cdef Hypothesis *finished
@@ -212,12 +226,10 @@ cdef class Search:
                     break
                 if new.token != self.end:
                     listed(self.tree)[self.nodes + rows] = new
-                    copy_row(self.x, rows, self.table, new.token)
-                    copy_row(self.spare, rows, self.state, new.parent - self.first_open)
+                    integers(self.tokens)[rows], integers(self.owners)[rows] = new.token, sequence
+                    copy_row(self.state, rows, self.next_state, new.parent - self.first_open)
                     rows += 1
             self.counts[sequence] = rows - self.starts[sequence]
-        for place in range(rows):
-            copy_row(self.state, place, self.spare, place)
         self.first_open, self.nodes, self.rows = self.nodes, self.nodes + rows, rows
         return 0
 

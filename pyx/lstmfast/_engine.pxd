@@ -1,31 +1,37 @@
-from kernels cimport lf_sequences
+from kernels cimport lf_matrix, lf_watch
 
 from ._loop cimport Job, Sequence
 from ._memory cimport Block
-from ._program cimport Program
-from ._weights cimport Backend
+from ._program cimport MAX_PARAMETERS, Program
+from ._weights cimport PackedWeights
 
-cdef enum:
-    # Below this, handing the GIL over costs other threads more than it gives them.
-    CYCLES_WORTH_RELEASING = 40_000
+
+# Adds up the lanes' totals of one direction's gradients.
+cdef struct Reduction:
+    const Job *job
+    int direction
+    lf_matrix gradients[MAX_PARAMETERS]
 
 
 cdef class Pass:
     cdef Job job
     cdef Program program
-    cdef Backend backend
-    cdef tuple weights, arrays
     cdef Block schedule, tape
-    cdef Py_ssize_t batch, rows
+    # Longest first.
+    cdef Sequence *sequences
+    cdef Py_ssize_t batch, rows, schedule_bytes
 
-    cdef lf_sequences view(self, array, int field, int copies) except *
-    cdef lf_sequences state_view(self, array, int field, int direction) except *
-    cdef int bind(self, Job *job, outputs, states) except -1
-    cdef int plan(self, const Py_ssize_t[::1] lengths, bint keep) except -1
-    cdef void sort(self, Sequence *sequences) noexcept nogil
-    cdef Py_ssize_t form_groups(self, Sequence *by_length) noexcept nogil
-    cdef dict collect(self, const Job *job, int direction)
+    cdef int plan(
+        self, Py_ssize_t batch, Py_ssize_t steps, const Py_ssize_t *lengths, bint keep
+    ) except -1
+    cdef void regroup(self) noexcept nogil
+    cdef void sort(self) noexcept nogil
+    cdef Py_ssize_t form_groups(self) noexcept nogil
 
 
-cdef Block take_scratch(Job *job)
-cdef Block execute(Job *job, Backend backend)
+cdef int use_weights(Job *job, Program program, weights) except -1
+cdef Py_ssize_t scratch_bytes(Job *job) noexcept
+cdef void run_loop(Job *job, char *scratch, lf_watch *watch, bint starts_team) noexcept nogil
+cdef int reduction_threads(const Job *job) noexcept
+cdef dict start_reduction(Reduction *reduction, Pass forward, PackedWeights packed)
+cdef void reduce_lanes(Reduction *reduction, bint starts_team) noexcept nogil

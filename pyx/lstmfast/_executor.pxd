@@ -1,17 +1,31 @@
-from kernels cimport lf_sequences
+from libc.stdint cimport uint64_t
+
+from kernels cimport lf_sequences, lf_watch
 
 from ._memory cimport Block
 
 
 # The free axes of a buffer or a job, as in graph/values.py.
 cdef enum Rows:
-    SHARED, PER_SEQUENCE, PER_STEP
+    SHARED, PER_SEQUENCE, PER_STEP, PER_TARGET
 
 # What the jobs know of the call that they are part of.
 cdef struct Call:
-    Py_ssize_t batch, steps
+    Py_ssize_t batch, steps, targets
+    # Each sequence's own count of steps and of targets, or NULL where none is padded.
+    const Py_ssize_t *lengths
+    const Py_ssize_t *target_lengths
+    # In a search, the batch counts hypotheses, and this has the sequence whose steps each reads.
+    const Py_ssize_t *owners
+    # Whether time is the outer axis in memory.
+    bint time_major
+    # The seed of dropout, and where the steps begin if they are a window of a longer call.
+    uint64_t key
+    Py_ssize_t first_step
     # Where each buffer's first row is, and how far it is to the next sequence's and step's.
     lf_sequences *slots
+    # A dict of weights, tapes and weights' gradients, for `Job.prepare` alone.
+    void *objects
     # Every job may use it, as much as it asked for.
     char *scratch
     # Flips at each call, so that products can start with the weights that were read last.
@@ -19,6 +33,8 @@ cdef struct Call:
     # A job that meets a number that it cannot take puts itself and the number here.
     void *failed_job
     double failed_number
+    # NULL unless the call is long enough to be interrupted.
+    lf_watch *watch
 
 cdef struct Needs:
     double cycles
@@ -31,6 +47,10 @@ cdef class Job:
     cdef Job for_workspace(self)
     cdef Needs prepare(self, const Call *call) except *
     cdef void run(self, Call *call, const Needs *needs) noexcept nogil
+    cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil
+    cdef void run_pieces(
+        self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch
+    ) noexcept nogil
 
 
 cdef struct Entry:
@@ -43,17 +63,23 @@ cdef struct Slot:
     char *data
     Py_ssize_t offset, row_bytes
 
+# Called after each run of a plan's jobs, which run again if it returns true.
+ctypedef bint (*repeater)(void *argument) noexcept nogil
+
 
 cdef class Workspace:
     cdef Call call
     cdef list jobs
     cdef Entry *entries
     cdef Block table, arena
+    cdef Py_ssize_t arena_bytes
     # Room that the caller asked for, such as for a stream's next state.
     cdef char *spare
-    cdef Py_ssize_t spare_bytes
+    # What it was last fitted to.
+    cdef Py_ssize_t batch, steps, spare_bytes, serial
     cdef long settings
     cdef double cycles
+    cdef bint has_team
     cdef Workspace next_idle
 
 
@@ -64,15 +90,50 @@ cdef class Plan:
     cdef Block table
     cdef Slot *slots
     cdef Py_ssize_t slot_count
-    # The bytes of the arena for each sequence, and for each step.
-    cdef Py_ssize_t arena_bytes[3]
+    # The bytes of the arena for one row of each kind.
+    cdef Py_ssize_t arena_bytes[4]
     cdef Workspace first_idle
     cdef int idle_count
 
-    cdef Workspace borrow(self, Py_ssize_t batch, Py_ssize_t steps, Py_ssize_t spare_bytes)
-    cdef int fit(self, Workspace workspace) except -1
-    cdef int run(self, Workspace workspace) except -1
+    cdef Workspace borrow(self, Py_ssize_t batch, Py_ssize_t steps)
+    cdef int fit(self, Workspace workspace, dict objects, Py_ssize_t spare_bytes) except -1
+    cdef int fit_if_new(
+        self, Workspace workspace, dict objects, Py_ssize_t spare_bytes, Py_ssize_t serial
+    ) except -1
+    cdef int run(self, Workspace workspace, repeater goes_on=*, void *argument=*) except -1
     cdef void give_back(self, Workspace workspace) noexcept
+
+
+cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
+    """Rounded up to whole cache lines."""
+    return (size + 63) & ~63
+
+
+cdef inline Py_ssize_t steps_in(const Call *call, Rows rows) noexcept nogil:
+    return call.steps if rows == PER_STEP else call.targets if rows == PER_TARGET else 1
+
+
+cdef inline const Py_ssize_t *lengths_in(const Call *call, Rows rows) noexcept nogil:
+    if rows == PER_STEP:
+        return call.lengths
+    return call.target_lengths if rows == PER_TARGET else NULL
+
+
+cdef inline Py_ssize_t length_of(
+    const Py_ssize_t *lengths, Py_ssize_t sequence, Py_ssize_t steps
+) noexcept nogil:
+    """Clamped, since another thread could change the array after it was checked."""
+    return max(0, min(lengths[sequence], steps)) if lengths else steps
+
+
+cdef inline lf_sequences without_gaps(
+    const Call *call, Rows rows, char *data, Py_ssize_t row_bytes
+) noexcept nogil:
+    if rows <= PER_SEQUENCE:
+        return lf_sequences(data, row_bytes, 0)
+    if call.time_major:
+        return lf_sequences(data, row_bytes, call.batch * row_bytes)
+    return lf_sequences(data, steps_in(call, rows) * row_bytes, row_bytes)
 
 
 cdef inline char *row_in(

@@ -6,23 +6,52 @@ workspace, which it borrows from the plan. The GIL guards the idle workspaces.
 
 cimport cython
 cimport numpy as cnp
-from cpython.exc cimport PyErr_CheckSignals
+
+from kernels cimport lf_should_stop
 
 from ._memory cimport take_block
-from ._runtime cimport forced_split, run_team, thread_limit
+from ._runtime cimport (
+    CYCLES_WORTH_INTERRUPTING, LF_RANGES, Interruption, forced_split, record_path, run_team,
+    thread_limit,
+)
 from ._weights cimport Backend
 
 cnp.import_array()
 
 cdef enum:
-    CACHE_LINE = 64
     # Below this, handing the GIL over costs other threads more than it gives them.
     CYCLES_WORTH_RELEASING = 40_000
     MAX_IDLE_WORKSPACES = 16
     # An idle workspace gives a larger arena back to the pool.
     MAX_IDLE_ARENA = 1 << 20
-    # The executor comes up for Ctrl-C after about this much work.
-    CYCLES_BETWEEN_SIGNALS = 200_000_000
+    # A workspace for more rows than this is not kept, as its jobs may hold a list of them.
+    MAX_IDLE_ROWS = 1 << 13
+
+
+cdef struct Share:
+    void *job
+    Call *call
+    const Needs *needs
+
+
+cdef void run_own_pieces(void *argument, int member, int members) noexcept nogil:
+    """A long job takes its pieces in several turns, and looks for Ctrl-C before each."""
+    cdef Share *share = <Share *>argument
+    cdef Py_ssize_t count = (<Job>share.job).count_pieces(share.call), turn = count
+    cdef Py_ssize_t first = count * member // members, last = count * (member + 1) // members
+    cdef const Needs *needs = share.needs
+    cdef char *scratch = share.call.scratch + member * (needs.scratch_bytes // needs.threads)
+    if member:
+        record_path(LF_RANGES)
+    if needs.cycles > CYCLES_WORTH_INTERRUPTING:
+        turn = <Py_ssize_t>(count * (<double>CYCLES_WORTH_INTERRUPTING / needs.cycles)) + 1
+    while first < last and not lf_should_stop(share.call.watch, 0):
+        (<Job>share.job).run_pieces(share.call, first, min(first + turn, last), scratch)
+        first += turn
+
+
+cdef void poll_share(void *argument) noexcept nogil:
+    lf_should_stop((<Share *>argument).call.watch, 0)
 
 
 cdef class Job:
@@ -33,11 +62,26 @@ cdef class Job:
         return self
 
     cdef Needs prepare(self, const Call *call) except *:
-        """Called with the GIL, whenever the free sizes or the count of threads are new."""
+        """Called with the GIL, whenever the sizes, the objects or the count of threads are new."""
         return Needs(0, 1, 0)
 
     cdef void run(self, Call *call, const Needs *needs) noexcept nogil:
-        """A job that asked for several threads starts its own team."""
+        """A job that asked for several threads starts its own team, here to share its pieces."""
+        cdef Share share = Share(<void *>self, call, needs)
+        if needs.threads > 1:
+            run_team(run_own_pieces, &share, needs.threads, needs.cycles, poll_share)
+        elif call.watch:
+            run_own_pieces(&share, 0, 1)
+        else:
+            self.run_pieces(call, 0, self.count_pieces(call), call.scratch)
+
+    cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil:
+        return 0
+
+    cdef void run_pieces(
+        self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch
+    ) noexcept nogil:
+        """A piece's result must not depend on its range, which varies with the machine's load."""
 
     def error(self, double number):
         """The exception to raise after this job has failed on a number."""
@@ -49,41 +93,55 @@ cdef class Workspace:
     pass
 
 
+# Some of a plan's jobs, and what decides whether they run again.
 cdef struct Stretch:
     Call *call
     const Entry *first
     const Entry *last
+    repeater goes_on
+    void *argument
+
+
+cdef inline bint has_stopped(Call *call) noexcept nogil:
+    return call.failed_job != NULL or lf_should_stop(call.watch, 0)
+
+
+cdef inline bint repeats(const Stretch *stretch) noexcept nogil:
+    if stretch.goes_on == NULL or has_stopped(stretch.call):
+        return False
+    stretch.call.is_odd = not stretch.call.is_odd
+    return stretch.goes_on(stretch.argument)
 
 
 cdef void run_stretch(void *argument, int member, int members) noexcept nogil:
-    cdef Stretch *stretch = <Stretch *>argument
-    cdef const Entry *entry = stretch.first
-    while entry < stretch.last:
-        (<Job>entry.job).run(stretch.call, &entry.needs)
-        entry += 1
-
-
-cdef const Entry *run_entries(Call *call, const Entry *entry, const Entry *end) noexcept nogil:
-    """Returns where it stopped. Jobs without a team share one change of the float mode."""
-    cdef Stretch stretch = Stretch(call, entry, entry)
-    cdef double cycles = 0
-    while stretch.last < end and cycles < CYCLES_BETWEEN_SIGNALS:
-        entry = stretch.first = stretch.last
-        while entry < end and entry.needs.threads == 1 and cycles < CYCLES_BETWEEN_SIGNALS:
-            cycles += entry.needs.cycles
+    cdef const Stretch *stretch = <Stretch *>argument
+    cdef const Entry *entry
+    while True:
+        entry = stretch.first
+        while entry < stretch.last and not has_stopped(stretch.call):
+            (<Job>entry.job).run(stretch.call, &entry.needs)
             entry += 1
-        if entry > stretch.first:
-            stretch.last = entry
-            run_team(run_stretch, &stretch, 1, 0, NULL)
+        if not repeats(stretch):
+            return
+
+
+cdef void run_all(Stretch *whole, bint has_team) noexcept nogil:
+    """Neighbours without a team share one change of the float mode."""
+    cdef Stretch part = Stretch(whole.call, whole.first, whole.first, NULL, NULL)
+    if not has_team:
+        run_team(run_stretch, whole, 1, 0, NULL)
+        return
+    while part.first < whole.last:
+        while part.last < whole.last and part.last.needs.threads == 1:
+            part.last += 1
+        if part.last > part.first:
+            run_team(run_stretch, &part, 1, 0, NULL)
         else:
-            stretch.last = entry + 1
-            cycles += entry.needs.cycles
-            run_stretch(&stretch, 0, 1)
-    return stretch.last
-
-
-cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept:
-    return (size + CACHE_LINE - 1) & ~(CACHE_LINE - 1)
+            part.last += 1
+            run_stretch(&part, 0, 1)
+        if part.last == whole.last and repeats(whole):
+            part.last = whole.first
+        part.first = part.last
 
 
 @cython.final
@@ -115,10 +173,10 @@ cdef class Plan:
     def __str__(self):
         return "\n".join([f"{index:>4}  {job.description}" for index, job in enumerate(self.jobs)])
 
-    cdef Workspace borrow(self, Py_ssize_t batch, Py_ssize_t steps, Py_ssize_t spare_bytes):
-        """Fitted to these sizes. The caller then fills in the slots that are its own."""
+    cdef Workspace borrow(self, Py_ssize_t batch, Py_ssize_t steps):
+        """The caller adds the rest of its call and its own slots, and then has it fitted."""
         cdef Workspace workspace = self.first_idle
-        cdef long settings = 4 * thread_limit() + <int>forced_split()
+        cdef Py_ssize_t index
         if workspace is None:
             workspace = Workspace()
             workspace.jobs = [(<Job?>job).for_workspace() for job in self.jobs]
@@ -127,81 +185,108 @@ cdef class Plan:
             )
             workspace.entries = <Entry *>workspace.table.data
             workspace.call.slots = <lf_sequences *>(workspace.entries + len(self.jobs))
+            for index in range(self.slot_count):
+                workspace.call.slots[index] = lf_sequences(self.slots[index].data, 0, 0)
         else:
             self.first_idle, workspace.next_idle = workspace.next_idle, None
             self.idle_count -= 1
-        if (
-            workspace.arena is None or workspace.settings != settings
-            or workspace.call.batch != batch or workspace.call.steps != steps
-            or workspace.spare_bytes < spare_bytes
-        ):
-            workspace.call.batch, workspace.call.steps = batch, steps
-            workspace.settings, workspace.spare_bytes = settings, spare_bytes
-            self.fit(workspace)
+        cdef Call *call = &workspace.call
+        call.batch, call.steps, call.targets, call.first_step = batch, steps, 0, 0
+        call.lengths, call.target_lengths, call.owners, call.time_major = NULL, NULL, NULL, False
         return workspace
 
-    cdef int fit(self, Workspace workspace) except -1:
+    cdef int fit(self, Workspace workspace, dict objects, Py_ssize_t spare_bytes) except -1:
+        """Prepare the jobs for the call, and place the buffers in the arena."""
         cdef Call *call = &workspace.call
-        cdef Py_ssize_t index, scratch_bytes = 0, spare_bytes = whole_lines(workspace.spare_bytes)
+        cdef Py_ssize_t index, size, scratch_bytes = 0
+        cdef Py_ssize_t starts[5]
+        cdef const Slot *slot
+        cdef int rows
+        workspace.serial, workspace.cycles, workspace.has_team = 0, 0, False
+        starts[<int>PER_SEQUENCE] = whole_lines(spare_bytes)
+        for rows in range(PER_SEQUENCE, PER_TARGET + 1):
+            size = steps_in(call, <Rows>rows)
+            if <double>call.batch * size * self.arena_bytes[rows] > 2.0 ** 60:
+                raise MemoryError(
+                    f"{call.batch} sequences of {size} steps are more than memory can address"
+                )
+            starts[rows + 1] = starts[rows] + call.batch * (size * self.arena_bytes[rows])
+        # Jobs may look at the strides.
+        for index in range(self.slot_count):
+            slot = &self.slots[index]
+            if slot.offset >= 0:
+                call.slots[index] = without_gaps(call, slot.rows, NULL, slot.row_bytes)
+
         cdef Entry *entry = workspace.entries
         cdef Job job
-        workspace.arena, workspace.cycles = None, 0
-        if call.batch * (call.steps + 1.0) * sum(self.arena_bytes) > 2.0 ** 60:
-            raise MemoryError(
-                f"{call.batch} sequences of {call.steps} steps are more than memory can address"
-            )
+        call.objects = <void *>objects
         for job in workspace.jobs:
             entry.job, entry.needs = <void *>job, job.prepare(call)
             workspace.cycles += entry.needs.cycles
+            workspace.has_team |= entry.needs.threads > 1
             scratch_bytes = max(scratch_bytes, whole_lines(entry.needs.scratch_bytes))
             entry += 1
 
-        cdef Py_ssize_t sequence_bytes = call.batch * self.arena_bytes[<int>PER_SEQUENCE]
-        cdef Py_ssize_t step_bytes = call.batch * call.steps * self.arena_bytes[<int>PER_STEP]
-        workspace.arena = take_block(scratch_bytes + spare_bytes + sequence_bytes + step_bytes)
+        size = scratch_bytes + starts[<int>PER_TARGET + 1]
+        if workspace.arena is None or workspace.arena_bytes < size:
+            workspace.arena = None
+            workspace.arena, workspace.arena_bytes = take_block(size), size
         call.scratch = workspace.arena.data
         workspace.spare = call.scratch + scratch_bytes
-        cdef char *arena = workspace.spare + spare_bytes
-        cdef const Slot *slot
         for index in range(self.slot_count):
             slot = &self.slots[index]
-            if slot.offset < 0:
-                call.slots[index] = lf_sequences(slot.data, 0, 0)
-            elif slot.rows == PER_SEQUENCE:
-                call.slots[index] = lf_sequences(
-                    arena + call.batch * slot.offset, slot.row_bytes, 0
-                )
-            else:
-                call.slots[index] = lf_sequences(
-                    arena + sequence_bytes + call.batch * call.steps * slot.offset,
-                    call.steps * slot.row_bytes, slot.row_bytes,
-                )
+            if slot.offset >= 0:
+                size = call.batch * steps_in(call, slot.rows) * slot.offset
+                call.slots[index].data = workspace.spare + starts[<int>slot.rows] + size
         return 0
 
-    cdef int run(self, Workspace workspace) except -1:
+    cdef int fit_if_new(
+        self, Workspace workspace, dict objects, Py_ssize_t spare_bytes, Py_ssize_t serial
+    ) except -1:
+        """For a call that has only sizes. `serial` is above 0, and stands for the objects."""
+        cdef long settings = 4 * thread_limit() + <int>forced_split()
+        if (
+            workspace.serial != serial or workspace.settings != settings
+            or workspace.batch != workspace.call.batch or workspace.steps != workspace.call.steps
+            or workspace.spare_bytes < spare_bytes
+        ):
+            self.fit(workspace, objects, spare_bytes)
+            workspace.batch, workspace.steps = workspace.call.batch, workspace.call.steps
+            workspace.settings, workspace.spare_bytes = settings, spare_bytes
+            workspace.serial = serial
+        return 0
+
+    cdef int run(self, Workspace workspace, repeater goes_on=NULL, void *argument=NULL) except -1:
         cdef Call *call = &workspace.call
-        cdef const Entry *entry = workspace.entries
-        cdef const Entry *end = entry + len(self.jobs)
-        call.is_odd, call.failed_job = not call.is_odd, NULL
-        while entry < end:
-            for backend in self.backends:
-                (<Backend>backend).enter()
-            if workspace.cycles < CYCLES_WORTH_RELEASING:
-                entry = run_entries(call, entry, end)
-            else:
-                with nogil:
-                    entry = run_entries(call, entry, end)
-            for backend in self.backends:
-                (<Backend>backend).leave()
-            if call.failed_job:
-                raise (<Job>call.failed_job).error(call.failed_number)
-            if entry < end:
-                PyErr_CheckSignals()
+        cdef Stretch whole = Stretch(
+            call, workspace.entries, workspace.entries + len(self.jobs), goes_on, argument
+        )
+        cdef Interruption interruption = None
+        call.is_odd, call.failed_job, call.watch = not call.is_odd, NULL, NULL
+        if workspace.cycles > CYCLES_WORTH_INTERRUPTING:
+            interruption = Interruption()
+            call.watch = interruption.watch(workspace.cycles, workspace.cycles)
+        for backend in self.backends:
+            (<Backend>backend).enter()
+        if workspace.cycles < CYCLES_WORTH_RELEASING and goes_on == NULL:
+            run_all(&whole, workspace.has_team)
+        else:
+            with nogil:
+                run_all(&whole, workspace.has_team)
+        for backend in self.backends:
+            (<Backend>backend).leave()
+        if interruption is not None:
+            interruption.check()
+        if call.failed_job:
+            raise (<Job>call.failed_job).error(call.failed_number)
         return 0
 
     cdef void give_back(self, Workspace workspace) noexcept:
-        if workspace.arena.size > MAX_IDLE_ARENA:
-            workspace.arena = None
-        if self.idle_count < MAX_IDLE_WORKSPACES:
+        cdef const Call *call = &workspace.call
+        if workspace.arena is not None and workspace.arena.size > MAX_IDLE_ARENA:
+            workspace.arena, workspace.serial = None, 0
+        if self.idle_count < MAX_IDLE_WORKSPACES and (
+            <double>call.batch * max(call.steps, call.targets, 1) <= MAX_IDLE_ROWS
+        ):
             workspace.next_idle, self.first_idle = self.first_idle, workspace
             self.idle_count += 1

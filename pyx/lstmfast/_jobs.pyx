@@ -13,8 +13,8 @@ from kernels cimport (
     lf_plane, lf_product, lf_rows, lf_strips,
 )
 
-from ._executor cimport PER_STEP, Call, Job, Needs, Rows, row_in
-from ._runtime cimport LF_RANGES, kernels_for, record_path, run_team, threads_for
+from ._executor cimport Call, Job, Needs, Rows, row_in, steps_in
+from ._runtime cimport kernels_for, threads_for
 from ._weights cimport Backend
 
 import numpy as np
@@ -61,23 +61,6 @@ cdef inline char *locate(
     return data
 
 
-cdef struct Share:
-    void *job
-    Call *call
-    const Needs *needs
-
-
-cdef void run_own_pieces(void *argument, int member, int members) noexcept nogil:
-    cdef Share *share = <Share *>argument
-    cdef Py_ssize_t count = (<DividedJob>share.job).count_pieces(share.call)
-    if member:
-        record_path(LF_RANGES)
-    (<DividedJob>share.job).run_pieces(
-        share.call, count * member // members, count * (member + 1) // members,
-        share.call.scratch + member * (share.needs.scratch_bytes // share.needs.threads),
-    )
-
-
 cdef class DividedJob(Job):
     """Work in pieces that threads can share: one for each free row and each index of `shape`."""
 
@@ -100,7 +83,7 @@ cdef class DividedJob(Job):
         return 0
 
     cdef inline Py_ssize_t steps_of(self, const Call *call) noexcept nogil:
-        return call.steps if self.rows == PER_STEP else 1
+        return steps_in(call, self.rows)
 
     cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil:
         return call.batch * self.steps_of(call) * self.pieces_per_row
@@ -113,14 +96,6 @@ cdef class DividedJob(Job):
         cdef double cycles = self.cycles_per_row * call.batch * self.steps_of(call)
         cdef int threads = threads_for(self.count_pieces(call), cycles)
         return Needs(cycles, threads, threads * self.scratch_bytes(call))
-
-    cdef void run(self, Call *call, const Needs *needs) noexcept nogil:
-        cdef Share share
-        if needs.threads == 1:
-            self.run_pieces(call, 0, self.count_pieces(call), call.scratch)
-        else:
-            share = Share(<void *>self, call, needs)
-            run_team(run_own_pieces, &share, needs.threads, needs.cycles, NULL)
 
     cdef void run_pieces(
         self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch

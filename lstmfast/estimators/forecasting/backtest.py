@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 
 from ...checks import Array, check_count, check_number
 from .columns import Roles, side_by_side
 from .tables import Series
 from .windows import Panel, Shape, fill
-
-if TYPE_CHECKING:
-    from .forecaster import LSTMForecaster
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,7 +31,7 @@ class Backtest:
     forecasts: dict[str, Array]
     lower: Array
     upper: Array
-    forecaster: LSTMForecaster
+    forecaster: BaseEstimator
 
     @property
     def scores(self) -> dict[str, dict[str, float]]:
@@ -69,7 +66,7 @@ class Backtest:
 
 
 def run_backtest(
-    template: LSTMForecaster,
+    template: BaseEstimator,
     y: Any,
     test_size: float,
     stride: int,
@@ -120,7 +117,7 @@ def _positions(steps: int, test_size: float, horizon: int, stride: int) -> Array
     return np.arange(start, steps - horizon + 1, check_count("stride", stride))
 
 
-def _forecasts(forecaster: LSTMForecaster, one: Series, steps: Array, levels: list[float]) -> Array:
+def _forecasts(forecaster: BaseEstimator, one: Series, steps: Array, levels: list[float]) -> Array:
     """(actual, naive, seasonal naive, forecast, lower, upper) × (cutoffs, horizon, targets)."""
     shape, found = Shape(*forecaster.shape_), []
     # The seasonal naive forecast may look further back than the forecaster.

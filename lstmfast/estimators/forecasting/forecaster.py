@@ -18,13 +18,14 @@ from ..base import RecurrentEstimator, count_or_auto
 from . import columns, values
 from .backtest import Backtest, run_backtest
 from .columns import Roles, as_names
+from .forms import check_orientation, read, write
 from .intervals import Calibration, calibrate, check_levels, roughness
 from .linear import fit_linear
 from .model import SCORED_WINDOWS, Blend
 from .objective import LOSSES, Objective
 from .plot import plot_forecast
 from .seasons import choose_window, find_season
-from .tables import Form, Reading, Series, check_orientation, read, write
+from .tables import Form, Reading, Series
 from .windows import CHUNK_VALUES, Panel, Shape, hold_out, thin
 
 # Fitted records are kept as plain tuples, which a model file can hold.

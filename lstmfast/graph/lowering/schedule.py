@@ -56,6 +56,7 @@ class Schedule:
         self.target, self.itemsize = target, target.dtype.itemsize
         self.buffers: list[Buffer] = []
         self.jobs: list[Job] = []
+        self.backends = {target.backend}
         self._supplied: set[Buffer] = set()
         self._constants: dict[Hashable, Buffer] = {}
 
@@ -124,7 +125,7 @@ class Schedule:
             else (buffer.rows, offsets.get(buffer, -1), buffer.size * self.itemsize)
             for buffer in self.buffers
         ]
-        return Plan(self.target.dtype, tuple(self.jobs), tuple(buffers), (self.target.backend,))
+        return Plan(self.target.dtype, tuple(self.jobs), tuple(buffers), tuple(self.backends))
 
     def _place_in_arena(self) -> dict[Buffer, int]:
         """Each buffer takes the lowest gap that is free in its time, which is likely in cache."""

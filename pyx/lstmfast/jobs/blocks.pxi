@@ -95,7 +95,7 @@ cdef class BlockJob(DividedJob):
                 self.temporary_bytes = max(self.temporary_bytes, part.temporaries * part.tile_bytes)
 
     cdef inline Py_ssize_t free_length(self, const Call *call) noexcept nogil:
-        return call.steps if self.steps_of(call) > 1 else call.batch
+        return self.steps_of(call) if self.steps_of(call) > 1 else call.batch
 
     cdef inline Py_ssize_t most_rows(self, const Call *call) noexcept nogil:
         return self.block_rows if self.axes else min(self.block_rows, self.free_length(call))

@@ -14,13 +14,13 @@ cdef class CopyJob(Job):
         self.rows, self.size = rows, size
 
     cdef Needs prepare(self, const Call *call) except *:
-        cdef double rows = call.batch * (call.steps if self.rows == PER_STEP else 1)
+        cdef double rows = call.batch * steps_in(call, self.rows)
         return Needs(rows * (20 + self.size / 32.0), 1, 0)
 
     cdef void run(self, Call *call, const Needs *needs) noexcept nogil:
         cdef Py_ssize_t sequence, step
         for sequence in range(call.batch):
-            for step in range(call.steps if self.rows == PER_STEP else 1):
+            for step in range(steps_in(call, self.rows)):
                 memcpy(
                     row_in(call, self.slot, sequence, step) + self.offset,
                     row_in(call, self.source_slot, sequence, step) + self.source_offset, self.size,

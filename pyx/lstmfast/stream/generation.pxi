@@ -1,9 +1,12 @@
-# The loop that feeds each drawn token back to a stepper.
+# Feeding each drawn token back to a stream's plan, between two of the executor's runs of it.
 
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
+from ._calls cimport Port
+from ._executor cimport Workspace
 from ._runtime cimport kernels_for, nanoseconds
 
 import numpy as np
@@ -15,84 +18,62 @@ cdef enum:
 
 cdef struct Spell:
     Sampler sampler
-    Jobs chain
-    bint has_team
-    const char *table
-    char *x
     const char *logits
-    size_t row_bytes
+    char *state
+    const char *next_state
+    size_t state_bytes
     const unsigned char *stops
     Py_ssize_t *tokens
+    # The plan reads its token from `last`.
     Py_ssize_t last, count, wanted
+    int64_t deadline
 
 
-cdef inline bint goes_on(Spell *spell, const char *logits) noexcept nogil:
-    """Appends a token."""
-    spell.last = spell.tokens[spell.count] = sample(&spell.sampler, logits)
-    spell.count += 1
-    return spell.last >= 0 and not spell.stops[spell.last] and spell.count < spell.wanted
-
-
-cdef void write_tokens(void *argument, int member, int members) noexcept nogil:
+cdef bint append_token(void *argument) noexcept nogil:
     cdef Spell *spell = <Spell *>argument
-    cdef int64_t deadline = nanoseconds() + SPELL_NANOSECONDS
-    cdef Py_ssize_t index
-    while True:
-        memcpy(spell.x, spell.table + spell.last * spell.row_bytes, spell.row_bytes)
-        if spell.has_team:
-            for index in range(spell.chain.count):
-                run_job(spell.chain.jobs[index])
-        else:
-            run_all_alone(&spell.chain, 0, 1)
-        if not goes_on(spell, spell.logits) or nanoseconds() > deadline:
-            return
-
-
-cdef int run_spell(Spell *spell, StreamCore stream, Stepper stepper) except -1:
-    if stepper is None:
-        logits = stream._step_in_general(spell.last, None)
-        goes_on(spell, cnp.PyArray_BYTES(logits))
-        return 0
-    spell.chain, spell.has_team = stepper.chain, stepper.has_team
-    spell.table, spell.row_bytes = row_of(stepper.table, 0), row_bytes(stepper.x)
-    spell.x, spell.logits = row_of(stepper.x, 0), row_of(stepper.y, 0)
-    memcpy(row_of(stepper.state, 0), stream.state_for(stepper), row_bytes(stepper.state))
-    for backend in stepper.backends:
-        (<Backend>backend).enter()
-    with nogil:
-        if spell.has_team:
-            write_tokens(spell, 0, 1)
-        else:
-            run_team(write_tokens, spell, 1, 0, NULL)
-    for backend in stepper.backends:
-        (<Backend>backend).leave()
-    memcpy(stream.state_for(stepper), row_of(stepper.state, 0), row_bytes(stepper.state))
-    return 0
+    memcpy(spell.state, spell.next_state, spell.state_bytes)
+    spell.last = spell.tokens[spell.count] = sample(&spell.sampler, spell.logits)
+    spell.count += 1
+    return (
+        spell.last >= 0 and not spell.stops[spell.last] and spell.count < spell.wanted
+        and nanoseconds() < spell.deadline
+    )
 
 
 def continue_tokens(
-    StreamCore stream not None, Py_ssize_t last, Py_ssize_t count, double temperature,
-    Py_ssize_t top_k, double top_p, const unsigned char[::1] stops, bits,
+    Signature signature not None, cnp.ndarray state not None, Py_ssize_t last, Py_ssize_t count,
+    double temperature, Py_ssize_t top_k, double top_p, const unsigned char[::1] stops, bits,
 ):
-    """At most `count` tokens that follow `last`, from a stream that nobody else holds.
+    """At most `count` tokens that follow `last`. The flat state reads all but the last of them.
 
-    `stops` has a flag for each output, and the embedding a row for each and for `last`.
+    `stops` has a flag for each output.
     """
+    cdef Port x = signature.inputs[0], y = signature.outputs[0]
     cdef Py_ssize_t classes = len(stops), written = 0
-    cdef cnp.ndarray room = np.empty((3, classes)), tokens = np.empty(SPELL_TOKENS, np.intp)
+    if not (signature.tokens and signature.takes_state(state) and y.size == classes):
+        raise ValueError("the plan must lead from a token and this state to each token's logit")
+    cdef cnp.ndarray room = np.empty(4 * classes), tokens = np.empty(SPELL_TOKENS, np.intp)
+    cdef Py_ssize_t part = classes * sizeof(double)
     cdef Spell spell
     spell.sampler = Sampler(
-        kernels_for(stream._flat_state.itemsize),
-        <bitgen_t *>PyCapsule_GetPointer(bits.capsule, "BitGenerator"), classes, top_k,
-        temperature, top_p, row_of(room, 0), row_of(room, 1), <Py_ssize_t *>row_of(room, 2),
+        kernels_for(state.itemsize), <bitgen_t *>PyCapsule_GetPointer(bits.capsule, "BitGenerator"),
+        classes, top_k, temperature, top_p, room.data, room.data + part,
+        <Py_ssize_t *>(room.data + 2 * part),
     )
-    spell.stops, spell.tokens, spell.last = &stops[0], <Py_ssize_t *>cnp.PyArray_DATA(tokens), last
-    cdef Stepper stepper = stream.borrow(1)
+    spell.stops, spell.tokens, spell.last = &stops[0], <Py_ssize_t *>tokens.data, last
+    cdef Workspace workspace = signature.plan.borrow(1, 1)
+    x.point(&workspace.call, <char *>&spell.last)
+    y.point(&workspace.call, room.data + 3 * part)
+    signature.plan.fit_if_new(workspace, signature.weights, signature.state_bytes, signature.serial)
+    signature.point_states(&workspace.call, state.data, workspace.spare)
+    spell.logits, spell.state_bytes = room.data + 3 * part, signature.state_bytes
+    spell.state, spell.next_state = state.data, workspace.spare
     pieces = [tokens[:0]]
     while written < count:
         spell.count, spell.wanted = 0, min(count - written, <Py_ssize_t>SPELL_TOKENS)
+        spell.deadline = nanoseconds() + SPELL_NANOSECONDS
         with bits.lock:
-            run_spell(&spell, stream, stepper)
+            signature.plan.run(workspace, append_token, &spell)
         written += spell.count
         if spell.last < 0:
             raise FloatingPointError(f"the logits of token {written} are not finite")
@@ -100,6 +81,5 @@ def continue_tokens(
         if stops[spell.last]:
             break
         PyErr_CheckSignals()
-    if stepper is not None:
-        stream._steppers.give_back(stepper)
+    signature.plan.give_back(workspace)
     return np.concatenate(pieces)

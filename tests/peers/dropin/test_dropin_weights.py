@@ -14,7 +14,7 @@ from dropin_support import (
     trained,
 )
 
-import lstmfast as lf
+from lstmfast.graph.weights import Matrices
 
 torch = pytest.importorskip("torch")
 
@@ -51,8 +51,8 @@ def test_every_edit_of_a_weight_is_seen(edit, cell):
 
 
 def test_unchanged_weights_are_not_packed_again(monkeypatch):
-    builds, build = [], lf.LSTM._build_stages
-    monkeypatch.setattr(lf.LSTM, "_build_stages", lambda *a: builds.append(1) or build(*a))
+    builds, build = [], Matrices.pack
+    monkeypatch.setattr(Matrices, "pack", lambda *a: builds.append(1) or build(*a))
     module, _ = pair()
     module.weight_hh_l0.data[0, 0] = torch.nan
     for _ in range(3):

@@ -1,0 +1,13 @@
+from typing import Any
+
+class Holder:
+    weights: Any
+    def __init__(self, weights: Any) -> None: ...
+
+class Snapshot:
+    weights: tuple[Any, ...]
+    prepared: dict[Any, Any]
+    def __init__(self, holders: tuple[Holder, ...]) -> None: ...
+    def is_current(self) -> bool: ...
+
+def swap(holders: list[Holder], weights: list[Any]) -> list[Any]: ...

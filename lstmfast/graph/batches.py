@@ -1,0 +1,232 @@
+"""From the forms in which callers give a batch to the one that plans take, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..cells.frames import Frame, flattened, framed
+from ..checks import (
+    Array,
+    Arrays,
+    as_flags,
+    as_floats,
+    as_generator,
+    as_integers,
+    as_lengths,
+    as_numbers,
+    check_count,
+    check_shape,
+    is_ragged,
+    pad,
+)
+from .steps import held_as
+from .values import Rows, Value
+
+# The flags of include/cells/masks.h.
+STOP_GRADIENT, NEW_EPISODE = 1, 2
+
+
+class Interface:
+    """What a model takes and gives."""
+
+    dtype: np.dtype[Any] | None = None
+    # None where any width will do, and where the output is as wide as the input.
+    input_size: int | None = None
+    output_size: int | None = None
+    # (height, width, channels) where a step is a frame, and the size above is its product.
+    input_shape: Frame = None
+    output_shape: Frame = None
+    batch_first = True
+    takes_tokens = gives_tokens = False
+    # Whether a call also needs the targets, as a decoder's inputs.
+    takes_targets = False
+    # Whether the layer looks along time, and so has a layout.
+    uses_time = False
+    # Whether the output has no time axis.
+    pools = False
+
+
+class Batch(NamedTuple):
+    """What a plan knows of a call besides its arrays, which are seen as (batch, time, ...)."""
+
+    size: int
+    steps: int
+    lengths: Array | None = None
+    # Whether time is the outer axis in memory.
+    time_major: bool = False
+    # A decoder's steps.
+    targets: int = 0
+    target_lengths: Array | None = None
+    # The seed of dropout.
+    key: int = 0
+    # What sets the size of windows in training and in inference, and where this one begins.
+    checkpoint: bool | int = False
+    window_rows: int = 0
+    first_step: int = 0
+
+    def steps_on(self, axis: Rows) -> int:
+        return self.steps if axis == Rows.STEP else self.targets
+
+    def empty(
+        self, value: Value, dtype: np.dtype[Any], make: Callable[..., Array] = np.empty
+    ) -> Array:
+        """An array for a value, in the caller's order of memory."""
+        if value.rows == Rows.SEQUENCE:
+            return make((self.size, *value.shape), dtype)
+        steps, dtype = self.steps_on(value.rows), held_as(value, dtype)
+        if self.time_major:
+            return make((steps, self.size, *value.shape), dtype).swapaxes(0, 1)
+        return make((self.size, steps, *value.shape), dtype)
+
+    def without_gaps(self, array: Array) -> Array:
+        if self.time_major:
+            return np.ascontiguousarray(array.swapaxes(0, 1)).swapaxes(0, 1)
+        return np.ascontiguousarray(array)
+
+    def window(self, axis: Rows, window: slice) -> Batch:
+        start, stop = window.start, window.stop
+        lengths = self.lengths if axis == Rows.STEP else self.target_lengths
+        lengths = None if lengths is None else lengths.clip(start, stop) - start
+        if axis == Rows.STEP:
+            return self._replace(steps=stop - start, lengths=lengths, first_step=start)
+        return self._replace(targets=stop - start, target_lengths=lengths, first_step=start)
+
+
+@dataclasses.dataclass(slots=True)
+class Layout:
+    """The caller's axes before the features, and how they map to (batch, time)."""
+
+    leading: tuple[int, ...]
+    time_major: bool
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.leading) == 1
+
+    def to_plan(self, array: Array, pooled: bool = False) -> Array:
+        if len(self.leading) == 2:
+            return array.swapaxes(0, 1) if self.time_major and not pooled else array
+        if self.is_single:
+            return array[None]
+        return array.reshape(1, math.prod(self.leading), *array.shape[len(self.leading) :])
+
+    def to_caller(self, array: Array, pooled: bool = False) -> Array:
+        if len(self.leading) == 2:
+            return array.swapaxes(0, 1) if self.time_major and not pooled else array
+        single: Array = array[0]
+        return single if self.is_single else array.reshape((*self.leading, *array.shape[2:]))
+
+
+def read_batch(
+    model: Interface, x: Any, lengths: Any, resets: Any, truncate: int | None = None
+) -> tuple[Arrays, Batch, Layout]:
+    """The arrays are "x" and any flags: "resets", or "cuts" if they only stop gradients."""
+    time_major = not model.batch_first
+    if type(x) is not np.ndarray and is_ragged(x):
+        if lengths is not None:
+            raise ValueError(
+                "lengths must be None when x is a list of sequences of their own lengths"
+            )
+        x, lengths = pad("x", x)
+        x = x.swapaxes(0, 1) if time_major else x
+        resets = _pad_resets(resets, lengths, time_major)
+    elif time_major and _lists_arrays(x, 1 + len(step_axes(model))):
+        # Sequences that happen to be equally long are still sequences, not time steps.
+        x = as_numbers("x", x).swapaxes(0, 1)
+        resets = as_numbers("resets", resets).T if _lists_arrays(resets, 1) else resets
+    if model.takes_tokens:
+        x = as_integers("x", x)
+        layout = Layout(x.shape, time_major)
+    else:
+        x = as_floats("x", x, model.dtype)
+        layout = Layout(x.shape[: -3 if model.input_shape else -1], time_major)
+    _check_axes(model, x, layout, needs_time=model.uses_time or lengths is not None)
+
+    x = layout.to_plan(with_dense_steps(x, model.input_shape))
+    size, steps = x.shape[:2]
+    lengths = None if lengths is None else as_lengths(lengths, size, steps)
+    given = {"x": x}
+    if resets is not None:
+        resets = layout.to_plan(check_shape("resets", as_flags("resets", resets), layout.leading))
+    if resets is not None or (truncate is not None and truncate < steps):
+        name = "resets" if resets is not None and resets.any() else "cuts"
+        given[name] = _flags(x, lengths, resets, truncate, model.dtype or x.dtype)
+    return given, Batch(size, steps, lengths, time_major and len(layout.leading) == 2), layout
+
+
+def with_dense_steps(array: Array, frame: Frame) -> Array:
+    return framed(flattened(array, frame), frame) if frame else array
+
+
+def read_gradient(dy: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """The gradient of an output of this shape, where None stands for zeros."""
+    dy = np.zeros(shape, dtype) if dy is None else as_floats("dy", dy, dtype)
+    return check_shape("dy", dy, shape)
+
+
+def read_checkpoint(value: bool | int) -> bool | int:
+    return value if isinstance(value, bool) else check_count("checkpoint", value)
+
+
+def dropout_key(rng: Any) -> int:
+    return int(as_generator("rng", rng).integers(2**63))
+
+
+def step_axes(model: Interface) -> tuple[int | str, ...]:
+    """The shape of one step of the input, with a name where any width will do."""
+    return () if model.takes_tokens else model.input_shape or (model.input_size or "features",)
+
+
+def _lists_arrays(value: Any, ndim: int) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return getattr(first, "ndim", None) == ndim
+
+
+def _check_axes(model: Interface, x: Array, layout: Layout, needs_time: bool) -> None:
+    has_axes = len(layout.leading) in (1, 2) if needs_time else model.takes_tokens or x.ndim > 0
+    if model.input_shape:
+        if has_axes and x.shape[-3:] == model.input_shape:
+            return
+    elif has_axes and (model.takes_tokens or x.shape[-1] == (model.input_size or x.shape[-1] or 1)):
+        return
+    axes = "time, batch" if layout.time_major else "batch, time"
+    features = "".join(f", {size}" for size in step_axes(model))
+    expected = (
+        f"({axes}{features}) or (time{features or ','})" if needs_time else f"(...{features})"
+    )
+    raise ValueError(f"x must have shape {expected}, got {x.shape}")
+
+
+def _pad_resets(resets: Any, lengths: Array, time_major: bool) -> Any:
+    if not is_ragged(resets):
+        return resets
+    padded, own_lengths = pad("resets", resets)
+    if not np.array_equal(own_lengths, lengths):
+        raise ValueError(f"resets must have the lengths of x, {lengths}, got {own_lengths}")
+    return padded.swapaxes(0, 1) if time_major else padded
+
+
+def _flags(
+    x: Array,
+    lengths: Array | None,
+    resets: Array | None,
+    truncate: int | None,
+    dtype: np.dtype[Any] | None,
+) -> Array:
+    """What happens to the state on its way into each step, forward and in reverse."""
+    flags = np.zeros((*x.shape[:2], 2), dtype)
+    forward, reverse = flags[..., 0], flags[..., 1]
+    if truncate is not None:
+        forward[:, truncate::truncate] = STOP_GRADIENT
+    if resets is not None:
+        forward[resets] = NEW_EPISODE
+    reverse[:, :-1] = forward[:, 1:]
+    if lengths is not None:
+        # A reverse direction starts from the initial state, whatever the padding says.
+        reverse[lengths > 0, lengths[lengths > 0] - 1] = 0
+    return flags

@@ -1,0 +1,100 @@
+"""The jobs that know a call's steps and lengths, each with its backward beside its forward.
+
+graph/steps.py builds their nodes. Padding is never read, and is written as zero. A mask has a
+number for each step, which is zero where the step is to be skipped.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+
+from kernels cimport lf_attention, lf_should_stop
+
+from ._executor cimport PER_STEP, whole_lines
+from ._runtime cimport kernels_for, threads_for
+from ._views cimport real
+
+import numpy as np
+
+cnp.import_array()
+
+cdef lf_rows ZEROS = lf_rows(NULL, 0)
+
+
+cdef int read_operands(Operand *operands, list given) except -1:
+    cdef Py_ssize_t index, slot, offset, width
+    if len(given) > MAX_OPERANDS:
+        raise ValueError(f"a job has at most {MAX_OPERANDS} operands, got {len(given)}")
+    for index in range(MAX_OPERANDS):
+        slot, offset, width = given[index] if index < len(given) else (-1, 0, 0)
+        operands[index] = Operand(slot, offset, width)
+    return 0
+
+
+cdef class KernelJob(Job):
+    """Runs a node forward, or with the gradients of its results, backward.
+
+    `operands` lists the inputs and the outputs, and for backward then the gradients of both. `keys`
+    find the weights, the tape and the weights' gradient among a call's objects, or are None.
+    """
+
+    def __cinit__(self, target, Rows rows, list operands not None, tuple keys, tuple settings):
+        self.arguments = target, rows, operands, keys, settings
+        self.kernels, self.rows = kernels_for(target.dtype.itemsize, target.isa), rows
+        self.backward = len(operands) == 4
+        self.weights_key, self.tape_key, self.gradient_key = keys
+        read_operands(self.inputs, operands[0])
+        read_operands(self.outputs, operands[1])
+        read_operands(self.d_inputs, operands[2] if self.backward else [])
+        read_operands(self.d_outputs, operands[3] if self.backward else [])
+
+    cdef Job for_workspace(self):
+        return type(self)(*self.arguments)
+
+    cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil:
+        return call.batch
+
+    cdef Needs shared(self, const Call *call, double per_vector, Py_ssize_t scratch) noexcept:
+        """For work on each vector of the widest row, with this much scratch for each thread."""
+        cdef Py_ssize_t width = max(self.inputs[0].width, self.outputs[0].width)
+        cdef double rows = <double>call.batch * steps_in(call, self.rows)
+        cdef double cycles = rows * (10 + per_vector * width / self.kernels.lanes)
+        cdef int threads = threads_for(self.count_pieces(call), cycles)
+        return Needs(cycles, threads, threads * whole_lines(scratch))
+
+
+cdef class RowJob(KernelJob):
+    """Each step of each sequence is a piece."""
+
+    cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil:
+        return call.batch * steps_in(call, self.rows)
+
+    cdef void run_pieces(
+        self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch
+    ) noexcept nogil:
+        cdef Py_ssize_t steps = steps_in(call, self.rows), sequence = 0, step = 0
+        cdef Operand target = self.d_inputs[0] if self.backward else self.outputs[0]
+        cdef lf_rows row
+        if first:
+            sequence, step = first // steps, first % steps
+        for _ in range(last - first):
+            row = rows_at(call, target, sequence, step)
+            if step < length_in(call, self.rows, sequence):
+                self.write_row(call, sequence, step, row.data)
+            else:
+                self.kernels.copy(row, ZEROS, 1, target.width, False)
+            step += 1
+            if step == steps:
+                sequence, step = sequence + 1, 0
+
+    cdef void write_row(
+        self, const Call *call, Py_ssize_t sequence, Py_ssize_t step, char *row
+    ) noexcept nogil:
+        pass
+
+
+include "steps/maps.pxi"
+include "steps/moves.pxi"
+include "steps/pools.pxi"
+include "steps/attention.pxi"

@@ -1,0 +1,136 @@
+"""A model plans once. Plain arrays then reach the plan without Python, and others through it."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from support import arrays, assert_same, generator
+
+import lstmfast as lf
+
+
+class Subclass(np.ndarray):
+    """Takes the general path."""
+
+
+def models(**layout):
+    yield lf.GRU(3, 5, **layout)
+    yield lf.LSTM(3, 5, 3, bidirectional=True, dropout=0.5, proj_size=2, **layout)
+    yield lf.LSTM(3, 5, 2, bidirectional=True, return_sequences=False, **layout)
+    yield lf.Sequential(lf.Dense(3, 4), lf.Sequential(lf.RNN(4, 4, 2, **layout), lf.Softmax()))
+    yield lf.Sequential(lf.GRU(3, 4, **layout), lf.Flip(**layout), lf.Dense(4, 2))
+    yield lf.Sequential(lf.LSTM(3, 4, **layout), lf.MeanPool(**layout), lf.Dense(4, 2))
+    yield from (lf.MaxPool(**layout), lf.MeanPool(**layout), lf.Softmax(), lf.Dropout(0.5))
+    yield lf.Sequential(lf.Masking(), lf.GRU(3, 4, bidirectional=True, **layout), lf.Merge(4))
+    for tokens in (4, 400):
+        yield lf.Sequential(lf.Embedding(tokens, 3), lf.LSTM(3, 4, **layout), lf.Dense(4, 2))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("leading", [(6,), (1,), (2, 6), (1, 6), (6, 1)])
+def test_a_compiled_call_gives_the_bits_of_the_general_path(leading, batch_first):
+    for model in models(batch_first=batch_first):
+        rng, state = generator(), None
+        x = rng.integers(4, size=leading) if model.takes_tokens else rng.random((*leading, 3), "f")
+        batch, time = (
+            (1, *leading) if len(leading) == 1 else leading[:: 1 if model.batch_first else -1]
+        )
+        ragged = rng.integers(time + 1, size=batch)
+        for lengths in (None, None, ragged, ragged.tolist(), ragged.astype(np.int32)):
+            given = {path: array.copy() for path, array in arrays(state).items()}
+            general = model(x.view(Subclass), state, lengths)
+            short = model._cache.calls.call(x, state, lengths)
+            assert_same(short, general, repr(model))
+            assert type(short[1]) is type(general[1])
+            assert short[0].flags.writeable and not np.shares_memory(short[0], x)
+            assert short[0].flags.c_contiguous >= general[0].flags.c_contiguous
+            assert_same(list(arrays(state).values()), list(given.values()))
+            state = short[1]
+
+
+@pytest.mark.parametrize("leading", [(), (4,), (2, 4), (2, 3, 4)])
+def test_a_dense_layer_takes_any_leading_axes(leading):
+    dense, x = lf.Dense(3, 2), generator().random((*leading, 3), "f")
+    assert_same(dense(x), dense(x.tolist()))
+
+
+def test_a_call_follows_the_weights_of_an_inner_layer():
+    model, x = lf.Sequential(lf.GRU(3, 4), lf.Dense(4, 2)), np.ones((5, 3), "f")
+    model(x)
+    model[1].load_parameters({"weight": np.zeros((2, 4)), "bias": [1, 2]})
+    assert_same(model(x)[0], np.tile([1, 2], (5, 1)))
+
+
+def test_a_model_that_was_called_is_freed_at_once():
+    model = lf.LSTM(3, 4)
+    model(np.ones((5, 3), "f"))
+    alive = weakref.ref(model)
+    gc.disable()
+    try:
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def use_in_every_way(model, batch, time):
+    x, stream = generator().integers(9, size=(batch, time)), model.stream()
+    model(x), model(x, None, [time] * batch), stream.step(1), stream.run(x[0])
+    lf.step_many([model.stream() for _ in x], x[:, 0]), lf.generate(model, x[0], 3)
+    y, _, backward = model.forward(x)
+    return backward(y)[2]
+
+
+def test_new_shapes_and_new_weights_need_no_new_plan(monkeypatch):
+    model = lf.Sequential(lf.Embedding(9, 4), lf.LSTM(4, 4, 2), lf.Dropout(), lf.TiedDense(4, 9))
+    optimizer = lf.Adam(model)
+    # The embedding is folded for the second.
+    for batch, time in [(1, 2), (5, 6)]:
+        optimizer.step(use_in_every_way(model, batch, time))
+    monkeypatch.setattr("lstmfast.graph.sections.plan", None)
+    for batch, time in [(2, 3), (7, 1), (3, 40)]:
+        optimizer.step(use_in_every_way(model, batch, time))
+
+
+def test_an_update_of_one_model_leaves_the_streams_of_another_compiled(monkeypatch):
+    ours, other, x = lf.GRU(3, 4), lf.GRU(3, 4), np.ones(3, "f")
+    (stream := ours.stream()).step(x)
+    monkeypatch.setattr(lf.Stream, "_step_in_general", None)
+    other.load_parameters(other.parameters())
+    assert_same(stream.step(x), ours(np.stack([x, x]))[0][1])
+
+
+def test_an_update_of_one_layer_leaves_the_others_packed():
+    model, x = lf.Sequential(lf.GRU(3, 4), lf.Dense(4, 2)), np.ones((5, 3), "f")
+    model(x)
+    (before,) = model[0]._weights.made.values()
+    model[1].load_parameters(model[1].parameters())
+    model(x)
+    (after,) = model[0]._weights.made.values()
+    assert after is before
+
+
+def test_replaced_weights_are_freed_at_once():
+    model = lf.Sequential(lf.Embedding(9, 4), lf.GRU(4, 4), lf.Dense(4, 9), lf.Softmax())
+    use_in_every_way(model, 5, 6)
+    alive = [weakref.ref(array.base) for array in model.parameters().values()]
+    gc.disable()
+    try:
+        model.load_parameters(model.parameters())
+        assert not any(array() is not None for array in alive)
+    finally:
+        gc.enable()
+
+
+def test_a_plan_lists_its_jobs():
+    def kinds(plan):
+        return [" ".join(line.split()[1:3]) for line in str(plan).splitlines()]
+
+    model = lf.Sequential(lf.Embedding(9, 4), lf.GRU(4, 4), lf.Dropout(), lf.MaxPool())
+    assert kinds(model.plan()) == ["move look-up", "recur gru", "reduce max"]
+    assert kinds(model.plan(np.ones((4, 9), int)))[0] == "map cast"
+    assert "[5] to [5]" in str(lf.Softmax().plan(np.ones(5)))
+    translator = lf.Seq2Seq(lf.GRU(3, 4), lf.GRU(2, 4), 5)
+    for plan in (translator.plan(), translator.plan(np.ones((2, 3)))):
+        assert "product attention" in kinds(plan)
