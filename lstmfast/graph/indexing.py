@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..checks import Array
+from .activations import clamp
 from .moves import check_axis, concat, expand, join, move_axis, pad, reshape, sliced, take
 from .primitives import apply, cast, reduce
 from .reductions import positions
@@ -231,3 +232,33 @@ def sample(x: Tensor, places: Array, axis: int, rounding: str | None) -> Tensor:
     below, above = (sample(x, places, axis, side) for side in ("floor", "ceil"))
     fractions = (places % 1).astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis))
     return apply("multiply_add", apply("subtract", above, below), fractions, below)
+
+
+def sample_at(x: Tensor, places: Sequence[Tensor], is_linear: bool) -> Tensor:
+    """(batch, positions…, channels) at fractional places, which may come with the call.
+
+    There is a tensor of (batch, any axes…) for each axis of positions. Outside, `x` is zero.
+    """
+    sizes = x.shape[1:-1]
+    x = pad(x, [(0, 0), *[(1, 2)] * len(sizes), (0, 0)])
+    # A place that is far out, or NaN, reads the padding.
+    places = [
+        apply("where", apply("less", -1, own), clamp(own, None, size), -1)
+        for own, size in zip(places, sizes, strict=True)
+    ]
+    belows = [apply("floor" if is_linear else "round", own) for own in places]
+    fractions = [
+        reshape(apply("subtract", own, below), (*own.shape, 1))
+        for own, below in zip(places, belows, strict=True)
+    ]
+    starts = [positions(x.shape[0], 0, places[0].ndim)]
+    starts += [apply("add", cast(below, np.int64), 1) for below in belows]
+
+    def blend(coordinates: list[Tensor], axis: int) -> Tensor:
+        if not is_linear or axis == len(coordinates):
+            return take_at(x, coordinates)
+        moved = [apply("add", own, 1) if k == axis else own for k, own in enumerate(coordinates)]
+        below, above = blend(coordinates, axis + 1), blend(moved, axis + 1)
+        return apply("multiply_add", apply("subtract", above, below), fractions[axis - 1], below)
+
+    return blend(starts, 1)

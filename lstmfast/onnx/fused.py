@@ -125,7 +125,7 @@ def _matmul_in_bits(
         if array.dtype != np.uint8:
             return write.constant(array)
         spend(array.size, is_known=True)
-        fields = (array[..., None] >> np.arange(0, 8, bits, np.uint8)) & (2**bits - 1)
+        fields = (array[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
         return write.constant(fields.reshape(N, -1)[:, :count])
 
     blocks = math.ceil(K / block_size)

@@ -874,6 +874,42 @@ def _resize(
     return x
 
 
+@operator("GridSample")
+def _grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: Flag = 0,
+    mode: Literal["linear", "bilinear", "nearest"] = "linear",
+    padding_mode: Literal["zeros", "border"] = "zeros",
+) -> Tensor:
+    if not 2 < x.ndim == grid.ndim == grid.shape[-1] + 2 or x.shape[0] != grid.shape[0]:
+        raise ValueError(f"cannot sample {x.shape} on a grid of {grid.shape}")
+    places = []
+    # The grid names the last axis first, and runs from -1 to 1.
+    for axis, size in enumerate(x.shape[2:]):
+        own = moves.take(grid, np.asarray(-1 - axis), -1)
+        own = scaled(own, (size - align_corners) / 2, (size - 1) / 2)
+        places.append(clamp(own, 0, size - 1) if padding_mode == "border" else own)
+    y = indexing.sample_at(moves.move_axis(x, 1, -1), places, mode != "nearest")
+    return moves.move_axis(y, -1, 1)
+
+
+@operator("AffineGrid")
+def _affine_grid(theta: Tensor, size: Ints, *, align_corners: Flag = 0) -> Tensor:
+    batch, _, *sizes = size
+    if theta.shape != (batch, len(sizes), len(sizes) + 1):
+        raise ValueError(f"{theta.shape} is no affine map for the size {size!s:.200}")
+    theta = reshape(theta, (batch, *[1] * len(sizes), *theta.shape[1:]))
+    y = moves.take(theta, np.asarray(-1), -1)
+    for axis, count in enumerate(sizes):
+        steps = cast(positions(count, axis, len(sizes) + 1), theta.dtype)
+        width = 2 / max(count - align_corners, 1)
+        places = scaled(steps, width, -1 if align_corners else width / 2 - 1)
+        y = apply("multiply_add", places, moves.take(theta, np.asarray(-2 - axis), -1), y)
+    return y
+
+
 @operator("Upsample")
 def _upsample(
     x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"] = "nearest"

@@ -120,12 +120,12 @@ def test_inverse_hyperbolic_functions_keep_their_digits_from_tiny_to_huge(kind):
     np.testing.assert_allclose(y, expected, 1e-5)
 
 
-@pytest.mark.parametrize("length", [5, 8, 13])
+@pytest.mark.parametrize("length", [5, 8, 13, 257, 315, 320, 4096])
 @pytest.mark.parametrize(("inverse", "onesided"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 @pytest.mark.parametrize("opset", [17, 20])
 def test_a_fourier_transform_cuts_or_pads_to_its_length(length, inverse, onesided, opset):
     parts = 1 if onesided and not inverse else 2
-    x = generator().normal(size=(2, 8, 3, parts)).astype("f")
+    x = generator().normal(size=(2, 8 if length < 20 else 316, 3, parts)).astype("f")
     constants = {"length": length} | ({"axis": 1} if opset == 20 else {})
     model = one_node("DFT", {"x": x}, constants, opset, inverse=inverse, onesided=onesided)
     function = getattr(np.fft, "i" * inverse + "r" * onesided + "fft")
@@ -151,6 +151,22 @@ def test_overlapping_blocks_are_summed_with_any_strides_dilations_and_pads():
         attributes = {"strides": strides, "dilations": dilations, "pads": pads}
         model = one_node("Col2Im", feeds, {"image": image, "block": block}, **attributes)
         assert_matches(InferenceSession(model).run(None, feeds), run(model, feeds), attributes)
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border"])
+@pytest.mark.parametrize("align_corners", [0, 1])
+def test_an_image_is_warped_by_a_map_that_comes_with_the_call(mode, padding_mode, align_corners):
+    rng, corners = generator(), {"align_corners": align_corners}
+    feeds = {"x": rng.normal(size=(2, 3, 5, 7)), "theta": rng.normal(size=(2, 2, 3))}
+    feeds = {name: x.astype("f") for name, x in feeds.items()}
+    sampling = {"mode": mode, "padding_mode": padding_mode}
+    nodes = [
+        helper.make_node("AffineGrid", ["theta", "size"], ["grid"], **corners),
+        helper.make_node("GridSample", ["x", "grid"], ["y"], **corners, **sampling),
+    ]
+    model = model_of(nodes, feeds, {"size": [2, 3, 6, 9]}, ["y", "grid"], 20)
+    assert_matches(InferenceSession(model).run(None, feeds), run(model, feeds), mode)
 
 
 def assert_fused_matches(kind, x, constants, attributes, outputs=("y",)):
