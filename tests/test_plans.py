@@ -269,7 +269,7 @@ def test_indices_that_come_with_the_call_are_checked():
         return run(lambda table, ids: [moves.take(table, ids, 0)], table, np.array(indices))[0]
 
     np.testing.assert_array_equal(look_up([[3, -4], [-1, 1]]), table[[[3, 0], [3, 1]]])
-    with pytest.raises(ValueError, match="from -4 to 3, got 4"):
+    with pytest.raises(ValueError, match="input 'x1' must be from -4 to 3, got 4"):
         look_up([0, 4])
     with pytest.raises(ValueError, match=r"'x1' must hold integers below 16777216"):
         look_up([2**40])

@@ -49,7 +49,7 @@ class Declared(NamedTuple):
 
 
 class Function(Protocol):
-    """What a `Graph` computes, apart from its weights and the sizes of its inputs."""
+    """What a `Graph` computes, apart from its weights and sizes. Its `str` lists its nodes."""
 
     inputs: dict[str, Declared]
     outputs: dict[str, Declared]
@@ -89,6 +89,8 @@ class Plans:
                 [*self.output_names, *state], state, target,
             )
         )  # fmt: skip
+        # The plan that the next call is likeliest to fit.
+        self.latest: Signature | None = None
         self._state_shapes: dict[Key, dict[str, Shape]] = {}
 
     def read(self, given: Mapping[str, Any]) -> Arrays:

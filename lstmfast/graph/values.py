@@ -189,25 +189,3 @@ def without_repeats(array: Array) -> Array:
 
 def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=16).digest()
-
-
-def describe(outputs: dict[str, Tensor]) -> str:
-    """A line for each node that a call computes."""
-    names: dict[Value, str] = {}
-
-    def name_of(tensor: Tensor) -> str:
-        if isinstance(tensor, Value):
-            return names.get(tensor) or f"weights{list(tensor.shape)}"
-        return f"{tensor.item():g}" if tensor.size == 1 else f"constant{list(tensor.shape)}"
-
-    lines: list[str] = []
-    for value in in_order(outputs.values(), into_known=False):
-        if value.primitive == "input":
-            names[value] = value.kind
-            continue
-        names[value] = f"%{len(lines)}"
-        operands = ", ".join(map(name_of, value.inputs))
-        lines.append(
-            f"{names[value]} = {value.primitive} {value.kind}({operands}): {list(value.shape)}"
-        )
-    return "\n".join([*lines, *(f"{name} = {name_of(y)}" for name, y in outputs.items())])

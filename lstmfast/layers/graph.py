@@ -18,7 +18,6 @@ from ..config import BACKENDS
 from ..graph.lowering.schedule import Target
 from ..graph.models import Stepping
 from ..graph.tracing import Function, Plans, read_input
-from ..graph.values import Tensor, describe, placeholder
 from .base import Layer, LossFunction, State
 
 
@@ -60,11 +59,20 @@ class Graph(Layer):
                 "lengths and resets must be None, as a Graph does not know which axis is time: "
                 "call it on each sequence, or give lengths as an input if the graph has one"
             )
-        signature, arrays = self._prepare(x, state)
-        for port in signature.inputs[len(arrays) :]:
-            arrays[port.name] = np.zeros(port.shape, port.dtype)
-        results = signature.call(arrays)
-        assert results is not None
+        plans, results = self._plans(), None
+        if plans.latest is not None and (state is None) == (not self.states):
+            given = _named("x", self.inputs, x)
+            if given.keys() == self.inputs.keys():
+                own = {} if state is None else _named("state", self.states, state)
+                results = (
+                    plans.latest.call({**own, **given}) if len(own) == len(self.states) else None
+                )
+        if results is None:
+            signature, arrays = self._prepare(plans, x, state)
+            for port in signature.inputs[len(arrays) :]:
+                arrays[port.name] = np.zeros(port.shape, port.dtype)
+            plans.latest, results = signature, signature.call(arrays)
+            assert results is not None
         count = len(self.outputs)
         return _public(self.outputs, results[:count]), _public(self.states, results[count:])
 
@@ -74,7 +82,7 @@ class Graph(Layer):
             x = {name: declared.sized() for name, declared in self.inputs.items()}
         named = _named("x", self.inputs, x)
         arrays = {n: np.zeros(v, bool) if type(v) is tuple else v for n, v in named.items()}
-        return self._prepare(arrays, state)[0].plan
+        return self._prepare(self._plans(), arrays, state)[0].plan
 
     def forward(self, *_: Any, **__: Any) -> NoReturn:
         """A graph cannot be trained yet, so this raises TypeError."""
@@ -88,23 +96,7 @@ class Graph(Layer):
         return f"Graph({listed(self.inputs)} → {listed(self.outputs)}{state})"
 
     def __str__(self) -> str:
-        plans = self._plans()
-        # The nodes depend on the sizes, so try some until the graph takes them.
-        for size in (1, 64, 512, 576, 16000) if not plans.function.fixed else ():
-            inputs: dict[str, Tensor] = {}
-            for name, declared in plans.function.inputs.items():
-                shape = list(declared.sized())
-                free = [k for k, n in enumerate(declared.shape or ()) if not isinstance(n, int)]
-                if free and name in self.inputs:
-                    shape[free[-1]] = size
-                inputs[name] = placeholder(name, tuple(shape), declared.dtype)
-            try:
-                nodes = describe(dict(plans.trace(inputs)))
-            except ValueError:
-                continue
-            shapes = ", ".join(f"{name} = {list(x.shape)}" for name, x in inputs.items())
-            return f"{self!r}\nwith {shapes}:\n{nodes}"
-        return repr(self)
+        return f"{self!r}\n{self._config['function']}"
 
     def _refuse_if_graph(self, action: str) -> NoReturn:
         raise TypeError(
@@ -123,9 +115,8 @@ class Graph(Layer):
         plans: Plans = weights.made[Plans]
         return plans
 
-    def _prepare(self, x: Any, state: State) -> tuple[Signature, Arrays]:
+    def _prepare(self, plans: Plans, x: Any, state: State) -> tuple[Signature, Arrays]:
         """The plan, with the inputs and any state as it takes them."""
-        plans = self._plans()
         arrays = plans.read(_named("x", self.inputs, x))
         if state is None:
             return plans.signature(arrays, plans.state_shapes(arrays)), arrays

@@ -18,7 +18,7 @@ from ..graph.primitives import apply, cast
 from ..graph.reference import evaluate
 from ..graph.tracing import Declared, Trace
 from ..graph.values import Allowance, Tensor, Value, is_known, spend, spending
-from .nodes import Body, Node, every_node
+from .nodes import Body, Node, every_node, lines_of
 from .operators import DTYPES, OPERATORS, SHAPE_READERS
 
 # What any file may make in one trace: nodes, elements of constants, and elements of data.
@@ -180,6 +180,9 @@ class OnnxFunction:
 
     def __repr__(self) -> str:
         return f"<ONNX function of {sum(1 for _ in every_node(self.nodes))} nodes>"
+
+    def __str__(self) -> str:
+        return "\n".join(lines_of(self.nodes))
 
     def _saved_fields(self) -> dict[str, Any]:
         def listed(declared: dict[str, Declared]) -> list[Any]:

@@ -57,6 +57,20 @@ def every_node(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
 
 
+def lines_of(nodes: Iterable[Node], indent: str = "") -> Iterator[str]:
+    """One for each node, with an `If`'s branches under it."""
+    for node in nodes:
+        settings = [
+            f"{name}={value.shape if isinstance(value, np.ndarray) else value!s:.60}"
+            for name, value in node.attributes.items()
+        ]
+        operands = ", ".join([*[name or "None" for name in node.inputs], *settings])
+        yield f"{indent}{', '.join(filter(None, node.outputs))} = {node.operator}({operands})"
+        for word, branch in zip(("then", "else"), node.branches, strict=False):
+            yield f"{indent}  {word} {', '.join(branch.outputs)}:"
+            yield from lines_of(branch.nodes, indent + "    ")
+
+
 def _as_array(tensor: Tensor) -> Array:
     spend(tensor.size, is_known=True)
     return evaluate(tensor)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _runtime
-from .._calls import Signature
 from ..checks import Array, check_count
 from ..extras import require
 from ..graph.lowering.schedule import Target
@@ -119,7 +118,6 @@ class InferenceSession:
         self._plans = Plans(function, weights, {}, Target(dtype, _runtime.current_isa(), "auto"))
         self._function = function
         self._places = {name: index for index, name in enumerate(function.outputs)}
-        self._latest: Signature | None = None
         self._metadata = ModelMetadata(
             model.producer_name, model.graph.name, model.graph.doc_string, model.domain,
             model.doc_string, model.model_version, {e.key: e.value for e in model.metadata_props},
@@ -134,7 +132,7 @@ class InferenceSession:
         """The outputs of these names, or with None all of them, from the inputs by name."""
         before = self._threads and _runtime.cap_own_threads(self._threads)
         try:
-            signature = self._latest
+            signature = self._plans.latest
             if signature is None or (results := signature.call(input_feed)) is None:
                 results = self._check_and_run(input_feed)
         finally:
@@ -157,7 +155,7 @@ class InferenceSession:
             if isinstance(given, np.ndarray) and given.dtype.name != own.dtype.name:
                 raise ValueError(f"input {name!r} must be {own}, got {given.dtype}")
         arrays = self._plans.read(feed)
-        self._latest = signature = self._plans.signature(arrays, {})
+        self._plans.latest = signature = self._plans.signature(arrays, {})
         results = signature.call(arrays)
         assert results is not None
         return results

@@ -74,6 +74,27 @@ def test_an_input_that_decides_a_branch_gets_a_plan_for_each_value():
         assert_close(session.run(["hn", "y"], feeds), run(model, feeds)[::-1], 2e-5)
 
 
+def test_printing_shows_the_nodes_and_the_jobs():
+    graph = lf.from_onnx(detector(), state={"hn": "h"})
+    lines = str(graph).splitlines()
+    assert lines[0].startswith("Graph(x: float32 (batch, 2, time), rate: int64 () → y:")
+    assert "sums = If(is_wide)" in lines and sum("    " in line for line in lines) == 2
+    jobs = str(graph.plan({"x": (1, 2, 9), "rate": 8000}))
+    assert "product 9 × 6 × 5" in jobs and "recur gru [1, 9, 5]" in jobs
+
+
+def test_a_repeated_call_takes_its_own_arguments():
+    graph, feeds = lf.from_onnx(model := detector(), state={"hn": "h"}), feeds_for()
+    h = feeds.pop("h")
+    for state in (h, None, -h, h):
+        wanted = run(model, feeds | {"h": 0 * h if state is None else state})
+        assert_close(list(graph(feeds, state)), wanted, 2e-5)
+    with pytest.raises(ValueError, match="'h' is not an input"):
+        graph(feeds | {"h": h}, h)
+    with pytest.raises(ValueError, match=r"state must have \['h'\]"):
+        graph(feeds, {"x": h})
+
+
 def test_constants_drop_the_other_branch_and_state_is_carried():
     graph = lf.from_onnx(model := detector(), state={"hn": "h"}, constants={"rate": 8000})
     assert list(graph.inputs) == ["x"] and len(graph.parameters()) == 3

@@ -99,7 +99,13 @@ def taken(schedule: Schedule, value: Value, x: Place, indices: Place) -> View:
     operands = [*map(schedule.operand, views, [[count * width], [choices * width], [0]])]
     matrices, row_bytes = math.prod(x.shape[:axis]), width * schedule.itemsize
     job = TakeJob(schedule.target, value.rows, operands, matrices, choices, count, row_bytes)
-    schedule.add(job, f"take from {list(x.shape)}", [view.buffer for view in views])
+    source = value.inputs[1]
+    while isinstance(source, Value) and source.primitive in ("move", "map"):
+        source = source.inputs[0]
+    by = ""
+    if isinstance(source, Value) and source.primitive == "input":
+        by = f" by the input {source.kind!r:.100}"
+    schedule.add(job, f"take from {list(x.shape)}{by}", [view.buffer for view in views])
     return views[0]
 
 
