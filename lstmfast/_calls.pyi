@@ -29,6 +29,7 @@ class Signature:
     state_size: int
     snapshot: Snapshot | None
     most_rows: int
+    tokens: int
     def __init__(
         self, plan: Plan, inputs: tuple[Port, ...], outputs: tuple[Port, ...], states: int
     ) -> None: ...

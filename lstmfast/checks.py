@@ -156,9 +156,7 @@ def pad_targets(targets: Any, lengths: Any) -> tuple[Any, Any]:
     return pad("targets", targets)
 
 
-def check_tokens(
-    name: str, tokens: Array, count: int, lengths: Array | None, first_step: int = 0
-) -> None:
+def check_tokens(name: str, tokens: Array, count: int, lengths: Array | None) -> None:
     """(batch, time) indices must be below `count`, except in the padding."""
     # Seen as unsigned, negative ids are too large as well.
     wrong = tokens.view(np.uintp) >= count
@@ -168,7 +166,7 @@ def check_tokens(
         sequence, step = np.argwhere(wrong)[0]
         raise ValueError(
             f"{name} must hold token ids from 0 to {count - 1}, got "
-            f"{tokens[sequence, step]} in sequence {sequence} at step {first_step + step}"
+            f"{tokens[sequence, step]} in sequence {sequence} at step {step}"
         )
 
 

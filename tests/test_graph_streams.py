@@ -17,10 +17,10 @@ ROWS = Declared(("batch", 3), np.dtype(np.float32))
 class Leaky:
     """next = w · h + x · gain, with the outputs tanh(next) and, if there is a gain, h."""
 
-    def __init__(self, has_gain):
+    def __init__(self, has_gain, fixed):
         self.inputs = {"x": ROWS, "h": ROWS} | ({"gain": ROWS} if has_gain else {})
         self.outputs = {"y": ROWS, "next": ROWS} | ({"old": ROWS} if has_gain else {})
-        self.fixed = ()
+        self.fixed = fixed
 
     def bind(self, weights):
         def trace(inputs):
@@ -31,8 +31,8 @@ class Leaky:
         return trace
 
 
-def graph_of(has_gain=False):
-    return lf.Graph(Leaky(has_gain), state={"next": "h"}, parameters={"w": np.full(3, 0.5)})
+def graph_of(has_gain=False, fixed=()):
+    return lf.Graph(Leaky(has_gain, fixed), state={"next": "h"}, parameters={"w": np.full(3, 0.5)})
 
 
 def expected(x, w=0.5):
@@ -73,6 +73,16 @@ def test_several_inputs_and_outputs_go_by_name():
         assert_same(out, {name: y[step] for name, y in ran.items()})
     many = lf.step_many([graph.stream() for _ in range(3)], feeds)
     assert_close(many, {"y": np.tanh(X[:3, 0] * X[:3, 1]), "old": 0 * X[:3, 0]}, 1e-6)
+
+
+def test_many_streams_share_an_input_that_the_plan_is_made_for():
+    graph, gain = graph_of(True, ["gain"]), np.full((4, 2, 3), 2, "f")
+    streams = [graph.stream() for _ in range(4)]
+    found = [lf.step_many(streams, {"x": x, "gain": gain})["y"] for x in X[:2]]
+    with pytest.raises(ValueError, match="rows must all be equal"):
+        lf.step_many(streams, {"x": X[2], "gain": X[2]})
+    found.append(lf.step_many(streams, {"x": X[2] * 2, "gain": gain / 2})["y"])
+    assert_close(np.stack(found), expected(2 * X[:3]), 1e-6)
 
 
 @pytest.mark.parametrize("done", [0, 2])

@@ -58,6 +58,11 @@ class Traced:
         self._widest = max(value.size for value in (self.x, *along))
         self._pixels = max(node.kernel.pixels for node in self.whole.nodes)
         self._gains_from_windows = sum(value.primitive != "result" for value in along) > 1
+        floats = [self.x] if self.x.dtype != steps.TOKENS else []
+        self._wanted: list[list[frozenset[Source]]] = [
+            [frozenset([*self.whole.packings, *x, *states]) for states in ([], scope.initial)]
+            for x in ([], floats)
+        ]
         self._sections = {("", False): self.whole}
 
     @property
@@ -94,6 +99,13 @@ class Traced:
             values, batch._replace(window_rows=rows) if is_cut else batch
         )
         return is_cut
+
+    def wanted(self, of_x: bool, of_state: bool, frozen: Collection[str]) -> frozenset[Source]:
+        """What backward is to find the gradients of."""
+        wanted = self._wanted[bool(of_x)][bool(of_state)]
+        if frozen:
+            return wanted - {p for p in self.whole.packings if all(n in frozen for n in p.names)}
+        return wanted
 
     def bound(self, snapshot: Snapshot) -> Signature:
         """For compiled calls, which leave to Python those that need windows or a folded graph."""
@@ -313,14 +325,8 @@ class Runnable(Interface):
             dstate, levels = states.read("dstate", dstate, batch.size, single)
             seeds = dict(zip(traced.final, levels, strict=True))
             seeds[traced.y] = dy
-            wanted: list[Source] = [*traced.whole.packings]
-            if frozen:
-                packings = traced.whole.packings
-                wanted = [own for own in packings if any(name not in frozen for name in own.names)]
-            wanted += scope.initial if state_grad else ()
-            wanted += [traced.x] if input_grad and traced.x.dtype != steps.TOKENS else ()
             sums: Arrays = {}
-            found = section_backward(seeds, frozenset(wanted), sums)
+            found = section_backward(seeds, traced.wanted(input_grad, state_grad, frozen), sums)
             for level, value in zip(levels, scope.initial, strict=True) if state_grad else ():
                 level[...] = found[value]
             # Weights that only a loss reads, such as a CRF's, have a gradient of zero here.
@@ -360,25 +366,22 @@ class Runnable(Interface):
     def _stepping(
         self, name: str, x: Any, leading: tuple[int | str, ...], shapes: Shapes | None
     ) -> Stepping:
-        """`leading` are the axes of `x` in front of one step's. A name stands for any size."""
-        axes = (
-            *leading,
-            *(() if self.takes_tokens else self.input_shape or [self.input_size or 0]),
-        )
-        x = as_integers(name, x) if self.takes_tokens else as_floats(name, x, self.dtype)
-        if x.ndim != len(axes) or any(
-            isinstance(wanted, int) and wanted != found
-            for wanted, found in zip(axes, x.shape, strict=True)
-        ):
+        """`leading` are the axes of `x` in front of one step's. "time" stands for any size."""
+        if self.takes_tokens:
+            x, axes = as_integers(name, x), leading
+        else:
+            x = as_floats(name, x, self.dtype)
+            axes = (*leading, *(self.input_shape or [self.input_size or 0]))
+        is_chunk = leading == ("time",)
+        if x.ndim != len(axes) or x.shape[is_chunk:] != axes[is_chunk:]:
             expected = str(axes).replace("'", "")
             raise ValueError(f"{name} must have shape {expected}, got {x.shape}")
-        traced, latest, snapshot = self._stream_graph(), self._cache.steps, self._snapshot()
-        if traced.scope.tokens:
-            ids = x.reshape(1, -1) if leading == ("time",) else x.reshape(-1, 1)
-            check_tokens("x", ids, traced.scope.tokens, None)
+        latest, snapshot = self._cache.steps, self._snapshot()
         if (signature := latest.signature) is None or signature.snapshot is not snapshot:
-            latest.use(signature := traced.bound(snapshot))
-        return Stepping(signature, x if leading == ("time",) else np.array(x, order="C"), latest)
+            latest.use(signature := self._stream_graph().bound(snapshot))
+        if signature.tokens:
+            check_tokens("x", x.reshape((1, -1) if is_chunk else (-1, 1)), signature.tokens, None)
+        return Stepping(signature, x if is_chunk else np.array(x, order="C", copy=None), latest)
 
     def _run_steps(self, signature: Signature, x: Any, state: Array) -> Any:
         """A long chunk goes in windows, so `state` may move on before an error."""

@@ -77,7 +77,8 @@ class Training:
         self.sources = frozenset([*floats, *section.packings])
         self.backwards: dict[frozenset[Source], tuple[Section, dict[Source, Value]]] = {}
         read = [x for x in self._backward(self.sources)[0].inputs if x in self.known]
-        inner = [x for x in read if x not in section.inputs and x not in section.outputs]
+        outer = {*section.inputs, *section.outputs}
+        inner = [x for x in read if x not in outer]
         self.forward = Section(section.inputs, [*section.outputs, *inner], self.target)
         self.kept: list[Source] = [*read, *section.packings]
         self.copied = [x for x in read if x.primitive == "input" or x in section.outputs]
@@ -87,22 +88,22 @@ class Training:
         )
 
     def _backward(self, wanted: frozenset[Source]) -> tuple[Section, dict[Source, Value]]:
-        if wanted not in self.backwards:
-            found: dict[Source, Value] = {}
-            for source, gradient in gradients(self.order, self.seeds, wanted).items():
-                is_taken = gradient.primitive == "input" or gradient in found.values()
-                found[source] = distinct(gradient) if is_taken else gradient
-            given = [*self.known, *self.seeds.values()]
-            order = in_order(found.values(), given=given)
-            read = {x for value in order for x in value.inputs if isinstance(x, Value)}
-            section = Section([x for x in given if x in read], [*found.values()], self.target)
-            self.backwards[wanted] = section, found
-        return self.backwards[wanted]
+        found: dict[Source, Value] = {}
+        taken = set(self.seeds.values())
+        for source, gradient in gradients(self.order, self.seeds, wanted & self.sources).items():
+            found[source] = distinct(gradient) if gradient in taken else gradient
+            taken.add(gradient)
+        given = [*self.known, *self.seeds.values()]
+        order = in_order(found.values(), given=given)
+        read = {x for value in order for x in value.inputs if isinstance(x, Value)}
+        section = Section([x for x in given if x in read], [*found.values()], self.target)
+        self.backwards[wanted] = section, found
+        return section, found
 
     def backward(
         self, kept: Values, batch: Batch, seeds: Values, wanted: frozenset[Source], grads: Arrays
     ) -> Values:
-        section, found = self._backward(wanted & self.sources)
+        section, found = self.backwards.get(wanted) or self._backward(wanted)
         values = kept.copy()
         for y, seed in self.seeds.items():
             dy: Array | None = seeds.get(y)

@@ -44,8 +44,7 @@ cdef class Signature:
     cdef Port x, y
     cdef readonly Snapshot snapshot
     cdef dict weights
-    cdef readonly Py_ssize_t most_rows
-    cdef Py_ssize_t tokens
+    cdef readonly Py_ssize_t most_rows, tokens
     cdef object __weakref__
 
     cdef bint knows_tokens(self, const Call *call) noexcept
