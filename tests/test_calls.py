@@ -134,3 +134,24 @@ def test_a_plan_lists_its_jobs():
     translator = lf.Seq2Seq(lf.GRU(3, 4), lf.GRU(2, 4), 5)
     for plan in (translator.plan(), translator.plan(np.ones((2, 3)))):
         assert "product attention" in kinds(plan)
+
+
+def test_a_step_never_writes_to_a_result_that_is_still_in_use():
+    model, x = lf.GRU(3, 4, seed=0), generator().normal(size=(40, 3)).astype("f")
+    wanted, stream, kept, addresses = model(x)[0], model.stream(), {}, []
+    for step, row in enumerate(x):
+        y = stream.step(row)
+        assert y.flags.writeable
+        np.testing.assert_allclose(y, wanted[step], atol=1e-6, strict=True)
+        addresses.append(y.ctypes.data)
+        if step < 30 and step % 5 == 0:
+            kept[step] = [y, y[:], memoryview(y)][step % 3]
+        elif step == 11:
+            weak = weakref.ref(y)
+        elif step == 12:
+            y.setflags(write=False)
+        elif step == 13:
+            y.resize(2, 2)
+    assert weak() is None and addresses[-1] == addresses[-3]
+    for step, y in kept.items():
+        np.testing.assert_allclose(y, wanted[step], atol=1e-6)

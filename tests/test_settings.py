@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import numpy as np
 import pytest
 from support import assert_same
 
@@ -66,12 +65,3 @@ def test_a_file_with_dropout_on_one_layer_opens(tmp_path):
     loaded = lf.load(path)
     assert repr(loaded) == repr(model)
     assert_same(loaded.parameters(), model.parameters())
-
-
-def test_a_pickle_with_dropout_on_one_layer_opens_and_can_be_rebuilt():
-    layer = lf.GRU(3, 4, 2, dropout=0.5)
-    assert pickle.loads(pickle.dumps(layer)).config()["dropout"] == 0.5
-    layer = lf.GRU(3, 4)
-    layer._config["dropout"] = 0.5
-    loaded, x = pickle.loads(pickle.dumps(layer)), np.ones((2, 3))
-    assert_same(lf.GRU(**loaded.config(), parameters=loaded.parameters())(x), layer(x))

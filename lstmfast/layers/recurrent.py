@@ -62,11 +62,6 @@ class Options(TypedDict, total=False):
     quantized: str | None
 
 
-def without_unused_dropout(config: dict[str, Any]) -> dict[str, Any]:
-    """Files and pickles from 0.1.0 may have a dropout on one layer, which had no effect."""
-    return config | {"dropout": 0.0} if config.get("num_layers") == 1 else config
-
-
 class Recurrent(Layer):
     """Stacked recurrent layers of any cell.
 
@@ -174,18 +169,17 @@ class Recurrent(Layer):
                     saved[name] = np.zeros((*batch[:2], width * self._pixels), self.dtype)
                     values[tape].read(way, field, gate, saved[name])
                 found.append(self._cell.trace_from(saved))
+            # A trace is large, so each form of it is freed once the next is made.
+            del values[tape], saved
         if batch.lengths is not None:
             for array in (array for own in found for array in own.values()):
                 array[~live_steps(batch.lengths, batch.steps)] = 0
         return {
             name: framed(
-                np.stack([layout.to_caller(own[name]) for own in found]), self.output_shape
+                np.stack([layout.to_caller(own.pop(name)) for own in found]), self.output_shape
             )
-            for name in found[0]
+            for name in list(found[0])
         }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_config": without_unused_dropout(state["_config"])})
 
     def _curve(self, argument: str, spec: ActivationSpec, clipped: bool = True) -> Curve:
         self._config[argument], curve = check_activation(argument, spec)

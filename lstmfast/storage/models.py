@@ -20,7 +20,7 @@ import numpy as np
 from ..checks import MALFORMED, Array, check_choice
 from ..config import BACKENDS
 from ..layers import Graph, Layer, Sequential
-from ..layers.recurrent import Recurrent, without_unused_dropout
+from ..layers.recurrent import Recurrent
 from .atomic import FilePath, as_path
 from .container import read_file, write_file
 
@@ -158,6 +158,11 @@ def _escaped(name: str) -> str:
     return _within("", name)[:-1].replace("__", "_%5F")
 
 
+def _without_unused_dropout(config: dict[str, Any]) -> dict[str, Any]:
+    """Files from 0.1.0 may have a dropout on one layer, which had no effect."""
+    return config | {"dropout": 0.0} if config.get("num_layers") == 1 else config
+
+
 class _Builder:
     """Hands out each array once, so that a small file cannot describe a huge model."""
 
@@ -182,7 +187,7 @@ class _Builder:
             return cls._from_saved_fields(fields)
         fields = IMPLIED.get(node["class"], {}) | fields
         if issubclass(cls, Recurrent):
-            fields = without_unused_dropout(fields)
+            fields = _without_unused_dropout(fields)
         if self.backend and "backend" in fields:
             fields["backend"] = self.backend
         # Even if the file has none: without them, the layer would draw weights of the claimed size.

@@ -18,11 +18,14 @@ cdef class Port:
     cdef Py_ssize_t size, row_bytes
     # Room for two leading axes, and then the shape.
     cdef cnp.npy_intp dims[66]
+    # The last two results of `step_result`, the older first.
+    cdef cnp.ndarray older, newer
 
     cdef bint takes(self, value, int leading) noexcept
     cdef bint is_as_fixed(self, cnp.ndarray array) noexcept
     cdef cnp.ndarray as_held(self, cnp.ndarray array)
     cdef cnp.ndarray new_array(self, int leading, Py_ssize_t first, Py_ssize_t second)
+    cdef cnp.ndarray step_result(self)
     cdef void point(self, Call *call, char *data) noexcept
     cdef int point_at(self, Call *call, cnp.ndarray array) except -1
     cdef cnp.ndarray new_rows(self, const Call *call)

@@ -17,6 +17,19 @@ import numpy as np
 
 cnp.import_array()
 
+
+cdef extern from *:
+    """
+    static inline int has_one_holder(void *held) {
+        PyObject **weak_references = (PyObject **)((char *)held + Py_TYPE(held)->tp_weaklistoffset);
+        return Py_REFCNT(held) == 1 && *weak_references == NULL;
+    }
+    """
+    bint has_one_holder(void *object)
+
+cdef enum:
+    MAX_RECYCLED_BYTES = 4096
+
 # Up to here, a float32 holds every integer.
 cdef double MAX_EXACT_INTEGER = 1 << 24
 cdef object DECLINED = object()
@@ -77,6 +90,20 @@ cdef class Port:
         """With up to two axes of these sizes in front."""
         self.dims[0], self.dims[1] = first, second if leading == 2 else first
         return cnp.PyArray_SimpleNew(leading + self.ndim, self.dims + 2 - leading, self.held_type)
+
+    cdef cnp.ndarray step_result(self):
+        """Making an array takes a tenth of a small step, so one that was dropped serves again.
+
+        It is the last but one, since a caller's variable still holds the last.
+        """
+        if self.row_bytes > MAX_RECYCLED_BYTES:
+            return self.new_array(0, 0, 0)
+        cdef bint is_free = (
+            self.older is not None and has_one_holder(<void *>self.older)
+            and self.takes(self.older, 0) and cnp.PyArray_ISWRITEABLE(self.older)
+        )
+        self.older, self.newer = self.newer, self.older if is_free else self.new_array(0, 0, 0)
+        return self.newer
 
     cdef void point(self, Call *call, char *data) noexcept:
         call.slots[self.slot] = without_gaps(call, self.rows, data, self.row_bytes)
@@ -253,7 +280,7 @@ cdef class Signature:
         if not self.takes_state(state) or self.tokens and (<size_t *>x)[0] >= <size_t>self.tokens:
             return None
         if out is None:
-            out = self.y.new_array(0, 0, 0)
+            out = self.y.step_result()
         elif not (self.y.takes(out, 0) and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out)):
             return None
         cdef Workspace workspace = self.plan.borrow(1, 1)
