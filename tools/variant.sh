@@ -11,7 +11,7 @@ mkdir -p "$variants"
 # The tests that hold each kernel to an independent result. They need only NumPy, SciPy and pytest.
 kernel_tests=(
     tests/test_{contract,convolutional,crf,ctc,dropout,folding,losses,optimizers}.py
-    tests/test_{float_mode,language,quantization,seq2seq,sequences,sigmoid,streams}.py
+    tests/test_{float_mode,language,plans,quantization,seq2seq,sequences,sigmoid,streams}.py
 )
 # Among them, these repeat a kernel thousands of times, draw, or start a Python that is not emulated.
 unsuited="finite_differences or fit_learns or memory_grows or the_plot or another_process or as_found"
