@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 from support import assert_close, assert_same, generator
 
 import lstmfast as lf
+from lstmfast.graph.moves import take
 from lstmfast.graph.primitives import apply
 from lstmfast.graph.tracing import Declared
 
@@ -124,6 +126,56 @@ def test_a_mistake_leaves_the_stream_as_it_was(mistake):
     with pytest.raises(ValueError, match=r"must|cannot take|not an input"):
         mistake(stream)
     assert_close(stream.run(X[1:, 0]), expected(X[:, 0])[1:], 1e-6)
+
+
+class Counter:
+    """Looks up `ids` in the weight, and adds them to a state of integers."""
+
+    def __init__(self):
+        integers = Declared(("batch",), np.dtype(np.int64))
+        self.inputs = {"ids": integers, "total": integers}
+        self.outputs = {"y": Declared(("batch",), np.dtype(np.float32)), "next": integers}
+        self.fixed = ()
+
+    def bind(self, weights):
+        return lambda inputs: {
+            "y": take(weights["w"], inputs["ids"], 0),
+            "next": apply("add", inputs["total"], inputs["ids"]),
+        }
+
+
+def counter():
+    return lf.Graph(Counter(), state={"next": "total"}, parameters={"w": np.ones(3)})
+
+
+FIRST_STEPS = {
+    "step": lambda stream, ids: stream.step(ids),
+    "run": lambda stream, ids: stream.run([ids]),
+    "step_many": lambda stream, ids: lf.step_many([stream], [ids]),
+}
+
+
+@pytest.mark.parametrize("advance", FIRST_STEPS.values(), ids=FIRST_STEPS)
+def test_a_first_step_that_fails_gives_the_state_no_shape(advance):
+    stream = counter().stream()
+    with pytest.raises(ValueError, match="an index"):
+        advance(stream, [7, 7])
+    advance(stream, [2])
+    assert stream.state.tolist() == [2]
+
+
+def test_a_state_of_integers_is_refused_if_it_would_be_rounded():
+    assert counter().stream([2**24 - 1]).state.tolist() == [2**24 - 1]
+    with pytest.raises(ValueError, match=r"'total' must hold integers.*got 16777217"):
+        counter().stream([2**24 + 1])
+
+
+def test_an_idle_stream_does_not_keep_replaced_weights():
+    stream = graph_of().stream()
+    stream.step(X[0, 0])
+    replaced = weakref.ref(stream.model.parameters()["w"].base)
+    stream.model.load_parameters({"w": np.full(3, 2.0)})
+    assert replaced() is None
 
 
 REFUSED = {

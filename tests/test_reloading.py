@@ -40,6 +40,7 @@ USES = {
     "stream": (regressor, lambda model, _: model.stream().step(X[0, 0])),
     "parameters": (regressor, lambda model, _: model.parameters()),
     "copy": (regressor, lambda model, _: copy.deepcopy(model).parameters()),
+    "shallow copy": (regressor, lambda model, _: copy.copy(model).parameters()),
     "save": (regressor, lambda model, folder: np.frombuffer(saved(model, folder), np.uint8)),
     "tied call": (language_model, lambda model, _: model(TOKENS)),
     "generate": (language_model, lambda model, _: lf.generate(model, TOKENS[0], 12, seed=0)),

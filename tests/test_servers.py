@@ -3,6 +3,7 @@
 import ctypes.util
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import hosts
@@ -199,6 +200,24 @@ def test_64_threads_see_all_the_old_weights_or_all_the_new(backend):
 
     with engine(threads=2):
         assert set.union(*in_threads(64, work)) == {0, 1}
+
+
+def test_a_call_survives_a_reload_while_numpy_converts_its_lengths():
+    # NumPy releases the GIL to cast this many. Empty sequences leave few other chances to take it.
+    x, lengths = np.ones((8000, 1, 1), "f"), np.zeros(8000, np.int32)
+    model = lf.GRU(1, 1, seed=0)
+    weights = model.parameters()
+
+    def reload():
+        for _ in range(100):
+            time.sleep(2e-3)
+            model.load_parameters(weights)
+
+    with ThreadPoolExecutor(1) as pool:
+        reloads = pool.submit(reload)
+        while not reloads.done():
+            assert not model(x, None, lengths)[0].any()
+        reloads.result()
 
 
 @pytest.mark.parametrize("limit", [1, 2, 3])

@@ -384,3 +384,8 @@ def test_a_stream_takes_the_state_of_a_batch_of_one():
     model, x = model_and_sequences("everything", 1)
     stream = model.stream(model(x[:, :3])[1])
     assert_close(stream.run(x[0, 3:]), model(x)[0][0, 3:], CLOSE)
+
+
+def test_a_model_of_any_width_is_refused_a_stream_though_it_has_weights():
+    with pytest.raises(ValueError, match="fix its width"):
+        lf.Sequential(lf.Softmax(), lf.CRF(3)).stream()

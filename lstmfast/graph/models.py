@@ -341,8 +341,8 @@ class Runnable(Interface):
         return y, state, backward
 
     def _stream_graph(self, folds: bool = False) -> Traced:
-        if self.dtype is None:
-            raise ValueError("a stream needs a model with weights, to fix its width and dtype")
+        if self.dtype is None or not (self.takes_tokens or self.input_size):
+            raise ValueError("a stream needs a model with weights that fix its width and dtype")
         traced = self._traced(mode := self._usual_mode(streams=True))
         for flow, kind in ((Flow.BOTH, "bidirectional"), (Flow.REVERSE, "reverse")):
             if flow in traced.flows:

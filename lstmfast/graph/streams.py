@@ -9,6 +9,7 @@ import numpy as np
 
 from .._calls import Port, Signature
 from .._stream import Claim, StreamCore
+from ..checks import Array
 from .models import Runnable, Stepping
 from .states import State
 
@@ -46,7 +47,7 @@ class Stream(StreamCore):
             self._flat_state, self._latest, self._shapes = started
 
     def reset(self) -> None:
-        """Go back to a zero state."""
+        """Go back to a zero state of the same shape. For another shape, set `state` to None."""
         with self:
             self._flat_state.fill(0)
 
@@ -58,19 +59,24 @@ class Stream(StreamCore):
         # A graph's state has no shape yet, and no size, until the first step gives it one.
         return Stream, (self.model, self.state if self._flat_state.size else None)
 
-    def _follow(self, stepping: Stepping) -> None:
+    def _state_for(self, stepping: Stepping) -> Array:
         if self._shapes is None and stepping.shapes is not None:
-            signature = stepping.signature
-            self._flat_state = np.zeros(signature.state_size, signature.plan.dtype)
-        self._latest, self._shapes = stepping.latest, stepping.shapes
+            return np.zeros(stepping.signature.state_size, stepping.signature.plan.dtype)
+        state: Array = self._flat_state
+        return state
+
+    def _follow(self, stepping: Stepping, state: Array) -> None:
+        """Only after the step, since one that fails must not give the state its shape."""
+        self._flat_state, self._latest, self._shapes = state, stepping.latest, stepping.shapes
 
     def _step_in_general(self, x: Any, out: Any) -> Any:
         with self:
             stepping = self.model._stepping("x", x, (), self._shapes)
             if out is not None:
                 _check_out(out, stepping.signature)
-            self._follow(stepping)
-            y = stepping.signature.step(stepping.x, self._flat_state)
+            state = self._state_for(stepping)
+            y = stepping.signature.step(stepping.x, state)
+            self._follow(stepping, state)
         if out is None:
             return y
         for name, array in y.items() if isinstance(y, dict) else [(None, y)]:
@@ -80,10 +86,9 @@ class Stream(StreamCore):
     def _run_in_general(self, chunk: Any) -> Any:
         with self:
             stepping = self.model._stepping("chunk", chunk, ("time",), self._shapes)
-            self._follow(stepping)
-            state = self._flat_state.copy()
+            state = self._state_for(stepping).copy()
             y = self.model._run_steps(stepping.signature, stepping.x, state)
-            self._flat_state = state
+            self._follow(stepping, state)
         return y
 
 
@@ -140,6 +145,8 @@ def _step_many_in_general(streams: Sequence[Stream], X: Any) -> Any:
             )
         shapes = shapes or stream._shapes
     stepping = model._stepping("X", X, (len(streams),), shapes)
-    for stream in streams:
-        stream._follow(stepping)
-    return stepping.signature.step(stepping.x, [stream._flat_state for stream in streams])
+    states = [stream._state_for(stepping) for stream in streams]
+    y = stepping.signature.step(stepping.x, states)
+    for stream, state in zip(streams, states, strict=True):
+        stream._follow(stepping, state)
+    return y

@@ -170,7 +170,8 @@ class Layer(Runnable, ReadOnlySettings):
     def __copy__(self) -> Self:
         """It shares the graphs and their plans, which hold no weights."""
         twin = object.__new__(type(self))
-        twin.__setstate__(self.__getstate__())
+        # The inner layers are shared, so writing their weights back could undo an update.
+        twin.__setstate__(self.__getstate__() | {"_inner_weights": {}})
         twin._cache.graphs, twin._cache.layout = self._cache.graphs, self._layout
         return twin
 

@@ -107,6 +107,14 @@ class Graph(Layer):
     def _scorer(self, loss: LossFunction) -> LossFunction:
         self._refuse_if_graph("be trained or scored")
 
+    def _adopt(self, arrays: Arrays) -> None:
+        shared_by_streams = self._snapshot().prepared.get(Latest)
+        super()._adopt(arrays)
+        # Or an idle stream would keep the old weights alive, until its next step.
+        for reference in shared_by_streams.valuerefs() if shared_by_streams else ():
+            if (latest := reference()) is not None:
+                latest.use(None)
+
     def _plans(self, snapshot: Snapshot | None = None) -> Plans:
         (weights,) = (snapshot or self._snapshot()).weights
         if Plans not in weights.made:
@@ -135,6 +143,12 @@ class Graph(Layer):
         if state is None:
             return np.zeros(0, self.dtype), None, None
         arrays = self._read_state(state)
+        for name, array in arrays.items():
+            if array.dtype.kind in "iu" and (is_rounded := array.astype(self.dtype) != array).any():
+                raise ValueError(
+                    f"state {name!r} must hold integers that are exact in {self.dtype}, got "
+                    f"{array[is_rounded][0]}"
+                )
         flat = as_floats("state", np.concatenate([*arrays.values()], axis=None), self.dtype)
         return flat, None, {name: array.shape for name, array in arrays.items()}
 

@@ -495,6 +495,8 @@ cdef class Latest:
         cdef Signature signature = current(self)
         if signature is None or not cnp.PyArray_CheckExact(given):
             return None
+        # NumPy lets other threads run during a cast, and an update in one of them clears this.
+        form = self.form
         cdef cnp.ndarray x = given, y, lengths = None
         cdef Port port = <Port>signature.inputs[0]
         cdef int axes = x.ndim - port.ndim
@@ -518,7 +520,7 @@ cdef class Latest:
             if lengths is not None:
                 call.lengths = <Py_ssize_t *>lengths.data
             port.point(call, x.data)
-            state = own_state(signature, call, self.form, given_state, held, self.zeros, axes < 2)
+            state = own_state(signature, call, form, given_state, held, self.zeros, axes < 2)
             if state is DECLINED or signature.tokens and not signature.knows_tokens(call):
                 return None
             port = <Port>signature.outputs[0]
