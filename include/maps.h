@@ -82,8 +82,11 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
     f(cos, 1, v_each(BY_DTYPE(cosf, cos), a))            \
     f(atan, 1, v_each(BY_DTYPE(atanf, atan), a))
 
+/* Not INLINE: without optimisation, a call through a pointer cannot be inlined. */
 #define DEFINE_FUNCTION(name, arity, result)                                           \
-    INLINE vec lanewise_##name(vec a, vec b, vec c) { return (void)b, (void)c, result; } \
+    static inline vec lanewise_##name(vec a, vec b, vec c) {                           \
+        return (void)b, (void)c, result;                                               \
+    }                                                                                  \
     static void map_##name(const lf_plane *planes, const lf_instruction *instruction,  \
                            ptrdiff_t rows, ptrdiff_t width) {                          \
         map_plane(lanewise_##name, arity, planes, instruction, rows, width);           \
