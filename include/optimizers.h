@@ -37,7 +37,8 @@ INLINE void update_by(const int rule, const lf_update u, ptrdiff_t first, ptrdif
         ptrdiff_t count = last - k;
         const vec old = v_load_first((const real *)u.weights + k, count);
         /* A weight of −∞ bans a transition or a class. It stays, and out of the arithmetic. */
-        const ivec is_ban = old == v_splat(-INFINITY);
+        ivec is_ban = old == v_splat(-INFINITY);
+        V_IN_REGISTER(is_ban); /* Without it, GCC 12 crashes on the SSE2 build at -O1. */
         vec weight = v_keep(~is_ban, old);
         vec g = v_load_first((const real *)u.gradient + k, count) * half_scale * half_scale;
         vec step = g = v_fma(weight, v_splat(u.decay), v_clamp(g, -limit, limit));
