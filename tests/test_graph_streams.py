@@ -12,6 +12,7 @@ import lstmfast as lf
 from lstmfast.graph.moves import take
 from lstmfast.graph.primitives import apply
 from lstmfast.graph.tracing import Declared
+from lstmfast.layers import ImportedGraph
 
 ROWS = Declared(("batch", 3), np.dtype(np.float32))
 
@@ -34,7 +35,9 @@ class Leaky:
 
 
 def graph_of(has_gain=False, fixed=()):
-    return lf.Graph(Leaky(has_gain, fixed), state={"next": "h"}, parameters={"w": np.full(3, 0.5)})
+    return ImportedGraph(
+        Leaky(has_gain, fixed), state={"next": "h"}, parameters={"w": np.full(3, 0.5)}
+    )
 
 
 def expected(x, w=0.5):
@@ -145,7 +148,7 @@ class Counter:
 
 
 def counter():
-    return lf.Graph(Counter(), state={"next": "total"}, parameters={"w": np.ones(3)})
+    return ImportedGraph(Counter(), state={"next": "total"}, parameters={"w": np.ones(3)})
 
 
 FIRST_STEPS = {

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 OPTIONAL_MODULES = ("estimators", "onnx", "torch")
 # Not exported, but the docstrings of what is exported refer to them.
 SHARED = (
+    "layers.imported.ImportedGraph",
     "layers.recurrent.Recurrent",
     "optimizers.Optimizer",
     "estimators.base.RecurrentEstimator",

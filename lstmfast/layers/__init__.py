@@ -6,6 +6,7 @@ from .crf import CRF
 from .dropout import Dropout
 from .embedding import Embedding
 from .graph import Graph
+from .imported import ImportedGraph
 from .joined_pooling import AttentionPool, JoinedPool
 from .masking import Masking
 from .pointwise import Activation, Dense, Softmax
@@ -33,6 +34,7 @@ __all__ = [
     "Flatten",
     "Flip",
     "Graph",
+    "ImportedGraph",
     "JoinedPool",
     "LastPool",
     "Layer",

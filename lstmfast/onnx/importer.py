@@ -12,7 +12,7 @@ import onnx
 
 from ..checks import MALFORMED, check_count
 from ..conversion import CELLS, Unsupported, chained, listing, reproducing
-from ..layers import Graph, Layer
+from ..layers import ImportedGraph, Layer
 from ..layers.recurrent import Recurrent
 from ..storage.models import _Builder
 from .cells import inputs_of, read_layer
@@ -53,9 +53,11 @@ class OnnxImporter:
         constants: Mapping[str, Any] | None = None,
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
-    ) -> Graph:
+    ) -> ImportedGraph:
         function, weights, dtype = self.file.function(constants, inputs, outputs, self.dtype)
-        return Graph(function, state=state, dtype=dtype, backend=self.backend, parameters=weights)
+        return ImportedGraph(
+            function, state=state, dtype=dtype, backend=self.backend, parameters=weights
+        )
 
     def node(self, which: str | int) -> Recurrent:
         found = list(_recurrent_nodes(self.file.nodes))

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..checks import MALFORMED, Array, check_choice
 from ..config import BACKENDS
-from ..layers import Graph, Layer, Sequential
+from ..layers import Graph, ImportedGraph, Layer, Sequential
 from ..layers.recurrent import Recurrent
 from .atomic import FilePath, as_path
 from .container import read_file, write_file
@@ -39,6 +39,7 @@ HOMES = {
     "Flip": "lstmfast.layers",
     "GRU": "lstmfast.layers",
     "Graph": "lstmfast.layers",
+    "ImportedGraph": "lstmfast.layers",
     "JoinedPool": "lstmfast.layers",
     "LSTM": "lstmfast.layers",
     "LSTMClassifier": "lstmfast.estimators",
@@ -124,7 +125,11 @@ def _describe_object(model: Any, prefix: str, arrays: dict[str, Array]) -> dict[
         return {"class": name, "layers": _describe(list(model), prefix, arrays)}
     if isinstance(model, Layer):
         fields = model.config()
-        own = model.parameters() if isinstance(model, Graph) else model._constructor_parameters()
+        own = (
+            model.parameters()
+            if isinstance(model, ImportedGraph)
+            else model._constructor_parameters()
+        )
         arrays.update({prefix + _escaped(name): array for name, array in own.items()})
     else:
         fields = model._saved_fields()
@@ -180,6 +185,9 @@ class _Builder:
         cls = _class_named(node["class"])
         if cls is None:
             raise ValueError(f"the class {node['class']!r} is unknown")
+        if cls is Graph and "function" in node["config"]:
+            # A file may name an imported graph by its base class.
+            cls = ImportedGraph
         if cls is Sequential:
             return Sequential(*self.build(node["layers"], prefix))
         fields = self.build({"dict": node["config"]}, prefix)

@@ -1,0 +1,240 @@
+"""A graph whose inputs have the shapes that its file declares, such as a whole ONNX file."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._calls import Latest, Signature
+from .._executor import Plan
+from .._snapshots import Snapshot
+from ..checks import Array, Arrays, Shapes, as_floats, as_numbers, check_choice, check_dtype
+from ..config import BACKENDS
+from ..graph.lowering.schedule import Target
+from ..graph.models import Stepping
+from ..graph.tracing import Function, Plans, read_input
+from .base import Layer, LossFunction, State
+from .graph import Graph
+
+
+class ImportedGraph(Graph):
+    """Nodes over named inputs and outputs. `from_onnx` makes one.
+
+    One input, output or state is an array, and several are a dict by name. They have the shapes
+    that `inputs` and `outputs` declare. `state` maps each output that is state to the input that it
+    feeds, and a state goes by that input's name. It starts at zero.
+
+    Printing a graph lists its nodes, and printing its `plan` lists the jobs that run them.
+    """
+
+    dtype: np.dtype[Any]
+
+    def __init__(
+        self,
+        function: Function,
+        *,
+        state: Mapping[str, str] | None = None,
+        dtype: DTypeLike = "float32",
+        backend: str = "auto",
+        parameters: Mapping[str, Any],
+    ) -> None:
+        self.dtype, self.backend = check_dtype(dtype), check_choice("backend", backend, BACKENDS)
+        pairs = _check_state(state, function)
+        Layer.__init__(self, function=function, state=pairs, dtype=self.dtype.name, backend=backend)
+        self.inputs = {n: d for n, d in function.inputs.items() if n not in pairs.values()}
+        self.outputs = {n: d for n, d in function.outputs.items() if n not in pairs}
+        self.states = {name: function.inputs[name] for name in pairs.values()}
+        self._start({name: np.shape(array) for name, array in parameters.items()}, parameters, dict)
+
+    def __call__(
+        self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
+    ) -> tuple[Any, State]:
+        """Inference: returns the output and the next state."""
+        if lengths is not None or resets is not None:
+            raise ValueError(
+                "lengths and resets must be None, as a Graph does not know which axis is time: "
+                "call it on each sequence, or give lengths as an input if the graph has one"
+            )
+        plans, results = self._plans(), None
+        if plans.latest is not None and (state is None) == (not self.states):
+            given = _named("x", self.inputs, x)
+            if given.keys() == self.inputs.keys():
+                own = {} if state is None else _named("state", self.states, state)
+                results = (
+                    plans.latest.call({**own, **given}) if len(own) == len(self.states) else None
+                )
+        if results is None:
+            signature, arrays = self._prepare(plans, x, state)
+            for port in signature.inputs[len(arrays) :]:
+                arrays[port.name] = np.zeros(port.shape, port.dtype)
+            plans.latest, results = signature, signature.call(arrays)
+            assert results is not None
+        count = len(self.outputs)
+        return _public(self.outputs, results[:count]), _public(self.states, results[count:])
+
+    def plan(self, x: Any = None, state: State = None) -> Plan:
+        """The plan for inputs like these. In place of an array, a tuple gives just its shape."""
+        if x is None:
+            x = {name: declared.sized() for name, declared in self.inputs.items()}
+        named = _named("x", self.inputs, x)
+        arrays = {n: np.zeros(v, bool) if type(v) is tuple else v for n, v in named.items()}
+        return self._prepare(self._plans(), arrays, state)[0].plan
+
+    def forward(self, *_: Any, **__: Any) -> NoReturn:
+        """A graph cannot be trained yet, so this raises TypeError."""
+        self._refuse_if_graph("be trained")
+
+    def __repr__(self) -> str:
+        def listed(declared: Mapping[str, Any]) -> str:
+            return ", ".join(f"{name}: {own}" for name, own in declared.items())
+
+        state = f"; state {listed(self.states)}" if self.states else ""
+        return f"Graph({listed(self.inputs)} → {listed(self.outputs)}{state})"
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{self._config['function']}"
+
+    def _refuse_if_graph(self, action: str) -> NoReturn:
+        raise TypeError(
+            f"a Graph cannot {action} yet: it can be called, streamed and saved. That needs "
+            "layers, which from_onnx gives for a plain chain of them, imported without options"
+        )
+
+    def _scorer(self, loss: LossFunction) -> LossFunction:
+        self._refuse_if_graph("be trained or scored")
+
+    def _adopt(self, arrays: Arrays) -> None:
+        shared_by_streams = self._snapshot().prepared.get(Latest)
+        super()._adopt(arrays)
+        # Or an idle stream would keep the old weights alive, until its next step.
+        for reference in shared_by_streams.valuerefs() if shared_by_streams else ():
+            if (latest := reference()) is not None:
+                latest.use(None)
+
+    def _plans(self, snapshot: Snapshot | None = None) -> Plans:
+        (weights,) = (snapshot or self._snapshot()).weights
+        if Plans not in weights.made:
+            target, config = Target(self.dtype, self._isa, self.backend), self._config
+            weights.made[Plans] = Plans(config["function"], weights.arrays, config["state"], target)
+        plans: Plans = weights.made[Plans]
+        return plans
+
+    def _prepare(self, plans: Plans, x: Any, state: State) -> tuple[Signature, Arrays]:
+        """The plan, with the inputs and any state as it takes them."""
+        arrays = plans.read(_named("x", self.inputs, x))
+        if state is None:
+            return plans.signature(arrays, plans.state_shapes(arrays)), arrays
+        states = self._read_state(state)
+        return plans.signature(arrays, {n: h.shape for n, h in states.items()}), arrays | states
+
+    def _read_state(self, state: State) -> Arrays:
+        if not self.states:
+            raise ValueError("state must be None, as the graph was given no state= pairs")
+        named = _named("state", self.states, state)
+        if named.keys() != self.states.keys():
+            raise ValueError(f"state must have {list(self.states)}, got {list(named)!s:.300}")
+        return {name: read_input(name, named[name], own) for name, own in self.states.items()}
+
+    def _start_stream(self, state: State) -> tuple[Array, Latest | None, Shapes | None]:
+        if state is None:
+            return np.zeros(0, self.dtype), None, None
+        arrays = self._read_state(state)
+        for name, array in arrays.items():
+            if array.dtype.kind in "iu" and (is_rounded := array.astype(self.dtype) != array).any():
+                raise ValueError(
+                    f"state {name!r} must hold integers that are exact in {self.dtype}, got "
+                    f"{array[is_rounded][0]}"
+                )
+        flat = as_floats("state", np.concatenate([*arrays.values()], axis=None), self.dtype)
+        return flat, None, {name: array.shape for name, array in arrays.items()}
+
+    def _stream_state(self, flat: Array, shapes: Shapes | None) -> State:
+        if shapes is None:
+            zeros = [np.zeros(own.sized(), own.dtype) for own in self.states.values()]
+            return _public(self.states, zeros)
+        end, parts = 0, []
+        for name, shape in shapes.items():
+            part = flat[end : (end := end + math.prod(shape))]
+            parts.append(part.reshape(shape).astype(self.states[name].dtype))
+        return _public(self.states, parts)
+
+    def _stepping(
+        self, name: str, x: Any, leading: tuple[int | str, ...], shapes: Shapes | None
+    ) -> Stepping:
+        snapshot = self._snapshot()
+        plans, named = self._plans(snapshot), _named(name, self.inputs, x)
+        if leading:
+            arrays = self._read_stacked(name, named, leading[0], plans)
+            first = {key: array[0, ...] for key, array in arrays.items()}
+        else:
+            arrays = first = plans.read(named)
+        shapes = plans.state_shapes(first) if shapes is None else shapes
+        plain = plans.signature(first, shapes)
+        # Streams that run the same plan share this, and so can step together.
+        latest = snapshot.prepared.setdefault(Latest, weakref.WeakValueDictionary()).setdefault(
+            plain, Latest()
+        )
+        if (signature := latest.signature) is None:
+            latest.use(signature := plain.bound(snapshot, {}))
+        return Stepping(signature, arrays, latest, shapes)
+
+    def _read_stacked(
+        self, name: str, named: Mapping[str, Any], count: int | str, plans: Plans
+    ) -> Arrays:
+        """The inputs of several calls, on a new first axis of this size, or of any."""
+        arrays = {key: as_numbers(f"input {key!r:.100}", value) for key, value in named.items()}
+        sizes = {len(array) if array.ndim else 0 for array in arrays.values()}
+        if len(sizes) != 1 or 0 in sizes or (isinstance(count, int) and count not in sizes):
+            rows = f"the {count} streams" if isinstance(count, int) else "one or more steps"
+            came = {key: array.shape for key, array in arrays.items()}
+            raise ValueError(f"{name} must stack {rows} on a new first axis, got {came!s:.300}")
+        for key in plans.read({key: array[0, ...] for key, array in arrays.items()}):
+            arrays[key] = read_input(key, arrays[key], self.inputs[key]._replace(shape=None))
+            if key in plans.function.fixed and len({row.tobytes() for row in arrays[key]}) > 1:
+                raise ValueError(f"input {key!r} decides a shape, so its rows must all be equal")
+        return arrays
+
+    def _run_steps(self, signature: Signature, x: Arrays, state: Array) -> Any:
+        steps = len(next(iter(x.values())))
+        ys = [signature.step({k: v[t, ...] for k, v in x.items()}, state) for t in range(steps)]
+        if len(self.outputs) == 1:
+            return np.stack(ys)
+        return {name: np.stack([y[name] for y in ys]) for name in self.outputs}
+
+
+def _named(argument: str, declared: Mapping[str, Any], given: Any) -> Mapping[str, Any]:
+    if isinstance(given, Mapping):
+        return given
+    if len(declared) != 1:
+        raise ValueError(
+            f"{argument} must be a dict of {list(declared)}, got {type(given).__name__}"
+        )
+    return dict.fromkeys(declared, given)
+
+
+def _public(declared: Mapping[str, Any], arrays: list[Array]) -> Any:
+    if len(arrays) > 1:
+        return dict(zip(declared, arrays, strict=True))
+    return arrays[0] if arrays else None
+
+
+def _check_state(state: Mapping[str, str] | None, function: Function) -> dict[str, str]:
+    if not isinstance(state, Mapping | None):
+        raise TypeError(f"state must map outputs to the inputs that they feed, got {state!r:.80}")
+    pairs = dict(state or {})
+    for after, before in pairs.items():
+        if after not in function.outputs or before not in function.inputs:
+            raise ValueError(
+                f"state must map outputs ({list(function.outputs)!s:.300}) to inputs "
+                f"({list(function.inputs)!s:.300}), got {after!r}: {before!r}"
+            )
+        if before in function.fixed or function.inputs[before].shape is None:
+            raise ValueError(f"{before!r} cannot be state: it decides a shape, or declares none")
+    if len(set(pairs.values())) < len(pairs):
+        raise ValueError(f"state must feed each input from one output, got {pairs}")
+    return pairs
