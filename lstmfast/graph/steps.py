@@ -59,6 +59,8 @@ class Kernel(NamedTuple):
     merges_windows: bool = False
     # The rows that the time loop makes of one step.
     pixels: int = 1
+    # What a compiled map hides from an exporter: an activation's curve, or if a softmax is a log.
+    formula: Any = None
 
 
 # The shape, dtype and free axes of a result, or None for one that is absent.
@@ -149,12 +151,17 @@ def recur(
 
 
 def each_step(
-    name: str, x: Value, program: Program, weights: Matrices | None, shape: Shape
+    name: str,
+    x: Value,
+    program: Program,
+    weights: Matrices | None,
+    shape: Shape,
+    formula: Any = None,
 ) -> Value:
     """A product or a map that the time loop runs, as a program without a state."""
     kernel = Kernel(
         LoopJob, (program, (False,), 0.0, 0), weights=weights, has_tape=True, optional=(0,),
-        pixels=weights.grid.pixels if weights and weights.grid else 1,
+        pixels=weights.grid.pixels if weights and weights.grid else 1, formula=formula,
     )  # fmt: skip
     return Node(name, kernel, [x], [(shape, x.dtype, x.rows)], x.rows).output
 

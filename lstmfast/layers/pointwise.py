@@ -136,7 +136,7 @@ class Activation(Layer):
 
     def _build(self, x: Value, scope: Scope) -> Value:
         program = compile_equation("activation", x.size, x.dtype, self._isa, activation=self._curve)
-        return steps.each_step("map activation", x, program, None, x.shape)
+        return steps.each_step("map activation", x, program, None, x.shape, self._curve)
 
 
 class Softmax(Layer):
@@ -159,4 +159,4 @@ class Softmax(Layer):
     def _build(self, x: Value, scope: Scope) -> Value:
         settings = {"variant": self._config["log"], "whole_rows": True}
         program = compile_equation("softmax", x.size, x.dtype, self._isa, **settings)
-        return steps.each_step("map softmax", x, program, None, x.shape)
+        return steps.each_step("map softmax", x, program, None, x.shape, self._config["log"])
