@@ -79,6 +79,7 @@ class TakeJob(Job):
         count: int,
         taken: int,
         row_bytes: int,
+        scatters: bool,
     ) -> None: ...
 
 class ReduceJob(Job):

@@ -1,4 +1,4 @@
-"""Backward as a graph of its own, from one rule for each primitive.
+"""Backward as a graph of its own, from the rules in derivatives.py.
 
 A gradient may have anything in its padding, as it ends in a kernel, which reads none.
 """
@@ -9,26 +9,20 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from .moves import expand, join, pad, reshape, sliced
-from .primitives import apply, reduce
+from .derivatives import RULES, Share
+from .moves import join, pad, reshape
+from .primitives import apply
 from .reference import slices
 from .steps import Node, like
-from .values import Tensor, Value
+from .values import Shape, Tensor, Value
 from .weights import Packing
 
 # What a gradient can be wanted for.
 Source: TypeAlias = Value | Packing
-
-
-class Share(NamedTuple):
-    """What one reader adds to a value's gradient: to all of it, or to the region that it cut."""
-
-    gradient: Tensor
-    region: tuple[range, ...] | None = None
 
 
 def is_float(value: Value) -> bool:
@@ -62,10 +56,10 @@ def gradients(
                     shares[x].append(Share(dx))
             if value.kernel.weights in active and backward.weights_gradient:
                 found[value.kernel.weights] = backward.weights_gradient
-        elif dy := _total(value, shares[value]):
+        elif value.size and (dy := _total(value, shares[value])):
             for index, operand in enumerate(value.inputs):
-                if isinstance(operand, Value) and operand in active:
-                    shares[operand].append(RULES[value.primitive](value, dy, index))
+                if isinstance(operand, Value) and operand in active and operand.size:
+                    shares[operand] += RULES[value.primitive](value, dy, index)
     for source in wanted:
         if isinstance(source, Value) and (total := _total(source, shares[source])):
             found[source] = total
@@ -76,18 +70,34 @@ def _total(value: Value, shares: list[Share]) -> Value | None:
     """A value that is used twice has the sum of both gradients."""
     terms = [gradient for gradient, region in shares if region is None]
     parts = [(gradient, region) for gradient, region in shares if region is not None]
-    covered = np.zeros(value.shape if parts else (), int)
-    for _, region in parts:
-        covered[slices(region)] += 1
-    if (covered == 1).all():
+    if parts and _fill(value, [region for _, region in parts]):
         terms.append(join(value.shape, [(g, dict(enumerate(slices(r)[:-1]))) for g, r in parts]))
     else:
-        for gradient, region in parts:
-            around = [(cut.start, n - cut.stop) for cut, n in zip(region, value.shape, strict=True)]
-            terms.append(pad(gradient, around))
+        terms += [_among_zeros(gradient, region, value.shape) for gradient, region in parts]
     total = functools.reduce(functools.partial(apply, "add"), terms) if terms else None
     assert total is None or isinstance(total, Value)
     return total
+
+
+def _fill(value: Value, regions: list[tuple[range, ...]]) -> bool:
+    """Whether each of its elements is in just one of the regions."""
+    if sum(math.prod(map(len, region)) for region in regions) != value.size:
+        return False
+    covered = np.zeros(value.shape, bool)
+    for region in regions:
+        covered[slices(region)] = True
+    return bool(covered.all())
+
+
+def _among_zeros(part: Tensor, region: tuple[range, ...], shape: Shape) -> Tensor:
+    for axis, cut in enumerate(region):
+        if cut.step > 1 and len(cut) > 1:
+            before, after = part.shape[:axis], part.shape[axis + 1 :]
+            gaps = [(0, cut.step - 1 if own == axis + 1 else 0) for own in range(part.ndim + 1)]
+            part = pad(reshape(part, (*before, len(cut), 1, *after)), gaps)
+            part = reshape(part, (*before, -1, *after))
+    sides = zip(region, part.shape, shape, strict=True)
+    return pad(part, [(cut.start, size - cut.start - own) for cut, own, size in sides])
 
 
 def _kernel(node: Node, seeds: list[Value | None]) -> Node:
@@ -96,41 +106,3 @@ def _kernel(node: Node, seeds: list[Value | None]) -> Node:
     outlines = [like(x) if x and is_float(x) else None for x in node.operands]
     name = f"{node.primitive} {node.kind} backward"
     return Node(name, node.kernel, operands, outlines, node.rows, node, seeds)
-
-
-def _map(value: Value, dy: Value, index: int) -> Share:
-    match value.kind, index:
-        case "add", _:
-            return Share(dy)
-        case "multiply", _:
-            return Share(apply("multiply", dy, value.inputs[1 - index]))
-        case "divide", 0:
-            return Share(apply("divide", dy, value.inputs[1]))
-    raise NotImplementedError(f"{value} has no gradient")
-
-
-def _move(value: Value, dy: Value, index: int) -> Share:
-    match value.kind:
-        case "reshape":
-            return Share(reshape(dy, value.inputs[0].shape))
-        case "slice":
-            return Share(dy, value.settings)
-        case "join":
-            return Share(sliced(dy, dict(enumerate(slices(value.settings[index])[:-1]))))
-    raise NotImplementedError(f"{value} has no gradient")
-
-
-def _reduce(value: Value, dy: Value, index: int) -> Share:
-    (x,), axes = value.inputs, value.settings
-    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    if value.kind == "sum":
-        return Share(expand(reshape(dy, kept), x.shape))
-    # Of the terms that are the maximum or NaN, the first has the highest rank, and gets it all.
-    terms = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    ranks = np.arange(math.prod(terms), 0, -1, dtype=x.dtype).reshape(terms)
-    is_largest = apply("where", apply("equal", x, x), apply("equal", x, reshape(value, kept)), True)
-    first = reduce("max", apply("where", is_largest, ranks, 0), axes, keepdims=True)
-    return Share(apply("where", apply("equal", ranks, first), reshape(dy, kept), 0))
-
-
-RULES = {"map": _map, "move": _move, "reduce": _reduce}

@@ -80,6 +80,14 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) ->
     return reshape(x, full if keepdims else shape)
 
 
+def scatter(x: Tensor, indices: Tensor, axis: int, size: int) -> Tensor:
+    """The way back from `take`: each of `size` places gets the sum of what was taken from it."""
+    if x.shape[axis : axis + indices.ndim] != indices.shape:
+        raise ValueError(f"{x.shape} was not taken along axis {axis} by indices of {indices.shape}")
+    shape = (*x.shape[:axis], size, *x.shape[axis + indices.ndim :])
+    return folded(Value("reduce", "scatter", (x, indices), shape, x.dtype, (axis,)))
+
+
 def lowest(dtype: np.dtype[Any]) -> float:
     return -math.inf if dtype.kind == "f" else 0 if dtype == BOOL else np.iinfo(dtype).min
 

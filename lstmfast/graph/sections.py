@@ -15,7 +15,7 @@ from .gradients import Source, gradients, is_float
 from .lowering.schedule import Target
 from .plans import plan
 from .steps import Node
-from .values import Rows, Value, in_order, placeholder
+from .values import Rows, Value, in_order, is_known, placeholder
 
 # All that a call has so far: an array or an object for each value, and the prepared weights.
 Values: TypeAlias = dict[Any, Any]
@@ -72,7 +72,8 @@ class Training:
             for y in filter(is_float, section.outputs)
         }
         tapes = [node.tape for node in section.nodes if node.tape]
-        self.known = dict.fromkeys([*section.inputs, *section.order, *tapes])
+        made = [value for value in section.order if not is_known(value)]
+        self.known = dict.fromkeys([*section.inputs, *made, *tapes])
         floats: list[Source] = [x for x in section.inputs if is_float(x)]
         self.sources = frozenset([*floats, *section.packings])
         self.backwards: dict[frozenset[Source], tuple[Section, dict[Source, Value]]] = {}

@@ -6,7 +6,7 @@ graph/lowering makes them. It gives offsets and strides in bytes, and they are t
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int32_t
-from libc.string cimport memcpy, strcmp
+from libc.string cimport memcpy, memset, strcmp
 
 from kernels cimport (
     LF_FLOATS, LF_MAP_PLANES, LF_MAP_SOURCES, lf_function, lf_instruction, lf_kernels, lf_map,

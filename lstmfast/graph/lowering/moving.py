@@ -86,26 +86,31 @@ def through_maps(expression: Expression, move: Move) -> Expression | None:
 
 
 def taken(schedule: Schedule, value: Value, x: Place, indices: Place) -> View:
-    """The job of a take whose indices come with the call, or are too few to list its elements."""
-    (axis,), count = value.settings, math.prod(indices.shape)
+    """The job of a scatter, or of a take whose elements cannot be listed or are too many."""
+    (axis,), count, scatters = value.settings, math.prod(indices.shape), value.kind == "scatter"
+    table = value.shape if scatters else x.shape
     if 0 in x.shape:
         raise ValueError(f"cannot take from an empty array of shape {x.shape}")
-    width, choices = math.prod(x.shape[axis + 1 :]), x.shape[axis]
+    width, choices = math.prod(table[axis + 1 :]), table[axis]
     views = [
         schedule.allocate(value.shape, value.rows),
         dense(schedule, x),
         dense(schedule, indices),
     ]
-    operands = [*map(schedule.operand, views, [[count * width], [choices * width], [0]])]
+    strides = [[count * width], [choices * width]][:: -1 if scatters else 1]
+    operands = [*map(schedule.operand, views, [*strides, [0]])]
     matrices, row_bytes = math.prod(x.shape[:axis]), width * schedule.itemsize
-    job = TakeJob(schedule.target, value.rows, operands, matrices, choices, count, row_bytes)
+    job = TakeJob(
+        schedule.target, value.rows, operands, matrices, choices, count, row_bytes, scatters
+    )
     source = value.inputs[1]
     while isinstance(source, Value) and source.primitive in ("move", "map"):
         source = source.inputs[0]
     by = ""
     if isinstance(source, Value) and source.primitive == "input":
         by = f" by the input {source.kind!r:.100}"
-    schedule.add(job, f"take from {list(x.shape)}{by}", [view.buffer for view in views])
+    description = f"{'scatter to' if scatters else 'take from'} {list(table)}{by}"
+    schedule.add(job, description, [view.buffer for view in views])
     return views[0]
 
 

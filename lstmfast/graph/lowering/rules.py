@@ -130,6 +130,8 @@ class Lowering:
         return dot(self.schedule, left, right.expanded(shape), value.ndim, value.rows)
 
     def reduce(self, value: Value) -> Place:
+        if value.kind == "scatter":
+            return taken(self.schedule, value, *map(self.place, value.inputs))
         (x,), schedule = value.inputs, self.schedule
         kept = [axis for axis in range(x.ndim) if axis not in value.settings]
         if x.size // value.size > MAX_MAPPED_TERMS:

@@ -70,21 +70,23 @@ cdef class GatherJob(DividedJob):
 cdef class TakeJob(DividedJob):
     """For each of `outer` matrices of `count` rows, the rows that some indices name.
 
-    The operands are the output, the matrices and the indices. All three are dense.
+    The operands are the output, the matrices and the indices. All three are dense. With `scatters`,
+    the rows go the other way: each row of the output is the sum of those whose index names it.
     """
 
     cdef cnp.ndarray operand_table
     cdef const Py_ssize_t *operands
     cdef Py_ssize_t count, taken, row_bytes
+    cdef bint scatters
 
     def __cinit__(
         self, target, Rows rows, operands, Py_ssize_t outer, Py_ssize_t count, Py_ssize_t taken,
-        Py_ssize_t row_bytes,
+        Py_ssize_t row_bytes, bint scatters,
     ):
         self.divide(target, rows, (outer,), outer * taken * (10 + row_bytes / 16.0))
         self.operand_table = as_table(operands)
         self.operands = entries_of(self.operand_table)
-        self.count, self.taken, self.row_bytes = count, taken, row_bytes
+        self.count, self.taken, self.row_bytes, self.scatters = count, taken, row_bytes, scatters
 
     def error(self, double number):
         return ValueError(
@@ -97,7 +99,10 @@ cdef class TakeJob(DividedJob):
         cdef const char *matrix = locate(call, self.operands + 3, piece, NULL)
         cdef const char *indices = locate(call, self.operands + 6, piece, NULL)
         cdef Py_ssize_t position, row, size = self.row_bytes
+        cdef Py_ssize_t width = size // self.kernels.itemsize
         cdef double number
+        if self.scatters:
+            memset(out, 0, self.count * size)
         for position in range(self.taken):
             if self.kernels.itemsize == 4:
                 number = (<const float *>indices)[position]
@@ -107,7 +112,12 @@ cdef class TakeJob(DividedJob):
                 call.failed_job, call.failed_number = <void *>self, number
                 return
             row = <Py_ssize_t>number + (self.count if number <= -1 else 0)
-            if size == 4:
+            if self.scatters:
+                self.kernels.copy(
+                    lf_rows(out + size * row, 0), lf_rows(<char *>matrix + size * position, 0), 1,
+                    width, True,
+                )
+            elif size == 4:
                 memcpy(out + 4 * position, matrix + 4 * row, 4)
             else:
                 memcpy(out + size * position, matrix + size * row, size)
