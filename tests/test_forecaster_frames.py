@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from test_forecaster import quick, seasonal
 
 import lstmfast as lf
-from lstmfast.estimators.forecasting import calendars
+from lstmfast.estimators.tables import calendars
 
 Y, OTHER = seasonal(60), seasonal(60, 6, seed=1)
 DAYS = pd.date_range("2021-01-01", periods=66)

@@ -10,8 +10,8 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from ...checks import Array, check_count, check_number
-from .columns import Roles, side_by_side
-from .tables import Series
+from ..tables import Roles, Series
+from .columns import side_by_side, tracks
 from .windows import Panel, Shape, fill
 
 
@@ -122,7 +122,7 @@ def _forecasts(forecaster: BaseEstimator, one: Series, steps: Array, levels: lis
     shape, found = Shape(*forecaster.shape_), []
     # The seasonal naive forecast may look further back than the forecaster.
     reach = max(shape.window, shape.season)
-    for track in Roles(*forecaster.roles_).tracks(one)[1]:
+    for track in tracks(Roles(*forecaster.roles_), one)[1]:
         panel, parts = Panel([track], shape._replace(window=reach)), []
         for spans, _ in panel.spans(panel.starts[0] + steps):
             before, actual = np.split(spans[..., : shape.targets], [reach], axis=1)

@@ -1,122 +1,52 @@
-"""Which column plays which part: target, or past, future or static covariate."""
+"""From series to tracks, which the model forecasts as one: (time, targets + covariates).
+
+A series is one track if its targets are `joint`, and otherwise a track for each target.
+"""
 
 from __future__ import annotations
 
-import itertools
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ...checks import Array
-from .tables import Series
-from .values import Codes, check_present, encode, encode_static, find_wild, learn_codes, numbers
+from ..tables import Roles, Series, encode, encode_static, numbers
 from .windows import Shape
 
+# A value is wild this many times as far from the median as nine values in ten are.
+WILD = 50
 
-class Roles(NamedTuple):
-    """A track is what the model forecasts as one: (time, targets + covariates).
 
-    A series is one track if its targets are `joint`, and otherwise a track for each target.
-    """
+def tracks(roles: Roles, series: Series) -> tuple[dict[Any, Array], list[Array]]:
+    """The targets by name, and the tracks."""
+    covariates = [encode(series, codes) for codes in (roles.past, roles.future) if codes]
+    if roles.static:
+        covariates.append(np.tile(encode_static(series, roles.static), (series.steps, 1)))
+    targets = roles.target_values(series)
+    own = [values[:, None] for values in targets.values()]
+    groups = [own] if roles.joint else [[values] for values in own]
+    return targets, [np.concatenate(group + covariates, axis=1) for group in groups]
 
-    targets: list[Any]
-    # Whether the targets were named, or are just the columns that have no other part.
-    named: bool
-    joint: bool
-    past: Codes
-    future: Codes
-    static: Codes
 
-    @classmethod
-    def learn(
-        cls, series: Sequence[Series], targets: Any, covariates: Sequence[Any], joint: bool
-    ) -> Roles:
-        groups = [as_names(given) for given in (targets, *covariates)]
-        taken = [name for group in groups for name in group]
-        if twice := [name for name in taken if taken.count(name) > 1]:
-            raise ValueError(f"column {twice[0]!r} can have only one part, but is named twice")
-        names = groups[0] or [name for name in series[0].columns if name not in taken]
-        for name in names:
-            own = [one for one in series if name in one.columns]
-            if own and all(np.isnan(numbers(one, name)).all() for one in own):
-                raise ValueError(f"column {name!r} has only missing values")
-            if wild := next(filter(None, (find_wild(one, name) for one in own)), None):
-                warnings.warn(
-                    f"{wild} is so far from the other values that it may spoil every forecast; "
-                    "if it is a glitch or stands for a missing value, set it to NaN",
-                    stacklevel=4,
-                )
-        return cls(names, bool(groups[0]), joint, *(learn_codes(series, g) for g in groups[1:]))
+def end(roles: Roles, series: Series, shape: Shape) -> tuple[Series, Array]:
+    """The targets' last window, and for each track the span of what follows the series."""
+    targets, found = tracks(roles, series)
+    window = shape.window
+    spans = np.full((len(found), window + shape.horizon, found[0].shape[1]), np.nan)
+    for span, track in zip(spans, found, strict=True):
+        span[max(window - len(track), 0) : window] = track[-window:]
+    if shape.static:
+        spans[..., -shape.static :] = found[0][-1, -shape.static :]
+    return series._replace(columns=targets).tail(window), spans
 
-    def tracks(self, series: Series) -> tuple[dict[Any, Array], list[Array]]:
-        """The targets by name, and the tracks."""
-        covariates = [encode(series, codes) for codes in (self.past, self.future) if codes]
-        covariates += [encode_static(series, self.static)] if self.static else []
-        targets = {name: numbers(series, name) for name in self._target_names(series)}
-        own = [values[:, None] for values in targets.values()]
-        groups = [own] if self.joint else [[values] for values in own]
-        return targets, [np.concatenate(group + covariates, axis=1) for group in groups]
 
-    def end(self, series: Series, shape: Shape) -> tuple[Series, Array]:
-        """The targets' last window, and for each track the span of what follows the series."""
-        targets, tracks = self.tracks(series)
-        window = shape.window
-        spans = np.full((len(tracks), window + shape.horizon, tracks[0].shape[1]), np.nan)
-        for span, track in zip(spans, tracks, strict=True):
-            span[max(window - len(track), 0) : window] = track[-window:]
-        if shape.static:
-            spans[..., -shape.static :] = tracks[0][-1, -shape.static :]
-        tail = series._replace(
-            columns={name: values[-window:].copy() for name, values in targets.items()},
-            times=None if series.times is None else series.times[-window:].copy(),
-            first=max(series.steps - window, 0),
-        )
-        return tail, spans
-
-    def with_future(
-        self, tails: list[Series], spans: list[Array], known: list[Series], shape: Shape
-    ) -> list[Array]:
-        """Copies of the spans, with the future covariates of their horizons."""
-        if known[0].id is not None and tails[0].id is not None:
-            by_id = {one.id: one for one in known}
-            if absent := [tail.id for tail in tails if tail.id not in by_id]:
-                raise ValueError(f"future has no rows for the series {absent}")
-            known = [by_id[tail.id] for tail in tails]
-        elif len(known) not in (1, len(tails)):
-            raise ValueError(
-                f"future must be one table for all series or one for each of the {len(tails)}, got "
-                f"{len(known)}; pass the rows of one table as an array"
-            )
-        first, filled = shape.targets + shape.past, [span.copy() for span in spans]
-        for tail, span, one in zip(tails, filled, itertools.cycle(known)):
-            if list(one.columns) == list(range(len(self.future))) and (
-                one.columns.keys() != self.future.keys()
-            ):
-                one = one._replace(
-                    columns=dict(zip(self.future, one.columns.values(), strict=True))
-                )
-            rows = _rows_after(tail, one, shape.horizon)
-            for name, code in self.future.items():
-                _check_known(one, name, code, rows)
-            span[:, shape.window :, first : first + shape.future] = encode(one, self.future)[rows]
-        return filled
-
-    def _target_names(self, series: Series) -> list[Any]:
-        covariates = self.past | self.future | self.static
-        free = [name for name in series.columns if name not in covariates]
-        if not free:
-            raise ValueError(f"{series.label} must have a target besides {list(covariates)}")
-        if not (self.named or self.joint):
-            return free
-        # Where one side has positions for names, as arrays do, the order tells.
-        if len(free) == len(self.targets) and not set(self.targets) <= set(free):
-            sides = [free] if self.named else [free, self.targets]
-            if any(isinstance(name, int) for side in sides for name in side[:1]):
-                return free
-        check_present(series, self.targets)
-        return self.targets
+def with_future(spans: list[Array], future: list[Array], shape: Shape) -> list[Array]:
+    """Copies of the spans, with the future covariates of their horizons."""
+    first, filled = shape.targets + shape.past, [span.copy() for span in spans]
+    for span, values in zip(filled, future, strict=True):
+        span[:, shape.window :, first : first + shape.future] = values
+    return filled
 
 
 def side_by_side(forecasts: Array) -> Array:
@@ -133,33 +63,23 @@ def check_observed(tail: Series) -> None:
             )
 
 
-def as_names(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return list(given) if np.iterable(given) and not isinstance(given, str) else [given]
-
-
-def _check_known(future: Series, name: Any, code: Any, rows: Array) -> None:
-    values = encode(future, {name: code})[rows]
-    if len(missing := rows[np.isnan(values[:, 0])]):
-        raise ValueError(f"a value is missing at {future.place(name, missing[0])}")
-    if isinstance(code, list) and len(new := rows[~values.any(axis=1)]):
-        warnings.warn(
-            f"the category {future.columns[name].tolist()[new[0]]!r} at "
-            f"{future.place(name, new[0])} counts as none of those in training, {code!r:.200}",
-            stacklevel=6,
-        )
-
-
-def _rows_after(tail: Series, known: Series, horizon: int) -> Array:
-    if tail.times is None or known.times is None:
-        if known.steps != horizon:
-            raise ValueError(
-                f"without times to match, {known.label} must have {horizon} rows, got {known.steps}"
+def warn_of_wild(series: list[Series], roles: Roles) -> None:
+    for name in roles.targets:
+        own = (find_wild(one, name) for one in series if name in one.columns)
+        if wild := next(filter(None, own), None):
+            warnings.warn(
+                f"{wild} is so far from the other values that it may spoil every forecast; "
+                "if it is a glitch or stands for a missing value, set it to NaN",
+                stacklevel=4,
             )
-        return np.arange(horizon)
-    wanted = tail.stamps(horizon)
-    rows: Array = known.stamps().get_indexer(wanted)
-    if rows.min() < 0:
-        raise ValueError(f"{known.label} has no row for the time {wanted[rows.argmin()]}")
-    return rows
+
+
+def find_wild(series: Series, name: Any) -> str | None:
+    values = numbers(series, name)
+    if not len(steps := np.flatnonzero(~np.isnan(values))):
+        return None
+    distances = np.abs(values[steps] - np.median(values[steps]))
+    if not 0 < WILD * np.sort(distances)[len(steps) * 9 // 10] < distances.max():
+        return None
+    step = int(steps[distances.argmax()])
+    return f"{values[step]:g} at {series.place(name, step)}"

@@ -15,17 +15,15 @@ from sklearn.exceptions import NotFittedError
 from ...checks import Array, check_choice, check_count, check_flag, check_number
 from ...layers import Dense, Dropout, Sequential
 from ..base import RecurrentEstimator, count_or_auto
-from . import columns, values
+from ..tables import Form, Reading, Roles, Series, as_names, check_orientation, read, width, write
+from . import columns
 from .backtest import Backtest, run_backtest
-from .columns import Roles, as_names
-from .forms import check_orientation, read, write
 from .intervals import Calibration, calibrate, check_levels, roughness
 from .linear import fit_linear
 from .model import SCORED_WINDOWS, Blend
 from .objective import LOSSES, Objective
 from .plot import plot_forecast
 from .seasons import choose_window, find_season
-from .tables import Form, Reading, Series
 from .windows import CHUNK_VALUES, Panel, Shape, hold_out, thin
 
 # Fitted records are kept as plain tuples, which a model file can hold.
@@ -88,7 +86,8 @@ class LSTMForecaster(RecurrentEstimator):
     time_column: Any = None
     id_column: Any = None
     date_format: str | None = None
-    freq: str | int | None = None
+    freq: str | float | None = None
+    fill_value: float | None = None
     hidden_size: int = 48
     validation_fraction: float = 0.2
 
@@ -205,12 +204,16 @@ class LSTMForecaster(RecurrentEstimator):
 
     def _read(self, name: str, data: Any, lookup: bool = False) -> tuple[list[Series], Form]:
         options = self.time_column, self.id_column, self.date_format, self.freq
-        return read(name, data, Reading(*options, getattr(self, "freq_", None), lookup))
+        roles = self.past_columns, self.future_columns, self.static_columns
+        covariates = tuple(column for names in roles for column in as_names(names))
+        usual = getattr(self, "freq_", None)
+        return read(name, data, Reading(*options, usual, lookup, self.fill_value, covariates))
 
     def _fit(self, series: list[Series], form: Form) -> LSTMForecaster:
         covariates = self.past_columns, self.future_columns, self.static_columns
         roles = Roles.learn(series, self.target_columns, covariates, self.joint)
-        tracks = [track for one in series for track in roles.tracks(one)[1]]
+        columns.warn_of_wild(series, roles)
+        tracks = [track for one in series for track in columns.tracks(roles, one)[1]]
         shape = self._choose_shape(tracks, roles)
         panel = Panel(tracks, shape)
         cutoffs = panel.cutoffs()
@@ -245,7 +248,7 @@ class LSTMForecaster(RecurrentEstimator):
         self.shape_: Plain = tuple(shape)
         self.roles_: Plain = tuple(roles)
         self.freq_ = (series[0].calendar or {}).get("freq")
-        ends = [roles.end(one, shape) for one in series]
+        ends = [columns.end(roles, one, shape) for one in series]
         self.history_: Plain = [tuple(tail) for tail, _ in ends], [spans for _, spans in ends], form
         share = len(earlier) / len(every)
         self.calibration_: Plain = tuple(calibrate(unseen, seen, errors, share, quantiles))
@@ -259,7 +262,7 @@ class LSTMForecaster(RecurrentEstimator):
         window = count_or_auto("window", self.window, choose_window(steps, self.horizon, season))
         patch_size = count_or_auto("patch_size", self.patch_size, -(-window // PATCHES))
         ahead = self.horizon if self.strategy == "direct" else 1
-        widths = map(values.width, (roles.past, roles.future, roles.static))
+        widths = map(width, (roles.past, roles.future, roles.static))
         return Shape(window, int(self.horizon), int(ahead), season, patch_size, targets, *widths)
 
     def _train_blend(
@@ -312,9 +315,11 @@ class LSTMForecaster(RecurrentEstimator):
             tails = [Series(*tail) for tail in saved]
         else:
             series, form = self._read("history", history)
-            width = len(roles.targets) + len(roles.past | roles.future | roles.static)
-            check_orientation(series, form, width, shape.window)
-            tails, spans = map(list, zip(*(roles.end(one, shape) for one in series), strict=True))
+            count = len(roles.targets) + len(roles.past | roles.future | roles.static)
+            check_orientation(series, form, count, shape.window)
+            tails, spans = map(
+                list, zip(*(columns.end(roles, one, shape) for one in series), strict=True)
+            )
         for tail in tails:
             columns.check_observed(tail)
         if (future is None) == bool(roles.future):
@@ -324,7 +329,8 @@ class LSTMForecaster(RecurrentEstimator):
             )  # fmt: skip
         if roles.future:
             known = self._read("future", future, lookup=True)[0]
-            spans = roles.with_future(tails, spans, known, shape)
+            ahead = roles.future_values(tails, known, shape.horizon)
+            spans = columns.with_future(spans, ahead, shape)
         return tails, spans, form
 
     def _forecast(self, spans: Array, levels: list[float]) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...checks import Array
 from ...extras import require
-from .tables import Series
+from ..tables import Series
 
 
 def plot_forecast(tail: Series, name: Any, lines: Sequence[Array], coverage: float, ax: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...checks import Array
-from .tables import Category, Form, Reading, Series
+from .series import Category, Form, Reading, Series
 
 try:
     import narwhals as nw

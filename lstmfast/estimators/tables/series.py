@@ -43,6 +43,22 @@ class Series(NamedTuple):
             columns=columns, times=None if self.times is None else self.times[:steps]
         )
 
+    def tail(self, steps: int) -> Series:
+        """A copy of the last steps, which does not keep the rest in memory."""
+        return self._replace(
+            columns={name: values[-steps:].copy() for name, values in self.columns.items()},
+            times=None if self.times is None else self.times[-steps:].copy(),
+            first=self.first + max(self.steps - steps, 0),
+        )
+
+    def seasons(self) -> tuple[int, ...]:
+        """The cycles of its calendar in steps, shortest first: (48, 336) for half hours."""
+        if self.times is None or self.calendar is None:
+            return ()
+        from .calendars import seasons
+
+        return seasons(self.times, self.calendar)
+
     def stamps(self, ahead: int = 0) -> Any:
         """Its times, or else those of the `ahead` steps that follow it, as users know them."""
         if self.times is None or self.calendar is None:
@@ -68,3 +84,6 @@ class Reading(NamedTuple):
     usual_freq: Any
     # Rows to be looked up by time, which need not be evenly spaced.
     lookup: bool = False
+    # What a time without a row holds, in the columns that are not `covariates`.
+    fill_value: float | None = None
+    covariates: tuple[Any, ...] = ()

@@ -13,11 +13,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.frequencies import to_offset
 
 from ...checks import Array
 
 Calendar: TypeAlias = dict[str, Any]
 SHOWN = 3
+# In seconds.
+DAY = 86_400
+YEAR = 365.2425 * DAY
 
 
 def date_formats(text: str) -> list[str]:
@@ -101,6 +105,30 @@ def following(last: Array, calendar: Calendar, steps: int) -> Any:
     return pd.date_range(start, periods=steps + 1, freq=_offset(freq), unit=start.unit)[1:]
 
 
+def seasons(times: Array, calendar: Calendar) -> tuple[int, ...]:
+    """How many steps the two shortest of an hour, a day, a week and a year hold."""
+    if times.dtype.kind != "M" and "period" not in calendar:
+        return ()
+    freq = calendar.get("period", calendar["freq"])
+    step = pd.PeriodDtype(freq).freq if "period" in calendar else to_offset(_offset(freq))
+    if isinstance(step, pd.offsets.BusinessDay | pd.offsets.BusinessHour):
+        days = np.busdaycalendar(step.weekmask or "1111100").weekmask.sum()
+        cycles = [days, 52.18 * days]
+        if isinstance(step, pd.offsets.BusinessHour):
+            spans = zip(step.start, step.end, strict=True)
+            hours = sum((b.hour - a.hour + (b.minute - a.minute) / 60) % 24 for a, b in spans)
+            cycles = [hours, hours * days]
+        return tuple(round(cycle / step.n) for cycle in cycles if cycle > 1.5 * step.n)
+    start = pd.Timestamp("2001-01-01") + step
+    seconds = ((start + 4 * step) - start).total_seconds() / 4
+    if seconds > 7 * DAY:
+        return tuple(n for n in [round(YEAR / seconds)] if n > 1)
+    counts = [cycle / seconds for cycle in (DAY, 7 * DAY)]
+    counts = [3600 / seconds, *counts] if seconds < 300 else counts
+    whole = [round(count) for count in counts if count > 1 and count == round(count)]
+    return (*whole, round(YEAR / seconds))[:2]
+
+
 def check_distinct(label: str, times: Array, calendar: Calendar) -> None:
     if len(repeated := np.unique(times[1:][times[1:] == times[:-1]])):
         raise ValueError(
@@ -177,8 +205,7 @@ def _candidates(index: Any, likely: tuple[Any, ...]) -> Iterator[Any]:
     for freq in likely:
         # One that is far too fine for these times would make a huge grid.
         if isinstance(freq, str | tuple) and (
-            len(index) == 1
-            or index[0] + pd.tseries.frequencies.to_offset(_offset(freq)) >= index[1]
+            len(index) == 1 or index[0] + to_offset(_offset(freq)) >= index[1]
         ):
             yield freq
     starts, seen = np.linspace(0, max(len(index) - 3, 0), 12).astype(int), {None}

@@ -8,15 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...checks import Array
-from .tables import Category, Series
+from .series import Category, Series
 
 # For each covariate: a tuple of its mean and deviation, or a list of its categories.
 Codes: TypeAlias = dict[Any, Any]
 MOST_CATEGORIES = 256
 # Squares of larger values overflow.
 LARGEST = 1e150
-# A value is wild this many times as far from the median as nine values in ten are.
-WILD = 50
 
 
 def check_present(series: Series, names: Sequence[Any]) -> None:
@@ -91,25 +89,14 @@ def encode(series: Series, codes: Codes) -> Array:
 
 
 def encode_static(series: Series, codes: Codes) -> Array:
-    """Like `encode`, for columns that hold one value, in any of their rows."""
+    """(width,): like `encode`, for columns that hold one value, in any of their rows."""
     values = encode(series, codes)
     for name, code in codes.items():
         own = encode(series, {name: code})
         if (changed := (own > np.fmin.accumulate(own)) | (own < np.fmax.accumulate(own))).any():
             place = series.place(name, int(changed.any(axis=1).argmax()))
             raise ValueError(f"a static column must not change, but does at {place}")
-    return np.broadcast_to(np.fmax.reduce(values), values.shape)
-
-
-def find_wild(series: Series, name: Any) -> str | None:
-    values = numbers(series, name)
-    if not len(steps := np.flatnonzero(~np.isnan(values))):
-        return None
-    distances = np.abs(values[steps] - np.median(values[steps]))
-    if not 0 < WILD * np.sort(distances)[len(steps) * 9 // 10] < distances.max():
-        return None
-    step = int(steps[distances.argmax()])
-    return f"{values[step]:g} at {series.place(name, step)}"
+    return np.asarray(np.fmax.reduce(values))
 
 
 def _is_number(value: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...checks import Array
-from .tables import Form, Reading, Series
+from .series import Form, Reading, Series
 
 
 def read(name: str, data: Any, reading: Reading) -> tuple[list[Series], Form]:
