@@ -189,6 +189,18 @@ static void transpose_plane(lf_plane to, lf_plane from, ptrdiff_t rows, ptrdiff_
         }
 }
 
+#define LANE_MIRRORED(lane) (LANES - 1 - lane)
+
+/* The columns of `from` are adjacent, last first. A row's last two vectors may overlap. */
+static void reverse_rows(lf_plane to, lf_plane from, ptrdiff_t rows, ptrdiff_t width) {
+    for (ptrdiff_t row = 0; row < rows; row++)
+        for (ptrdiff_t next = 0; next < width; next += LANES) {
+            const ptrdiff_t k = smaller(next, width - LANES);
+            const vec x = v_load(PLANE_AT(from, row, k + LANES - 1));
+            v_store(PLANE_AT(to, row, k), V_SHUFFLE(x, x, LANE_MIRRORED));
+        }
+}
+
 /* Lines that lie pages apart are more streams than the processor follows by itself. The next block
  * of a job goes on where each of them ends, so fetch that. */
 INLINE void fetch_ahead(lf_plane plane, ptrdiff_t rows, ptrdiff_t width) {
@@ -216,6 +228,8 @@ static void map_copy(const lf_plane *planes, const lf_instruction *instruction, 
                 v_store_first(PLANE_AT(to, row, k), value,
                               instruction->has_room ? LANES : width - k);
         }
+    } else if (to.column_stride == item && from.column_stride == -item && width >= LANES) {
+        reverse_rows(to, from, rows, width);
     } else if (can_transpose && to.column_stride == item && from.row_stride == item) {
         transpose_plane(to, from, rows, width);
     } else if (can_transpose && to.row_stride == item && from.column_stride == item) {

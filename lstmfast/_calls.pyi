@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ class Signature:
     def run(self, values: dict[Any, Any], batch: Any) -> None: ...
 
 class Latest:
+    together: Callable[[], Any] | None
     signature: Signature | None
     def use(
         self,

@@ -14,6 +14,7 @@ class _Target(Protocol):
     isa: str
 
 def vector_lanes(dtype: np.dtype[Any], isa: str) -> int: ...
+def byte_offset(isa: str) -> int: ...
 
 class Map:
     def __init__(
@@ -37,6 +38,8 @@ class Product:
         depth: int,
         strips: int,
         vectors: int,
+        level_bytes: int = 0,
+        words: int = 0,
     ) -> None: ...
 
 class BlockJob(Job):

@@ -20,6 +20,8 @@ PRECISIONS = ("int16", "int8")
 ROW_SCALE, COLUMN_SCALE = SCALES = "_row_scale", "_column_scale"
 # A narrower matrix is as fast in float32, and a deeper one would have too few levels left.
 MIN_SIDE, MAX_DEPTH = 16, 1 << 16
+# Rounding an input takes time, which only so many outputs and weights win back.
+MIN_OUTPUTS, MIN_WEIGHTS = {"int16": 16, "int8": 16}, {"int16": 256, "int8": 256}
 # An int16 row's Euclidean norm: just under √2³¹, and what is aimed at before rounding.
 MAX_NORM, AIMED_NORM = 46340, 46000
 
@@ -27,29 +29,44 @@ MAX_NORM, AIMED_NORM = 46340, 46000
 Integers: TypeAlias = tuple[tuple[str, int], ...]
 
 
+def can_round(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and min(shape) >= MIN_SIDE and shape[1] <= MAX_DEPTH
+
+
+def fitting_precision(shape: tuple[int, ...], precision: str | None) -> str | None:
+    """For a matrix of (outputs, inputs): this precision, or a finer one where that is faster."""
+    if not precision or not can_round(shape):
+        return None
+    for own in PRECISIONS[PRECISIONS.index(precision) :: -1]:
+        if shape[0] >= MIN_OUTPUTS[own] and shape[0] * shape[1] >= MIN_WEIGHTS[own]:
+            return own
+    return None
+
+
 def precisions_for(shapes: Shapes, precision: str | None) -> dict[str, str]:
     """The parameters that a layer of this precision holds as integers."""
-    return {
-        name: precision
-        for name, shape in shapes.items()
-        if precision and len(shape) == 2 and min(shape) >= MIN_SIDE and shape[1] <= MAX_DEPTH
-    }
+    fitting = {name: fitting_precision(shape, precision) for name, shape in shapes.items()}
+    return {name: own for name, own in fitting.items() if own}
 
 
 def integers_among(arrays: Arrays) -> Integers:
     return tuple((name, a.itemsize) for name, a in arrays.items() if a.dtype.kind == "i")
 
 
+@np.errstate(under="ignore")
+def column_scales(weight: Array) -> Array:
+    sizes = np.sqrt(np.einsum("ij,ij->j", weight, weight, dtype=np.float64) / len(weight))
+    # Without the signs, mixing would gather a row of equal values into one.
+    signs = np.random.default_rng(0).choice([-1, 1], len(sizes))
+    return np.where(sizes < np.finfo(np.float32).tiny, 0, sizes * signs).astype("f")
+
+
 def rounded(name: str, weight: Array, precision: str) -> Arrays:
     """The levels and scales of a float32 matrix."""
     if not np.isfinite(weight).all():
         raise ValueError(f"{name} must be finite to be quantized, got NaN or infinity")
-    rows, depth = weight.shape
+    depth, column_scale = weight.shape[1], column_scales(weight)
     with np.errstate(under="ignore"):
-        sizes = np.sqrt(np.einsum("ij,ij->j", weight, weight, dtype=np.float64) / rows)
-        # Without the signs, mixing would gather a row of equal values into one.
-        signs = np.random.default_rng(0).choice([-1, 1], depth)
-        column_scale = np.where(sizes < np.finfo(np.float32).tiny, 0, sizes * signs).astype("f")
         shares = np.zeros(_levels_shape(weight.shape, precision), np.float32)
         np.divide(weight, column_scale, out=shares[:, :depth], where=column_scale != 0)
         if precision == "int8":
@@ -99,16 +116,25 @@ def read_matrix(
 
 
 def in_words(arrays: Arrays, program: Program) -> Arrays:
-    """These parameters with each integer matrix laid out for a product (include/kernels.h)."""
-    words = {}
-    for name, itemsize in integers_among(arrays):
-        levels = arrays[name]
-        if itemsize == 1:
-            levels = levels.view(np.uint8) + np.uint8(program.byte_offset)
-        rows = words[name] = np.zeros((len(levels), (levels[0].nbytes + 3) // 4 + 1), np.float32)
-        rows.view(levels.dtype)[:, : levels.shape[1]] = levels
-        rows[:, -1] = arrays[name + ROW_SCALE]
-    return arrays | words
+    """These parameters with each integer matrix laid out for a product."""
+    return arrays | {
+        name: as_words(arrays[name], arrays[name + ROW_SCALE], program.byte_offset)
+        for name, _ in integers_among(arrays)
+    }
+
+
+def as_words(levels: Array, row_scale: Array, byte_offset: int) -> Array:
+    """Each row's levels in the places of floats, and then its scale (include/kernels.h)."""
+    words = np.zeros((len(levels), words_in(levels.shape[1], levels.dtype.name) + 1), np.float32)
+    if levels.itemsize == 1:
+        levels = levels.view(np.uint8) + np.uint8(byte_offset)
+    words.view(levels.dtype)[:, : levels.shape[1]] = levels
+    words[:, -1] = row_scale
+    return words
+
+
+def words_in(depth: int, precision: str) -> int:
+    return -(-_levels_shape((1, depth), precision)[1] * np.dtype(precision).itemsize // 4)
 
 
 def float_shapes(arrays: Arrays) -> Shapes:

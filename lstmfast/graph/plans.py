@@ -11,7 +11,7 @@ from ..checks import Array
 from .lowering.expressions import is_brief
 from .lowering.kernels import add_kernel
 from .lowering.rules import Lowering
-from .lowering.schedule import Schedule, Target
+from .lowering.schedule import Schedule, Streams, Target
 from .lowering.storing import store
 from .steps import OBJECT, Node, held_as
 from .values import Rows, Tensor, Value, in_order, is_known
@@ -25,12 +25,13 @@ def plan(
     outputs: Mapping[Any, Tensor],
     target: Target,
     states: int = 0,
+    streams: Streams = Streams.IN_TURN,
 ) -> Signature:
     """An input that is an array is one whose value the graph was built for.
 
     The last `states` of the inputs and of the outputs are the state before and after a call.
     """
-    schedule = Schedule(target)
+    schedule = Schedule(target, streams)
     lowering, input_ports, output_ports = Lowering(schedule), [], []
 
     def port(name: Any, x: Tensor, slot: int, fixed: Array | None = None) -> Port:

@@ -10,6 +10,7 @@ import numpy as np
 from .._calls import Port, Signature
 from .._stream import Claim, StreamCore
 from ..checks import Array
+from .many import advance
 from .models import Runnable, Stepping
 from .states import State
 
@@ -125,7 +126,9 @@ def step_many(streams: Iterable[Stream], X: Any) -> Any:
     """
     if streams := tuple(streams):
         with Claim(streams) as claim:
-            y = claim.step(X)
+            y = None
+            if shared := claim.shared():
+                y = advance(shared[0], streams[0]._latest, X, shared[1])
             return _step_many_in_general(streams, X) if y is None else y
     for rows in X.values() if isinstance(X, Mapping) else [X]:
         if len(rows):
@@ -146,7 +149,7 @@ def _step_many_in_general(streams: Sequence[Stream], X: Any) -> Any:
         shapes = shapes or stream._shapes
     stepping = model._stepping("X", X, (len(streams),), shapes)
     states = [stream._state_for(stepping) for stream in streams]
-    y = stepping.signature.step(stepping.x, states)
+    y = advance(stepping.signature, stepping.latest, stepping.x, states)
     for stream, state in zip(streams, states, strict=True):
         stream._follow(stepping, state)
     return y

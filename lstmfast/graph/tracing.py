@@ -10,12 +10,17 @@ import numpy as np
 
 from .._calls import Signature
 from ..checks import Array, Arrays, as_numbers
-from .lowering.schedule import Target
+from .lanes import fits_lanes, gains_from_lanes, in_lanes
+from .lowering.schedule import Streams, Target
+from .many import Together
 from .plans import plan
+from .symmetry import Mirroring
 from .values import Shape, Tensor, Value, placeholder, weight
 
 # The plans of this many shapes are kept. They share their weights.
 MAX_PLANS = 32
+# Fewer would not pay for the jobs, even where they fill a vector.
+MIN_STREAMS_IN_LANES = 8
 
 Trace: TypeAlias = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 # For each input: its shape, and its bytes if its value is fixed in the plan.
@@ -83,12 +88,11 @@ class Plans:
         self.input_names = [name for name in function.inputs if name not in state.values()]
         self.output_names = [name for name in function.outputs if name not in state]
         # Without a reference back, the weights are freed as soon as they are replaced.
-        self._planned = functools.lru_cache(MAX_PLANS)(
-            functools.partial(
-                _plan, function, self.trace, [*self.input_names, *state.values()],
-                [*self.output_names, *state], state, target,
-            )
+        self._planner = Planner(
+            function, self.trace, [*self.input_names, *state.values()],
+            [*self.output_names, *state], state, target, Mirroring(bool(target.precisions)),
         )  # fmt: skip
+        self._planned = functools.lru_cache(MAX_PLANS)(self._planner.for_one)
         # The plan that the next call is likeliest to fit.
         self.latest: Signature | None = None
         self._state_shapes: dict[Key, dict[str, Shape]] = {}
@@ -105,12 +109,22 @@ class Plans:
 
     def signature(self, arrays: Arrays, state_shapes: Mapping[str, Shape]) -> Signature:
         """The plan for what `read` gave."""
-        states = [(state_shapes[name], None) for name in self.state.values()]
-        return self._planned((*self._key(arrays), *states))
+        return self._planned(self._key(arrays, state_shapes))
 
-    def _key(self, arrays: Arrays) -> Key:
+    def together(self, arrays: Arrays, state_shapes: Mapping[str, Shape]) -> Callable[[], Together]:
+        """What plans the same call for many streams, when that is first needed."""
+        key = self._key(arrays, state_shapes)
+        return functools.cache(functools.partial(self._planner.for_many, key))
+
+    def graph(self, arrays: Arrays) -> dict[str, Tensor]:
+        """The outputs for such inputs, as the function builds them."""
+        return self._planner.traced(self._key(arrays, self.state_shapes(arrays)))[1]
+
+    def _key(self, arrays: Arrays, state_shapes: Mapping[str, Shape] | None = None) -> Key:
         fixed = self.function.fixed
-        return tuple([(x.shape, x.tobytes() if n in fixed else None) for n, x in arrays.items()])
+        key = [(x.shape, x.tobytes() if n in fixed else None) for n, x in arrays.items()]
+        states = [(state_shapes[name], None) for name in self.state.values() if state_shapes]
+        return *key, *states
 
     def state_shapes(self, arrays: Arrays) -> dict[str, Shape]:
         """Those of a zero state that goes with these inputs."""
@@ -142,32 +156,49 @@ class Plans:
         raise errors[0]
 
 
-def _plan(
-    function: Function,
-    trace: Trace,
-    input_names: list[str],
-    output_names: list[str],
-    state: Mapping[str, str],
-    target: Target,
-    key: Key,
-) -> Signature:
-    inputs: dict[str, Tensor] = {}
-    for name, (shape, data) in zip(input_names, key, strict=True):
-        dtype = function.inputs[name].dtype
-        inputs[name] = (
-            placeholder(name, shape, dtype)
-            if data is None
-            else np.frombuffer(data, dtype).reshape(shape)
-        )
-    try:
-        outputs = trace(inputs)
-        for after, before in state.items():
+class Planner(NamedTuple):
+    """The names end with those of the state."""
+
+    function: Function
+    trace: Trace
+    input_names: list[str]
+    output_names: list[str]
+    state: Mapping[str, str]
+    target: Target
+    mirroring: Mirroring
+
+    def for_one(self, key: Key) -> Signature:
+        try:
+            inputs, outputs = self.traced(key)
+            return plan(inputs, self.mirroring.applied_to(outputs), self.target, len(self.state))
+        except ValueError as error:
+            pairs = zip(self.input_names, key, strict=True)
+            shapes = ", ".join(f"{name!r} of shape {shape}" for name, (shape, _) in pairs)
+            raise ValueError(f"the graph cannot take {shapes:.600}: {error}") from error
+
+    def for_many(self, key: Key) -> Together:
+        inputs, outputs = self.traced(key)
+        outputs, width = self.mirroring.applied_to(outputs), 0
+        if fits_lanes(outputs) and gains_from_lanes(outputs):
+            width = max(self.target.lanes, MIN_STREAMS_IN_LANES)
+            inputs, outputs = in_lanes(inputs, outputs, width)
+        streams = Streams.IN_LANES if width else Streams.AS_ROWS
+        return Together(plan(inputs, outputs, self.target, len(self.state), streams), width)
+
+    def traced(self, key: Key) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        inputs: dict[str, Tensor] = {}
+        for name, (shape, data) in zip(self.input_names, key, strict=True):
+            dtype = self.function.inputs[name].dtype
+            inputs[name] = (
+                placeholder(name, shape, dtype)
+                if data is None
+                else np.frombuffer(data, dtype).reshape(shape)
+            )
+        outputs = self.trace(inputs)
+        for after, before in self.state.items():
             if outputs[after].shape != inputs[before].shape:
                 raise ValueError(
                     f"the output {after!r} has shape {outputs[after].shape}, so it cannot feed "
                     f"{before!r}"
                 )
-        return plan(inputs, {name: outputs[name] for name in output_names}, target, len(state))
-    except ValueError as error:
-        shapes = ", ".join(f"{name!r} of shape {x.shape}" for name, x in inputs.items())
-        raise ValueError(f"the graph cannot take {shapes:.600}: {error}") from error
+        return inputs, {name: outputs[name] for name in self.output_names}

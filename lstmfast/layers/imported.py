@@ -115,6 +115,7 @@ class ImportedGraph(Graph):
         for reference in shared_by_streams.valuerefs() if shared_by_streams else ():
             if (latest := reference()) is not None:
                 latest.use(None)
+                latest.together = None
 
     def _plans(self, snapshot: Snapshot | None = None) -> Plans:
         (weights,) = (snapshot or self._snapshot()).weights
@@ -180,6 +181,7 @@ class ImportedGraph(Graph):
             plain, Latest()
         )
         if (signature := latest.signature) is None:
+            latest.together = plans.together(first, shapes)
             latest.use(signature := plain.bound(snapshot, {}))
         return Stepping(signature, arrays, latest, shapes)
 

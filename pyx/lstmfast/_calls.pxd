@@ -62,6 +62,8 @@ cdef class Signature:
 
 cdef class Latest:
     cdef readonly Signature signature
+    # For the streams of an imported graph, what gives the plan by which many step together.
+    cdef public object together
     cdef object form
     cdef cnp.ndarray zeros
     cdef int least_axes

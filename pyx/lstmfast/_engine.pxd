@@ -22,7 +22,8 @@ cdef class Pass:
     cdef Py_ssize_t batch, rows, schedule_bytes
 
     cdef int plan(
-        self, Py_ssize_t batch, Py_ssize_t steps, const Py_ssize_t *lengths, bint keep
+        self, Py_ssize_t batch, Py_ssize_t steps, const Py_ssize_t *lengths, bint keep,
+        bint is_alone,
     ) except -1
     cdef void regroup(self) noexcept nogil
     cdef void sort(self) noexcept nogil

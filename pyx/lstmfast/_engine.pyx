@@ -139,12 +139,13 @@ cdef class Pass:
             self.job.directions[way].reverse = reverse[way]
 
     cdef int plan(
-        self, Py_ssize_t batch, Py_ssize_t steps, const Py_ssize_t *lengths, bint keep
+        self, Py_ssize_t batch, Py_ssize_t steps, const Py_ssize_t *lengths, bint keep,
+        bint is_alone,
     ) except -1:
         """With `keep`, running it leaves the tape that backward and `read` need."""
         cdef Job *job = &self.job
         cdef Py_ssize_t index, size
-        cdef int threads = thread_limit()
+        cdef int threads = 1 if is_alone else thread_limit()
         cdef Py_ssize_t groups = threads + (batch // 32 if job.graph.pixels == 1 else batch)
         check_countable(job.graph, batch, steps)
         size = 2 * batch * sizeof(Sequence) + groups * sizeof(Group)

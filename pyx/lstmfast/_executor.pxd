@@ -28,6 +28,8 @@ cdef struct Call:
     void *objects
     # Every job may use it, as much as it asked for.
     char *scratch
+    # Whether it has one thread, as the others are busy with other rows of the caller's.
+    bint is_alone
     # Flips at each call, so that products can start with the weights that were read last.
     bint is_odd
     # A job that meets a number that it cannot take puts itself and the number here.
@@ -66,6 +68,15 @@ cdef struct Slot:
 # Called after each run of a plan's jobs, which run again if it returns true.
 ctypedef bint (*repeater)(void *argument) noexcept nogil
 
+# A long call that runs a plan on a few of its rows at a time.
+cdef struct Turns:
+    Py_ssize_t count
+    # These fill a workspace's spare room before a turn, and empty it afterwards.
+    void (*load)(void *argument, Py_ssize_t turn, char *spare) noexcept nogil
+    void (*unload)(void *argument, Py_ssize_t turn, char *spare) noexcept nogil
+    void *argument
+    bint may_be_interrupted
+
 
 cdef class Workspace:
     cdef Call call
@@ -101,6 +112,7 @@ cdef class Plan:
         self, Workspace workspace, dict objects, Py_ssize_t spare_bytes, Py_ssize_t serial
     ) except -1
     cdef int run(self, Workspace workspace, repeater goes_on=*, void *argument=*) except -1
+    cdef int run_turns(self, list workspaces, const Turns *turns) except -1
     cdef void give_back(self, Workspace workspace) noexcept
 
 

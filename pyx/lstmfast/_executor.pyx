@@ -6,6 +6,7 @@ workspace, which it borrows from the plan. The GIL guards the idle workspaces.
 
 cimport cython
 cimport numpy as cnp
+from cpython.sequence cimport PySequence_Fast_ITEMS
 
 from kernels cimport lf_should_stop
 
@@ -56,6 +57,9 @@ cdef void poll_share(void *argument) noexcept nogil:
 
 cdef class Job:
     """One or more fused nodes of a graph, ready to run."""
+
+    # Whether it can meet a number that it cannot take, for which it then has an `error`.
+    may_fail = False
 
     cdef Job for_workspace(self):
         """A job that changes while it runs gives each workspace a copy of itself."""
@@ -144,6 +148,36 @@ cdef void run_all(Stretch *whole, bint has_team) noexcept nogil:
         part.first = part.last
 
 
+cdef struct Team:
+    const Turns *turns
+    # A workspace for each member.
+    void **workspaces
+    Py_ssize_t job_count
+
+
+cdef void run_own_turns(void *argument, int member, int members) noexcept nogil:
+    cdef const Team *team = <Team *>argument
+    cdef const Turns *turns = team.turns
+    cdef void *workspace = team.workspaces[member]
+    cdef Call *call = &(<Workspace>workspace).call
+    cdef const Entry *first = (<Workspace>workspace).entries
+    cdef Stretch jobs = Stretch(call, first, first + team.job_count, NULL, NULL)
+    cdef Py_ssize_t turn
+    if member:
+        record_path(LF_RANGES)
+    for turn in range(turns.count * member // members, turns.count * (member + 1) // members):
+        turns.load(turns.argument, turn, (<Workspace>workspace).spare)
+        call.is_odd = not call.is_odd
+        run_stretch(&jobs, 0, 1)
+        if has_stopped(call):
+            return
+        turns.unload(turns.argument, turn, (<Workspace>workspace).spare)
+
+
+cdef void poll_team(void *team) noexcept nogil:
+    lf_should_stop((<Workspace>(<Team *>team).workspaces[0]).call.watch, 0)
+
+
 @cython.final
 cdef class Plan:
     """A graph made ready to run. Printing it lists its jobs.
@@ -193,6 +227,7 @@ cdef class Plan:
         cdef Call *call = &workspace.call
         call.batch, call.steps, call.targets, call.first_step = batch, steps, 0, 0
         call.lengths, call.target_lengths, call.owners, call.time_major = NULL, NULL, NULL, False
+        call.is_alone = False
         return workspace
 
     cdef int fit(self, Workspace workspace, dict objects, Py_ssize_t spare_bytes) except -1:
@@ -222,6 +257,8 @@ cdef class Plan:
         call.objects = <void *>objects
         for job in workspace.jobs:
             entry.job, entry.needs = <void *>job, job.prepare(call)
+            if call.is_alone:
+                entry.needs.threads = 1
             workspace.cycles += entry.needs.cycles
             workspace.has_team |= entry.needs.threads > 1
             scratch_bytes = max(scratch_bytes, whole_lines(entry.needs.scratch_bytes))
@@ -244,7 +281,7 @@ cdef class Plan:
         self, Workspace workspace, dict objects, Py_ssize_t spare_bytes, Py_ssize_t serial
     ) except -1:
         """For a call that has only sizes. `serial` is above 0, and stands for the objects."""
-        cdef long settings = 4 * thread_limit() + <int>forced_split()
+        cdef long settings = <int>forced_split() + (0 if workspace.call.is_alone else 4 * thread_limit())
         if (
             workspace.serial != serial or workspace.settings != settings
             or workspace.batch != workspace.call.batch or workspace.steps != workspace.call.steps
@@ -279,6 +316,30 @@ cdef class Plan:
             interruption.check()
         if call.failed_job:
             raise (<Job>call.failed_job).error(call.failed_number)
+        return 0
+
+    cdef int run_turns(self, list workspaces, const Turns *turns) except -1:
+        """Each of the workspaces, which were fitted to run alone, serves one thread."""
+        cdef Workspace workspace = workspaces[0]
+        cdef Team team = Team(turns, <void **>PySequence_Fast_ITEMS(workspaces), len(self.jobs))
+        cdef double cycles = workspace.cycles * turns.count
+        cdef int members = len(workspaces)
+        cdef Interruption interruption = Interruption()
+        cdef lf_watch *watch = NULL
+        if turns.may_be_interrupted:
+            watch = interruption.watch(cycles, workspace.cycles)
+        for workspace in workspaces:
+            workspace.call.failed_job, workspace.call.watch = NULL, watch
+        for backend in self.backends:
+            (<Backend>backend).enter()
+        with nogil:
+            run_team(run_own_turns, &team, members, cycles, poll_team)
+        for backend in self.backends:
+            (<Backend>backend).leave()
+        interruption.check()
+        for workspace in workspaces:
+            if workspace.call.failed_job:
+                raise (<Job>workspace.call.failed_job).error(workspace.call.failed_number)
         return 0
 
     cdef void give_back(self, Workspace workspace) noexcept:

@@ -9,12 +9,13 @@ from libc.stdint cimport int32_t
 from libc.string cimport memcpy, memset, strcmp
 
 from kernels cimport (
-    LF_FLOATS, LF_MAP_PLANES, LF_MAP_SOURCES, lf_function, lf_instruction, lf_kernels, lf_map,
-    lf_plane, lf_product, lf_rows, lf_strips,
+    LF_DOT, LF_FLOATS, LF_INT8, LF_INT16, LF_MAP_PLANES, LF_MAP_SOURCES, LF_ROUNDED_TOGETHER,
+    lf_function, lf_instruction, lf_kernels, lf_map, lf_plane, lf_product, lf_rounding, lf_rows,
+    lf_strips,
 )
 
-from ._executor cimport Call, Job, Needs, Rows, row_in, steps_in
-from ._runtime cimport kernels_for, threads_for
+from ._executor cimport Call, Job, Needs, Rows, row_in, steps_in, whole_lines
+from ._runtime cimport has_dot, kernels_for, threads_for
 from ._weights cimport Backend
 
 import numpy as np
@@ -28,6 +29,11 @@ cdef enum:
 
 def vector_lanes(dtype, str isa):
     return kernels_for(dtype.itemsize, isa).lanes
+
+
+def byte_offset(str isa):
+    """What int8 weights are raised by (include/integers.h)."""
+    return kernels_for(4, isa).byte_offset
 
 
 cdef inline cnp.ndarray as_table(rows):
@@ -97,17 +103,21 @@ cdef class DividedJob(Job):
         cdef int threads = threads_for(self.count_pieces(call), cycles)
         return Needs(cycles, threads, threads * self.scratch_bytes(call))
 
-    cdef void run_pieces(
-        self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch
-    ) noexcept nogil:
-        cdef Piece piece
-        cdef Py_ssize_t rest = first, steps = self.steps_of(call)
+    cdef inline Py_ssize_t find_piece(self, Piece *piece, Py_ssize_t number) noexcept nogil:
+        """Set its index on the job's own axes, and return what is left for the free ones."""
         cdef int axis
         piece.axes, piece.sequence, piece.step = self.axes, 0, 0
         for axis in reversed(range(self.axes)):
             piece.index[axis] = 0
-            if rest:
-                rest, piece.index[axis] = rest // self.shape[axis], rest % self.shape[axis]
+            if number:
+                number, piece.index[axis] = number // self.shape[axis], number % self.shape[axis]
+        return number
+
+    cdef void run_pieces(
+        self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch
+    ) noexcept nogil:
+        cdef Piece piece
+        cdef Py_ssize_t rest = self.find_piece(&piece, first), steps = self.steps_of(call)
         if rest:
             piece.sequence, piece.step = rest // steps, rest % steps
         while first < last:

@@ -93,7 +93,7 @@ cdef class LoopJob(KernelJob):
             batch, steps = batch * steps, 1
         self.current, self.loop, self.is_regrouped = <void *>forward, &forward.job, False
         use_weights(self.loop, self.program, weights)
-        forward.plan(batch, steps, lengths, self.tape_key is not None)
+        forward.plan(batch, steps, lengths, self.tape_key is not None, call.is_alone)
         if graph.dropout_mask:
             self.extra_bytes = whole_lines(batch * self.outputs[0].width * self.kernels.itemsize)
         return Needs(
@@ -277,6 +277,10 @@ cdef class RecurJob(Job):
     cdef Job for_workspace(self):
         return RecurJob(*self.arguments)
 
+    @property
+    def may_fail(self):
+        return self.lengths.slot >= 0
+
     def error(self, double number):
         return ValueError(f"a sequence's length must be from 0 to {self.steps}, got {number:.0f}")
 
@@ -288,7 +292,7 @@ cdef class RecurJob(Job):
         cdef Pass loop = self.loop
         cdef Py_ssize_t passes = 1 if self.takes_streams_together() else call.batch
         use_weights(&loop.job, loop.program, self.arguments[1])
-        loop.plan(self.batch * call.batch // passes, self.steps, NULL, False)
+        loop.plan(self.batch * call.batch // passes, self.steps, NULL, False, call.is_alone)
         return Needs(passes * loop.job.plan.cycles, loop.job.plan.threads, scratch_bytes(&loop.job))
 
     cdef inline lf_sequences locate(

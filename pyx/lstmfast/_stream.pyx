@@ -87,8 +87,8 @@ cdef class Claim:
             self.claimed -= 1
             (<StreamCore>self.streams[self.claimed]).busy = False
 
-    def step(self, x):
-        """The result, or None unless they all run one current plan that takes `x`."""
+    def shared(self):
+        """Their plan and their flat states, or None unless they all run one current plan."""
         cdef StreamCore stream, first = self.streams[0] if self.claimed else None
         cdef Signature signature = None if first is None else current(first._latest)
         cdef list states = []
@@ -98,8 +98,9 @@ cdef class Claim:
             if stream._latest is not first._latest:
                 return None
             states.append(stream._flat_state)
-        return signature.advance(x, states, len(states))
+        return signature, states
 
 
+include "stream/many.pxi"
 include "stream/sampling.pxi"
 include "stream/generation.pxi"

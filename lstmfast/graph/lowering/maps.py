@@ -40,7 +40,7 @@ def store_map(schedule: Schedule, expression: Expression, target: View) -> None:
     shape: Shape = ()
     if len(axes) <= 1 and size <= TILE_ELEMENTS:
         # Blocks of sequences or steps, whose count is free.
-        block_rows, length = 8 * TILE_ELEMENTS // size, 1
+        block_rows, length = 8 * TILE_ELEMENTS // size, 0
         along: Axis = (1, (0,) * len(views))
         job_axes: list[Shape] = []
     else:
@@ -98,7 +98,10 @@ def build_map(
     axes = [*axes, *[(1, (1,) * len(views))] * (2 - len(axes))]
     sizes = [size for size, _ in axes]
     sizes[block_axis] *= block_rows or TILE_ELEMENTS
-    rows, width = _plane_axes(axes, sizes, lanes) if block_rows else (0, 1)
+    if block_rows:
+        rows, width = _plane_axes(axes, sizes, lanes)
+    else:
+        rows, width = 0, 1 + _widest_axis(axes[1:], sizes[1:], lanes)
     if sizes[width] == 1:
         axes[width] = (axes[width][0], (1,) * len(views))
     order = [*[axis for axis in range(len(axes)) if axis not in (rows, width)], rows, width]
@@ -127,15 +130,20 @@ def build_map(
     )  # fmt: skip
 
 
-def _plane_axes(axes: list[Axis], sizes: list[int], lanes: int) -> tuple[int, int]:
-    """The axes of a plane's rows and of its columns, which vectors run along."""
+def _widest_axis(axes: list[Axis], sizes: list[int], lanes: int) -> int:
+    """The one that vectors run along best."""
 
     def cost(axis: int) -> tuple[bool, float, int]:
         moves = sum([1 if stride == 1 else 4 if stride else 1.5 for stride in axes[axis][1]])
         waste = -(-sizes[axis] // lanes) * lanes / sizes[axis]
         return sizes[axis] == 1, round(moves * max(waste, 1.25), 2), sizes[axis]
 
-    width = min(range(len(axes)), key=cost)
+    return min(range(len(axes)), key=cost)
+
+
+def _plane_axes(axes: list[Axis], sizes: list[int], lanes: int) -> tuple[int, int]:
+    """The axes of a plane's rows and of its columns."""
+    width = _widest_axis(axes, sizes, lanes)
 
     def merit(axis: int) -> tuple[bool, int, int]:
         pairs = zip(axes[axis][1], axes[width][1], strict=True)

@@ -52,6 +52,14 @@ def after_move(schedule: Schedule, place: Place, move: Move) -> Place:
     return Addresses(array, move.shape, addresses.rows)
 
 
+def adjoined(schedule: Schedule, place: Place) -> View:
+    """In memory, with its last axis innermost."""
+    last = len(place.shape) - 1
+    if isinstance(place, View) and place.strides[last] == 1:
+        return place
+    return copied(schedule, place, [*[axis for axis in memory_order(place) if axis != last], last])
+
+
 def _order_for_strides(place: Place, axis: int) -> list[int]:
     """Vectors cannot run along an axis that is read with a stride, so another goes innermost."""
     order = memory_order(place)

@@ -8,7 +8,7 @@ from ..moves import move_axis, reshape, transpose
 from ..primitives import product
 from ..values import Tensor
 from .pending import Expression, Multiplication, Vectors, leaves_of, memory_order, with_leaves
-from .schedule import Schedule, Target
+from .schedule import Schedule, Streams, Target
 from .storing import store
 from .views import Buffer, View, merged
 
@@ -79,10 +79,14 @@ def combined(
     return Multiplication(x, right, [0, *[1 + axis for axis in first.depth_order]], result)
 
 
-def fullest_vectors(target: Target, product: Multiplication) -> Vectors:
+def fullest_vectors(schedule: Schedule, product: Multiplication) -> Vectors:
     """The form with the fewest instructions. Its axis must be contiguous in the left side."""
-    *groups_and_depth, columns = product.right.shape
-    if isinstance(product.right, View) or columns >= 2 * target.lanes:
+    target, (*groups_and_depth, columns) = schedule.target, product.right.shape
+    if isinstance(product.right, View) or product.precision:
+        return Vectors.COLUMNS
+    if schedule.streams == Streams.IN_LANES:
+        return Vectors.ROWS
+    if columns >= 2 * target.lanes:
         return Vectors.COLUMNS
     left, first = product.left, len(product.left.shape) - len(groups_and_depth)
     main = max(

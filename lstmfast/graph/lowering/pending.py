@@ -38,6 +38,8 @@ class Multiplication:
     depth_order: list[int]
     result: Buffer
     vectors: Vectors = Vectors.COLUMNS
+    # "int16" or "int8", if it is taken in integers.
+    precision: str | None = None
 
 
 class Expression(NamedTuple):

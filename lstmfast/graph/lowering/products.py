@@ -7,12 +7,14 @@ import math
 import numpy as np
 
 from ..._jobs import BlockJob, Map, Product
+from ...cells.levels import words_in
 from ...checks import Array
 from ..reference import evaluate
 from ..values import Rows, Shape, key_of
 from .maps import build_map, cycles_of, functions_of
+from .packing import input_scales, packed
 from .pending import Expression, Multiplication, Tree, Vectors, addresses_of, leaves_of, with_leaves
-from .schedule import Schedule, Target
+from .schedule import Schedule, Streams
 from .views import Buffer, View, common_shape, dense_strides, merged
 
 # The parts of a job's scratch, as in jobs/maps.pxi.
@@ -61,6 +63,10 @@ def store_product(schedule: Schedule, expression: Expression, target: View) -> b
     return True
 
 
+def _is_one_line(*groups: list[View]) -> bool:
+    return all(len(merged(own[0].shape, [x.strides for x in own])) <= 1 for own in groups)
+
+
 def _split(view: View, shape: Shape) -> View:
     split = view.reshaped(shape)
     assert split is not None
@@ -86,22 +92,6 @@ def _without_bias(tree: Tree, result: View, row_axes: int) -> tuple[Tree, View |
         if is_constant and not any(bias.strides[:row_axes]):
             return replaced(tree, term), bias
     return tree, None
-
-
-def _packed(target: Target, weights: Array, vectors: Vectors) -> Array:
-    """(groups, depth, columns) as the backend reads it: strip after strip, or row-major."""
-    groups, depth, columns = weights.shape
-    if vectors != Vectors.COLUMNS:
-        return weights.swapaxes(1, 2).astype(target.dtype, "C")
-    width, lanes = target.padded(columns), target.lanes
-    rows = target.zeros((groups, depth, width))
-    rows[..., :columns] = weights
-    if not target.is_packed:
-        return rows
-    # An odd count of vectors between neighbours spreads them over the cache's sets.
-    strips = target.zeros((groups, width // lanes, depth | 1, lanes))
-    strips[:, :, :depth] = rows.reshape(groups, depth, -1, lanes).swapaxes(1, 2)
-    return strips
 
 
 class Blocks:
@@ -130,22 +120,26 @@ class Blocks:
             before, source = self._gather(left)
         if (out := self._target_in_place(tree, target)) is None:
             after, out = self._finish(tree, target)
-        sides, strips = [source, self._right()], -(-self.columns // self.target.lanes)
+        (right, *scales), strips = self._right(), -(-self.columns // self.target.lanes)
+        sides, precision = [source, right], self.product.precision
+        level_bytes = np.dtype(precision).itemsize if precision else 0
         product = Product(
-            self.target.backend, [*(sides[::-1] if self.across else sides), self._bias(bias), out],
+            self.target.backend,
+            [*(sides[::-1] if self.across else sides), self._bias(bias), out, *scales],
             self.inner, self.groups, self.depth, self.columns if self.vectors else strips,
-            self.vectors,
+            self.vectors, level_bytes, words_in(self.depth, precision) if precision else 0,
         )  # fmt: skip
-        count, length = math.prod(self.rows), self.rows[self.axis]
+        count, length = math.prod(self.rows), 0 if self.is_free else self.rows[self.axis]
         gathering = self.depth / self.target.lanes * cycles_of(left) if before else 0
         cycles = count * self.groups * (strips * (self.depth / 2 + cycles_of(tree)) + gathering)
-        shape = () if self.is_free else (*self.rows[: self.axis], -(-length // self.block))
+        shape = self.rows if self.is_free else (*self.rows[: self.axis], -(-length // self.block))
         job = BlockJob(
             self.target, target.buffer.rows, shape, self.block, length, before, product, after,
             list(self.scratch_bytes.values()), cycles,
         )  # fmt: skip
         groups = f"{self.groups} groups of " if self.groups > 1 else ""
         form = " + bias" * bool(bias) + f" along {self.vectors.name.lower()}" * bool(self.vectors)
+        form += f" in {precision}" * bool(precision)
         parts = [
             f"map {functions_of(left) or 'copy'}" if before else "",
             f"product {groups}{count} × {self.depth} × {self.columns}{form}",
@@ -168,18 +162,14 @@ class Blocks:
         if rows[self.axis] < 1.5 * self.block:
             self.block = rows[self.axis]
 
-        def is_one_line(views: list[View]) -> bool:
-            return len(merged(views[0].shape, [view.strides for view in views])) <= 1
-
-        # Where a stream has one row, the streams of a call are the rows.
-        self.is_free = (
-            rows == (1,)
-            and not isinstance(self.product.right, View)
-            and is_one_line([target, *leaves_of(tree)])
-            and is_one_line(leaves_of(left))
-        )
+        # Where a stream has few rows, the streams of a call are the rows of a block.
+        if self.schedule.streams == Streams.AS_ROWS:
+            has_few = math.prod(rows) < ROW_MULTIPLE and not self.across
+        else:
+            has_few = rows == (1,) and _is_one_line([target, *leaves_of(tree)], leaves_of(left))
+        self.is_free = has_few and not isinstance(self.product.right, View)
         if self.is_free:
-            self.block = wanted
+            self.axis, self.inner, self.block = len(rows) - 1, 1, wanted
 
     def _may_stay(self, left: Tree) -> bool:
         """Whether the left side is in memory, with one stride that walks its depth."""
@@ -190,7 +180,7 @@ class Blocks:
 
     def _job_strides(self, view: View) -> list[int]:
         if self.is_free:
-            return []
+            return [*view.strides[: len(self.rows)]]
         return [*view.strides[: self.axis], view.strides[self.axis] * self.block]
 
     def _operand(self, view: View, *own_strides: int) -> list[int]:
@@ -204,6 +194,8 @@ class Blocks:
 
     def _row_stride(self, view: View, otherwise: int) -> int | None:
         """The one stride between a block's rows, if there is one."""
+        if self.is_free:
+            return otherwise
         block = slice(self.axis, len(self.rows))
         axes = merged(view.shape[block], [view.strides[block]])
         return None if len(axes) > 1 else axes[0][1][0] if axes else otherwise
@@ -219,7 +211,9 @@ class Blocks:
         ][-1]
         if row_stride is None:
             return None
-        is_dense = self.vectors == Vectors.DEPTH or not self.target.is_packed
+        is_dense = (
+            self.vectors == Vectors.DEPTH or self.product.precision or not self.target.is_packed
+        )
         if is_dense and depth_stride != 1:
             return None
         # BLAS takes only rows that are apart.
@@ -258,7 +252,8 @@ class Blocks:
         runs = merged(main.shape[first:], [main.strides[first:]])
         run = runs[-1][0] if runs and runs[-1][1] == (1,) else 1
         by_columns = main.strides[first - 1] == 1 and run < min(self.rows[-1], 8)
-        by_columns = self.across if self.vectors else by_columns
+        if self.vectors or self.product.precision or self.is_free:
+            by_columns = self.across
         view, row_stride, depth_stride = self._in_scratch(
             LEFT_ROWS, main.shape, self.groups * self.depth, by_columns
         )
@@ -283,29 +278,37 @@ class Blocks:
         shape = (2, *views[0].shape[axis + 1 :])
         (size, strides), *axes = merged(shape, [view.strides[axis:] for view in views])
         if self.is_free:
-            axes = merged(shape[1:], [view.strides[1:] for view in views])
-            size, strides = 2, tuple([view.strides[0] for view in views])
+            axes = merged(shape[1:], [view.strides[axis + 1 :] for view in views])
+            size, strides = 2, tuple([view.strides[axis] for view in views])
         job_strides = list(zip(*map(self._job_strides, views), strict=True))
         block = 0 if self.is_free else self.block
         return build_map(
             self.schedule, tree, views, job_strides, [(size // 2, strides), *axes], 0, block
         )
 
-    def _right(self) -> list[int]:
-        right, lanes = self.product.right, self.target.lanes
+    def _right(self) -> list[list[int]]:
+        """Its operand, and in integers that of its column scales too."""
+        right, precision, lanes = self.product.right, self.product.precision, self.target.lanes
         width = self.target.padded(self.columns)
         if isinstance(right, View):
-            return self._unchanging(right.buffer, right.strides[0], lanes, width)
+            return [self._unchanging(right.buffer, right.strides[0], lanes, width)]
         order = [0, *[1 + axis for axis in self.product.depth_order], -1]
 
-        def pack() -> Array:
-            matrices = evaluate(right).transpose(order).reshape(self.groups, self.depth, -1)
-            return _packed(self.target, matrices, self.vectors)
+        def matrices() -> Array:
+            return evaluate(right).transpose(order).reshape(self.groups, self.depth, -1)
 
-        weights = self.target.prepared((key_of(right), bool(self.vectors), *order), pack)
-        strides = (weights[0, 0].size, lanes) if self.target.is_packed else (lanes, width)
+        target, key = self.target, (key_of(right), *order)
+        weights = target.prepared(
+            (key, bool(self.vectors), precision),
+            lambda: packed(target, matrices(), self.vectors, precision),
+        )
+        strides = (weights[0, 0].size, lanes) if target.is_packed or precision else (lanes, width)
         strides = (self.depth, 1) if self.vectors else strides
-        return self._unchanging(self.schedule.hold(weights), weights[0].size, *strides)
+        operands = [self._unchanging(self.schedule.hold(weights), weights[0].size, *strides)]
+        if precision:
+            scales = target.prepared((key, "scales"), lambda: input_scales(target, matrices()))
+            operands.append(self._unchanging(self.schedule.hold(scales), scales[0].size, 0, 0))
+        return operands
 
     def _bias(self, bias: View | None) -> list[int]:
         if bias is None or bias.buffer.array is None:

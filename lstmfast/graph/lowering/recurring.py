@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from ..._recurrence import RecurJob
 from ..._weights import PackedWeights
+from ...cells.levels import in_words, rounded
 from ...cells.wiring import compile_cell
+from ..moves import move_axis, reshape
 from ..reference import evaluate
 from ..values import Tensor, Value, key_of
 from .pending import Addresses, Place, memory_order
+from .precisions import precision_of
 from .schedule import Schedule
 from .storing import copied, in_memory
 from .views import View
@@ -32,12 +37,25 @@ def add_recurrence(
         rest[count:][:state_count],
         rest[count + state_count :],
     )
-    program, _ = compile_cell(cell, features, target.dtype, target.isa, (), False, False, tokens)
+    precisions = {}
+    for index, name in enumerate(names if target.precisions else ()):
+        each = [move_axis(own, 0, -1) for own in weights[index :: len(names)] if own.ndim == 2]
+        sides = [reshape(own, (1, *own.shape)) for own in each]
+        if sides and (precision := precision_of(target.precisions, sides)):
+            precisions[name] = precision
+    integers = tuple([(name, np.dtype(own).itemsize) for name, own in precisions.items()])
+    program, _ = compile_cell(
+        cell, features, target.dtype, target.isa, integers, False, False, tokens
+    )
 
     def pack() -> Directions:
-        arrays = (evaluate(tensor).astype(target.dtype, "C") for tensor in weights)
-        each = [{name: next(arrays) for name in names} for _ in reverse]
-        return Directions(PackedWeights(program, own, target.backend) for own in each)
+        arrays, directions = iter(weights), Directions()
+        for _ in reverse:
+            own = {name: evaluate(next(arrays)).astype(target.dtype, "C") for name in names}
+            for name, precision in precisions.items():
+                own |= rounded(name, own[name], precision)
+            directions.append(PackedWeights(program, in_words(own, program), target.backend))
+        return directions
 
     packed = target.prepared((cell, tokens, *map(key_of, weights)), pack)
     source = place_of(x)
@@ -63,5 +81,6 @@ def add_recurrence(
     )
     looked_up = f", looking up {tokens} tokens" if tokens else ""
     description = f"recur {value.kind} {list(x.shape)} to {list(value.shape)}{looked_up}"
+    description += "".join(f", {name} in {own}" for name, own in precisions.items())
     schedule.add(job, description, [view.buffer for view in (source, y, *counts, *states)])
     return y, states

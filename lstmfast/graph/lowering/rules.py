@@ -9,9 +9,10 @@ from ..moves import move_axis
 from ..reference import evaluate, moved
 from ..values import Tensor, Value, is_known
 from .expressions import accumulated, applied, dot, terms_of
-from .moving import Move, after_move, is_small, joined, taken, through_maps
+from .moving import Move, adjoined, after_move, is_small, joined, taken, through_maps
 from .multiplying import combined, fullest_vectors, row_major, with_depth_in_order
 from .pending import Addresses, Expression, Joined, Multiplication, Place, memory_order
+from .precisions import precision_of
 from .recurring import add_recurrence
 from .reducing import reduced
 from .schedule import Schedule
@@ -76,6 +77,8 @@ class Lowering:
     def move(self, value: Value) -> Place:
         if value.kind == "take":
             return self._take(value)
+        if value.kind == "adjoin":
+            return adjoined(self.schedule, self.place(value.inputs[0]))
         if value.kind != "join":
             (x,), move = value.inputs, Move(value.kind, value.shape, value.settings)
             return after_move(self.schedule, self.place(x), move)
@@ -111,7 +114,9 @@ class Lowering:
                 order = [0, *[1 + axis for axis in depth_order], 1 + len(depth)]
                 right = row_major(self.schedule, self.view(weights).transposed(order))
             product = Multiplication(left, right, depth_order, result)
-        product.vectors = fullest_vectors(self.schedule.target, product)
+        if not isinstance(product.right, View):
+            product.precision = precision_of(self.schedule.target.precisions, [product.right])
+        product.vectors = fullest_vectors(self.schedule, product)
         view = View(result, 0, value.shape, dense_strides(value.shape))
         return Expression(view, value.shape, value.rows, product)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,10 +25,31 @@ CACHE_LINE = 64
 MAX_ELEMENTS = 2**31 - 1
 
 
-class Target:
-    """What plans are made for, and the weights as they have been prepared for it."""
+class Streams(enum.Enum):
+    """How a plan takes the streams of a call."""
 
-    def __init__(self, dtype: np.dtype[Any], isa: str, backend: str) -> None:
+    # One after another, in the jobs where a stream has several rows of its own.
+    IN_TURN = enum.auto()
+    # As the rows of each product. The sums are the same, and the weights are read less often.
+    AS_ROWS = enum.auto()
+    # The graph has them on a fixed axis, which vectors run along (graph/lanes.py).
+    IN_LANES = enum.auto()
+
+
+class Target:
+    """What plans are made for, and the weights as they have been prepared for it.
+
+    `precisions` has "int16" or "int8" for the weights that are to be multiplied as integers.
+    """
+
+    def __init__(
+        self,
+        dtype: np.dtype[Any],
+        isa: str,
+        backend: str,
+        precisions: Mapping[str, str] | None = None,
+    ) -> None:
+        self.precisions = precisions or {}
         self.dtype, self.isa, self.lanes = dtype, isa, vector_lanes(dtype, isa)
         self.backend = load_backend(backend, isa)
         self.is_packed = backend_name(backend, isa) == "packed"
@@ -52,8 +74,8 @@ class Target:
 
 
 class Schedule:
-    def __init__(self, target: Target) -> None:
-        self.target, self.itemsize = target, target.dtype.itemsize
+    def __init__(self, target: Target, streams: Streams = Streams.IN_TURN) -> None:
+        self.target, self.streams, self.itemsize = target, streams, target.dtype.itemsize
         self.buffers: list[Buffer] = []
         self.jobs: list[Job] = []
         self.backends = {target.backend}

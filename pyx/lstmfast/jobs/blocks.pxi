@@ -1,7 +1,7 @@
 # Maps and products, a block of rows at a time, so that what passes between them stays in cache.
 
 cdef enum:
-    LEFT, RIGHT, BIAS, OUT
+    LEFT, RIGHT, BIAS, OUT, SCALES
 
 # What a product's vectors run along, as in graph/lowering/pending.py.
 cdef enum Vectors:
@@ -16,32 +16,63 @@ cdef class Product:
     between groups, between rows (for the right side, strips), and along the depth. The product has
     `rows` for each row of the block. Unless its vectors run along the columns, `strips` counts
     columns. Along the rows it is transposed, with the weights on the left.
+
+    With `level_bytes`, the right side is `words` deep in integers, and a fifth operand has its
+    column scales. The left side is then rounded first, into the scratch.
     """
 
     cdef Backend backend
     cdef cnp.ndarray operand_table
     cdef const Py_ssize_t *operands
     cdef int operand_length
-    cdef Py_ssize_t rows, groups, depth, strips
+    cdef Py_ssize_t rows, groups, depth, strips, words, level_bytes
     cdef Vectors vectors
 
     def __cinit__(
         self, Backend backend not None, operands, Py_ssize_t rows, Py_ssize_t groups,
-        Py_ssize_t depth, Py_ssize_t strips, Vectors vectors,
+        Py_ssize_t depth, Py_ssize_t strips, Vectors vectors, Py_ssize_t level_bytes=0,
+        Py_ssize_t words=0,
     ):
         self.backend, self.rows, self.vectors = backend, rows, vectors
         self.groups, self.depth, self.strips = groups, depth, strips
         self.operand_table, self.operand_length = as_table(operands), len(operands[0])
         self.operands = entries_of(self.operand_table)
+        self.level_bytes, self.words = level_bytes, words
+
+    cdef inline Py_ssize_t words_stride(self) noexcept nogil:
+        """With room for split words and a scale, and odd in lines to spread over the cache."""
+        return (self.words * (3 - self.level_bytes) // 16 + 2 | 1) * 64
+
+    cdef inline Py_ssize_t spare_bytes(self) noexcept nogil:
+        return LF_ROUNDED_TOGETHER * whole_lines(self.words * 16 // self.level_bytes)
+
+    cdef Py_ssize_t rounding_bytes(self, Py_ssize_t block_rows) noexcept nogil:
+        if not self.level_bytes:
+            return 0
+        return self.spare_bytes() + block_rows * self.rows * self.words_stride()
+
+    cdef void multiply_rounded(
+        self, const lf_kernels *kernels, lf_product p, const char *scales, char *scratch
+    ) noexcept nogil:
+        cdef lf_rows words = lf_rows(scratch + self.spare_bytes(), self.words_stride())
+        p.kind = (LF_INT8 if self.level_bytes == 1 else LF_INT16) + LF_DOT * has_dot(kernels)
+        cdef lf_rounding rounding
+        rounding.kind, rounding.rows = p.kind, p.rows
+        rounding.width, rounding.words = self.depth, self.words
+        rounding.target, rounding.source = words, p.left
+        rounding.column_scales, rounding.spare = scales, scratch
+        kernels.quantize(&rounding)
+        p.left, p.left_depth_stride, p.depth = words, kernels.itemsize, self.words
+        kernels.multiply(&p)
 
     cdef void run(
         self, const lf_kernels *kernels, const Call *call, const Block *block
     ) noexcept nogil:
-        cdef char *data[4]
-        cdef const Py_ssize_t *operands[4]
-        cdef const Py_ssize_t *strides[4]
+        cdef char *data[5]
+        cdef const Py_ssize_t *operands[5]
+        cdef const Py_ssize_t *strides[5]
         cdef int role
-        for role in range(4):
+        for role in range(5 if self.level_bytes else 4):
             operands[role] = self.operands + role * self.operand_length
             strides[role] = operands[role] + self.operand_length - 3
             data[role] = locate(call, operands[role], block.piece, block.scratch)
@@ -62,7 +93,12 @@ cdef class Product:
             p.out.data = data[OUT] + group * strides[OUT][0]
             if operands[BIAS][0] >= 0:
                 p.start.data = data[BIAS] + group * strides[BIAS][0]
-            if self.vectors == DEPTH:
+            if self.level_bytes:
+                self.multiply_rounded(
+                    kernels, p, data[SCALES] + group * strides[SCALES][0],
+                    block.scratch[<int>TEMPORARIES],
+                )
+            elif self.vectors == DEPTH:
                 kernels.multiply_along(&p)
             else:
                 self.backend.multiply(kernels, &p)
@@ -73,8 +109,8 @@ cdef class BlockJob(DividedJob):
     """A map that makes a product's left side, the product, and a map on its result, each optional.
 
     The last axis of `shape` counts blocks of `block_rows` rows, of which it has `length` in all.
-    Without any axes, the blocks run along a free axis instead. `scratch_rows` has the bytes of a
-    row of the left side and of the product, where they pass through the scratch.
+    With a `length` of 0, the blocks run along a free axis instead. `scratch_rows` has the bytes of
+    a row of the left side and of the product, where they pass through the scratch.
     """
 
     cdef Map before, after
@@ -98,34 +134,40 @@ cdef class BlockJob(DividedJob):
         return self.steps_of(call) if self.steps_of(call) > 1 else call.batch
 
     cdef inline Py_ssize_t most_rows(self, const Call *call) noexcept nogil:
-        return self.block_rows if self.axes else min(self.block_rows, self.free_length(call))
+        return self.block_rows if self.length else min(self.block_rows, self.free_length(call))
+
+    cdef inline Py_ssize_t passing_bytes(self, const Call *call) noexcept nogil:
+        """The maps' temporaries, whose place the product's rounded rows take in between."""
+        if self.product is None:
+            return self.temporary_bytes
+        return max(self.temporary_bytes, self.product.rounding_bytes(self.most_rows(call)))
 
     cdef Py_ssize_t scratch_bytes(self, const Call *call) noexcept nogil:
         cdef Py_ssize_t rows = self.most_rows(call) * (self.left_bytes + self.product_bytes)
-        return (rows + self.temporary_bytes + 127) & ~63
+        return (rows + self.passing_bytes(call) + 127) & ~63
 
     cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil:
         cdef Py_ssize_t rows = call.batch * self.steps_of(call)
-        if self.axes or rows <= 1:
+        if self.length or rows <= 1:
             return rows * self.pieces_per_row
         cdef Py_ssize_t length = self.free_length(call)
-        return rows // length * ((length - 1) // self.block_rows + 1)
+        return rows // length * ((length - 1) // self.block_rows + 1) * self.pieces_per_row
 
     cdef void run_pieces(
         self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch
     ) noexcept nogil:
-        if self.axes:
+        if self.length:
             DividedJob.run_pieces(self, call, first, last, scratch)
             return
         cdef Piece piece
-        cdef Py_ssize_t length = self.free_length(call), start = 0, blocks
+        cdef Py_ssize_t length = self.free_length(call), start, blocks, rest
         cdef FreeAxis axis = STEPS if self.steps_of(call) > 1 else SEQUENCES
-        piece.axes, piece.sequence, piece.step = 0, 0, 0
         while first < last:
-            if first:
+            rest, start = self.find_piece(&piece, first), 0
+            if rest:
                 blocks = (length - 1) // self.block_rows + 1
-                start = first % blocks * self.block_rows
-                piece.sequence = first // blocks if axis == STEPS else start
+                start = rest % blocks * self.block_rows
+                piece.sequence = rest // blocks if axis == STEPS else start
                 piece.step = start if axis == STEPS else 0
             self.run_block(call, &piece, min(self.block_rows, length - start), axis, scratch)
             first += 1
@@ -140,7 +182,7 @@ cdef class BlockJob(DividedJob):
         cdef Block block
         block.piece, block.rows, block.axis = piece, rows, axis
         block.scratch[<int>TEMPORARIES] = scratch
-        scratch += self.temporary_bytes
+        scratch += self.passing_bytes(call)
         block.scratch[<int>PRODUCT_ROWS] = scratch
         block.scratch[<int>LEFT_ROWS] = scratch + self.most_rows(call) * self.product_bytes
         if self.before is not None:

@@ -88,6 +88,8 @@ cdef class TakeJob(DividedJob):
         self.operands = entries_of(self.operand_table)
         self.count, self.taken, self.row_bytes, self.scatters = count, taken, row_bytes, scatters
 
+    may_fail = True
+
     def error(self, double number):
         return ValueError(
             f"an index in {self.description} must be from {-self.count} to {self.count - 1}, "
