@@ -1,8 +1,9 @@
 from typing import Any
 
 class Holder:
-    weights: Any
     def __init__(self, weights: Any) -> None: ...
+    @property
+    def weights(self) -> Any: ...
 
 class Snapshot:
     weights: tuple[Any, ...]

@@ -315,6 +315,10 @@ static int threads_to_grant(int wanted, double cycles, int64_t now) {
 }
 
 void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_task while_waiting) {
+    if (!wanted) {
+        run_member(task, job, 0, 1);
+        return;
+    }
     int others = callers++;
     if (others) {
         crowd = others;

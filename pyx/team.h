@@ -29,7 +29,9 @@ int lf_thread_limit(void);
 
 /* Run `task`, about `cycles` of work in all, on at most `wanted` threads with denormals flushed.
  * With infinite `cycles` it gets them however busy the machine is, unless another call has the team.
- * The caller is member 0. Once its share is done it calls `while_waiting`, if given, every so often. */
+ * The caller is member 0. Once its share is done it calls `while_waiting`, if given, every so often.
+ * A job of microseconds asks for 0 threads. It then runs on the caller, which is not counted among
+ * the busy ones, since all threads would fight over that count. */
 void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_task while_waiting);
 
 #endif

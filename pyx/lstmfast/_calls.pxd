@@ -1,6 +1,8 @@
+cimport cython
 cimport numpy as cnp
 
 from ._executor cimport Call, Plan, Rows, Workspace
+from ._sharing cimport FREE_THREADED
 from ._snapshots cimport Snapshot, is_current
 
 cdef enum:
@@ -16,8 +18,7 @@ cdef class Port:
     # The type of callers' arrays, and the one in which the plan holds them.
     cdef int slot, ndim, given_type, held_type
     cdef Py_ssize_t size, row_bytes
-    # Room for two leading axes, and then the shape.
-    cdef cnp.npy_intp dims[66]
+    cdef cnp.npy_intp dims[64]
     # The last two results of `step_result`, the older first.
     cdef cnp.ndarray older, newer
 
@@ -68,13 +69,28 @@ cdef class Latest:
     cdef cnp.ndarray zeros
     cdef int least_axes
     cdef bint time_major
+    # Without a GIL, each thread's own copy, or None until that thread first comes.
+    cdef list copies
     cdef object __weakref__
 
+    cdef object call_directly(self, given, given_state, given_lengths)
 
-cdef inline Signature current(Latest latest):
-    if latest is None or latest.signature is None or not is_current(latest.signature.snapshot):
+
+cdef Latest own_copy(void *latest)
+
+
+cdef inline Signature if_current(Latest latest):
+    cdef Signature signature
+    with cython.critical_section(latest):
+        signature = latest.signature
+    return signature if signature is not None and is_current(<void *>signature.snapshot) else None
+
+
+cdef inline Signature current(void *latest):
+    """The signature for this thread to run, if any. The caller keeps `latest` alive."""
+    if latest == <void *>None:
         return None
-    return latest.signature
+    return if_current(own_copy(latest) if FREE_THREADED else <Latest>latest)
 
 
 cdef int describe(Call *call, batch) except -1

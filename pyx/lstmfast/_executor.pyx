@@ -1,7 +1,7 @@
 """The executor: the one loop that runs a plan, which is a flat list of jobs over buffers.
 
 A plan never changes, so any number of threads can share it. All that a call writes is in a
-workspace, which it borrows from the plan. The GIL guards the idle workspaces.
+workspace, which it borrows from the plan.
 """
 
 cimport cython
@@ -204,13 +204,22 @@ cdef class Plan:
                 )
             slot += 1
 
+    def copy(self):
+        """The same jobs and buffers, with workspaces of its own."""
+        return Plan(self.dtype, tuple(list(self.jobs)), self.constants, self.backends)
+
     def __str__(self):
         return "\n".join([f"{index:>4}  {job.description}" for index, job in enumerate(self.jobs)])
 
     cdef Workspace borrow(self, Py_ssize_t batch, Py_ssize_t steps):
         """The caller adds the rest of its call and its own slots, and then has it fitted."""
-        cdef Workspace workspace = self.first_idle
+        cdef Workspace workspace
         cdef Py_ssize_t index
+        with cython.critical_section(self):
+            workspace = self.first_idle
+            if workspace is not None:
+                self.first_idle, workspace.next_idle = workspace.next_idle, None
+                self.idle_count -= 1
         if workspace is None:
             workspace = Workspace()
             workspace.jobs = [(<Job?>job).for_workspace() for job in self.jobs]
@@ -221,9 +230,6 @@ cdef class Plan:
             workspace.call.slots = <lf_sequences *>(workspace.entries + len(self.jobs))
             for index in range(self.slot_count):
                 workspace.call.slots[index] = lf_sequences(self.slots[index].data, 0, 0)
-        else:
-            self.first_idle, workspace.next_idle = workspace.next_idle, None
-            self.idle_count -= 1
         cdef Call *call = &workspace.call
         call.batch, call.steps, call.targets, call.first_step = batch, steps, 0, 0
         call.lengths, call.target_lengths, call.owners, call.time_major = NULL, NULL, NULL, False
@@ -305,11 +311,13 @@ cdef class Plan:
             call.watch = interruption.watch(workspace.cycles, workspace.cycles)
         for backend in self.backends:
             (<Backend>backend).enter()
-        if workspace.cycles < CYCLES_WORTH_RELEASING and goes_on == NULL:
-            run_all(&whole, workspace.has_team)
-        else:
+        if workspace.cycles >= CYCLES_WORTH_RELEASING or goes_on != NULL:
             with nogil:
                 run_all(&whole, workspace.has_team)
+        elif workspace.has_team:
+            run_all(&whole, True)
+        else:
+            run_team(run_stretch, &whole, 0, 0, NULL)
         for backend in self.backends:
             (<Backend>backend).leave()
         if interruption is not None:
@@ -346,8 +354,9 @@ cdef class Plan:
         cdef const Call *call = &workspace.call
         if workspace.arena is not None and workspace.arena.size > MAX_IDLE_ARENA:
             workspace.arena, workspace.serial = None, 0
-        if self.idle_count < MAX_IDLE_WORKSPACES and (
-            <double>call.batch * max(call.steps, call.targets, 1) <= MAX_IDLE_ROWS
-        ):
-            workspace.next_idle, self.first_idle = self.first_idle, workspace
-            self.idle_count += 1
+        if <double>call.batch * max(call.steps, call.targets, 1) > MAX_IDLE_ROWS:
+            return
+        with cython.critical_section(self):
+            if self.idle_count < MAX_IDLE_WORKSPACES:
+                workspace.next_idle, self.first_idle = self.first_idle, workspace
+                self.idle_count += 1

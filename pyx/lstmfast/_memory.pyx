@@ -1,8 +1,6 @@
-"""Aligned workspaces, recycled because fresh pages cost more than a small model's arithmetic.
+"""Aligned workspaces, recycled because fresh pages cost more than a small model's arithmetic."""
 
-The GIL guards the pool.
-"""
-
+cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport free
 from posix.stdlib cimport posix_memalign
@@ -54,6 +52,8 @@ cdef struct Idle:
     size_t size
     int64_t since
 
+# Held around every use of the variables below.
+cdef object guard = object()
 # Oldest first.
 cdef Idle idle[MAX_IDLE_BLOCKS]
 cdef int idle_count = 0
@@ -71,32 +71,35 @@ cdef Idle remove_idle(int index) noexcept:
     return removed
 
 
+cdef void add_idle(char *data, size_t size, size_t budget) noexcept:
+    global idle_count, idle_bytes, last_overflow
+    cdef int64_t now = nanoseconds()
+    if idle_bytes + size > IDLE_BYTES:
+        last_overflow = now
+    if size > budget:
+        free(data)
+        return
+    while idle_count == MAX_IDLE_BLOCKS or idle_bytes + size > budget or (
+        idle_bytes > IDLE_BYTES and now - idle[0].since > RECURRENCE_NANOSECONDS
+    ):
+        free(remove_idle(0).data)
+    idle[idle_count] = Idle(data, size, now)
+    idle_count += 1
+    idle_bytes += size
+
+
 cdef class Block:
     def __dealloc__(self):
-        global idle_count, idle_bytes, last_overflow
         if self.data == NULL:
             return
         PyTraceMalloc_Untrack(TRACE_DOMAIN, <uintptr_t>self.data)
         mark_in_use(self.data, 0, self.size)
-        cdef int64_t now = nanoseconds()
-        cdef size_t budget = RECURRING_IDLE_BYTES if self.recurring else IDLE_BYTES
-        if idle_bytes + self.size > IDLE_BYTES:
-            last_overflow = now
-        if self.size > budget:
-            free(self.data)
-            return
-        while idle_count == MAX_IDLE_BLOCKS or idle_bytes + self.size > budget or (
-            idle_bytes > IDLE_BYTES and now - idle[0].since > RECURRENCE_NANOSECONDS
-        ):
-            free(remove_idle(0).data)
-        idle[idle_count] = Idle(self.data, self.size, now)
-        idle_count += 1
-        idle_bytes += self.size
+        with cython.critical_section(guard):
+            add_idle(self.data, self.size, RECURRING_IDLE_BYTES if self.recurring else IDLE_BYTES)
 
 
-cdef Block take_block(Py_ssize_t size):
-    cdef Block block = Block.__new__(Block)
-    cdef size_t needed = max(size, <Py_ssize_t>ALIGNMENT)
+cdef int fill(Block block, size_t needed) except -1:
+    """With the idle memory that fits best, or else with fresh memory."""
     cdef int index, best = -1
     cdef void *data = NULL
     block.recurring = nanoseconds() - last_overflow < RECURRENCE_NANOSECONDS
@@ -110,11 +113,19 @@ cdef Block take_block(Py_ssize_t size):
     else:
         while posix_memalign(&data, HUGE_PAGE if needed >= HUGE_PAGE else ALIGNMENT, needed):
             if idle_count == 0:
-                raise MemoryError(f"cannot allocate a workspace of {size} bytes")
+                raise MemoryError(f"cannot allocate a workspace of {needed} bytes")
             free(remove_idle(0).data)
         if needed >= HUGE_PAGE:
             prefer_huge_pages(data, needed)
         block.data, block.size = <char *>data, needed
+    return 0
+
+
+cdef Block take_block(Py_ssize_t size):
+    cdef Block block = Block.__new__(Block)
+    cdef size_t needed = max(size, <Py_ssize_t>ALIGNMENT)
+    with cython.critical_section(guard):
+        fill(block, needed)
     PyTraceMalloc_Track(TRACE_DOMAIN, <uintptr_t>block.data, needed)
     mark_in_use(block.data, size, block.size)
     return block

@@ -1,5 +1,8 @@
+from ._sharing cimport items_of, size_of
+
+
 cdef class Holder:
-    cdef readonly object weights
+    cdef object held
 
 
 cdef class Snapshot:
@@ -8,9 +11,12 @@ cdef class Snapshot:
     cdef readonly dict prepared
 
 
-cdef inline bint is_current(Snapshot snapshot) noexcept:
+cdef inline bint is_current(void *snapshot) noexcept:
+    """It needs no lock, as it only compares addresses, and the snapshot keeps its own in use."""
+    cdef void **holders = items_of(<void *>(<Snapshot>snapshot).holders)
+    cdef void **weights = items_of(<void *>(<Snapshot>snapshot).weights)
     cdef Py_ssize_t index
-    for index in range(len(snapshot.holders)):
-        if (<Holder>snapshot.holders[index]).weights is not snapshot.weights[index]:
+    for index in range(size_of(<void *>(<Snapshot>snapshot).holders)):
+        if <void *>(<Holder>holders[index]).held != weights[index]:
             return False
     return True

@@ -4,6 +4,7 @@
 cimport numpy as cnp
 
 from ._calls cimport NO_AXIS, Latest, Signature, current
+from ._sharing cimport clear_flag, test_and_set
 
 cnp.import_array()
 
@@ -14,45 +15,48 @@ cdef class StreamCore:
     # Shared with the other streams that run the same plan.
     cdef public Latest _latest
     cdef public cnp.ndarray _flat_state
-    cdef bint busy
+    # Only the thread that has set this may use or replace the two above.
+    cdef int busy
 
     cdef inline int claim(self) except -1:
-        if self.busy:
+        if test_and_set(&self.busy):
             raise RuntimeError("the stream is in use by another thread, and takes a step at a time")
-        self.busy = True
         return 0
 
     def __enter__(self):
         self.claim()
 
     def __exit__(self, *_):
-        self.busy = False
+        clear_flag(&self.busy)
 
-    cdef inline object advance(self, Signature signature, x, Py_ssize_t steps, out):
+    cdef inline object advance(self, x, Py_ssize_t steps, out):
+        cdef Signature signature
         self.claim()
         try:
+            signature = current(<void *>self._latest)
+            if signature is None:
+                return None
             if steps == NO_AXIS:
                 return signature.step_once(x, self._flat_state, out)
+            if steps > signature.most_rows:
+                return None
             return signature.advance(x, self._flat_state, steps)
         finally:
-            self.busy = False
+            clear_flag(&self.busy)
 
     def step(self, x, out=None):
         """Advance by one input, frame or token id, and return that step's result.
 
         With `out`, a contiguous array of the model's dtype, nothing is allocated.
         """
-        cdef Signature signature = current(self._latest)
-        y = None if signature is None else self.advance(signature, x, NO_AXIS, out)
+        y = self.advance(x, NO_AXIS, out)
         return self._step_in_general(x, out) if y is None else y
 
     def run(self, chunk):
         """Advance by the steps on the first axis of `chunk`, and return each one's result."""
-        cdef Signature signature = current(self._latest)
         y = None
-        if signature is not None and cnp.PyArray_CheckExact(chunk) and cnp.PyArray_NDIM(chunk):
-            if len(chunk) <= signature.most_rows:
-                y = self.advance(signature, chunk, len(chunk), None)
+        if cnp.PyArray_CheckExact(chunk) and cnp.PyArray_NDIM(chunk):
+            y = self.advance(chunk, len(chunk), None)
         return self._run_in_general(chunk) if y is None else y
 
 
@@ -85,12 +89,12 @@ cdef class Claim:
     def __exit__(self, *_):
         while self.claimed:
             self.claimed -= 1
-            (<StreamCore>self.streams[self.claimed]).busy = False
+            clear_flag(&(<StreamCore>self.streams[self.claimed]).busy)
 
     def shared(self):
         """Their plan and their flat states, or None unless they all run one current plan."""
         cdef StreamCore stream, first = self.streams[0] if self.claimed else None
-        cdef Signature signature = None if first is None else current(first._latest)
+        cdef Signature signature = None if first is None else current(<void *>first._latest)
         cdef list states = []
         if signature is None:
             return None

@@ -1,5 +1,6 @@
 """One direction's parameters, laid out for the backend that multiplies by them."""
 
+cimport cython
 cimport numpy as cnp
 
 from ._memory cimport Block, take_block
@@ -95,14 +96,19 @@ cdef class PackedWeights:
         run_ranges(pack_range, &packing, vectors, 5.0 * depth * strips)
         return packing.target
 
+    @cython.critical_section
     cdef int prepare_backward(self, bint input_gradient) except -1:
         cdef Graph *graph = &self.program.graph
         cdef Phase *phase
+        cdef lf_strips packed
         cdef int number, position, index
         for number in range(-1 if input_gradient else 0, graph.phase_count):
             phase = &graph.hoisted if number < 0 else &graph.phases[number]
             for position in range(phase.product_count):
                 index = phase.products[position].parameter
                 if self.transposed[index].data == NULL:
-                    self.transposed[index] = self.pack(index, True)
+                    packed = self.pack(index, True)
+                    # Waiting for the pool lets other threads in, and one may be using its own.
+                    if self.transposed[index].data == NULL:
+                        self.transposed[index] = packed
         return 0

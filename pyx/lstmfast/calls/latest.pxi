@@ -2,6 +2,10 @@
 
 cdef object DECLINED = object()
 
+cdef enum:
+    # Further threads share these, which is slower and just as safe.
+    MAX_COPIES = 64
+
 
 cdef cnp.ndarray read_lengths(given, Py_ssize_t batch, Py_ssize_t steps):
     """None unless they are integers from 0 to `steps`, one for each sequence."""
@@ -88,22 +92,34 @@ cdef object own_state(
 cdef class Latest:
     """The bound signature that served last. It serves again until the weights change."""
 
+    def __init__(self):
+        self.copies = [None] * MAX_COPIES if FREE_THREADED else None
+
     def use(self, Signature signature, form=None, bint uses_time=False, bint time_major=False):
         """For `call`, `form` is that of the state, as graph/states.py describes it."""
         if signature is not None and signature.snapshot is None:
             raise ValueError("the signature must be bound to a snapshot")
-        if form is not None and self.zeros is None:
-            self.zeros = np.zeros(signature.state_bytes, np.uint8)
-        self.form, self.least_axes, self.time_major = form, uses_time, time_major
-        self.signature = signature
+        cdef cnp.ndarray zeros = None if form is None else np.zeros(signature.state_bytes, np.uint8)
+        with cython.critical_section(self):
+            # A model has only one form, and running calls read it, so the first stays.
+            if self.form is None and form is not None:
+                self.form, self.zeros = form, zeros
+                self.least_axes, self.time_major = uses_time, time_major
+            # The old one is freed on return, as a finalizer could let other threads in.
+            self.signature, signature = signature, self.signature
+        for copy in self.copies or ():
+            if copy is not None:
+                copy.use(None)
 
     def call(self, given, given_state, given_lengths):
         """A layer's output and final state."""
-        cdef Signature signature = current(self)
+        cdef Latest own = own_copy(<void *>self) if FREE_THREADED else self
+        return own.call_directly(given, given_state, given_lengths)
+
+    cdef object call_directly(self, given, given_state, given_lengths):
+        cdef Signature signature = if_current(self)
         if signature is None or not cnp.PyArray_CheckExact(given):
             return None
-        # NumPy lets other threads run during a cast, and an update in one of them clears this.
-        form = self.form
         cdef cnp.ndarray x = given, y, lengths = None
         cdef Port port = <Port>signature.inputs[0]
         cdef int axes = x.ndim - port.ndim
@@ -127,7 +143,7 @@ cdef class Latest:
             if lengths is not None:
                 call.lengths = <Py_ssize_t *>lengths.data
             port.point(call, x.data)
-            state = own_state(signature, call, form, given_state, held, self.zeros, axes < 2)
+            state = own_state(signature, call, self.form, given_state, held, self.zeros, axes < 2)
             if state is DECLINED or signature.tokens and not signature.knows_tokens(call):
                 return None
             port = <Port>signature.outputs[0]
@@ -141,3 +157,29 @@ cdef class Latest:
         finally:
             signature.plan.give_back(workspace)
         return y, state
+
+
+cdef Latest own_copy(void *latest):
+    """Threads that ran one signature would fight over its workspaces and counts of references."""
+    cdef int place = thread_number() % MAX_COPIES
+    cdef void *found = peek(items_of(<void *>(<Latest>latest).copies) + place)
+    if found == <void *>None or <void *>(<Latest>found).signature == <void *>None:
+        return renewed_copy(<Latest>latest, place)
+    return <Latest>found
+
+
+cdef Latest renewed_copy(Latest original, int place):
+    """A copy stays in its place for good, so that it can be found without a lock."""
+    own = Latest.__new__(Latest)
+    with cython.critical_section(original):
+        if original.copies[place] is None:
+            original.copies[place] = own
+        own, signature, form = original.copies[place], original.signature, original.form
+    if signature is not None:
+        own.use(signature.copy(), deepcopy(form), original.least_axes, original.time_major)
+        with cython.critical_section(original):
+            is_replaced = original.signature is not signature
+        if is_replaced:
+            # An update came in between, and nothing may keep the weights that it replaced.
+            own.use(None)
+    return own

@@ -31,10 +31,14 @@ cdef class Port:
         self.name, self.shape, self.dtype, self.slot, self.fixed = name, shape, dtype, slot, fixed
         self.given_type, self.held_type, self.rows = dtype.num, held.num, rows
         self.ndim, self.size = len(shape), 1
-        for axis, size in enumerate(shape, 2):
+        for axis, size in enumerate(shape):
             self.dims[<int>axis] = size
             self.size *= size
         self.row_bytes = self.size * held.itemsize
+
+    def copy(self):
+        held = cnp.PyArray_DescrFromType(self.held_type)
+        return Port(self.name, self.shape, self.dtype, held, self.rows, self.slot, self.fixed)
 
     cdef bint takes(self, value, int leading) noexcept:
         """Whether it is a plain array with this many axes in front of the port's own."""
@@ -42,7 +46,7 @@ cdef class Port:
         if not is_plain(value, leading + self.ndim, self.given_type):
             return False
         for axis in range(self.ndim):
-            if cnp.PyArray_DIM(<cnp.ndarray>value, leading + axis) != self.dims[2 + axis]:
+            if cnp.PyArray_DIM(<cnp.ndarray>value, leading + axis) != self.dims[axis]:
                 return False
         return True
 
@@ -68,15 +72,20 @@ cdef class Port:
 
     cdef cnp.ndarray new_array(self, int leading, Py_ssize_t first, Py_ssize_t second):
         """With up to two axes of these sizes in front."""
-        self.dims[0], self.dims[1] = first, second if leading == 2 else first
-        return cnp.PyArray_SimpleNew(leading + self.ndim, self.dims + 2 - leading, self.held_type)
+        cdef cnp.npy_intp dims[66]
+        cdef int axis
+        dims[0], dims[1] = first, second
+        for axis in range(self.ndim):
+            dims[leading + axis] = self.dims[axis]
+        return cnp.PyArray_SimpleNew(leading + self.ndim, dims, self.held_type)
 
     cdef cnp.ndarray step_result(self):
         """Making an array takes a tenth of a small step, so one that was dropped serves again.
 
-        It is the last but one, since a caller's variable still holds the last.
+        It is the last but one, since a caller's variable still holds the last. Only a GIL makes its
+        count of references reliable.
         """
-        if self.row_bytes > MAX_RECYCLED_BYTES:
+        if FREE_THREADED or self.row_bytes > MAX_RECYCLED_BYTES:
             return self.new_array(0, 0, 0)
         cdef bint is_free = (
             self.older is not None and has_one_holder(<void *>self.older)
@@ -110,7 +119,7 @@ cdef class Port:
         cdef Py_ssize_t size, stride = array.itemsize if fits else 0
         for axis in reversed(range(self.ndim if fits else 0)):
             size = array.shape[leading + axis]
-            fits &= size == self.dims[2 + axis]
+            fits &= size == self.dims[axis]
             fits &= size == 1 or array.strides[leading + axis] == stride or not array.size
             stride *= size
         if not fits:

@@ -1,5 +1,6 @@
 # A plan with its ports: the ways to call it, and to step it.
 
+cdef object serial_guard = object()
 cdef Py_ssize_t last_serial = 0
 
 
@@ -30,7 +31,8 @@ cdef class Signature:
     def __cinit__(self, Plan plan not None, tuple inputs, tuple outputs, Py_ssize_t states):
         global last_serial
         self.plan, self.inputs, self.outputs, self.states = plan, inputs, outputs, states
-        self.serial = last_serial = last_serial + 1
+        with cython.critical_section(serial_guard):
+            self.serial = last_serial = last_serial + 1
         self.level_table = np.empty((states, 3), np.intp)
         self.levels = <Level *>self.level_table.data
         cdef Py_ssize_t index
@@ -56,6 +58,13 @@ cdef class Signature:
         cdef Signature own = Signature(self.plan, self.inputs, self.outputs, self.states)
         own.snapshot, own.weights, own.most_rows, own.tokens = snapshot, weights, most_rows, tokens
         return own
+
+    def copy(self):
+        """Of a bound signature. A call on it writes to nothing that a call on the original does."""
+        inputs = tuple([port.copy() for port in self.inputs])
+        outputs = tuple([port.copy() for port in self.outputs])
+        plain = Signature(self.plan.copy(), inputs, outputs, self.states)
+        return plain.bound(self.snapshot, self.weights.copy(), self.most_rows, self.tokens)
 
     cdef bint knows_tokens(self, const Call *call) noexcept:
         cdef Py_ssize_t sequence, step
