@@ -38,6 +38,8 @@ class Optimizer:
     `steps` counts the updates, and `grad_norm` is the last one's norm before clipping.
     """
 
+    _untrained: frozenset[str] = frozenset()
+
     def __init__(
         self,
         model: Layer,
@@ -62,6 +64,7 @@ class Optimizer:
         # Only for the weights that have had a gradient.
         self._moments: dict[str, Array] = {}
         self._counts: dict[str, int] = {}
+        self._untrained = frozenset(model._untrained())
         self._sparse = {
             f"{prefix}weight": TableVersions()
             for prefix, leaf in model._leaves()
@@ -80,8 +83,10 @@ class Optimizer:
         """Update the weights that `grads` names, and leave the others alone.
 
         A gradient that is not finite raises FloatingPointError, and nothing changes. A weight of
-        -inf, such as a transition that a `CRF` bans, stays as it is.
+        -inf, such as a transition that a `CRF` bans, stays as it is. So do running statistics.
         """
+        if isinstance(grads, Mapping) and self._untrained:
+            grads = {name: own for name, own in grads.items() if name not in self._untrained}
         weights = self.model.parameters()
         gradients, parts, rows = self._read(grads, weights)
         norm = _optimizers.norm(gradients)

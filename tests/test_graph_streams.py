@@ -182,9 +182,6 @@ def test_an_idle_stream_does_not_keep_replaced_weights():
 
 
 REFUSED = {
-    "forward": lambda graph: graph.forward(X[0, 0]),
-    "fit": lambda graph: lf.fit(graph, X[0], X[0]),
-    "evaluate": lambda graph: lf.evaluate(graph, X[0], X[0]),
     "quantize": lambda graph: lf.quantize(graph, "int16"),
     "to_onnx": lf.to_onnx,
     "Sequential": lambda graph: lf.Sequential(graph, lf.Dense(3, 1)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from .batches import Batch, Interface, Layout, dropout_key, read_gradient, with_
 from .gradients import Source
 from .scopes import Mode, Scope
 from .sections import Section, Values, distinct
+from .stages import Stages
 from .states import Declaration, State, StateLayout
 from .steps import Flow
 from .values import Rows, Value
@@ -129,6 +130,8 @@ class Cache:
 
     def __init__(self) -> None:
         self.graphs: dict[Mode, Traced] = {}
+        # An imported graph's, for training on each shape.
+        self.stages: dict[Hashable, Stages] = {}
         self.layout: StateLayout | None = None
         self.snapshot: Snapshot | None = None
         # The same layers without a last Softmax, which generation and perplexity run.

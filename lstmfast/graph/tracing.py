@@ -60,6 +60,8 @@ class Function(Protocol):
     outputs: dict[str, Declared]
     # The inputs whose values decide a shape or a branch.
     fixed: Collection[str]
+    # The weights that training leaves alone: statistics, and those that decide a shape or a branch.
+    untrained: Collection[str]
 
     def bind(self, weights: Mapping[str, Value]) -> Trace:
         """What builds the graph from its inputs. A fixed input comes as an array."""
@@ -75,6 +77,14 @@ def read_input(name: str, value: Any, declared: Declared) -> Array:
     if declared.dtype.kind != "f" and clean is not array and not np.array_equal(clean, array):
         raise ValueError(f"input {name!r} must be {declared}, got other {array.dtype} values")
     return clean
+
+
+def read_inputs(given: Mapping[str, Any], declared: Mapping[str, Declared]) -> Arrays:
+    unknown = [name for name in given if name not in declared]
+    if missing := [name for name in declared if name not in given] or unknown:
+        cause = f"{unknown[0]!r:.100} is not an input" if unknown else f"{missing[0]!r} is missing"
+        raise ValueError(f"the inputs are {list(declared)}, and {cause}")
+    return {name: read_input(name, given[name], own) for name, own in declared.items()}
 
 
 class Plans:
@@ -99,13 +109,7 @@ class Plans:
 
     def read(self, given: Mapping[str, Any]) -> Arrays:
         """The inputs that are not state, checked and converted."""
-        unknown = [name for name in given if name not in self.input_names]
-        if missing := [name for name in self.input_names if name not in given] or unknown:
-            cause = (
-                f"{unknown[0]!r:.100} is not an input" if unknown else f"{missing[0]!r} is missing"
-            )
-            raise ValueError(f"the inputs are {self.input_names}, and {cause}")
-        return {n: read_input(n, given[n], self.function.inputs[n]) for n in self.input_names}
+        return read_inputs(given, {name: self.function.inputs[name] for name in self.input_names})
 
     def signature(self, arrays: Arrays, state_shapes: Mapping[str, Shape]) -> Signature:
         """The plan for what `read` gave."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -238,6 +238,11 @@ class Layer(Runnable, ReadOnlySettings):
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
         """The layers that do the work, each with the prefix of its parameters' names."""
         return (("", self),)
+
+    def _untrained(self) -> Collection[str]:
+        """The parameters that optimisers leave alone, such as running statistics."""
+        leaves = [(prefix, leaf) for prefix, leaf in self._leaves() if leaf is not self]
+        return [prefix + name for prefix, leaf in leaves for name in leaf._untrained()]
 
     def _scorer(self, loss: LossFunction) -> LossFunction:
         """What training calls in the place of this loss, on a model that ends in this layer."""

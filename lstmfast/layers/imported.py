@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,12 +13,22 @@ from numpy.typing import DTypeLike
 from .._calls import Latest, Signature
 from .._executor import Plan
 from .._snapshots import Snapshot
-from ..checks import Array, Arrays, Shapes, as_floats, as_numbers, check_choice, check_dtype
+from ..checks import (
+    Array,
+    Arrays,
+    Shapes,
+    as_floats,
+    as_numbers,
+    check_choice,
+    check_dtype,
+    check_shape,
+)
 from ..config import BACKENDS
 from ..graph.lowering.schedule import Target
 from ..graph.models import Stepping
-from ..graph.tracing import Function, Plans, read_input
-from .base import Layer, LossFunction, State
+from ..graph.tracing import MAX_PLANS, Declared, Function, Plans, read_input, read_inputs
+from ..graph.unrolling import Unrolled, staged
+from .base import Backward, Layer, Seed, State
 from .graph import Graph
 
 
@@ -56,10 +66,7 @@ class ImportedGraph(Graph):
     ) -> tuple[Any, State]:
         """Inference: returns the output and the next state."""
         if lengths is not None or resets is not None:
-            raise ValueError(
-                "lengths and resets must be None, as a Graph does not know which axis is time: "
-                "call it on each sequence, or give lengths as an input if the graph has one"
-            )
+            _refuse_time("lengths and resets", lengths, resets)
         plans, results = self._plans(), None
         if plans.latest is not None and (state is None) == (not self.states):
             given = _named("x", self.inputs, x)
@@ -85,9 +92,56 @@ class ImportedGraph(Graph):
         arrays = {n: np.zeros(v, bool) if type(v) is tuple else v for n, v in named.items()}
         return self._prepare(self._plans(), arrays, state)[0].plan
 
-    def forward(self, *_: Any, **__: Any) -> NoReturn:
-        """A graph cannot be trained yet, so this raises TypeError."""
-        self._refuse_if_graph("be trained")
+    def forward(
+        self,
+        x: Any,
+        state: State = None,
+        lengths: Any = None,
+        rng: Seed = None,
+        *,
+        resets: Any = None,
+        truncate: int | None = None,
+        checkpoint: bool | int = False,
+    ) -> tuple[Any, State, Backward]:
+        """Training: a call that also returns the backward function.
+
+        Gradients have the forms of their values. An output or a state that is left out has a
+        gradient of zero, and an input of integers gets None. As in the file, nothing is dropped
+        out, and a batch norm uses its stored statistics, which optimisers leave alone.
+        """
+        _refuse_time(
+            "lengths, resets, truncate and checkpoint",
+            lengths,
+            resets,
+            truncate,
+            checkpoint or None,
+        )
+        arrays = read_inputs(_named("x", self.inputs, x), self.inputs)
+        states = None if state is None else self._read_state(state)
+        shapes = states and {name: h.shape for name, h in states.items()}
+        calls = self._unrolled(arrays, shapes, states and _as_stream(states))
+        ys, final = calls.call(_as_stream(arrays), 1), calls.state
+
+        def backward(
+            dy: Any,
+            dstate: State = None,
+            input_grad: bool = True,
+            *,
+            frozen: Collection[str] = (),
+            state_grad: bool = True,
+        ) -> tuple[Any, State, Arrays]:
+            found = calls.backward(
+                [self._read_gradients("dy", dy, ys)],
+                self._read_gradients("dstate", dstate, final),
+                self.inputs if input_grad else (),
+                self._trained(frozen),
+            )
+            dx = _from_stream(self.inputs, found.inputs[0], self.inputs) if input_grad else None
+            dstate = _from_stream(self.states, found.state, self.states) if state_grad else None
+            return dx, dstate, found.weights
+
+        y = _from_stream(self.outputs, ys, calls.stages.outputs)
+        return y, _from_stream(self.states, final, self.states), backward
 
     def __repr__(self) -> str:
         def listed(declared: Mapping[str, Any]) -> str:
@@ -101,12 +155,47 @@ class ImportedGraph(Graph):
 
     def _refuse_if_graph(self, action: str) -> NoReturn:
         raise TypeError(
-            f"a Graph cannot {action} yet: it can be called, streamed and saved. That needs "
-            "layers, which from_onnx gives for a plain chain of them, imported without options"
+            f"a Graph cannot {action} yet: it can be called, streamed, trained and saved. That "
+            "needs layers, which from_onnx gives for a plain chain, imported without options"
         )
 
-    def _scorer(self, loss: LossFunction) -> LossFunction:
-        self._refuse_if_graph("be trained or scored")
+    def _untrained(self) -> Collection[str]:
+        names: Collection[str] = self._config["function"].untrained
+        return names
+
+    def _trained(self, frozen: Collection[str]) -> list[str]:
+        return [name for name in self._weights.arrays if name not in frozen]
+
+    def _unrolled(self, arrays: Arrays, shapes: Shapes | None, state: Arrays | None) -> Unrolled:
+        """For calls on inputs like these and on a state of these shapes, or else on zeros."""
+        self._refuse_if_quantized("be trained")
+        snapshot, fixed = self._snapshot(), self._config["function"].fixed
+        (weights,), cache = snapshot.weights, self._cache.stages
+        key = (
+            *[(x.shape, x.tobytes() if name in fixed else None) for name, x in arrays.items()],
+            *(shapes or {}).values(),
+            # Those that decide a shape are part of the plans.
+            *[weights.arrays[name].tobytes() for name in self._untrained()],
+        )
+        if (stages := cache.get(key)) is None:
+            if len(cache) >= MAX_PLANS:
+                cache.clear()
+            target = Target(self.dtype, self._isa, self.backend)
+            stages = cache[key] = staged(self._plans(snapshot), target, arrays, shapes)
+        return Unrolled(stages, weights, self._config["state"], state)
+
+    def _read_gradients(self, argument: str, given: Any, like: Arrays) -> Arrays:
+        named = {} if given is None else _named(argument, like, given)
+        if unknown := [name for name in named if name not in like]:
+            raise ValueError(f"{argument} must be among {list(like)}, got {unknown[0]!r:.100}")
+        labels = {name: f"{argument}[{name!r}]" if len(like) > 1 else argument for name in like}
+        return {
+            name: check_shape(
+                labels[name], as_floats(labels[name], dy, self.dtype), like[name].shape[1:]
+            )[None]
+            for name, dy in named.items()
+            if dy is not None
+        }
 
     def _adopt(self, arrays: Arrays) -> None:
         shared_by_streams = self._snapshot().prepared.get(Latest)
@@ -219,10 +308,28 @@ def _named(argument: str, declared: Mapping[str, Any], given: Any) -> Mapping[st
     return dict.fromkeys(declared, given)
 
 
-def _public(declared: Mapping[str, Any], arrays: list[Array]) -> Any:
+def _public(declared: Mapping[str, Any], arrays: list[Any]) -> Any:
     if len(arrays) > 1:
         return dict(zip(declared, arrays, strict=True))
     return arrays[0] if arrays else None
+
+
+def _as_stream(arrays: Arrays) -> Arrays:
+    return {name: array[None] for name, array in arrays.items()}
+
+
+def _from_stream(declared: Mapping[str, Declared], arrays: Arrays, like: Mapping[str, Any]) -> Any:
+    """Copies with the dtypes of `like`, and None for what is absent."""
+    own = [arrays[n][0, ...].astype(like[n].dtype) if n in arrays else None for n in declared]
+    return _public(declared, own)
+
+
+def _refuse_time(names: str, *options: Any) -> None:
+    if any(option is not None for option in options):
+        raise ValueError(
+            f"{names} must be None, as a Graph does not know which axis is time: "
+            "call it on each sequence, or give lengths as an input if the graph has one"
+        )
 
 
 def _check_state(state: Mapping[str, str] | None, function: Function) -> dict[str, str]:

@@ -20,6 +20,7 @@ from ..graph.tracing import Declared, Trace
 from ..graph.values import Allowance, Tensor, Value, is_known, spend, spending
 from .nodes import Body, Node, every_node, lines_of
 from .operators import DTYPES, OPERATORS, SHAPE_READERS
+from .roles import statistics
 
 # What any file may make in one trace: nodes, elements of constants, and elements of data.
 FREE_NODES, FREE_CONSTANTS, FREE_DATA = 1 << 15, 1 << 23, 1 << 25
@@ -151,7 +152,7 @@ def _refuse_missing(nodes: Sequence[Node]) -> None:
 class OnnxFunction:
     """Every name is given once in the whole function, branches included.
 
-    `constants` are the stored tensors that are no weights: integers, and single numbers.
+    `constants` are the stored tensors that are no weights: integers, and most single numbers.
     """
 
     nodes: tuple[Node, ...]
@@ -161,6 +162,7 @@ class OnnxFunction:
     weights: tuple[str, ...]
     opset: int
     fixed: Collection[str] = dataclasses.field(init=False)
+    untrained: Collection[str] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         _refuse_missing(self.nodes)
@@ -176,7 +178,9 @@ class OnnxFunction:
         _check_body(Body(self.nodes, tuple(self.outputs)), visible, given)
         if not all(isinstance(name, str) for name in given):
             raise ValueError("its names must be text")
-        self.fixed = self._find_fixed()
+        settings = self._find_settings()
+        self.fixed = settings.intersection(self.inputs)
+        self.untrained = (settings | statistics(self.nodes)).intersection(self.weights)
 
     def __repr__(self) -> str:
         return f"<ONNX function of {sum(1 for _ in every_node(self.nodes))} nodes>"
@@ -215,8 +219,8 @@ class OnnxFunction:
             check_count("opset", fields["opset"]),
         )
 
-    def _find_fixed(self) -> frozenset[str]:
-        """The inputs whose values reach a place where the trace needs a number."""
+    def _find_settings(self) -> frozenset[str]:
+        """The names whose values reach a place where the trace needs a number."""
         # For each such name, a node that needs it.
         wanted: dict[str, Node] = {}
         # What changes too often to have a plan for each of its values.
@@ -252,7 +256,7 @@ class OnnxFunction:
         for name in self.inputs:
             if name in wanted and name in data:
                 raise _depends_on_data(wanted[name], f"the input {name!r:.200}")
-        return frozenset(wanted.keys() & self.inputs.keys())
+        return frozenset(wanted)
 
     def bind(self, weights: Mapping[str, Value]) -> Trace:
         if weights.keys() != set(self.weights):

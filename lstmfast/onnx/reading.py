@@ -22,6 +22,7 @@ from .function import OnnxFunction, bind_node, is_true, needed, run, within_limi
 from .fused import unfused
 from .nodes import Body, Node, every_node
 from .operators import DTYPES, OPERATORS
+from .roles import weights_among
 
 OLDEST_OPSET = 7
 # Operators whose output holds elements of their first input (for Concat, of all).
@@ -210,7 +211,10 @@ class OnnxFile:
                 for name, own in declared.items()
             }
         tensors = {name: array for name, array in tensors.items() if name in read}
-        weights = {name: x for name, x in tensors.items() if x.dtype.kind == "f" and x.size > 1}
+        if dtype == np.float64:
+            # Or what a constant makes of a weight would be rounded.
+            tensors |= {name: x.astype(dtype) for name, x in tensors.items() if x.dtype.kind == "f"}
+        weights = weights_among(tensors, nodes)
         function = OnnxFunction(
             nodes,
             {name: declared[name] for name in given},

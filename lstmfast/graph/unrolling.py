@@ -1,0 +1,121 @@
+"""Calls of an imported graph that carry its state from one to the next, forward and backward."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..checks import Array, Arrays
+from .lowering.schedule import Target
+from .stages import Gradients, Pullback, Stages
+from .tracing import Plans
+from .values import Shape, placeholder
+from .weights import Weights
+
+# Up to here, a float32 holds every integer.
+MAX_EXACT_INTEGER = 1 << 24
+
+
+def staged(
+    plans: Plans, target: Target, arrays: Arrays, state_shapes: Mapping[str, Shape] | None
+) -> Stages:
+    """For inputs like these, as `Plans.read` gives them. Without shapes, the state is zero."""
+    if state_shapes is None:
+        state_shapes = plans.state_shapes(arrays)
+    # This words the error for shapes that the graph cannot take.
+    plans.signature(arrays, state_shapes)
+    function, shapes = plans.function, {name: x.shape for name, x in arrays.items()}
+    inputs = {
+        name: placeholder(name, shape, function.inputs[name].dtype)
+        for name, shape in {**shapes, **state_shapes}.items()
+        if name not in function.fixed
+    }
+    return Stages(inputs, plans.trace({**arrays, **inputs}), target)
+
+
+class Found(NamedTuple):
+    """The gradients of each call's inputs, of the first state and of the weights."""
+
+    inputs: list[Arrays]
+    state: Arrays
+    weights: Arrays
+
+
+class Unrolled:
+    """Each array has a first axis of independent streams. Those that it gives are read-only.
+
+    `pairs` maps the outputs that are state to the inputs that they feed.
+    """
+
+    def __init__(
+        self, stages: Stages, weights: Weights, pairs: Mapping[str, str], state: Arrays | None
+    ) -> None:
+        made = weights.made.setdefault(Stages, weakref.WeakKeyDictionary())
+        if stages not in made:
+            made[stages] = stages.prepare(weights.arrays)
+        self.stages, self.prepared, self.pairs = stages, made[stages], pairs
+        self.weights = weights.arrays
+        self.state = {name: self._held(name, h) for name, h in (state or {}).items()}
+        self.pullbacks: list[Pullback] = []
+        self.streams = 0
+
+    def call(self, x: Arrays, streams: int, keeps: bool = True) -> Arrays:
+        """The outputs besides the state. Without `keeps`, there can be no backward."""
+        given = {name: self._held(name, x[name]) for name in x if name in self.stages.inputs}
+        self.streams = streams
+        state = self.state or {name: self._zeros(name) for name in self.pairs.values()}
+        outputs, pull_back = self.stages.forward(self.prepared, given | state, streams)
+        self.state = {before: outputs.pop(after) for after, before in self.pairs.items()}
+        self.pullbacks += [pull_back] * keeps
+        return outputs
+
+    @np.errstate(all="ignore")
+    def backward(
+        self,
+        dys: Sequence[Arrays],
+        dstate: Arrays,
+        inputs: Collection[str],
+        weights: Collection[str],
+    ) -> Found:
+        """From the gradients of some of each call's outputs, and of some of the last state."""
+        stages, prepared = self.stages, self.prepared
+        active = stages.active([*inputs, *self.pairs.values()], weights)
+        gradients: Gradients = {}
+        dxs = []
+        for pull_back, dy in zip(self.pullbacks[::-1], dys[::-1], strict=True):
+            carried = {y: dstate[x] for y, x in self.pairs.items() if x in dstate}
+            for name, seed in (dy | carried).items():
+                stages.seed(prepared, gradients, name, np.array(seed, stages.dtype, order="C"))
+            pull_back(gradients, active)
+            found = {
+                name: gradients.pop(x) if x in gradients else self._zeros(name)
+                for name, x in stages.inputs.items()
+                if x in active
+            }
+            dstate = {name: found.pop(name) for name in self.pairs.values() if name in found}
+            dxs.append(found)
+            # What is left of this call leads to nothing that is wanted.
+            gradients = {key: own for key, own in gradients.items() if key in prepared.values}
+        sums = stages.weight_gradients(prepared, gradients, active)
+        grads = {
+            name: sums[name] if name in sums else np.zeros_like(self.weights[name])
+            for name in weights
+        }
+        return Found(dxs[::-1], dstate, grads)
+
+    def _zeros(self, name: str) -> Array:
+        return np.zeros((self.streams, *self.stages.inputs[name].shape), self.stages.dtype)
+
+    def _held(self, name: str, array: Array) -> Array:
+        """A copy in floats, so that backward does not depend on the caller's array."""
+        held = np.array(array, self.stages.dtype, order="C")
+        is_rounded = array.dtype.kind in "iu" and held.dtype == np.float32
+        if is_rounded and len(large := array[abs(held) >= MAX_EXACT_INTEGER]):
+            raise ValueError(
+                f"input {name!r} must hold integers below {MAX_EXACT_INTEGER} in size, "
+                f"got {large[0]}"
+            )
+        return held
