@@ -57,6 +57,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(
 	$(RUN) -m bench.distributed dask --samples 30 --epochs 1 --repeats 1
 	$(RUN) -m bench.startup --repeats 1
 	$(RUN) -m bench.soak --requests 400
+	$(if $(LSTMFAST_DATA),$(RUN) -m bench.live "$(LSTMFAST_DATA)/models" --clients 4 --seconds 2 --untimed)
 
 docs: $(VENV)/extra-lint ## Write docs/api.md from the docstrings
 	$(RUN) tools/api_reference.py

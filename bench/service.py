@@ -36,8 +36,8 @@ class Client(HTTPConnection):
 
 
 @contextmanager
-def serving(model: Path, **settings: Any) -> Iterator[int]:
-    """The port of two workers that were forked from a process that had warmed the model up."""
+def serving(model: Path, workers: int = WORKERS, **settings: Any) -> Iterator[int]:
+    """The port of workers that were forked from a process that had warmed the model up."""
     arguments = [repr(str(model)), *(f"{name}={value!r}" for name, value in settings.items())]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         # gunicorn sets this too, but a connection made before it starts would wait 40 ms a reply.
@@ -45,8 +45,8 @@ def serving(model: Path, **settings: Any) -> Iterator[int]:
         port = listener.getsockname()[1]
         command = [
             *(sys.executable, "-m", "gunicorn", f"service:create_app({', '.join(arguments)})"),
-            *("--pythonpath", str(EXAMPLES), "--preload", "--workers", str(WORKERS)),
-            *("--worker-class", "uvicorn_worker.UvicornWorker", "--keep-alive", "600"),
+            *("--pythonpath", str(EXAMPLES), "--preload", "--workers", str(workers)),
+            *("--worker-class", "service.Worker", "--keep-alive", "600"),
             *("--bind", f"fd://{listener.fileno()}", "--no-control-socket"),
             *("--log-level", "warning"),
         ]

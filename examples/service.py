@@ -1,47 +1,226 @@
-"""A saved model over HTTP: batch prediction, and a stream for each client.
+"""A saved model as a service: batches and streams over HTTP, and live frames over a WebSocket.
 
     gunicorn --pythonpath examples 'service:create_app("model.safetensors")' \
-        --preload --workers 2 --worker-class uvicorn_worker.UvicornWorker --keep-alive 75
+        --preload --workers 2 --worker-class service.Worker --keep-alive 75
 
 It needs the `serve` extra. docs/deployment.md shows the requests, and how a client's state reaches
 the right worker.
 """
 
+import asyncio
+import gc
 import os
 import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
 from cachetools import TTLCache
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, WebSocket, WebSocketDisconnect, status
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import BaseModel, Field, StrictBool, StrictInt
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from typing_extensions import TypedDict
+from uvicorn_worker import UvicornWorker
 
 import lstmfast as lf
+from lstmfast.layers import ImportedGraph
 
 MAX_BODY_BYTES = 4 << 20
+MAX_REPLY_NUMBERS = 500_000  # About 10 MB of JSON.
 MAX_BATCH_STEPS = 20_000  # Padding included.
 MAX_CHUNK_STEPS = 500  # A chunk holds up its worker's other requests.
+SEQUENCES_AT_ONCE = 256  # Each needs a state, however short it is.
+FRAMES_AT_ONCE = 64  # More would cost no less for each, and the first would wait longer.
 
-# Finite in float32.
-Number = Annotated[float, Field(strict=True, ge=-3e38, le=3e38, allow_inf_nan=False)]
+# By NumPy's letter for the kind. A float must be finite in float32.
+NUMBERS = {
+    "f": Annotated[float, Field(strict=True, ge=-3e38, le=3e38, allow_inf_nan=False)],
+    "i": StrictInt,
+    "u": StrictInt,
+    "b": StrictBool,
+}
 
 
-def create_app(path: str, max_streams: int = 10_000, idle_seconds: float = 300) -> FastAPI:
-    model = lf.load(path)
-    if not (model.batch_first and model.output_size):
-        raise ValueError("this service needs a batch-first model with weights")
-    step_shape = () if model.takes_tokens else (model.input_size,)
-    # Under --preload the weights are packed here, once, and the workers share them.
-    model(np.zeros((1, 1, *step_shape)))
+class Worker(UvicornWorker):
+    # Audio hardly compresses, and a small compressed message can stand for a huge one.
+    CONFIG_KWARGS = {"ws_per_message_deflate": False, "ws_max_size": MAX_BODY_BYTES}  # noqa: RUF012
 
-    features = Field(min_length=model.input_size, max_length=model.input_size)
-    Step = StrictInt if model.takes_tokens else Annotated[list[Number], features]
+
+class Served:
+    """A model, and what one step of it takes and gives, as records with a field for each array."""
+
+    def __init__(self, path: str, shapes: Mapping[str, Sequence[int]]) -> None:
+        self.model = model = lf.load(path)
+        if not isinstance(model, lf.Layer):
+            raise SystemExit(
+                f"{path} holds {type(model).__name__}(...). This service takes layers, Sequential, "
+                "Seq2Seq and Graph. An estimator needs its own predict around its network"
+            )
+        self.takes = step_inputs(model, shapes)
+        try:
+            (y,) = self.predict([[unpacked(np.zeros((), self.takes))]], max_length=1)
+        except ValueError as error:
+            raise SystemExit(
+                f"{path} cannot take a step of {described(self.takes)}: {error}. Where a graph "
+                "leaves sizes free, give them as in create_app(path, shapes={'input': (1, 576)})"
+            ) from error
+        self.gives = record_of(y if model.pools or model.takes_targets else step_of(y, 0))
+        self.numbers = sum(np.prod(self.gives[name].shape, dtype=int) for name in self.gives.names)
+        # Under --preload the weights are packed and the plans made here, for all the workers.
+        self.why_no_streams = None
+        try:
+            frames = np.zeros(FRAMES_AT_ONCE, self.takes)
+            lf.step_many([model.stream() for _ in frames], unpacked(frames))
+        except (TypeError, ValueError) as error:
+            self.why_no_streams = str(error)
+
+    def predict(self, sequences: list[list[Any]], max_length: int) -> list[Any]:
+        model, lengths = self.model, [len(sequence) for sequence in sequences]
+        if isinstance(model, ImportedGraph):
+            return [self.run(model.stream(), sequence) for sequence in sequences]
+        if model.takes_targets:
+            return model.decode(sequences, max_length=max_length).tokens
+        y, _ = model(sequences)
+        if model.pools:
+            return list(y)
+        rows = y if model.batch_first else y.swapaxes(0, 1)
+        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+    def run(self, stream: lf.Stream, steps: list[Any]) -> Any:
+        if isinstance(self.model, ImportedGraph):
+            return [stream.step(step) for step in steps]
+        return stream.run(steps)
+
+    def stream(self, state: Any = None) -> lf.Stream:
+        if self.why_no_streams:
+            raise ValueError(f"only /predict is served, since {self.why_no_streams}")
+        return self.model.stream(state)
+
+    def check_reply(self, steps: int) -> None:
+        """Before any work, since a few tokens can ask for many times their size."""
+        most = max(MAX_REPLY_NUMBERS // max(self.numbers, 1), 1)
+        if steps > most:
+            raise HTTPException(
+                413, f"a reply holds at most {most} steps of this model, got {steps}"
+            )
+
+
+def step_inputs(model: lf.Layer, shapes: Mapping[str, Sequence[int]]) -> np.dtype:
+    if isinstance(model, ImportedGraph):
+        fields = {name: (own.dtype, own.sized()) for name, own in model.inputs.items()}
+    elif model.takes_tokens:
+        fields = {"x": (np.int64, ())}
+    elif model.input_size:
+        fields = {"x": (model.dtype, model.input_shape or (model.input_size,))}
+    else:
+        raise SystemExit(f"{model} has no weights that fix its width, which this service needs")
+    if not shapes.keys() <= fields.keys():
+        raise SystemExit(f"shapes must name inputs among {list(fields)}, got {list(shapes)}")
+    return np.dtype([(n, kind, tuple(shapes.get(n, own))) for n, (kind, own) in fields.items()])
+
+
+def record_of(y: Any) -> np.dtype:
+    named = y if isinstance(y, dict) else {"y": y}
+    return np.dtype([(name, array.dtype, array.shape) for name, array in named.items()])
+
+
+def step_of(y: Any, step: int) -> Any:
+    return {name: array[step] for name, array in y.items()} if isinstance(y, dict) else y[step]
+
+
+def unpacked(records: np.ndarray) -> Any:
+    """As a model takes them: one array, or a dict of several."""
+    arrays = {name: records[name].copy() for name in records.dtype.names}
+    return arrays if len(arrays) > 1 else arrays.popitem()[1]
+
+
+def described(record: np.dtype) -> dict[str, Any]:
+    return {n: {"dtype": record[n].base.name, "shape": record[n].shape} for n in record.names}
+
+
+def json_type(record: np.dtype) -> Any:
+    """Nested lists of just the right lengths, or a dict of several."""
+    fields = {}
+    for name in record.names:
+        fields[name] = NUMBERS[record[name].base.kind]
+        for size in reversed(record[name].shape):
+            fields[name] = Annotated[list[fields[name]], Field(min_length=size, max_length=size)]
+    return TypedDict("Step", fields) if len(fields) > 1 else fields.popitem()[1]
+
+
+def as_json(value: Any) -> Any:
+    """Outputs or a state as nested lists, which give back exactly the same numbers."""
+    if isinstance(value, dict):
+        return {name: as_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if value is not None and not np.isfinite(value).all():
+        raise ValueError("the request leads to numbers that are not finite")
+    return value if value is None else value.tolist()
+
+
+class Batcher:
+    """Steps together the clients whose frames have come. It lives on the event loop."""
+
+    def __init__(self, served: Served, max_wait: float) -> None:
+        self.served, self.max_wait = served, max_wait
+        self.clients = self.frames = self.batches = 0
+        self.ready: list[tuple[lf.Stream, bytes, asyncio.Future[bytes]]] = []
+        self.timer: asyncio.TimerHandle | None = None
+
+    def step(self, stream: lf.Stream, frame: bytes) -> asyncio.Future[bytes]:
+        loop = asyncio.get_running_loop()
+        self.ready.append((stream, frame, reply := loop.create_future()))
+        if len(self.ready) >= min(self.clients, FRAMES_AT_ONCE):
+            self.flush()
+        elif self.timer is None:
+            self.timer = loop.call_later(self.max_wait, self.flush)
+        return reply
+
+    def flush(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+        ready, self.ready, self.timer = self.ready, [], None
+        if ready := [client for client in ready if not client[2].cancelled()]:
+            self.answer(ready)
+
+    def answer(self, ready: list[tuple[lf.Stream, bytes, asyncio.Future[bytes]]]) -> None:
+        streams, frames, replies = zip(*ready, strict=True)
+        try:
+            y = lf.step_many(streams, unpacked(np.frombuffer(b"".join(frames), self.served.takes)))
+        except Exception as error:
+            if len(ready) == 1:
+                replies[0].set_exception(error)
+                return
+            # No stream has moved, so only the client with the bad frame need fail.
+            for client in ready:
+                self.answer([client])
+            return
+        records = np.empty(len(ready), self.served.gives)
+        for name in records.dtype.names:
+            records[name] = y[name] if isinstance(y, dict) else y
+        for reply, record in zip(replies, records, strict=True):
+            reply.set_result(record.tobytes())
+        self.frames, self.batches = self.frames + len(ready), self.batches + 1
+
+
+def create_app(
+    path: str,
+    max_streams: int = 10_000,
+    idle_seconds: float = 300,
+    *,
+    max_wait: float = 0.002,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> FastAPI:
+    served = Served(path, shapes or {})
+    batcher, Step = Batcher(served, max_wait), json_type(served.takes)
 
     class Batch(BaseModel, extra="forbid"):
         sequences: list[Annotated[list[Step], Field(min_length=1)]] = Field(min_length=1)
+        max_length: StrictInt = Field(100, ge=1)  # Of what a Seq2Seq decodes.
 
     class Opening(BaseModel, extra="forbid"):
         state: Any = None
@@ -52,8 +231,12 @@ def create_app(path: str, max_streams: int = 10_000, idle_seconds: float = 300) 
 
     app = FastAPI(title="lstmfast")
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
-    # Only async handlers touch this, and they never await, so they take turns without a lock.
+    # Only async handlers touch this, and none awaits meanwhile, so they take turns without a lock.
     streams = TTLCache(max_streams, idle_seconds)
+
+    def is_full() -> bool:
+        streams.expire()
+        return len(streams) + batcher.clients >= max_streams
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_, error):
@@ -69,24 +252,34 @@ def create_app(path: str, max_streams: int = 10_000, idle_seconds: float = 300) 
     @app.get("/health")
     async def health():
         streams.expire()
-        return {"worker": os.getpid(), "streams": len(streams)}
+        live = {"live": batcher.clients, "frames": batcher.frames, "batches": batcher.batches}
+        return {"worker": os.getpid(), "streams": len(streams), **live}
+
+    @app.get("/model")
+    async def model():
+        steps = {"inputs": described(served.takes), "outputs": described(served.gives)}
+        return steps | {"streams": not served.why_no_streams}
 
     # Not async, so it runs in FastAPI's threads, which all share the model.
     @app.post("/predict")
     def predict(batch: Batch):
-        lengths = [len(sequence) for sequence in batch.sequences]
-        if len(lengths) * max(lengths) > MAX_BATCH_STEPS:
+        count, longest = len(batch.sequences), max(map(len, batch.sequences))
+        if served.model.takes_targets:
+            longest = max(longest, batch.max_length)
+        if count * longest > MAX_BATCH_STEPS:
             raise HTTPException(413, f"sequences × the longest must be at most {MAX_BATCH_STEPS}")
-        y, _ = model(batch.sequences)
-        rows = y if model.pools else [row[:n] for row, n in zip(y, lengths, strict=True)]
-        return JSONResponse({"outputs": as_json(rows)})
+        served.check_reply(count if served.model.pools else count * longest)
+        outputs = []
+        for start in range(0, count, SEQUENCES_AT_ONCE):
+            sequences = batch.sequences[start : start + SEQUENCES_AT_ONCE]
+            outputs += as_json(served.predict(sequences, batch.max_length))
+        return JSONResponse({"outputs": outputs})
 
     @app.post("/streams", status_code=201)
     async def open_stream(opening: Opening | None = None):
-        stream = model.stream(opening.state if opening else None)
+        stream = served.stream(opening.state if opening else None)
         as_json(stream.state)
-        streams.expire()
-        if len(streams) >= max_streams:
+        if is_full():
             raise HTTPException(429, f"this worker already has {max_streams} streams")
         name = secrets.token_urlsafe(16)
         streams[name] = stream
@@ -97,8 +290,9 @@ def create_app(path: str, max_streams: int = 10_000, idle_seconds: float = 300) 
         stream = streams.get(name)
         if stream is None:
             raise HTTPException(404, "no such stream in this worker: open one from its last state")
+        served.check_reply(len(chunk.steps))
         stream = stream.copy()  # A refused chunk must leave the stream as it was.
-        reply = {"outputs": as_json(stream.run(chunk.steps))}
+        reply = {"outputs": as_json(served.run(stream, chunk.steps))}
         if chunk.return_state:
             reply["state"] = as_json(stream.state)
         streams[name] = stream  # This also restarts its idle time.
@@ -109,13 +303,45 @@ def create_app(path: str, max_streams: int = 10_000, idle_seconds: float = 300) 
         if streams.pop(name, None) is None:
             raise HTTPException(404, "no such stream in this worker")
 
+    async def answer_frames(socket: WebSocket) -> tuple[int, str]:
+        """Returns why the connection is to close.
+
+        A frame is read only once the reply before it is on its way. So a client that sends too
+        fast, or does not read, fills its own buffers and then waits.
+        """
+        size = served.takes.itemsize
+        try:
+            stream = served.stream()
+            while True:
+                async with asyncio.timeout(idle_seconds):
+                    message = await socket.receive()
+                    if message["type"] == "websocket.disconnect":
+                        raise WebSocketDisconnect
+                    if len(frame := message.get("bytes") or b"") != size:
+                        raise ValueError(
+                            f"a frame must be binary, of {size} bytes, got {len(frame)}"
+                        )
+                    await socket.send_bytes(await batcher.step(stream, frame))
+        except ValueError as error:
+            return status.WS_1007_INVALID_FRAME_PAYLOAD_DATA, str(error)
+        except TimeoutError:
+            return status.WS_1001_GOING_AWAY, f"idle for {idle_seconds} seconds"
+
+    @app.websocket("/live")
+    async def live(socket: WebSocket):
+        with suppress(WebSocketDisconnect, TimeoutError):
+            await socket.accept()
+            code, reason = status.WS_1013_TRY_AGAIN_LATER, f"this worker has {max_streams} streams"
+            if not is_full():
+                batcher.clients += 1
+                try:
+                    code, reason = await answer_frames(socket)
+                finally:
+                    batcher.clients -= 1
+            async with asyncio.timeout(1):
+                # The protocol has room for 123 bytes.
+                await socket.close(code, reason.encode()[:123].decode(errors="ignore"))
+
+    # A full collection would walk all that has been imported, and hold up every client meanwhile.
+    gc.freeze()
     return app
-
-
-def as_json(value: Any) -> Any:
-    """Outputs or a state as nested lists, which give back exactly the same numbers."""
-    if isinstance(value, list | tuple):
-        return [as_json(item) for item in value]
-    if value is not None and not np.isfinite(value).all():
-        raise ValueError("the request leads to numbers that are not finite")
-    return value if value is None else value.tolist()

@@ -76,5 +76,5 @@ def test_the_service_command_loads_the_model_that_its_page_saves(tmp_path):
     check_script(page, tmp_path)
     # --check-config loads the application before it reads --pythonpath.
     shutil.copy(ROOT / "examples/service.py", tmp_path)
-    (command,) = [words for words in page.commands if words[0] == "gunicorn"]
+    command = next(words for words in page.commands if words[0] == "gunicorn")
     run([sys.executable, "-m", *command, "--check-config"], tmp_path)

@@ -1,21 +1,16 @@
 """The example service, on loopback under `gunicorn --preload` with two workers."""
 
 import json
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
+from service_support import live, open_stream, post
 from support import TOLERANCE, assert_close, generator
 
 import lstmfast as lf
-
-pytest.importorskip("uvicorn_worker", reason="needs the serve extra")
-sys.path.append(str(Path(__file__).parent.parent))
-
 from bench.service import Client, a_client_of_each_worker, serving
 
 MAX_STREAMS = 20
@@ -42,16 +37,6 @@ def clients(tmp_path_factory):
         yield found
 
 
-def post(client, path, body=None, status=200):
-    found, reply = client.ask("POST", path, body)
-    assert found == status, reply
-    return reply
-
-
-def open_stream(client, **body):
-    return f"/streams/{post(client, '/streams', body or None, 201)['id']}"
-
-
 def assert_outputs(outputs, expected):
     assert_close(np.array(outputs), expected, TOLERANCE["float32"])
 
@@ -62,6 +47,14 @@ def test_both_workers_predict_ragged_batches(clients):
         reply = post(client, "/predict", {"sequences": [row.tolist() for row in sequences]})
         for outputs, sequence in zip(reply["outputs"], sequences, strict=True):
             assert_outputs(outputs, MODEL(sequence)[0])
+
+
+def test_a_forked_worker_answers_live_frames(clients):
+    with live(clients[0]) as socket:
+        assert not socket.protocol.extensions
+        for step, expected in zip(X[0], MODEL(X[0])[0], strict=True):
+            socket.send(step.astype("f").tobytes())
+            assert_outputs(np.frombuffer(socket.recv(), "f"), expected)
 
 
 def test_concurrent_clients_each_get_their_own_outputs(clients):

@@ -1,0 +1,101 @@
+"""The example service takes each kind of model, or says at its start why not."""
+
+import numpy as np
+import pytest
+from service_support import app_of, client_of, live, open_stream, post
+from support import assert_close, generator
+
+import lstmfast as lf
+
+RNG = generator("served models")
+LENGTHS = (4, 1, 3)
+
+
+def assert_outputs(outputs, expected):
+    assert_close(np.array(outputs, expected.dtype), expected, 2e-5)
+
+
+def predict(client, sequences, **more):
+    return post(client, "/predict", {"sequences": [x.tolist() for x in sequences], **more})
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "streams"),
+    [
+        (lf.ConvLSTM((4, 5, 2), 3, seed=0), (4, 5, 2), True),
+        (lf.GRU(3, 4, batch_first=False, dtype="float64", seed=0), (3,), True),
+        (lf.Dense(3, 2, seed=0), (3,), True),
+        (lf.Sequential(lf.GRU(3, 4, seed=0), lf.LastPool()), (3,), True),
+        (lf.Sequential(lf.LSTM(3, 4, bidirectional=True, seed=0), lf.MeanPool()), (3,), False),
+    ],
+    ids=["frames", "time first", "no state", "last step", "bidirectional"],
+)
+def test_layers_are_served(model, shape, streams, tmp_path):
+    sequences = [RNG.normal(size=(length, *shape)).astype(model.dtype) for length in LENGTHS]
+    with client_of(model, tmp_path) as client:
+        assert client.ask("GET", "/model")[1]["streams"] is streams
+        for found, x in zip(predict(client, sequences)["outputs"], sequences, strict=True):
+            assert_outputs(found, model(x)[0])
+        if not streams:
+            assert "cannot stream" in post(client, "/streams", status=422)["detail"]
+            return
+        x, expected = sequences[0], model.stream().run(sequences[0])
+        reply = post(client, open_stream(client), {"steps": x.tolist()})
+        assert_outputs(reply["outputs"], expected)
+        with live(client) as socket:
+            socket.send(x[0].tobytes())
+            assert_outputs(np.frombuffer(socket.recv(), model.dtype), expected[0].ravel())
+
+
+def test_a_seq2seq_decodes(tmp_path):
+    encoder = lf.Sequential(lf.Embedding(9, 4, seed=0), lf.GRU(4, 6, seed=0))
+    model = lf.Seq2Seq(encoder, lf.GRU(4, 6, seed=0), num_tokens=20, seed=0)
+    sequences = [RNG.integers(9, size=length) for length in LENGTHS]
+    expected = [own.tolist() for own in model.decode(sequences, max_length=5).tokens]
+    with client_of(model, tmp_path) as client:
+        assert any(expected) and predict(client, sequences, max_length=5)["outputs"] == expected
+        post(client, "/predict", {"sequences": [[1]], "max_length": 10**9}, 413)
+        assert "only /predict" in post(client, "/streams", status=422)["detail"]
+
+
+def test_a_graph_is_served_with_its_names_and_the_shapes_given(tmp_path):
+    parser = pytest.importorskip("onnx.parser")
+    source = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[1, n] x, int64[1] k, float[1, 3] h) => (float[1, 3] y, int64[1] j, float[1, 3] hn)
+        <float[2, 3] w = {1, 2, 3, 4, 5, 6}>
+        { y = MatMul(x, w) j = Add(k, k) hn = Add(h, y) }""")
+    model = lf.from_onnx(source, state={"hn": "h"})
+    with pytest.raises(SystemExit, match=r"cannot take a step.*shapes="):
+        app_of(model, tmp_path)
+    with pytest.raises(SystemExit, match=r"among \['x', 'k'\]"):
+        app_of(model, tmp_path, shapes={"input": (1, 2)})
+    step, answer = {"x": [[1, 0]], "k": [4]}, {"y": [[1, 2, 3]], "j": [8]}
+    with client_of(model, tmp_path, shapes={"x": (1, 2)}) as client:
+        assert post(client, "/predict", {"sequences": [[step]]})["outputs"] == [[answer]]
+        path = open_stream(client, state=[[1, 1, 1]])
+        reply = post(client, path, {"steps": [step, step], "return_state": True})
+        assert reply == {"outputs": [answer, answer], "state": [[3, 5, 7]]}
+        post(client, path, {"steps": [step | {"x": [[1, 0, 0]]}]}, 422)
+        with live(client) as socket:
+            socket.send(np.float32([1, 0]).tobytes() + np.int64(4).tobytes())
+            assert socket.recv() == np.float32([1, 2, 3]).tobytes() + np.int64(8).tobytes()
+
+
+def test_what_cannot_be_served_stops_the_start(tmp_path):
+    with pytest.raises(SystemExit, match="no weights"):
+        app_of(lf.Softmax(), tmp_path)
+    estimators = pytest.importorskip("lstmfast.estimators")
+    fitted = estimators.LSTMRegressor(hidden_size=2, epochs=1).fit(np.eye(8)[..., None], range(8))
+    with pytest.raises(
+        SystemExit, match=r"holds LSTMRegressor\(\.\.\.\)\. This service takes layers"
+    ):
+        app_of(fitted, tmp_path)
+
+
+def test_a_small_request_cannot_ask_for_a_huge_reply(tmp_path):
+    model = lf.Sequential(lf.Embedding(9, 2), lf.GRU(2, 2), lf.Dense(2, 50_000))
+    with client_of(model, tmp_path) as client:
+        assert "10 steps" in post(client, "/predict", {"sequences": [[1] * 11]}, 413)["detail"]
+        post(client, "/predict", {"sequences": [[1]] * 11}, 413)
+        post(client, path := open_stream(client), {"steps": [1] * 11}, 413)
+        assert_outputs(post(client, path, {"steps": [1]})["outputs"], model([1])[0])
