@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..layers.recurrent import Recurrent
 from ..storage.models import _Builder
 from .cells import inputs_of, read_layer
 from .chain import ChainReader
-from .export import DESCRIPTION, FINGERPRINT, TRANSPOSED, fingerprint
+from .export.description import read_description, stored_arrays
 from .nodes import Node
 from .reading import OnnxFile
 
@@ -34,12 +33,12 @@ class OnnxImporter:
         self.caveats: list[str] = []
 
     def whole(self) -> Layer:
-        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
-        if metadata.get(FINGERPRINT) == fingerprint(
-            self.model.graph, metadata.get(DESCRIPTION, "")
-        ):
+        changes = {} if self.dtype is None else {"dtype": self.dtype.name}
+        if (saved := read_description(self.model, changes)) is not None:
+            if "model" not in saved:
+                return self.graph(**saved["options"])
             with self.file.limits():
-                return self._exported(metadata[DESCRIPTION])
+                return self._exported(saved)
         with contextlib.suppress(*MALFORMED), self.file.limits():
             reader = ChainReader(self.file, self._recurrent, self.dtype, self.backend)
             layer = chained(reader.read())
@@ -96,19 +95,14 @@ class OnnxImporter:
                 return int(axes[node.attributes.get("layout", 0)].dim_value or -1)
         return -1
 
-    def _exported(self, description: str) -> Layer:
+    def _exported(self, saved: dict[str, Any]) -> Layer:
         """The graph is as we wrote it, so the description beside it holds. Weights may be new."""
-        arrays = {
-            name.removesuffix(TRANSPOSED): array.T if name.endswith(TRANSPOSED) else array
-            for name, array in self.file.tensors.items()
-        }
+        found = dict(self.file.tensors)
         for node, _ in _recurrent_nodes(self.file.nodes):
-            prefix, _, level = node.name.rpartition("l")
+            prefix, _, level = node.inputs[1].removesuffix(".W").rpartition("l")
             for name, array in read_layer(node, self.file, None, "auto").parameters().items():
-                arrays[prefix + name.replace("_l0", f"_l{level}")] = array
-        changes = {} if self.dtype is None else {"dtype": self.dtype.name}
-        saved = json.loads(description, object_hook=lambda d: d | changes if "dtype" in d else d)
-        builder = _Builder({name: arrays[name] for name in saved["parameters"]}, self.backend)
+                found[prefix + name.replace("_l0", f"_l{level}")] = array
+        builder = _Builder(stored_arrays(saved, found), self.backend)
         model: Layer = builder.build_object(saved["model"], "")
         return model
 

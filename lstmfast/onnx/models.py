@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from ..checks import check_choice, check_dtype, check_flag
 from ..config import BACKENDS
 from ..extras import require
-from ..layers import Layer
+from ..layers import ImportedGraph, Layer
 from ..layers.base import check_model
 from ..storage.atomic import FilePath, replace_file
 
@@ -97,7 +97,9 @@ def to_onnx(
 
     The inputs are `x` in the model's layout (int64 for tokens), `lengths` (int32), and `h0` and
     `c0`; the outputs are `y`, `hn` and `cn`. In a Sequential, a state's name ends with its layer's
-    index, as in `h0_1`. `from_onnx` gives the same model back, bit for bit.
+    index, as in `h0_1`. A last `CRF` adds the output `tags`, its best path. A `Seq2Seq` also takes
+    `targets` and `target_lengths`. An imported graph keeps its own inputs and outputs, and has its
+    present weights. `from_onnx` gives the same model back, bit for bit.
 
     path: where to write the file. An older one stays whole until the new one is complete.
     lengths: False leaves out that input: every sequence has the full length.
@@ -107,18 +109,21 @@ def to_onnx(
     >>> [entry.name for entry in lf.to_onnx(lf.LSTM(2, 3)).graph.input]
     ['x', 'lengths', 'h0', 'c0']
     """
-    check_model(model)._refuse_if_graph("be exported")
+    check_model(model)._refuse_if_quantized("be exported")
     size = sum(weight.nbytes for weight in model.parameters().values())
     if path is not None and size > MAX_FILE_BYTES:
         raise ValueError(
             f"model must have under 2 GiB of weights for an ONNX file, got {size} bytes"
         )
     require("onnx", "onnx", "to_onnx")
-    from .export import OnnxExporter
+    from .export.imported import export_imported
+    from .export.layers import export_layers
 
-    proto = OnnxExporter(
-        model, check_flag("lengths", lengths), check_flag("state", state)
-    ).convert()
+    lengths, state = check_flag("lengths", lengths), check_flag("state", state)
+    if isinstance(model, ImportedGraph):
+        proto = export_imported(model, state)
+    else:
+        proto = export_layers(model, lengths, state)
     if path is not None:
         replace_file(path, proto.SerializeToString())
     return proto

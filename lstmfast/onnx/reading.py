@@ -83,20 +83,22 @@ def _read_declared(entry: onnx.ValueInfoProto) -> Declared | None:
     )
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and what its subgraphs take from outside."""
     yield from filter(None, node.input)
     for graph in [entry.g for entry in node.attribute if entry.type == entry.GRAPH]:
         own = {entry.name for entry in (*graph.input, *graph.initializer)}
         own.update(*[inner.output for inner in graph.node])
-        names = itertools.chain(*map(_reads, graph.node), [y.name for y in graph.output])
+        names = itertools.chain(*map(names_read, graph.node), [y.name for y in graph.output])
         yield from (name for name in names if name not in own)
 
 
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
     """Each after those that it reads. Float16 converters put their casts at the end of a file."""
     givers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    needs = {k: [givers[x] for x in _reads(node) if x in givers] for k, node in enumerate(nodes)}
+    needs = {
+        k: [givers[x] for x in names_read(node) if x in givers] for k, node in enumerate(nodes)
+    }
     if any(giver > index for index, own in needs.items() for giver in own):
         # A circle is refused later, with the name of a node in it.
         with contextlib.suppress(graphlib.CycleError):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx_models import run
 from support import arrays, assert_close, assert_same, generator, map_state, random_weights
 
 import lstmfast as lf
@@ -55,6 +56,13 @@ CHAINS = {
         ]
         for pool in (lf.MaxPool, lf.LastPool)
     },
+    "joined pools": lambda: [
+        lf.GRU(3, 4, **BOTH),
+        lf.JoinedPool(8, ("last", "mean", "max", "attention"), direction="both"),
+    ],
+    "masked attention": lambda: [lf.Masking(0.5), lf.RNN(3, 4), lf.AttentionPool(4)],
+    "masked, in a Scan": lambda: [lf.Masking(0.5), lf.LSTM(3, 4, proj_size=2, **BOTH)],
+    "tied": lambda: [lf.WordDropoutEmbedding(4, 3, [0, 0, 1, 1]), lf.GRU(3, 3), lf.TiedDense(3, 4)],
     "masked once": lambda: [lf.Masking(0.5, fill="zeros", first_only=True), lf.GRU(3, 4, 2)],
 }
 
@@ -68,12 +76,13 @@ def randomised(model):
 def assert_runtime_matches(model, **inputs):
     proto = lf.to_onnx(model, **inputs)
     onnx.checker.check_model(proto, full_check=True)
+    dtype = np.dtype(model.dtype or "f")
     session, rng = ort.InferenceSession(proto.SerializeToString()), generator()
     for batch, time in [(1, 1), (4, 7), (9, 2)]:
         if model.takes_tokens:
             x = rng.integers(4, size=(batch, time))
         else:
-            x = rng.normal(size=(batch, time, 3)).astype(model.dtype)
+            x = rng.normal(size=(batch, time, *(model.input_shape or [3]))).astype(dtype)
             x[rng.random((batch, time)) < 0.3] = 0.5
         lengths = state = None
         if inputs.get("lengths", True):
@@ -88,7 +97,7 @@ def assert_runtime_matches(model, **inputs):
         names, given = [i.name for i in session.get_inputs()], arrays([x, lengths, state]).values()
         outputs = session.run(None, dict(zip(names, given, strict=True)))
         expected = list(arrays([y, None if state is None else final]).values())
-        assert_close(outputs, expected, 2e-5 if model.dtype == "f" else 1e-9, f"{batch}×{time}")
+        assert_close(outputs, expected, 2e-5 if dtype == "f" else 1e-9, f"{batch}×{time}")
 
 
 def assert_round_trip(model, path):
@@ -111,6 +120,63 @@ def test_chains_run_at_any_size_and_come_back_unchanged(make, tmp_path):
     model = randomised(lf.Sequential(*make()))
     for inputs in ({}, {"lengths": False}, {"state": False}):
         assert_runtime_matches(model, **inputs)
+    assert_round_trip(model, tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("pool", [{"size": 2, "mode": "max"}, {}], ids=str)
+def test_frames_run_at_any_size_and_come_back_unchanged(pool, dtype, tmp_path):
+    layers = [
+        lf.ConvLSTM((4, 6, 2), 3, 2, kernel_size=(3, 5), peephole="diagonal", dtype=dtype),
+        lf.Conv2D((4, 6, 3), 2, dtype=dtype),
+        lf.SpatialPool((4, 6, 2), **pool),
+    ]
+    model = randomised(lf.Sequential(*layers, *[lf.Flatten((2, 3, 2))] * bool(pool)))
+    assert_runtime_matches(model)
+    assert_runtime_matches(model, lengths=False, state=False)
+    assert_round_trip(model, tmp_path / "model.onnx")
+
+
+def test_a_model_without_weights_takes_any_width():
+    model, x = lf.Sequential(lf.Softmax(), lf.LastPool("both")), generator().normal(size=(2, 3, 10))
+    (y,) = run(lf.to_onnx(model), {"x": x.astype("f"), "lengths": np.int32([3, 2])})
+    assert_close(y, model(x, None, [3, 2])[0], 2e-5)
+
+
+@pytest.mark.parametrize("chain", ["masked", "joined pools", "nested"])
+def test_cells_are_the_runtimes_own_nodes_and_the_nodes_alone_import(chain):
+    model = randomised(lf.Sequential(*CHAINS[chain]()))
+    proto, rng = lf.to_onnx(model, state=False), generator()
+    kinds = {node.op_type for node in proto.graph.node}
+    assert kinds & {"LSTM", "GRU"} and "Scan" not in kinds
+    x = rng.integers(4, size=(3, 3)) if model.takes_tokens else rng.normal(size=(3, 3, 3))
+    y, _ = lf.from_onnx(proto, state={})({"x": x, "lengths": [3, 0, 2]})
+    assert_close(y, model(x, None, [3, 0, 2])[0], 2e-5)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_crf_adds_its_best_path(batch_first, dtype, tmp_path):
+    layers = lf.GRU(3, 5, batch_first=batch_first, dtype=dtype), lf.CRF(5, dtype=dtype)
+    model, rng = randomised(lf.Sequential(*layers)), generator()
+    assert_round_trip(model, tmp_path / "model.onnx")
+    banned = np.where(rng.random((5, 5)) < 0.3, -np.inf, rng.normal(size=(5, 5)))
+    model.load_parameters(model.parameters() | {"1.transitions": banned})
+    x, lengths = rng.normal(size=(9, 9, 3)).astype(dtype), rng.permutation(9).astype(np.int32)
+    turned = (lambda a: a) if batch_first else (lambda a: a.swapaxes(0, 1))
+    for given in ({"lengths": lengths}, {}):
+        y, tags = run(lf.to_onnx(model, lengths=bool(given), state=False), {"x": x} | given)
+        assert_close(y, scores := model(x, **given)[0], 2e-5)
+        assert_same(turned(tags), model[1].decode(turned(scores), **given))
+
+
+@pytest.mark.parametrize("attention", ["additive", "dot", "bilinear", None])
+def test_a_seq2seq_gives_the_logits_of_its_targets(attention, tmp_path):
+    encoder = lf.Sequential(lf.Masking(tokens=True), lf.Embedding(4, 3), lf.GRU(3, 2, **BOTH))
+    model = randomised(lf.Seq2Seq(encoder, lf.LSTM(3, 4, 2), 5, attention=attention, dropout=0.1))
+    rng = generator()
+    feeds = {"x": rng.integers(4, size=(4, 6)), "targets": rng.integers(5, size=(4, 3))}
+    assert_close(run(lf.to_onnx(model, lengths=False), feeds)[0], model(**feeds)[0], 2e-5)
+    feeds |= {"lengths": np.int32([6, 0, 3, 1]), "target_lengths": np.int32([1, 2, 0, 3])}
+    assert_close(run(lf.to_onnx(model), feeds)[0], model(**feeds)[0], 2e-5)
     assert_round_trip(model, tmp_path / "model.onnx")
 
 

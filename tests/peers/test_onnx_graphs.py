@@ -210,6 +210,30 @@ def test_new_weights_take_effect():
     assert_close(list(graph(feeds)[0].values()), run(model, feeds), 2e-5)
 
 
+def test_an_exported_graph_has_its_present_weights_at_any_size(tmp_path):
+    graph, rng = lf.from_onnx(detector(), state={"hn": "h"}), generator()
+    graph.load_parameters({k: rng.normal(size=w.shape) for k, w in graph.parameters().items()})
+    onnx.checker.check_model(lf.to_onnx(graph, path := tmp_path / "tuned.onnx"), full_check=True)
+    for feeds in (feeds_for(1, 5), feeds_for(3, 40, 8000)):
+        expected = graph({name: feeds[name] for name in graph.inputs}, feeds["h"])
+        assert_close(run(path, feeds), list(expected), 2e-5)
+    back = lf.from_onnx(path)
+    assert repr(back) == repr(graph)
+    assert_close(back.parameters(), graph.parameters(), 0)
+    with pytest.raises(ValueError, match="state must be True"):
+        lf.to_onnx(graph, state=False)
+
+
+@pytest.mark.parametrize(("stored", "dtype"), [("float16", None), ("float32", "float64")])
+def test_an_exported_graph_computes_in_the_dtype_that_it_was_imported_in(stored, dtype):
+    x, w = (generator(n).normal(size=(n, 30)).astype(stored) for n in (2, 1))
+    nodes = [node("Mul", ["x", "w"], ["z"]), node("Add", ["z", "half"], ["y"])]
+    model = model_of(nodes, {"x": x}, {"w": w, "half": x.dtype.type(0.5)}, ["y"])
+    graph = lf.from_onnx(onnx.shape_inference.infer_shapes(model), state={}, dtype=dtype)
+    (y,) = run(lf.to_onnx(graph), {"x": x.astype(dtype or stored)})
+    np.testing.assert_allclose(y, graph(x)[0], 1e-12 if dtype else 1e-3, strict=True)
+
+
 def test_a_saved_or_pickled_graph_runs_at_any_length_without_the_onnx_package(tmp_path):
     graph = lf.from_onnx(model := detector(), state={"hn": "h"})
     lf.save(graph, tmp_path / "graph.safetensors")

@@ -72,6 +72,7 @@ def test_random_graphs_match_onnx_runtime(backend):
         graph = lf.from_onnx(drawn.model, state={}, backend=backend)
         expected = [drawn.values[name] for name in drawn.outputs]
         assert_matches(graph(drawn.feeds)[0].values(), expected, f"seed {seed}")
+        assert_matches(run(lf.to_onnx(graph), drawn.feeds), expected, f"seed {seed}, exported")
 
 
 def one_node(kind, feeds, constants=(), opset=19, **attributes):
@@ -174,6 +175,8 @@ def assert_fused_matches(kind, x, constants, attributes, outputs=("y",)):
     model = model_of([node], {"x": x}, constants, filter(None, outputs))
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     assert_matches(InferenceSession(model).run(None, {"x": x}), run(model, {"x": x}), kind)
+    exported = lf.to_onnx(lf.from_onnx(model, state={}))
+    assert_matches(run(exported, {"x": x}), run(model, {"x": x}), f"{kind}, exported")
 
 
 @pytest.mark.parametrize(

@@ -115,3 +115,9 @@ def test_a_graph_gives_onnx_runtimes_outputs(name, each_isa, backend):
 @pytest.mark.parametrize("name", ZOO)
 def test_a_session_gives_onnx_runtimes_outputs_and_states(name):
     assert_calls_match(list(run_all(InferenceSession(MODELS / ZOO[name]["file"]), name)), name)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_an_exported_graph_gives_its_sources_outputs_in_onnx_runtime(name):
+    graph = lf.from_onnx(MODELS / ZOO[name]["file"], state=ZOO[name].get("state", {}))
+    assert_calls_match(list(run_all(runtime_session(lf.to_onnx(graph)), name)), name)

@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
 import lstmfast as lf
-from lstmfast.onnx.export import DESCRIPTION, FINGERPRINT, fingerprint
+from lstmfast.onnx.export.description import DESCRIPTION, FINGERPRINT, fingerprint
 from lstmfast.onnx.operators import OPERATORS
 
 from .model_files import models

@@ -1,0 +1,89 @@
+"""The cells that ONNX has no operator for, as their equations in a Scan."""
+
+from __future__ import annotations
+
+from ...cells.wiring import Cell, GruCell, LstmCell, RnnCell
+from .axes import TimeAxis
+from .products import Products
+from .writer import Writer
+
+LAYER_NORM_EPSILON = 1e-5
+
+
+def scan(
+    axis: TimeAxis, cell: Cell, weights: Products, x: str, state: list[str], reverse: bool
+) -> list[str]:
+    """One direction's final states, and then its output."""
+    op = axis.op
+    sums = _normalised(op, weights.times(op, x, "weight_ih"), weights.vector("gain_ih"))
+    inputs = [weights.plus(op, sums, "bias")]
+    if axis.given_lengths:
+        inputs.append(op.unsqueezed(axis.live, 2, 3 if cell.grid else 1))
+
+    def step(op: Writer, *given: str) -> list[str]:
+        before, (sums, *live) = given[: len(state)], given[len(state) :]
+        after = _step(op, cell, weights, sums, *before)
+        y = after[0]
+        if live:
+            after = [op("Where", *live, *pair) for pair in zip(after, before, strict=True)]
+        return [*after, y]
+
+    return op.scan(step, state, inputs, reverse)
+
+
+def _step(op: Writer, cell: Cell, weights: Products, sums: str, *before: str) -> list[str]:
+    if isinstance(cell, LstmCell):
+        return _lstm_step(op, cell, weights, sums, *before)
+    if isinstance(cell, GruCell):
+        return [_gru_step(op, cell, weights, sums, *before)]
+    assert isinstance(cell, RnnCell)
+    return [op.curve(op("Add", sums, weights.times(op, before[0], "weight_hh")), cell.activation)]
+
+
+def _normalised(op: Writer, x: str, gain: str | None) -> str:
+    if gain is None:
+        return x
+    centred = op("Sub", x, op("ReduceMean", x, axes=[-1]))
+    variance = op("ReduceMean", op("Mul", centred, centred), axes=[-1])
+    return op("Mul", op("Div", centred, op("Sqrt", op("Add", variance, LAYER_NORM_EPSILON))), gain)
+
+
+def _lstm_step(
+    op: Writer, cell: LstmCell, weights: Products, sums: str, h: str, c: str
+) -> list[str]:
+    recurrent = _normalised(op, weights.times(op, h, "weight_hh"), weights.vector("gain_hh"))
+    parts = dict(
+        zip(cell.gates, op.split(op("Add", sums, recurrent), len(cell.gates)), strict=True)
+    )
+
+    def gate(letter: str, c: str) -> str:
+        total = parts[letter]
+        if letter in cell.peeping and cell.peephole == "full":
+            total = op("Add", total, weights.times(op, c, f"peephole_{letter}"))
+        elif letter in cell.peeping:
+            total = op("Add", total, op("Mul", c, weights.vector(f"peephole_{letter}")))
+        return op.curve(total, cell.gate)
+
+    i = gate("i", c)
+    if cell.forget_gate:
+        c = op("Mul", gate("f", c) if "f" in parts else op("Sub", 1.0, i), c)
+    c = op("Add", c, op("Mul", i, op.curve(parts["g"], cell.activation)))
+    if cell.cell_clip:
+        c = op("Clip", c, -cell.cell_clip, cell.cell_clip)
+    seen = weights.plus(op, _normalised(op, c, weights.vector("gain_c")), "bias_c")
+    h = op("Mul", gate("o", c), op.curve(seen, cell.output_activation))
+    return [weights.times(op, h, "weight_hr") if cell.proj_size else h, c]
+
+
+def _gru_step(op: Writer, cell: GruCell, weights: Products, sums: str, h: str) -> str:
+    from_input, (*matrices, candidate) = op.split(sums, 3), op.split(weights.matrix("weight_hh"), 3)
+    r, z = (
+        op.curve(op("Add", part, op("MatMul", h, matrix)), cell.gate)
+        for part, matrix in zip(from_input, matrices, strict=False)
+    )
+    if cell.reset_after:
+        recurrent = op("Mul", r, weights.plus(op, op("MatMul", h, candidate), "bias_hn"))
+    else:
+        recurrent = op("MatMul", op("Mul", r, h), candidate)
+    n = op.curve(op("Add", from_input[2], recurrent), cell.activation)
+    return op("Add", n, op("Mul", z, op("Sub", h, n)))
