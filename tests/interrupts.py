@@ -8,6 +8,7 @@ from support import assert_same, engine
 import lstmfast as lf
 from lstmfast import _crf, _ctc
 from lstmfast.graph import steps
+from lstmfast.graph.axes import Extent
 from lstmfast.graph.batches import Batch
 from lstmfast.graph.lowering.schedule import Target
 from lstmfast.graph.plans import plan
@@ -50,7 +51,8 @@ def attention(size):
     y = steps.attend(keys, None, score, queries=queries).output
     section = Section([keys, queries], [y], Target(x.dtype, lf.get_config()["isa"], "packed"))
     values = {keys: x, queries: x, score: x[0, 0], y: np.zeros_like(x)}
-    return lambda: (section.infer(values, Batch(1, 4 * size, targets=4 * size)), values[y].copy())
+    batch = Batch(1, 4 * size, others={Rows.TARGET: Extent(4 * size)})
+    return lambda: (section.infer(values, batch), values[y].copy())
 
 
 def planned(y, x):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from ..checks import (
     is_ragged,
     pad,
 )
+from .axes import Extent
 from .steps import held_as
 from .values import Rows, Value
 
@@ -59,9 +61,8 @@ class Batch(NamedTuple):
     lengths: Array | None = None
     # Whether time is the outer axis in memory.
     time_major: bool = False
-    # A decoder's steps.
-    targets: int = 0
-    target_lengths: Array | None = None
+    # The call's other time axes, such as a decoder's, and any that is cut to a window.
+    others: Mapping[Rows, Extent] = MappingProxyType({})
     # The seed of dropout.
     key: int = 0
     # What sets the size of windows in training and in inference, and where this one begins.
@@ -70,7 +71,18 @@ class Batch(NamedTuple):
     first_step: int = 0
 
     def steps_on(self, axis: Rows) -> int:
-        return self.steps if axis == Rows.STEP else self.targets
+        return self.extent(axis).steps
+
+    def lengths_on(self, axis: Rows) -> Array | None:
+        return self.extent(axis).lengths
+
+    def extent(self, axis: Rows) -> Extent:
+        if axis == Rows.STEP:
+            return Extent(self.steps, self.lengths)
+        if axis in self.others or axis.rule is None:
+            return self.others.get(axis, Extent(int(axis == Rows.SEQUENCE)))
+        steps, lengths = self.extent(axis.root)
+        return Extent(axis.count(steps), None if lengths is None else axis.count(lengths))
 
     def empty(
         self, value: Value, dtype: np.dtype[Any], make: Callable[..., Array] = np.empty
@@ -90,11 +102,12 @@ class Batch(NamedTuple):
 
     def window(self, axis: Rows, window: slice) -> Batch:
         start, stop = window.start, window.stop
-        lengths = self.lengths if axis == Rows.STEP else self.target_lengths
+        lengths = self.lengths_on(axis)
         lengths = None if lengths is None else lengths.clip(start, stop) - start
         if axis == Rows.STEP:
             return self._replace(steps=stop - start, lengths=lengths, first_step=start)
-        return self._replace(targets=stop - start, target_lengths=lengths, first_step=start)
+        others = {**self.others, axis: Extent(stop - start, lengths)}
+        return self._replace(others=others, first_step=start)
 
 
 @dataclasses.dataclass(slots=True)

@@ -56,6 +56,7 @@ class Traced:
         self.whole = Section(inputs, [self.y, *self.final], scope.target, len(self.final))
         self.flows = {node.kernel.flow for node in self.whole.nodes}
         along = [value for value in self.whole.order if value.rows >= Rows.STEP]
+        self._axes = {Rows.STEP, *[value.rows for value in along]}
         self._widest = max(value.size for value in (self.x, *along))
         self._pixels = max(node.kernel.pixels for node in self.whole.nodes)
         self._gains_from_windows = sum(value.primitive != "result" for value in along) > 1
@@ -94,7 +95,7 @@ class Traced:
 
     def infer(self, values: Values, batch: Batch, outputs: str = "") -> bool:
         """Returns whether the call was so long that it ran in windows."""
-        longest, rows = max(batch.steps, batch.targets), self.window_rows
+        longest, rows = max(map(batch.steps_on, self._axes)), self.window_rows
         is_cut = longest > windows.MIN_WINDOW_STEPS and longest * batch.size > rows
         self.section(outputs, is_cut).infer(
             values, batch._replace(window_rows=rows) if is_cut else batch

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import enum
 import hashlib
 import math
 import operator
@@ -15,22 +14,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from ..checks import Array
+from .axes import Rows as Rows
 
 Shape: TypeAlias = tuple[int, ...]
 Made = TypeVar("Made")
-
-
-class Rows(enum.IntEnum):
-    """The axes in front of a value's shape. Their sizes stay free until a plan runs."""
-
-    # None: the value comes from weights and constants alone.
-    SHARED = 0
-    # One for the sequences or streams of a call.
-    SEQUENCE = 1
-    # One for the sequences, and one for their steps.
-    STEP = 2
-    # The same for a decoder, whose steps are not those of its input.
-    TARGET = 3
 
 
 class Value:
@@ -56,8 +43,14 @@ class Value:
         self.primitive, self.kind, self.inputs, self.settings = primitive, kind, inputs, settings
         self.shape, self.dtype = shape, dtype
         for given in inputs:
-            if isinstance(given, Value) and given.rows > rows:
-                rows = given.rows
+            if isinstance(given, Value) and given.rows != rows:
+                # Only a kernel, whose dtype is that of objects, may read along two time axes.
+                if min(given.rows, rows) >= Rows.STEP and dtype.kind != "O":
+                    raise ValueError(
+                        "values on different time axes cannot be combined, as their steps may "
+                        "differ in number. Give both the same strides and padding"
+                    )
+                rows = max(given.rows, rows)
         self.rows: Rows = rows
         self._key: Hashable = None
 

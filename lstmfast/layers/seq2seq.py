@@ -34,6 +34,7 @@ from ..checks import (
     pad_targets,
 )
 from ..graph import steps
+from ..graph.axes import Extent, Rows
 from ..graph.batches import Batch, Layout, read_batch, read_checkpoint
 from ..graph.models import Backward
 from ..graph.moves import concat, sliced
@@ -366,7 +367,7 @@ class Seq2Seq(Layer):
     ) -> list[list[tuple[Array, float]]]:
         size = max(min(SEARCH_SEQUENCES, SEARCH_ROWS // width), 1)
         # The decoder's steps decide only whether its embedding is folded.
-        expected = batch._replace(targets=width * max_length)
+        expected = batch._replace(others={Rows.TARGET: Extent(width * max_length)})
         graph = self._graph_for(given | {"tokens": np.empty(0)}, expected)
         step, snapshot, found = graph.step("before a step", "after a step"), self._snapshot(), []
         for first in range(0, batch.size, size):
@@ -422,7 +423,7 @@ class Seq2Seq(Layer):
             raise ValueError(f"targets must {expected}, got {came}")
         # The last column always holds the end token, which also starts a sequence.
         given["tokens"] = np.roll(labels, 1, axis=1)
-        return given, batch._replace(targets=labels.shape[1], target_lengths=counts), layout
+        return given, batch._replace(others={Rows.TARGET: Extent(labels.shape[1], counts)}), layout
 
 
 def _refuse(**arguments: Any) -> None:

@@ -12,7 +12,7 @@ from libc.string cimport memcpy
 from kernels cimport LF_SOFTMAX, lf_kernels, lf_loss
 
 from ._calls cimport Port, Signature, describe
-from ._executor cimport Call, Workspace
+from ._executor cimport PER_TARGET, Call, Extent, Workspace
 from ._runtime cimport kernels_for, run_team
 from ._views cimport real
 
@@ -162,10 +162,10 @@ cdef class Search:
         cdef Call *call = &workspace.call
         cdef Py_ssize_t length = 0
         cdef Port port
-        describe(call, self.facts)
+        describe(signature.plan, workspace, self.facts)
         for port in signature.inputs[1:len(signature.inputs) - signature.states]:
             port.point_at(call, self.values[port.name])
-        call.targets, call.target_lengths, call.owners = 1, NULL, integers(self.owners)
+        call.others[<int>PER_TARGET], call.owners = Extent(1, NULL), integers(self.owners)
         (<Port>signature.inputs[0]).point(call, self.tokens.data)
         (<Port>signature.outputs[0]).point(call, self.y.data)
         signature.point_states(call, self.state.data, self.next_state.data)

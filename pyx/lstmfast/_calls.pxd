@@ -93,4 +93,4 @@ cdef inline Signature current(void *latest):
     return if_current(own_copy(latest) if FREE_THREADED else <Latest>latest)
 
 
-cdef int describe(Call *call, batch) except -1
+cdef int describe(Plan plan, Workspace workspace, batch) except -1

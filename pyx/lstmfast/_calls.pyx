@@ -10,7 +10,9 @@ from libc.string cimport memcmp, memcpy
 
 from kernels cimport lf_sequences
 
-from ._executor cimport PER_SEQUENCE, PER_STEP, length_of, row_in, steps_in, without_gaps
+from ._executor cimport (
+    PER_SEQUENCE, PER_STEP, length_of, lengths_of, row_in, steps_in, without_gaps
+)
 from ._sharing cimport items_of, peek, thread_number
 from ._views cimport is_plain
 

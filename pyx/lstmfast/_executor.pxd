@@ -5,16 +5,22 @@ from kernels cimport lf_sequences, lf_watch
 from ._memory cimport Block
 
 
-# The free axes of a buffer or a job, as in graph/values.py.
-cdef enum Rows:
+# The free axes of a buffer or a job, as in graph/axes.py. Higher numbers are further time axes.
+ctypedef int Rows
+cdef enum:
     SHARED, PER_SEQUENCE, PER_STEP, PER_TARGET
+
+cdef struct Extent:
+    Py_ssize_t steps
+    const Py_ssize_t *lengths
 
 # What the jobs know of the call that they are part of.
 cdef struct Call:
-    Py_ssize_t batch, steps, targets
-    # Each sequence's own count of steps and of targets, or NULL where none is padded.
+    Py_ssize_t batch, steps
+    # Each sequence's own count of steps, or NULL where none is padded.
     const Py_ssize_t *lengths
-    const Py_ssize_t *target_lengths
+    # The same two for each time axis above PER_STEP that the plan has, by its number.
+    Extent *others
     # In a search, the batch counts hypotheses, and this has the sequence whose steps each reads.
     const Py_ssize_t *owners
     # Whether time is the outer axis in memory.
@@ -65,6 +71,14 @@ cdef struct Slot:
     char *data
     Py_ssize_t offset, row_bytes
 
+# One kind of rows in a plan, and the bytes of the arena for one of them.
+cdef struct Axis:
+    Rows rows
+    Py_ssize_t arena_bytes
+    # Its `Rule`. The parent is SHARED where it has none.
+    Rows parent
+    Py_ssize_t offset, stride, scale
+
 # Called after each run of a plan's jobs, which run again if it returns true.
 ctypedef bint (*repeater)(void *argument) noexcept nogil
 
@@ -82,7 +96,7 @@ cdef class Workspace:
     cdef Call call
     cdef list jobs
     cdef Entry *entries
-    cdef Block table, arena
+    cdef Block table, arena, lengths
     cdef Py_ssize_t arena_bytes
     # Room that the caller asked for, such as for a stream's next state.
     cdef char *spare
@@ -101,12 +115,14 @@ cdef class Plan:
     cdef Block table
     cdef Slot *slots
     cdef Py_ssize_t slot_count
-    # The bytes of the arena for one row of each kind.
-    cdef Py_ssize_t arena_bytes[4]
+    # In rising order, so each comes after its parent.
+    cdef Axis *axes
+    cdef Py_ssize_t axis_count
     cdef Workspace first_idle
     cdef int idle_count
 
     cdef Workspace borrow(self, Py_ssize_t batch, Py_ssize_t steps)
+    cdef int size_axes(self, Workspace workspace, given) except -1
     cdef int fit(self, Workspace workspace, dict objects, Py_ssize_t spare_bytes) except -1
     cdef int fit_if_new(
         self, Workspace workspace, dict objects, Py_ssize_t spare_bytes, Py_ssize_t serial
@@ -116,19 +132,22 @@ cdef class Plan:
     cdef void give_back(self, Workspace workspace) noexcept
 
 
+cdef const Py_ssize_t *lengths_of(lengths, Py_ssize_t batch) except? NULL
+
+
 cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
     """Rounded up to whole cache lines."""
     return (size + 63) & ~63
 
 
 cdef inline Py_ssize_t steps_in(const Call *call, Rows rows) noexcept nogil:
-    return call.steps if rows == PER_STEP else call.targets if rows == PER_TARGET else 1
+    return call.steps if rows == PER_STEP else call.others[rows].steps if rows > PER_STEP else 1
 
 
 cdef inline const Py_ssize_t *lengths_in(const Call *call, Rows rows) noexcept nogil:
     if rows == PER_STEP:
         return call.lengths
-    return call.target_lengths if rows == PER_TARGET else NULL
+    return call.others[rows].lengths if rows > PER_STEP else NULL
 
 
 cdef inline Py_ssize_t length_of(

@@ -15,6 +15,7 @@ from ._runtime cimport (
     CYCLES_WORTH_INTERRUPTING, LF_RANGES, Interruption, forced_split, record_path, run_team,
     thread_limit,
 )
+from ._views cimport is_plain
 from ._weights cimport Backend
 
 cnp.import_array()
@@ -27,6 +28,29 @@ cdef enum:
     MAX_IDLE_ARENA = 1 << 20
     # A workspace for more rows than this is not kept, as its jobs may hold a list of them.
     MAX_IDLE_ROWS = 1 << 13
+
+
+cdef const Py_ssize_t *lengths_of(lengths, Py_ssize_t batch) except? NULL:
+    if lengths is None:
+        return NULL
+    if not is_plain(lengths, 1, cnp.NPY_INTP) or len(lengths) != batch:
+        raise ValueError("expected one length for each sequence")
+    return <Py_ssize_t *>cnp.PyArray_DATA(lengths)
+
+
+cdef inline Py_ssize_t steps_by_rule(const Axis *axis, Py_ssize_t steps) noexcept:
+    return max(0, steps + axis.offset) // axis.stride * axis.scale
+
+
+cdef list axes_of(tuple buffers):
+    """The kinds of rows that they have, and those that these follow from, in rising order."""
+    cdef set found = set()
+    for buffer in buffers:
+        rows = None if isinstance(buffer, cnp.ndarray) else buffer[0]
+        while rows is not None and rows not in found:
+            found.add(rows)
+            rows = rows.rule.parent if rows.rule else None
+    return sorted(found)
 
 
 cdef struct Share:
@@ -189,9 +213,15 @@ cdef class Plan:
     def __cinit__(self, dtype, tuple jobs not None, tuple buffers not None, tuple backends):
         self.dtype, self.jobs, self.constants, self.slot_count = dtype, jobs, buffers, len(buffers)
         self.backends = tuple([backend for backend in backends if type(backend) is not Backend])
-        self.table = take_block(len(buffers) * sizeof(Slot))
+        cdef list axes = axes_of(buffers)
+        self.table = take_block(len(buffers) * sizeof(Slot) + len(axes) * sizeof(Axis))
         cdef Slot *slot = <Slot *>self.table.data
-        self.slots = slot
+        self.slots, self.axes, self.axis_count = slot, <Axis *>(slot + len(buffers)), len(axes)
+        cdef Axis *axis = self.axes
+        for rows in axes:
+            axis.rows, axis.arena_bytes = rows, 0
+            axis.parent, axis.offset, axis.stride, axis.scale = rows.rule or (SHARED, 0, 1, 1)
+            axis += 1
         for buffer in buffers:
             slot[0] = Slot(SHARED, NULL, -1, 0)
             if isinstance(buffer, cnp.ndarray):
@@ -199,9 +229,8 @@ cdef class Plan:
             else:
                 slot.rows, slot.offset, slot.row_bytes = buffer
             if slot.offset >= 0:
-                self.arena_bytes[<int>slot.rows] = max(
-                    self.arena_bytes[<int>slot.rows], whole_lines(slot.offset + slot.row_bytes)
-                )
+                axis = &self.axes[<Py_ssize_t>axes.index(slot.rows)]
+                axis.arena_bytes = max(axis.arena_bytes, whole_lines(slot.offset + slot.row_bytes))
             slot += 1
 
     def copy(self):
@@ -214,44 +243,79 @@ cdef class Plan:
     cdef Workspace borrow(self, Py_ssize_t batch, Py_ssize_t steps):
         """The caller adds the rest of its call and its own slots, and then has it fitted."""
         cdef Workspace workspace
-        cdef Py_ssize_t index
+        cdef Py_ssize_t index, extents
+        cdef Rows last = self.axes[self.axis_count - 1].rows if self.axis_count else SHARED
         with cython.critical_section(self):
             workspace = self.first_idle
             if workspace is not None:
                 self.first_idle, workspace.next_idle = workspace.next_idle, None
                 self.idle_count -= 1
         if workspace is None:
+            extents = max(last, <Rows>PER_TARGET) + 1
             workspace = Workspace()
             workspace.jobs = [(<Job?>job).for_workspace() for job in self.jobs]
             workspace.table = take_block(
                 len(self.jobs) * sizeof(Entry) + self.slot_count * sizeof(lf_sequences)
+                + extents * sizeof(Extent)
             )
             workspace.entries = <Entry *>workspace.table.data
             workspace.call.slots = <lf_sequences *>(workspace.entries + len(self.jobs))
+            workspace.call.others = <Extent *>(workspace.call.slots + self.slot_count)
             for index in range(self.slot_count):
                 workspace.call.slots[index] = lf_sequences(self.slots[index].data, 0, 0)
         cdef Call *call = &workspace.call
-        call.batch, call.steps, call.targets, call.first_step = batch, steps, 0, 0
-        call.lengths, call.target_lengths, call.owners, call.time_major = NULL, NULL, NULL, False
-        call.is_alone = False
+        call.batch, call.steps, call.first_step = batch, steps, 0
+        call.lengths, call.owners, call.time_major, call.is_alone = NULL, NULL, False, False
+        if last > PER_STEP:
+            self.size_axes(workspace, None)
         return workspace
+
+    cdef int size_axes(self, Workspace workspace, given) except -1:
+        """The time axes above PER_STEP: from the `Extent`s that are `given`, or by their rules."""
+        cdef Call *call = &workspace.call
+        cdef Py_ssize_t index, sequence, steps
+        cdef size_t size = call.batch * sizeof(Py_ssize_t), all_sizes = self.axis_count * size
+        cdef const Py_ssize_t *parents
+        cdef Py_ssize_t *lengths
+        cdef const Axis *axis
+        cdef Extent *extent
+        for index in range(self.axis_count):
+            axis = &self.axes[index]
+            if axis.rows <= PER_STEP:
+                continue
+            extent = &call.others[axis.rows]
+            extent[0] = Extent(0, NULL)
+            if given and (own := given.get(axis.rows)) is not None:
+                extent[0] = Extent(own.steps, lengths_of(own.lengths, call.batch))
+            elif axis.parent != SHARED:
+                steps, parents = steps_in(call, axis.parent), lengths_in(call, axis.parent)
+                if <double>steps * axis.scale > 2.0 ** 60:
+                    raise MemoryError(f"{steps} steps are too many to repeat {axis.scale} times")
+                extent.steps = steps_by_rule(axis, steps)
+                if parents == NULL:
+                    continue
+                if workspace.lengths is None or workspace.lengths.size < all_sizes:
+                    workspace.lengths = take_block(all_sizes)
+                extent.lengths = lengths = <Py_ssize_t *>(workspace.lengths.data + index * size)
+                for sequence in range(call.batch):
+                    lengths[sequence] = steps_by_rule(axis, length_of(parents, sequence, steps))
+        return 0
 
     cdef int fit(self, Workspace workspace, dict objects, Py_ssize_t spare_bytes) except -1:
         """Prepare the jobs for the call, and place the buffers in the arena."""
         cdef Call *call = &workspace.call
         cdef Py_ssize_t index, size, scratch_bytes = 0
-        cdef Py_ssize_t starts[5]
+        cdef Py_ssize_t start = whole_lines(spare_bytes), end = start
         cdef const Slot *slot
-        cdef int rows
+        cdef const Axis *axis
         workspace.serial, workspace.cycles, workspace.has_team = 0, 0, False
-        starts[<int>PER_SEQUENCE] = whole_lines(spare_bytes)
-        for rows in range(PER_SEQUENCE, PER_TARGET + 1):
-            size = steps_in(call, <Rows>rows)
-            if <double>call.batch * size * self.arena_bytes[rows] > 2.0 ** 60:
+        for axis in self.axes[:self.axis_count]:
+            size = steps_in(call, axis.rows)
+            if end + <double>call.batch * size * axis.arena_bytes > 2.0 ** 60:
                 raise MemoryError(
                     f"{call.batch} sequences of {size} steps are more than memory can address"
                 )
-            starts[rows + 1] = starts[rows] + call.batch * (size * self.arena_bytes[rows])
+            end += call.batch * (size * axis.arena_bytes)
         # Jobs may look at the strides.
         for index in range(self.slot_count):
             slot = &self.slots[index]
@@ -270,17 +334,19 @@ cdef class Plan:
             scratch_bytes = max(scratch_bytes, whole_lines(entry.needs.scratch_bytes))
             entry += 1
 
-        size = scratch_bytes + starts[<int>PER_TARGET + 1]
+        size = scratch_bytes + end
         if workspace.arena is None or workspace.arena_bytes < size:
             workspace.arena = None
             workspace.arena, workspace.arena_bytes = take_block(size), size
         call.scratch = workspace.arena.data
         workspace.spare = call.scratch + scratch_bytes
-        for index in range(self.slot_count):
-            slot = &self.slots[index]
-            if slot.offset >= 0:
-                size = call.batch * steps_in(call, slot.rows) * slot.offset
-                call.slots[index].data = workspace.spare + starts[<int>slot.rows] + size
+        for axis in self.axes[:self.axis_count]:
+            size = call.batch * steps_in(call, axis.rows)
+            for index in range(self.slot_count):
+                slot = &self.slots[index]
+                if slot.offset >= 0 and slot.rows == axis.rows:
+                    call.slots[index].data = workspace.spare + start + size * slot.offset
+            start += size * axis.arena_bytes
         return 0
 
     cdef int fit_if_new(
@@ -352,9 +418,12 @@ cdef class Plan:
 
     cdef void give_back(self, Workspace workspace) noexcept:
         cdef const Call *call = &workspace.call
+        cdef Py_ssize_t index, longest = 1
+        for index in range(self.axis_count):
+            longest = max(longest, steps_in(call, self.axes[index].rows))
         if workspace.arena is not None and workspace.arena.size > MAX_IDLE_ARENA:
             workspace.arena, workspace.serial = None, 0
-        if <double>call.batch * max(call.steps, call.targets, 1) > MAX_IDLE_ROWS:
+        if <double>call.batch * longest > MAX_IDLE_ROWS:
             return
         with cython.critical_section(self):
             if self.idle_count < MAX_IDLE_WORKSPACES:

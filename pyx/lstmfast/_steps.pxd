@@ -11,6 +11,7 @@ cdef enum:
 # `width` adjacent elements in each row of a slot. An operand that is absent has slot -1.
 cdef struct Operand:
     Py_ssize_t slot, offset, width
+    Rows rows
 
 
 cdef class KernelJob(Job):

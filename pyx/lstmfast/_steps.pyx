@@ -11,7 +11,7 @@ from libc.string cimport memcpy, memset
 
 from kernels cimport lf_attention, lf_should_stop
 
-from ._executor cimport PER_STEP, whole_lines
+from ._executor cimport whole_lines
 from ._runtime cimport kernels_for, threads_for
 from ._views cimport real
 
@@ -27,8 +27,8 @@ cdef int read_operands(Operand *operands, list given) except -1:
     if len(given) > MAX_OPERANDS:
         raise ValueError(f"a job has at most {MAX_OPERANDS} operands, got {len(given)}")
     for index in range(MAX_OPERANDS):
-        slot, offset, width = given[index] if index < len(given) else (-1, 0, 0)
-        operands[index] = Operand(slot, offset, width)
+        slot, offset, width, rows = given[index] if index < len(given) else (-1, 0, 0, 0)
+        operands[index] = Operand(slot, offset, width, rows)
     return 0
 
 

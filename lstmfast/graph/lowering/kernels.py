@@ -33,7 +33,7 @@ def add_kernel(
             view, itemsize = views.get(x), schedule.itemsize
             size = model.size * held_as(model, schedule.target.dtype).itemsize if model else 0
             place = (view.buffer.slot, view.offset * itemsize) if view else (-1, 0)
-            found.append((*place, size // itemsize))
+            found.append((*place, size // itemsize, model.rows if model else 0))
         return found
 
     sides = [operands(node.operands, forward.operands)]

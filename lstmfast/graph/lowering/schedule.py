@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -153,7 +154,7 @@ class Schedule:
         """Each buffer takes the lowest gap that is free in its time, which is likely in cache."""
         offsets: dict[Buffer, int] = {}
         own = [b for b in self.buffers if b.array is None and b not in self._supplied]
-        taken: dict[Rows, list[tuple[int, int, int]]] = {rows: [] for rows in Rows}
+        taken: dict[Rows, list[tuple[int, int, int]]] = defaultdict(list)
         for buffer in sorted(own, key=lambda buffer: buffer.first_job):
             size = -(-buffer.size * self.itemsize // CACHE_LINE) * CACHE_LINE
             live = sorted([span for span in taken[buffer.rows] if span[2] >= buffer.first_job])

@@ -142,6 +142,7 @@ cdef class Latest:
             call.time_major = time_major
             if lengths is not None:
                 call.lengths = <Py_ssize_t *>lengths.data
+                signature.plan.size_axes(workspace, None)
             port.point(call, x.data)
             state = own_state(signature, call, self.form, given_state, held, self.zeros, axes < 2)
             if state is DECLINED or signature.tokens and not signature.knows_tokens(call):
@@ -149,8 +150,10 @@ cdef class Latest:
             port = <Port>signature.outputs[0]
             if port.rows == PER_SEQUENCE:
                 y = port.new_array(axes - 1, batch, 0)
+            elif time_major or axes < 2:
+                y = port.new_array(axes, steps_in(call, port.rows), batch)
             else:
-                y = port.new_array(axes, x.shape[0] if axes else 0, x.shape[1] if axes == 2 else 0)
+                y = port.new_array(axes, batch, steps_in(call, port.rows))
             port.point(call, y.data)
             signature.plan.fit(workspace, signature.weights, 0)
             signature.plan.run(workspace)

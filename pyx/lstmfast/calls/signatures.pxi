@@ -4,21 +4,13 @@ cdef object serial_guard = object()
 cdef Py_ssize_t last_serial = 0
 
 
-cdef const Py_ssize_t *lengths_of(lengths, Py_ssize_t batch) except? NULL:
-    if lengths is None:
-        return NULL
-    if not is_plain(lengths, 1, cnp.NPY_INTP) or len(lengths) != batch:
-        raise ValueError("expected one length for each sequence")
-    return <Py_ssize_t *>cnp.PyArray_DATA(lengths)
-
-
-cdef int describe(Call *call, batch) except -1:
+cdef int describe(Plan plan, Workspace workspace, batch) except -1:
     """From a `Batch` of graph/batches.py, which the caller keeps alive."""
-    call.batch, call.steps, call.targets = batch.size, batch.steps, batch.targets
+    cdef Call *call = &workspace.call
+    call.batch, call.steps = batch.size, batch.steps
     call.time_major, call.key, call.first_step = batch.time_major, batch.key, batch.first_step
     call.lengths = lengths_of(batch.lengths, call.batch)
-    call.target_lengths = lengths_of(batch.target_lengths, call.batch)
-    return 0
+    return plan.size_axes(workspace, batch.others)
 
 
 @cython.final
@@ -243,7 +235,7 @@ cdef class Signature:
         cdef Workspace workspace = self.plan.borrow(0, 0)
         cdef Port port
         try:
-            describe(&workspace.call, batch)
+            describe(self.plan, workspace, batch)
             for port in self.inputs:
                 port.point_at(&workspace.call, values[port.name])
             for port in self.outputs:

@@ -26,12 +26,12 @@ cdef class AttendJob(KernelJob):
     cdef Needs prepare(self, const Call *call) except *:
         cdef dict objects = <dict>call.objects
         cdef Py_ssize_t row, width = self.inputs[<int>KEYS].width
-        cdef Py_ssize_t targets = steps_in(call, self.rows)
+        cdef Py_ssize_t targets = steps_in(call, self.rows), steps = self.sources(call)
         cdef double pairs = 0, vectors = (width + self.outputs[0].width) / self.kernels.lanes
         cdef cnp.ndarray array
         dtype = self.arguments[0].dtype
-        if call.steps > MAX_SOURCES:
-            raise ValueError(f"attention takes at most {MAX_SOURCES} steps, got {call.steps}")
+        if steps > MAX_SOURCES:
+            raise ValueError(f"attention takes at most {MAX_SOURCES} steps, got {steps}")
         if self.weights_key is not None:
             array = objects[self.weights_key]
             if not cnp.PyArray_ISCARRAY_RO(array) or (array.size, array.dtype) != (width, dtype):
@@ -42,11 +42,11 @@ cdef class AttendJob(KernelJob):
                 self.d_vector = array.data
         if self.tape_key is not None:
             if not self.backward:
-                objects[self.tape_key] = np.zeros((call.batch, targets, call.steps), dtype)
+                objects[self.tape_key] = np.zeros((call.batch, targets, steps), dtype)
             self.tape = cnp.PyArray_BYTES(<cnp.ndarray?>objects[self.tape_key])
         for row in range(call.batch):
             pairs += <double>length_in(call, self.rows, row) * length_in(
-                call, PER_STEP, call.owners[row] if call.owners else row
+                call, self.inputs[<int>KEYS].rows, call.owners[row] if call.owners else row
             )
         cdef double cycles = pairs * (10 + vectors * (3 if self.is_additive() else 1))
         cycles *= 1 + self.backward
@@ -54,8 +54,11 @@ cdef class AttendJob(KernelJob):
         cdef Py_ssize_t block = call.batch if call.owners else targets
         block = min(block, <Py_ssize_t>TARGET_BLOCK)
         return Needs(cycles, threads, threads * (
-            whole_lines(call.steps) + whole_lines(block * call.steps * self.kernels.itemsize)
+            whole_lines(steps) + whole_lines(block * steps * self.kernels.itemsize)
         ))
+
+    cdef inline Py_ssize_t sources(self, const Call *call) noexcept nogil:
+        return steps_in(call, self.inputs[<int>KEYS].rows)
 
     cdef inline bint is_additive(self) noexcept nogil:
         return self.vector != NULL and self.inputs[<int>QUERIES].slot >= 0
@@ -77,7 +80,7 @@ cdef class AttendJob(KernelJob):
         cdef Py_ssize_t owner = call.owners[row] if call.owners else row
         cdef lf_attention part
         part.targets, part.weights = 0, lf_rows(NULL, 0)
-        part.sources = length_in(call, PER_STEP, owner)
+        part.sources = length_in(call, self.inputs[<int>KEYS].rows, owner)
         part.key_width, part.value_width = inputs[<int>KEYS].width, output.width
         part.keys = rows_at(call, inputs[<int>KEYS], owner, 0)
         part.values = part.keys
@@ -104,7 +107,8 @@ cdef class AttendJob(KernelJob):
             to = self.d_inputs[role]
             if to.slot >= 0:
                 self.kernels.copy(
-                    rows_at(call, to, row, 0), ZEROS, count if role == QUERIES else call.steps,
+                    rows_at(call, to, row, 0), ZEROS,
+                    count if role == QUERIES else self.sources(call),
                     to.width, False,
                 )
 
@@ -126,10 +130,10 @@ cdef class AttendJob(KernelJob):
     cdef void attend(
         self, const Call *call, Py_ssize_t row, Py_ssize_t owner, Py_ssize_t count, char *scratch
     ) noexcept nogil:
-        cdef Py_ssize_t step, target = 0, stride = call.steps * self.kernels.itemsize
-        cdef Py_ssize_t sources = length_in(call, PER_STEP, owner)
+        cdef Py_ssize_t step, target = 0, stride = self.sources(call) * self.kernels.itemsize
+        cdef Py_ssize_t sources = length_in(call, self.inputs[<int>KEYS].rows, owner)
         cdef lf_rows visible = rows_at(call, self.inputs[<int>VISIBLE], owner, 0)
-        cdef lf_rows spare = lf_rows(scratch + whole_lines(call.steps), stride)
+        cdef lf_rows spare = lf_rows(scratch + whole_lines(self.sources(call)), stride)
         cdef char *d_vector = self.d_vector
         cdef lf_attention own, gradients
         if d_vector:

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 from kernels cimport lf_sequences
 
 from ._calls cimport Port
-from ._executor cimport PER_SEQUENCE, PER_STEP, Plan, Turns, Workspace, whole_lines
+from ._executor cimport Plan, Turns, Workspace, whole_lines
 from ._memory cimport Block, take_block
 from ._runtime cimport thread_limit, threads_for
 
@@ -99,8 +99,9 @@ def step_together(
 cdef Py_ssize_t group_size(Signature signature, Py_ssize_t streams) noexcept:
     """Groups of one size, and as many for each thread."""
     cdef Plan plan = signature.plan
-    cdef Py_ssize_t size = 1 + 2 * signature.state_bytes
-    size += plan.arena_bytes[<int>PER_SEQUENCE] + plan.arena_bytes[<int>PER_STEP]
+    cdef Py_ssize_t index, size = 1 + 2 * signature.state_bytes
+    for index in range(plan.axis_count):
+        size += plan.axes[index].arena_bytes
     size = min(max(<Py_ssize_t>GROUP_BYTES // size, SMALLEST_GROUP), LARGEST_GROUP)
     cdef Py_ssize_t threads = thread_limit()
     if streams <= LARGEST_GROUP and streams < threads * STREAMS_PER_THREAD:
