@@ -99,6 +99,12 @@ typedef struct {
     double slope, scale, offset, low, high;
 } lf_activation;
 
+/* `count` numbers go from the units at `source` to those at `target`. Each side has a step of 1, or
+ * one of them has 0: then one unit is repeated, or receives them all. */
+typedef struct {
+    ptrdiff_t source, target, count, source_step, target_step;
+} lf_run;
+
 /* One use of a pointwise kernel in a cell. */
 typedef struct {
     /* Indices into a block's fields. Field 0 has no data and marks an operand as absent. */
@@ -109,12 +115,17 @@ typedef struct {
     lf_activation gate, activation;
     /* The gate is the sigmoid, the activation is tanh, and nothing is clipped. */
     int standard;
+    /* For cells/routes.h. */
+    const lf_run *runs;
+    ptrdiff_t run_count;
 } lf_op;
 
 /* The rows of one time step, and the vectors of units [first, last) to work on. */
 typedef struct {
     const lf_rows *values, *gradients;
     ptrdiff_t rows, first, last;
+    /* Whether the pass keeps a tape. */
+    int has_tape;
 } lf_block;
 
 typedef void (*lf_pointwise)(const lf_op *op, const lf_block *block);

@@ -82,6 +82,17 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
     f(cos, 1, v_each(BY_DTYPE(cosf, cos), a))            \
     f(atan, 1, v_each(BY_DTYPE(atanf, atan), a))
 
+/* Runs of the functions above that gated cells are made of (lstmfast/graph/cells/maps.py). */
+#define EACH_FUSED_FUNCTION(f)                            \
+    f(gated, 2, b / (1 + v_odds_against(a)))              \
+    f(gated_add, 3, b / (1 + v_odds_against(a)) + c)      \
+    f(gated_tanh, 2, v_tanh(b) / (1 + v_odds_against(a))) \
+    f(sigmoid_slope, 3, a * b * (c * (1 - c)))            \
+    f(tanh_slope, 3, a * b * (1 - c * c))                 \
+    f(subtract_product, 3, c - a * b)                     \
+    f(unless_zero, 2, v_keep(a != 0, b))                  \
+    f(if_less, 3, v_keep(a < b, c))
+
 /* Not INLINE: without optimisation, a call through a pointer cannot be inlined. */
 #define DEFINE_FUNCTION(name, arity, result)                                           \
     static inline vec lanewise_##name(vec a, vec b, vec c) {                           \
@@ -92,6 +103,7 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
         map_plane(lanewise_##name, arity, planes, instruction, rows, width);           \
     }
 EACH_FUNCTION(DEFINE_FUNCTION)
+EACH_FUSED_FUNCTION(DEFINE_FUNCTION)
 DEFINE_FUNCTION(identity, 1, a)
 
 /* The operands of map_dot. All x have the strides of the first, and so have all w. */
@@ -245,7 +257,8 @@ static void map_copy(const lf_plane *planes, const lf_instruction *instruction, 
 
 #define LIST_FUNCTION(name, arity, result) {#name, arity, map_##name},
 static const lf_function functions[] = {
-    {"copy", 1, map_copy}, {"dot", 0, map_dot}, EACH_FUNCTION(LIST_FUNCTION){NULL, 0, NULL}};
+    {"copy", 1, map_copy}, {"dot", 0, map_dot}, EACH_FUNCTION(LIST_FUNCTION)
+    EACH_FUSED_FUNCTION(LIST_FUNCTION){NULL, 0, NULL}};
 
 /* The first `operands` planes are whole, and the rest are temporaries of one tile. */
 static void map(const lf_map *program, lf_plane *planes, ptrdiff_t rows, ptrdiff_t width) {

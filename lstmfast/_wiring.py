@@ -33,8 +33,8 @@ Steps: TypeAlias = list[tuple[Operation, Uses]]
 Parameters: TypeAlias = Iterable[tuple[str, int, int, int, int]]
 
 INPUTS = ("input", "tokens")
-GIVEN = (*INPUTS, "previous", "resets", "dropout_mask", "vector")
-WITHOUT_GRADIENT = ("tokens", "note", "resets", "dropout_mask")
+GIVEN = (*INPUTS, "previous", "resets", "dropout_mask", "noise", "vector")
+WITHOUT_GRADIENT = ("tokens", "note", "resets", "dropout_mask", "noise")
 PRODUCT, WHOLE_ROWS, OWN_UNITS = range(3)
 
 # What each equation of include/cells does with each of its operands:
@@ -59,6 +59,7 @@ USES: dict[str, tuple[str, ...]] = {
     "peephole": ("gates", "adds kept", "vector"),
     "reset": ("adds", "constant kept", "writes"),
     "softmax": ("sets", "writes kept"),
+    "zoneout": ("adds", "adds", "writes", "constant kept optional"),
 }
 READ_WHOLE_ROWS = {"layer_norm", "softmax"}
 # Equations that each write a part of the gates' gradient, and the counts of gates that they take.

@@ -5,6 +5,7 @@
 #include "cells/lstm.h"
 #include "cells/masks.h"
 #include "cells/rnn.h"
+#include "cells/routes.h"
 #include "cells/softmax.h"
 #include "crf.h"
 #include "ctc.h"
@@ -32,6 +33,9 @@ static const lf_equation equations[] = {
     ENTRY(softmax),
     ENTRY(mask),
     ENTRY(reset),
+    ENTRY(zoneout),
+    ENTRY(route),
+    ENTRY(largest),
     {NULL, NULL, NULL},
 };
 

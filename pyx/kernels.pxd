@@ -56,6 +56,9 @@ cdef extern from "kernels.h" nogil:
         int curve
         double slope, scale, offset, low, high
 
+    ctypedef struct lf_run:
+        ptrdiff_t source, target, count, source_step, target_step
+
     ctypedef struct lf_op:
         int operands[LF_MAX_OPERANDS]
         ptrdiff_t units, gates
@@ -63,11 +66,14 @@ cdef extern from "kernels.h" nogil:
         double limit
         lf_activation gate, activation
         int standard
+        const lf_run *runs
+        ptrdiff_t run_count
 
     ctypedef struct lf_block:
         const lf_rows *values
         const lf_rows *gradients
         ptrdiff_t rows, first, last
+        bint has_tape
 
     ctypedef void (*lf_pointwise)(const lf_op *, const lf_block *) noexcept nogil
 

@@ -163,10 +163,12 @@ class Recurrent(Layer):
         reverse=False,
         return_sequences=True,
         gate_clip=None,
+        zoneout=0.0,
         dtype=None,
         backend=None,
     ):
         super().__init__()
+        self.zoneout = zoneout
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.bias, self.gate_clip, self.return_sequences = bias, gate_clip, return_sequences
         self.directions = {"": False, "_reverse": True} if bidirectional else {"": reverse}
@@ -232,6 +234,9 @@ class Recurrent(Layer):
             if truncate and 0 < crossed < length and crossed % truncate == 0:
                 carried = [v.detach() for v in carried]
             named = self.step(w, steps[t], *carried)
+            rates = np.broadcast_to(self.zoneout, len(carried)).tolist()
+            for name, old, rate in zip(self.state_sizes, carried, rates, strict=True):
+                named[name] = rate * old + (1 - rate) * named[name] if rate else named[name]
             carried = [named[name] for name in self.state_sizes]
             hs[t] = named["h"]
             if self.history is not None:

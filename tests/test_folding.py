@@ -29,7 +29,7 @@ def example(cell, options, dtype="float64", backend="packed"):
 
 
 def unfolded(model, monkeypatch):
-    monkeypatch.setattr("lstmfast.graph.folding.MAX_TABLE_BYTES", 0)
+    monkeypatch.setattr("lstmfast.cells.wiring.MAX_TABLE_BYTES", 0)
     return copy.deepcopy(model)
 
 

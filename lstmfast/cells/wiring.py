@@ -18,6 +18,8 @@ from .levels import Integers
 
 # For each name in a trace: the field, the gate within it, and its width.
 Traced: TypeAlias = dict[str, tuple[int, int, int]]
+# A larger table of sums is slower to read from than the product is to take.
+MAX_TABLE_BYTES = 4 << 20
 
 
 class Wiring(NamedTuple):
@@ -35,6 +37,12 @@ class Cell:
     bias: bool
     # With a grid, sizes count channels and each matrix is a kernel.
     grid: Grid | None = dataclasses.field(default=None, kw_only=True)
+    # For each state, the rate at which a unit skips a step's update. Empty if none ever does.
+    zoneout: tuple[float, ...] = dataclasses.field(default=(), kw_only=True)
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.removesuffix("Cell").lower()
 
     @property
     def gates(self) -> str:
@@ -44,6 +52,19 @@ class Cell:
     @property
     def state_sizes(self) -> tuple[int, ...]:
         return (self.hidden_size,)
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("h", "c")[: len(self.state_sizes)]
+
+    @property
+    def steps_read_input(self) -> bool:
+        """Whether more than the hoisted products read the input."""
+        return False
+
+    def folds(self, tokens: int, dtype: np.dtype[Any]) -> bool:
+        """Whether to look the input's product up, in a table with a row for each token."""
+        return tokens * len(self.gates) * self.hidden_size * dtype.itemsize <= MAX_TABLE_BYTES
 
     @property
     def biases_input(self) -> bool:
@@ -230,8 +251,7 @@ class LstmCell(Cell):
         if self.proj_size:
             p.phase(self.proj_size)
             p.product(output, "weight_hr", h)
-        traced = {name: (gates, index, units) for index, name in enumerate(self.gates)}
-        return traced | {"c": (c, 0, units)}
+        return {name: (gates, index, units) for index, name in enumerate(self.gates)}
 
     def trace_from(self, saved: Arrays) -> Arrays:
         if self.forget_gate is True:
@@ -271,9 +291,10 @@ def compile_cell(
     resets: bool,
     dropout: bool,
     tokens: int = 0,
+    trains: bool = False,
 ) -> tuple[Program, Traced]:
-    """The variants with resets and recurrent dropout take the same packed weights."""
-    p = Program(dtype, isa, input_size, tokens, cell.grid, integers)
+    """The variants for resets, recurrent dropout and training take the same packed weights."""
+    p = Program(dtype, isa, input_size, tokens, cell.grid, integers, cell.steps_read_input)
     inputs = cell.wire_input(p)
     sizes = cell.state_sizes
     before, after = map(list, zip(*map(p.state, sizes), strict=True))
@@ -286,8 +307,16 @@ def compile_cell(
         p.phase(sizes[0])
         h_seen = p.value(sizes[0], kept=True)
         p.equation("mask", before[0], p.dropout_mask(sizes[0]), h_seen)
-    traced = cell.wire_step(Wiring(p, before, after, h_seen), inputs)
-    return p.finish(after[0]), traced | {"h": (after[0], 0, sizes[0])}
+    zoned = {index: rate for index, rate in enumerate(cell.zoneout) if rate}
+    updates = [p.value(sizes[k], kept=True) if k in zoned else own for k, own in enumerate(after)]
+    traced = cell.wire_step(Wiring(p, before, updates, h_seen), inputs)
+    for index, rate in zoned.items():
+        p.phase(sizes[index])
+        noise = p.noise(sizes[index], rate) if trains else 0
+        p.equation("zoneout", before[index], updates[index], after[index], noise, limit=rate)
+    for name, field, units in zip(cell.state_names, after, sizes, strict=True):
+        traced[name] = field, 0, units
+    return p.finish(after[0]), traced
 
 
 @functools.lru_cache(maxsize=256)

@@ -20,8 +20,6 @@ from .sections import Backward, Section
 from .values import Rows, Value, placeholder
 from .weights import Matrices, Owner
 
-# A larger table of sums is slower to read from than the product is to take.
-MAX_TABLE_BYTES = 4 << 20
 # A call must have this many steps for each row of the table.
 STEPS_PER_TOKEN = 2
 
@@ -34,7 +32,7 @@ def tokens_to_fold(x: Value, cell: Cell, scope: Scope) -> int:
     if x not in scope.foldable or scope.table is None:
         return 0
     tokens = scope.table.shape[0]
-    if tokens * len(cell.gates) * cell.hidden_size * x.dtype.itemsize > MAX_TABLE_BYTES:
+    if not cell.folds(tokens, x.dtype):
         return 0
     if x.rows in scope.mode.folded:
         return tokens

@@ -15,8 +15,6 @@ from .reference import folded
 from .values import Rows, Tensor, Value, is_known
 
 BOOL = np.dtype(np.bool_)
-# A larger table of sums is slower to read from than the product is to take.
-MAX_TABLE_BYTES = 4 << 20
 COMPARISONS = ("less", "less_equal", "equal")
 
 
@@ -129,9 +127,8 @@ def recur(
         tokens, place = table.shape[0], list(shapes).index("weight_ih")
         for way, own in enumerate(weights):
             given[way * len(shapes) + place] = _sums_of_tokens(table, own, cell)
-    kind = type(cell).__name__.removesuffix("Cell").lower()
     settings = cell, tuple(reverse), tokens
-    y = Value("recur", kind, (x, *given), shape, x.dtype, settings, Rows.SEQUENCE)
+    y = Value("recur", cell.kind, (x, *given), shape, x.dtype, settings, Rows.SEQUENCE)
     return y, [Value("recur", "state", (y,), h.shape, x.dtype, (k,)) for k, h in enumerate(states)]
 
 
@@ -149,7 +146,7 @@ def _table_and_ids(x: Tensor, cell: Cell) -> tuple[Tensor, Tensor] | None:
     table, indices = x.inputs
     if table.ndim != 2 or not table.size or not is_known(table) or is_known(indices):
         return None
-    if table.shape[0] * len(cell.gates) * cell.hidden_size * x.dtype.itemsize > MAX_TABLE_BYTES:
+    if not cell.folds(table.shape[0], x.dtype):
         return None
     ids = take(np.arange(table.shape[0], dtype=FLOAT32)[:, None], indices, 0)
     for move in reversed(moves):

@@ -11,7 +11,7 @@ from .._calls import zero_state
 from ..checks import Array, as_floats, check_shape
 from .values import Shape
 
-# None; h; (h, c); or a list of those, one for each layer of a Sequential.
+# None; h; a tuple such as (h, c); or a list of those, one for each layer of a Sequential.
 State: TypeAlias = Any
 
 
@@ -20,10 +20,11 @@ class StateArray(NamedTuple):
 
     levels: int
     shape: Shape
+    name: str = "h"
 
 
 # A layer without a state declares its name, for errors.
-Declaration: TypeAlias = "str | StateArray | tuple[StateArray, StateArray] | list[Declaration]"
+Declaration: TypeAlias = "str | StateArray | tuple[StateArray, ...] | list[Declaration]"
 
 
 class StateLayout:
@@ -36,11 +37,14 @@ class StateLayout:
         self.dtype = dtype
         self.shapes: list[Shape] = []
         self.arrays: list[slice] = []
+        # The name of each array, by its first level.
+        self._names: dict[int, str] = {}
         self.form = self._numbered(declared)
         self.size = sum(map(math.prod, self.shapes))
 
     def _numbered(self, declared: Any) -> Any:
         if isinstance(declared, StateArray):
+            self._names[len(self.shapes)] = declared.name
             self.arrays.append(slice(len(self.shapes), len(self.shapes) + declared.levels))
             self.shapes += [declared.shape] * declared.levels
             return self.arrays[-1]
@@ -60,14 +64,14 @@ class StateLayout:
         if type(form) is str:
             raise ValueError(f"{name} must be None, as {form} has no state")
         if type(form) is slice:
-            name = name if name.endswith((" h", " c")) else f"{name} h"
+            name = f"{name} {self._names[form.start]}"
             public[...] = check_shape(name, as_floats(name, state, self.dtype), public.shape)
             return
         if not isinstance(state, tuple | list) or len(state) != len(form):
-            raise ValueError(_mismatch(name, form, state))
+            raise ValueError(self._mismatch(name, form, state))
         for index, part in enumerate(state):
             if part is not None:
-                label = f"{name} {'hc'[index]}" if type(form) is tuple else f"{name}[{index}]"
+                label = name if type(form) is tuple else f"{name}[{index}]"
                 self._fill(form[index], public[index], label, part)
 
     def flat(self, state: State) -> Array:
@@ -91,11 +95,11 @@ class StateLayout:
             level[...] = flat[end : (end := end + level.size)].reshape(level.shape)
         return state
 
-
-def _mismatch(name: str, form: Any, state: State) -> str:
-    kind = type(state).__name__
-    if type(form) is tuple:
-        came = f"{kind} of {len(state)}" if hasattr(state, "__len__") else kind
-        return f"{name} must be a pair (h, c), got {came}"
-    came = f"{len(state)} entries" if isinstance(state, list | tuple) else kind
-    return f"{name} must list the states of all {len(form)} layers, got {came}"
+    def _mismatch(self, name: str, form: Any, state: State) -> str:
+        kind = type(state).__name__
+        if type(form) is tuple:
+            came = f"{kind} of {len(state)}" if hasattr(state, "__len__") else kind
+            names = ", ".join([self._names[array.start] for array in form])
+            return f"{name} must be a {'pair' if len(form) == 2 else 'tuple'} ({names}), got {came}"
+        came = f"{len(state)} entries" if isinstance(state, list | tuple) else kind
+        return f"{name} must list the states of all {len(form)} layers, got {came}"

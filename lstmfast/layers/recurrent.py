@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
@@ -31,7 +32,7 @@ from ..graph.moves import concat
 from ..graph.scopes import Scope
 from ..graph.states import Declaration, StateArray
 from ..graph.values import Value
-from ..graph.weights import Matrices
+from ..graph.weights import Matrices, Owner
 from .base import Layer, Seed, State
 
 MAX_LAYERS = 1000
@@ -54,6 +55,7 @@ class Options(TypedDict, total=False):
     dropout: float
     variational: bool
     recurrent_dropout: float
+    zoneout: float | Sequence[float]
     gate_clip: float | None
     init: str
     chrono_steps: int | None
@@ -74,6 +76,8 @@ class Recurrent(Layer):
     dropout: the rate between stacked layers, so it needs `num_layers` above 1. `variational` uses
         one mask for all steps.
     recurrent_dropout: the rate on h₋ as the gates see it, with one mask for each sequence.
+    zoneout: the rate at which a unit of a state skips a step's update, or a rate for each state.
+        Inference mixes the old and the new value in that proportion.
     gate_clip: clamps each gate's sum to ± this before its activation.
     init: "uniform" (±1/√hidden), "glorot", "orthogonal", or "chrono" with `chrono_steps`, the
         longest dependency that is expected.
@@ -102,6 +106,7 @@ class Recurrent(Layer):
         dropout: float = 0.0,
         variational: bool = False,
         recurrent_dropout: float = 0.0,
+        zoneout: float | Sequence[float] = 0.0,
         gate_clip: float | None = None,
         init: str = "uniform",
         chrono_steps: int | None = None,
@@ -133,6 +138,11 @@ class Recurrent(Layer):
             backend=check_choice("backend", backend, BACKENDS),
         )
         self._take_precision(quantized)
+        is_listed = isinstance(zoneout, list | tuple)
+        given: Any = zoneout if is_listed else [zoneout]
+        rates = tuple([check_number("zoneout", rate, minimum=0, below=1) for rate in given])
+        if any(rates):
+            self._config["zoneout"] = rates if is_listed else rates[0]
         if dropout and num_layers == 1:
             raise ValueError(
                 f"dropout acts between stacked layers, so it must be 0 with num_layers=1, got "
@@ -185,12 +195,29 @@ class Recurrent(Layer):
         self._config[argument], curve = check_activation(argument, spec)
         return curve.clipped(self._config["gate_clip"] if clipped else None)
 
+    def _take_cell(self, cell: Cell) -> None:
+        self._cell, self._pixels = self._with_zoneout(cell), cell.grid.pixels if cell.grid else 1
+        self._state_sizes = tuple(size * self._pixels for size in cell.state_sizes)
+        self.output_size = (1 + self.bidirectional) * self._state_sizes[0]
+
+    def _with_zoneout(self, cell: Cell) -> Cell:
+        names, rates = cell.state_names, self._config.get("zoneout", ())
+        if not isinstance(rates, tuple):
+            rates = (rates,) * len(names)
+        if rates and len(rates) != len(names):
+            raise ValueError(
+                f"zoneout must be one rate, or one for each of {', '.join(names)}, got {rates}"
+            )
+        return dataclasses.replace(cell, zoneout=rates)
+
+    def _cell_for(self, size: int) -> Cell:
+        """The cell of a level with this many inputs."""
+        return self._cell
+
     def _start_cell(
         self, cell: Cell, seed: Seed, parameters: Mapping[str, Any] | None, forget_bias: float = 0.0
     ) -> None:
-        self._cell, self._pixels = cell, cell.grid.pixels if cell.grid else 1
-        self._state_sizes = tuple(size * self._pixels for size in cell.state_sizes)
-        self.output_size = (1 + self.bidirectional) * self._state_sizes[0]
+        self._take_cell(cell)
         ways = [(size, way.suffix) for size, directions in self._levels() for way in directions]
         init, steps = self._config["init"], self._config["chrono_steps"]
 
@@ -232,12 +259,15 @@ class Recurrent(Layer):
 
     def _declare_state(self) -> Declaration:
         levels = self.num_layers * (1 + self.bidirectional)
-        h, *c = [StateArray(levels, self.output_shape or (size,)) for size in self._state_sizes]
-        return (h, c[0]) if c else h
+        arrays = [
+            StateArray(levels, self.output_shape or (size,), name)
+            for size, name in zip(self._state_sizes, self._cell.state_names, strict=True)
+        ]
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
     def _build(self, x: Value, scope: Scope) -> Value:
         config, ways = self._config, 1 + self.bidirectional
-        # For each direction of each level: its h, and any c.
+        # For each direction of each level: its h, and any other states.
         initial = list(zip(*[scope.states.popleft() for _ in self._state_sizes], strict=True))
         final: list[tuple[Value, ...]] = []
         for level, (size, directions) in enumerate(self._levels()):
@@ -270,12 +300,13 @@ class Recurrent(Layer):
             return steps.computed(concat([forward, backward], 0)), first + second
         suffixes, reverse = zip(*directions, strict=True)
         rate = self._config["recurrent_dropout"] if scope.mode.trains else 0.0
-        cell, mask, tokens = self._cell, scope.live(), folding.tokens_to_fold(x, self._cell, scope)
-        program = self._compile(size, directions[0], bool(scope.flags), bool(rate), tokens)[0]
-        backend = load_backend(self.backend, self._isa)
-        weights = Matrices(
-            scope.owner, program, backend, cell.shapes(size), suffixes, grid=cell.grid
-        )
+        cell, mask = self._cell_for(size), scope.live()
+        tokens = folding.tokens_to_fold(x, cell, scope)
+        draws = scope.mode.trains and bool(cell.zoneout)
+        program = self._compile(size, directions[0], bool(scope.flags), bool(rate), tokens, draws)[
+            0
+        ]
+        weights = self._matrices(scope.owner, program, size, suffixes)
         if tokens:
             integers = self._integers(size, directions[0])
             x, weights = folding.fold(x, weights, cell, integers, self._isa, scope)
@@ -283,7 +314,7 @@ class Recurrent(Layer):
             type(self).__name__.lower(), steps.compact(x, mask, reverse), program, weights, reverse,
             [state for states in initial for state in states],
             self.output_shape or (len(directions) * self._state_sizes[0],),
-            mask=mask, flags=scope.flags, dropout=(rate, scope.salt() if rate else 0),
+            mask=mask, flags=scope.flags, dropout=(rate, scope.salt() if rate or draws else 0),
         )  # fmt: skip
         y, *final = filter(None, node.results)
         scope.named.setdefault("tapes", []).extend(filter(None, [node.tape]))
@@ -291,6 +322,12 @@ class Recurrent(Layer):
             y = steps.spread(y, mask, reverse, [h for h, *_ in initial if scope.mask.repeats])
         count = len(self._state_sizes)
         return y, [tuple(final[first : first + count]) for first in range(0, len(final), count)]
+
+    def _matrices(
+        self, owner: Owner, program: Program, size: int, suffixes: tuple[str, ...]
+    ) -> Matrices:
+        backend, cell = load_backend(self.backend, self._isa), self._cell
+        return Matrices(owner, program, backend, cell.shapes(size), suffixes, grid=cell.grid)
 
     def _integers(self, size: int, direction: Direction) -> Integers:
         arrays = self._weights.arrays
@@ -301,11 +338,25 @@ class Recurrent(Layer):
         )
 
     def _compile(
-        self, size: int, direction: Direction, resets: bool, dropout: bool = False, tokens: int = 0
+        self,
+        size: int,
+        direction: Direction,
+        resets: bool,
+        dropout: bool = False,
+        tokens: int = 0,
+        trains: bool = False,
     ) -> tuple[Program, Traced]:
         integers = self._integers(size, direction)
         return compile_cell(
-            self._cell, size, self.dtype, self._isa, integers, resets, dropout, tokens
+            self._cell_for(size),
+            size,
+            self.dtype,
+            self._isa,
+            integers,
+            resets,
+            dropout,
+            tokens,
+            trains,
         )
 
 

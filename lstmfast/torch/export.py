@@ -12,6 +12,7 @@ from ..layers.base import check_model
 # The values of each option that PyTorch's modules can compute.
 _IN_PYTORCH: dict[str, tuple[Any, ...]] = {
     "reverse": (False,),
+    "zoneout": (0,),
     "gate_clip": (None,),
     "cell_clip": (None,),
     "forget_gate": (True,),

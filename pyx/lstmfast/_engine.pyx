@@ -20,8 +20,8 @@ cnp.import_array()
 cdef enum:
     # Threads divide every parameter alike, in this many parts.
     SHARES = 64
-    # Rounding each field of a group's tape up to a cache line adds less than this.
-    TAPE_SLACK = 64 * MAX_FIELDS
+    # Rounding a field of a group's tape up to a cache line adds less than this.
+    TAPE_SLACK = 64
 
 
 cdef int longer_first(const void *a, const void *b) noexcept nogil:
@@ -165,7 +165,7 @@ cdef class Pass:
         job.plan = plan_work(job.graph, work, threads, forced_split())
         size = self.form_groups()
         if keep:
-            size += job.part_starts[job.plan.parts] * TAPE_SLACK
+            size += job.part_starts[job.plan.parts] * job.graph.field_count * TAPE_SLACK
             self.tape = take_block(size * job.direction_count)
             for index in range(job.direction_count):
                 job.directions[index].tape = self.tape.data + index * size

@@ -6,15 +6,15 @@ graph/lowering makes them. It gives offsets and strides in bytes, and they are t
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int32_t
-from libc.string cimport memcpy, memset, strcmp
+from libc.string cimport memcpy, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_INT8, LF_INT16, LF_MAP_PLANES, LF_MAP_SOURCES, LF_ROUNDED_TOGETHER,
-    lf_function, lf_instruction, lf_kernels, lf_map, lf_plane, lf_product, lf_rounding, lf_rows,
-    lf_strips,
+    LF_DOT, LF_FLOATS, LF_INT8, LF_INT16, LF_MAP_PLANES, LF_ROUNDED_TOGETHER, lf_instruction,
+    lf_kernels, lf_map, lf_plane, lf_product, lf_rounding, lf_rows, lf_strips,
 )
 
 from ._executor cimport Call, Job, Needs, Rows, row_in, steps_in, whole_lines
+from ._program cimport encode_instruction
 from ._runtime cimport has_dot, kernels_for, threads_for
 from ._weights cimport Backend
 

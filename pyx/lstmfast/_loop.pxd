@@ -1,3 +1,5 @@
+from libc.stdint cimport uint64_t
+
 from kernels cimport lf_sequences, lf_strips, lf_watch
 
 from ._planner cimport Plan
@@ -27,6 +29,9 @@ cdef struct Direction:
     # Read at the start and overwritten as the steps go by.
     lf_sequences states[MAX_STATES]
     char *tape
+    # Noise depends on this seed, on the sequence, and on the step's place in the whole call.
+    uint64_t seed
+    Py_ssize_t first_step
 
 cdef struct Job:
     const Graph *graph

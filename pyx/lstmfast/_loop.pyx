@@ -9,11 +9,12 @@ Where steps are frames, each has a row for every pixel. Groups and plans count w
 chunk counts rows but has one place for each frame.
 """
 
+from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_ROUNDED_TOGETHER, lf_block, lf_place, lf_product, lf_rounding, lf_rows,
-    lf_sequences, lf_should_stop,
+    LF_DOT, LF_FLOATS, LF_ROUNDED_TOGETHER, lf_block, lf_kernels, lf_place, lf_product, lf_rounding,
+    lf_rows, lf_sequences, lf_should_stop,
 )
 
 from ._planner cimport MAX_CHUNK_ROWS
@@ -24,6 +25,7 @@ from ._runtime cimport (
     LF_DISBANDING, LF_LANES, LF_LOOK_UP, LF_OVERLAP, LF_RERUN, LF_SLICES, LF_UNIT_BLOCKS, disband,
     fix_last_round, forced_disbanding, lf_seat, meet, nanoseconds, record_path, run_team,
 )
+from ._seeds cimport mixed
 
 
 cdef extern from * nogil:

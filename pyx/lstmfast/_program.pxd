@@ -1,11 +1,10 @@
-from kernels cimport lf_grid, lf_kernels, lf_op, lf_pointwise
+from kernels cimport lf_grid, lf_instruction, lf_kernels, lf_op, lf_pointwise
 
 cdef enum:
-    MAX_FIELDS = 32
-    MAX_PARAMETERS = 20
-    MAX_PHASES = 8
+    MAX_FIELDS = 128
+    MAX_PARAMETERS = 64
     MAX_PER_PHASE = 8
-    MAX_STATES = 2
+    MAX_STATES = 32
 
 cdef enum Kind:
     ABSENT
@@ -58,8 +57,13 @@ cdef struct Product:
     Py_ssize_t mirrored, overlap_block
 
 cdef struct Equation:
+    # It comes first, so that program/maps.pxi finds its maps from it.
     lf_op op
     lf_pointwise forward, backward
+    # For inference, for a pass that keeps a tape, and for backward.
+    void *plain_map
+    void *taping_map
+    void *backward_map
 
 # Products and norms read whole rows, so the threads meet before them. The epilogue that follows
 # touches only a thread's own units.
@@ -92,9 +96,13 @@ cdef struct Graph:
     Parameter parameters[MAX_PARAMETERS]
     # The products of the input, which are taken for many steps at once.
     Phase hoisted
-    Phase phases[MAX_PHASES]
+    Phase *phases
     int states[MAX_STATES]
     int input, output, resets, dropout_mask
+    # Fields of random numbers, which are 0 at these rates.
+    int noise_count
+    int noises[MAX_STATES]
+    double noise_rates[MAX_STATES]
     # For the planner: vectors of weights, equations' vectors per row, and meetings per step.
     double input_weights, step_weights, pointwise, meetings
 
@@ -107,8 +115,17 @@ cdef class Program:
     cdef dict integers
     # What `finish` checks: the units of each phase, and every product and equation.
     cdef list widths, operations
+    # The maps and the runs that equations point to.
+    cdef list tables
     cdef int add_field(self, Kind kind, Py_ssize_t units, Py_ssize_t gates, bint kept) except -1
     cdef int add_parameter(self, str name, Parameter parameter) except -1
     cdef Py_ssize_t take_in_words(self, Phase *phase, Product *product, str name) except -1
     cdef Field *field(self, int index) except NULL
     cdef Phase *open_phase(self) except NULL
+    cdef Equation *add_equation(self, bint whole_rows, tuple operands) except NULL
+    cdef Equation *add_kernel(self, str name, bint whole_rows, tuple operands) except NULL
+
+
+cdef int encode_instruction(
+    const lf_kernels *kernels, lf_instruction *instruction, str name, int target, sources
+) except -1

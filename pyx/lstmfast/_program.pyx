@@ -1,20 +1,26 @@
 """A cell as the time loop sees it: fields of rows, and phases of products and equations."""
 
+cimport cython
 from libc.math cimport INFINITY
-from libc.string cimport strcmp
+from libc.stdlib cimport free, realloc
+from libc.string cimport memset, strcmp
 
 from kernels cimport (
-    LF_FLOATS, LF_INT8, LF_INT16, LF_LINEAR, LF_MAX_GATES, LF_MAX_OPERANDS, LF_MIXED_BLOCK,
-    LF_SIGMOID, LF_SOFTSIGN, LF_TANH, lf_activation, lf_equation, lf_grid,
+    LF_FLOATS, LF_INT8, LF_INT16, LF_LINEAR, LF_MAP_PLANES, LF_MAP_SOURCES, LF_MAX_GATES,
+    LF_MAX_OPERANDS, LF_MIXED_BLOCK, LF_SIGMOID, LF_SOFTSIGN, LF_TANH, lf_activation, lf_block,
+    lf_equation, lf_function, lf_grid, lf_map, lf_plane, lf_rows, lf_run,
 )
 
 from ._runtime cimport kernels_for
+
+import numpy as np
 
 from ._wiring import OWN_UNITS, PRODUCT, WHOLE_ROWS, Declared, Operation, check_wiring
 
 # BLAS counts in C ints, and a padded row of four gates must fit one.
 MAX_WIDTH = 1 << 28
 MIXED_BLOCK = LF_MIXED_BLOCK
+MAX_GATES, PHASE_ROOM, STATE_ROOM = LF_MAX_GATES, MAX_PER_PHASE, MAX_STATES
 # Smaller weights stay mostly in L1, where overlapping steps would gain nothing.
 cdef Py_ssize_t MIRRORED_BYTES = 64 << 10
 CURVES = {"tanh": LF_TANH, "linear": LF_LINEAR, "softsign": LF_SOFTSIGN, "sigmoid": LF_SIGMOID}
@@ -31,10 +37,31 @@ cdef lf_activation as_activation(spec) except *:
     return lf_activation(CURVES[curve], slope, scale, offset, low, high)
 
 
-cdef int check_room(int count, int limit) except -1:
+cdef int check_room(int count, int limit, str what="parts") except -1:
     if count >= limit:
-        raise ValueError("the cell has more parts than a program holds")
+        raise ValueError(f"the cell has more {what} than a program holds: split it into layers")
     return count
+
+
+cdef int encode_instruction(
+    const lf_kernels *kernels, lf_instruction *instruction, str name, int target, sources
+) except -1:
+    """A function of include/maps.h, from the planes `sources` to the plane `target`."""
+    cdef const lf_function *function = kernels.functions
+    encoded = name.encode()
+    while function.name and strcmp(function.name, encoded):
+        function += 1
+    if not function.name or function.arity not in (0, len(sources)) or (
+        len(sources) > LF_MAP_SOURCES
+    ):
+        raise ValueError(f"there is no function {name!r} of {len(sources)} operands")
+    instruction.run, instruction.target, instruction.arity = function.run, target, len(sources)
+    for position, source in enumerate(sources):
+        instruction.sources[<int>position] = source
+    return 0
+
+
+include "program/maps.pxi"
 
 
 cdef object declared(Program program, int index):
@@ -46,6 +73,8 @@ cdef object declared(Program program, int index):
         kind = KINDS[field.kind]
     elif field.has_gradient:
         kind = "value" if field.gradient_starts_at_zero else "sums"
+    elif any([graph.noises[number] == index for number in range(graph.noise_count)]):
+        kind = "noise"
     else:
         kind = "resets" if index == graph.resets else "note"
     return Declared(kind, field.units, field.gates, field.kept)
@@ -55,12 +84,14 @@ cdef class Program:
     """Built in the order in which it runs. Methods that declare a field return its index."""
 
     def __cinit__(
-        self, dtype, str isa, Py_ssize_t input_size, Py_ssize_t tokens=0, grid=None, integers=()
+        self, dtype, str isa, Py_ssize_t input_size, Py_ssize_t tokens=0, grid=None, integers=(),
+        bint steps_read_input=False,
     ):
         """With `tokens`, the input is one id below that count, and has no gradient.
 
         With `grid`, a frame's height and width and then a kernel's, sizes count channels.
         `integers` pairs the names of integer matrices with the bytes of a level.
+        With `steps_read_input`, the input is a value, which phases may read as well.
         """
         self.integers = dict(integers)
         if integers and (grid or dtype.itemsize != 4):
@@ -72,11 +103,15 @@ cdef class Program:
         self.graph.pixels, self.graph.taps = height * width, tall * wide
         self.tokens = tokens
         self.dtype = dtype
-        self.parameters, self.widths, self.operations = (), [], []
+        self.parameters, self.widths, self.operations, self.tables = (), [], [], []
         self.graph.kernels = kernels_for(dtype.itemsize, isa)
         self.graph.vector_bytes = self.graph.kernels.lanes * self.graph.kernels.itemsize
         self.graph.field_count = 1
         self.graph.input = self.note(1) if tokens else self.sums(input_size, kept=True)
+        self.graph.fields[self.graph.input].gradient_starts_at_zero = steps_read_input
+
+    def __dealloc__(self):
+        free(self.graph.phases)
 
     @property
     def input(self):
@@ -91,7 +126,7 @@ cdef class Program:
         cdef Py_ssize_t most = MAX_WIDTH // max(self.graph.pixels, self.graph.taps)
         if not (0 < units <= most and 0 < gates <= LF_MAX_GATES):
             raise ValueError(f"a layer's sizes must be from 1 to {most}, got {units}")
-        cdef int index = check_room(self.graph.field_count, MAX_FIELDS)
+        cdef int index = check_room(self.graph.field_count, MAX_FIELDS, "stored values")
         cdef Field *field = &self.graph.fields[index]
         field.kind, field.units, field.gates, field.kept = kind, units, gates, kept
         cdef Py_ssize_t lanes = self.graph.kernels.lanes
@@ -107,7 +142,7 @@ cdef class Program:
         return index
 
     cdef int add_parameter(self, str name, Parameter parameter) except -1:
-        cdef int index = check_room(self.graph.parameter_count, MAX_PARAMETERS)
+        cdef int index = check_room(self.graph.parameter_count, MAX_PARAMETERS, "weights")
         self.graph.parameters[index] = parameter
         self.graph.parameter_count += 1
         self.parameters += (
@@ -141,6 +176,39 @@ cdef class Program:
             return &self.graph.hoisted
         return &self.graph.phases[self.graph.phase_count - 1]
 
+    cdef Equation *add_equation(self, bint whole_rows, tuple operands) except NULL:
+        cdef Phase *phase = self.open_phase()
+        cdef Equation *equation
+        cdef Field *field
+        if whole_rows:
+            equation = &phase.norms[check_room(phase.norm_count, MAX_PER_PHASE)]
+            self.graph.meetings += phase.product_count + phase.norm_count == 0
+            phase.norm_count += 1
+        else:
+            equation = &phase.epilogue[check_room(phase.epilogue_count, MAX_PER_PHASE)]
+            phase.epilogue_count += 1
+        for position, operand in enumerate(operands):
+            field = self.field(operand)
+            field.is_shared |= whole_rows
+            if field.kind == PREVIOUS:
+                self.graph.fields[field.link].is_shared |= whole_rows
+            equation.op.operands[position] = operand
+        if operands:
+            field = self.field(operands[0])
+            equation.op.units, equation.op.gates = field.units, field.gates
+            self.graph.pointwise += field.vectors * field.gates
+        return equation
+
+    cdef Equation *add_kernel(self, str name, bint whole_rows, tuple operands) except NULL:
+        cdef const lf_equation *kernel = self.graph.kernels.equations
+        while kernel.name and strcmp(kernel.name, name.encode()):
+            kernel += 1
+        if kernel.name == NULL or not 0 < len(operands) <= LF_MAX_OPERANDS:
+            raise ValueError(f"there is no equation {name!r} of {len(operands)} operands")
+        cdef Equation *equation = self.add_equation(whole_rows, operands)
+        equation.forward, equation.backward = kernel.forward, kernel.backward
+        return equation
+
     def sums(self, Py_ssize_t units, Py_ssize_t gates=1, bint kept=False):
         """A field whose whole gradient is written by what reads it."""
         cdef int index = self.add_field(STEP, units, gates, kept)
@@ -163,7 +231,7 @@ cdef class Program:
         cdef int before = self.add_field(PREVIOUS, units, 1, True)
         self.graph.fields[after].kind = STATE
         self.graph.fields[before].link = after
-        self.graph.states[check_room(self.graph.state_count, MAX_STATES)] = after
+        self.graph.states[check_room(self.graph.state_count, MAX_STATES, "states")] = after
         self.graph.state_count += 1
         return before, after
 
@@ -175,6 +243,19 @@ cdef class Program:
         self.graph.dropout_mask = self.add_field(SEQUENCE, units, 1, True)
         return self.graph.dropout_mask
 
+    def noise(self, Py_ssize_t units, double rate):
+        """A field that is drawn anew for each step: 0 at this rate, and otherwise positive."""
+        cdef int index = self.note(units), number = check_room(self.graph.noise_count, MAX_STATES)
+        self.graph.fields[index].is_shared = True
+        self.graph.noises[number], self.graph.noise_rates[number] = index, rate
+        self.graph.noise_count += 1
+        return index
+
+    def keep(self, int index):
+        """Make training keep a field, as backward reads it."""
+        cdef Field *field = self.field(index)
+        field.kept = field.kind != VECTOR
+
     def vector(self, str name, Py_ssize_t units, Py_ssize_t gates=1, Py_ssize_t first_gate=0):
         """A field that repeats a parameter's entries in every row."""
         cdef int index = self.add_field(VECTOR, units, gates, False)
@@ -185,8 +266,12 @@ cdef class Program:
 
     def phase(self, Py_ssize_t units):
         """Begin a phase of the step. Products declared before the first one are hoisted."""
-        check_room(self.graph.phase_count, MAX_PHASES)
+        cdef void *phases = realloc(self.graph.phases, (self.graph.phase_count + 1) * sizeof(Phase))
+        if phases == NULL:
+            raise MemoryError()
+        self.graph.phases = <Phase *>phases
         self.graph.phase_count += 1
+        memset(self.open_phase(), 0, sizeof(Phase))
         self.widths.append(units)
         self.open_phase().vectors = (units - 1) // self.graph.kernels.lanes + 1
 
@@ -232,7 +317,6 @@ cdef class Program:
         if left.kind == PREVIOUS:
             self.graph.fields[left.link].is_shared = True
         if phase == &self.graph.hoisted:
-            phase.vectors = out.vectors
             self.graph.input_weights += reads * out.strips
         else:
             self.graph.step_weights += reads * out.strips
@@ -247,47 +331,63 @@ cdef class Program:
         double limit=INFINITY, bint whole_rows=False,
     ):
         """Apply the kernel of this name in include/cells. The first operand gives the shape."""
-        cdef const lf_equation *kernel = self.graph.kernels.equations
-        while kernel.name and strcmp(kernel.name, name.encode()):
-            kernel += 1
-        if kernel.name == NULL or not 0 < len(operands) <= LF_MAX_OPERANDS:
-            raise ValueError(f"there is no equation {name!r} of {len(operands)} operands")
-
-        cdef Phase *phase = self.open_phase()
-        cdef Equation *equation
-        if whole_rows:
-            equation = &phase.norms[check_room(phase.norm_count, MAX_PER_PHASE)]
-            self.graph.meetings += phase.product_count + phase.norm_count == 0
-            phase.norm_count += 1
-        else:
-            equation = &phase.epilogue[check_room(phase.epilogue_count, MAX_PER_PHASE)]
-            phase.epilogue_count += 1
-        equation.forward, equation.backward = kernel.forward, kernel.backward
-        for position, operand in enumerate(operands):
-            self.field(operand).is_shared |= whole_rows
-            equation.op.operands[position] = operand
-        cdef Field *shape = self.field(operands[0])
-        equation.op.units, equation.op.gates = shape.units, shape.gates
+        cdef Equation *equation = self.add_kernel(name, whole_rows, operands)
         equation.op.variant, equation.op.limit = variant, limit
         equation.op.gate, equation.op.activation = as_activation(gate), as_activation(activation)
         equation.op.standard = gate == SIGMOID and activation == TANH and limit == INFINITY
-        self.graph.pointwise += shape.vectors * shape.gates
         self.operations.append(Operation(
             self.graph.phase_count - 1, WHOLE_ROWS if whole_rows else OWN_UNITS, name, operands,
             variant, gate, activation,
         ))
 
+    def map(self, plain, taping, backward):
+        """Apply functions of include/maps.h: in inference, with a tape, and in backward.
+
+        Each of the three has the arguments of a `FieldMap`.
+        """
+        maps = [FieldMap(self, *arguments) for arguments in (plain, taping, backward)]
+        cdef FieldMap first = maps[0]
+        cdef Equation *equation = self.add_equation(False, ())
+        self.tables.append(maps)
+        equation.forward, equation.backward = map_forward, map_backward
+        equation.plain_map, equation.taping_map = <void *>first, <void *>maps[1]
+        equation.backward_map = <void *>maps[2]
+        self.graph.pointwise += first.vectors * len(taping[3])
+
+    def route(self, int source, int target, runs, bint largest=False):
+        """Give each unit of the target the sum, or the maximum, of what `runs` bring it.
+
+        Each run has the fields of an `lf_run`.
+        """
+        cdef Py_ssize_t width = self.field(source).units, units = self.field(target).units
+        for first, to, count, step, to_step in runs:
+            if not (
+                (step, to_step) in ((1, 1), (0, 1), (1, 0)) and count > 0
+                and 0 <= first < width - (count - 1) * step
+                and 0 <= to < units - (count - 1) * to_step
+            ):
+                raise ValueError(f"fields {source} and {target} do not have those {count} units")
+        cdef bytes table = np.array(runs, np.intp).tobytes()
+        name = "largest" if largest else "route"
+        cdef Equation *equation = self.add_kernel(name, True, (source, target))
+        self.tables.append(table)
+        equation.op.runs, equation.op.run_count = <const lf_run *><const char *>table, len(runs)
+
     def finish(self, int output):
-        """Raises ValueError if the time loop would get the outputs or the gradients wrong."""
+        """Raises ValueError if the time loop would get the outputs or the gradients wrong.
+
+        A program with maps is not checked, since it was derived from its equations.
+        """
         self.field(output)
-        fields = [declared(self, index) for index in range(self.graph.field_count)]
-        check_wiring(fields, self.widths, self.operations, self.parameters, output)
+        if not self.tables:
+            fields = [declared(self, index) for index in range(self.graph.field_count)]
+            check_wiring(fields, self.widths, self.operations, self.parameters, output)
         self.graph.output = output
         self.graph.fields[self.graph.input].is_shared = True
         self.graph.fields[self.graph.resets].is_shared = True
         cdef Phase *phase
         cdef Product *product
-        phase = &self.graph.phases[0]
+        phase = self.open_phase()
         product = &phase.products[0]
         self.graph.can_overlap = (
             self.graph.phase_count == phase.product_count == self.graph.pixels == 1

@@ -13,8 +13,9 @@ from ._engine cimport (
 from ._executor cimport Call, Job, Needs, lengths_in, row_in, steps_in, whole_lines
 from ._loop cimport Direction, Job as Loop, Sequence
 from ._program cimport MAX_STATES, Graph, Program
+from ._seeds cimport mixed
 from ._steps cimport (
-    KernelJob, Operand, array_of, count_live, length_in, mixed, number_at, rows_at, set_number
+    KernelJob, Operand, array_of, count_live, length_in, number_at, rows_at, set_number
 )
 from ._weights cimport PackedWeights
 
@@ -170,6 +171,10 @@ cdef class LoopJob(KernelJob):
             if loop.graph.resets and not self.backward:
                 direction.resets = array_of(call, inputs[<int>FLAGS])
                 direction.resets.data += direction.reverse * itemsize
+            if loop.graph.noise_count:
+                # The two seeds before these are those of recurrent dropout.
+                direction.seed = mixed(call.key + self.salt + 2 + direction.reverse)
+                direction.first_step = call.first_step
 
     cdef inline void start_states(
         self, const Call *call, const Operand *working, const Operand *given

@@ -1,5 +1,3 @@
-from libc.stdint cimport uint64_t
-
 from kernels cimport lf_kernels, lf_rows, lf_sequences
 
 from ._executor cimport Call, Job, Needs, Rows, length_of, lengths_in, steps_in
@@ -75,9 +73,3 @@ cdef inline Py_ssize_t count_live(
     for step in range(length):
         count += is_live(kernels, mask, step)
     return count
-
-
-cdef inline uint64_t mixed(uint64_t bits) noexcept nogil:
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ULL
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBULL
-    return bits ^ bits >> 31

@@ -6,13 +6,14 @@ number for each step, which is zero where the step is to be skipped.
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from kernels cimport lf_attention, lf_should_stop
 
 from ._executor cimport whole_lines
 from ._runtime cimport kernels_for, threads_for
+from ._seeds cimport mixed
 from ._views cimport real
 
 import numpy as np

@@ -93,7 +93,9 @@ def has_operator(layer: Recurrent) -> bool:
     return (
         type(layer).__name__ in ONNX_GATES
         and layer.dtype == np.float32
-        and not any(config.get(name) for name in ("proj_size", "layer_norm", "cell_clip"))
+        and not any(
+            config.get(name) for name in ("proj_size", "layer_norm", "cell_clip", "zoneout")
+        )
         and config.get("peephole") != "full"
         and config.get("forget_gate") is not False
     )

@@ -23,6 +23,10 @@ def scan(
     def step(op: Writer, *given: str) -> list[str]:
         before, (sums, *live) = given[: len(state)], given[len(state) :]
         after = _step(op, cell, weights, sums, *before)
+        for place, rate in enumerate(cell.zoneout):
+            after[place] = op(
+                "Add", op("Mul", before[place], rate), op("Mul", after[place], 1 - rate)
+            )
         y = after[0]
         if live:
             after = [op("Where", *live, *pair) for pair in zip(after, before, strict=True)]

@@ -56,19 +56,9 @@ cdef class Map:
         self.tile_stride = (self.program.tile_width + lanes - 1) // lanes * lanes
         self.tile_stride *= self.kernels.itemsize
         self.temporaries, self.tile_bytes = temporaries, self.program.tile_rows * self.tile_stride
-        cdef const lf_function *function
-        for name, instruction.target, *sources in instructions:
-            function, encoded = self.kernels.functions, name.encode()
-            while function.name and strcmp(function.name, encoded):
-                function += 1
-            if not function.name or function.arity not in (0, len(sources)) or (
-                len(sources) > LF_MAP_SOURCES
-            ):
-                raise ValueError(f"there is no function {name!r} of {len(sources)} operands")
-            instruction.run, instruction.arity = function.run, len(sources)
+        for name, result, *sources in instructions:
+            encode_instruction(self.kernels, instruction, name, result, sources)
             instruction.has_room = instruction.target >= len(operands)
-            for position, source in enumerate(sources):
-                instruction.sources[<int>position] = source
             instruction += 1
 
     cdef void run(self, const Call *call, const Block *block) noexcept nogil:

@@ -30,7 +30,9 @@ cdef inline void multiply_backward(
 cdef inline void apply_backward(
     Worker *w, const Equation *equations, int count, Py_ssize_t rows, Span vectors
 ) noexcept nogil:
-    cdef lf_block block = lf_block(&w.values[0], &w.gradients[0], rows, vectors.first, vectors.last)
+    cdef lf_block block = lf_block(
+        &w.values[0], &w.gradients[0], rows, vectors.first, vectors.last, True
+    )
     cdef int index
     for index in range(count - 1 if vectors.first < vectors.last else -1, -1, -1):
         equations[index].backward(&equations[index].op, &block)
@@ -55,13 +57,16 @@ cdef inline void unwind_phase(
     Worker *w, const Phase *phase, Py_ssize_t rows, bint descending
 ) noexcept nogil:
     cdef const Product *product
+    cdef const Field *source
     cdef int index, piece
     apply_backward(w, phase.epilogue, phase.epilogue_count, rows, own_vectors(w, phase.vectors))
     if phase.product_count == 0 and phase.norm_count == 0:
         return
     tighten_gradients(w, phase, w.gradients, rows)
     meet_crew(w)
-    apply_backward(w, phase.norms, phase.norm_count, rows, own_vectors(w, phase.vectors))
+    for index in range(phase.norm_count - 1, -1, -1):
+        source = &w.graph.fields[phase.norms[index].op.operands[0]]
+        apply_backward(w, &phase.norms[index], 1, rows, own_vectors(w, source.vectors))
     for piece in range(w.first_slice, w.last_slice):
         for index in range(phase.product_count):
             product = &phase.products[index]
@@ -137,16 +142,18 @@ cdef void align_previous_states(Worker *w, const Phase *phase) noexcept nogil:
 cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcept nogil:
     """totals += sourceᵀ · gradient over the chunk's rows; a bias has a source of ones."""
     cdef const Graph *graph = w.graph
-    cdef Span own = share(w, phase.vectors, piece)
     cdef const Product *product
     cdef lf_strips totals
     cdef lf_rows source, gradient
     cdef lf_product p
-    cdef Span strips
+    cdef Span own, strips
     cdef Py_ssize_t offset
     cdef int index
-    for index in range(phase.product_count if own.first < own.last else 0):
+    for index in range(phase.product_count):
         product = &phase.products[index]
+        own = share_of_target(w, product, piece)
+        if own.first == own.last:
+            continue
         strips = strips_of(&graph.fields[product.target], own)
         offset = strips.first * graph.vector_bytes
         source, gradient = w.chunk_values[product.source], w.chunk_gradients[product.target]
@@ -185,11 +192,12 @@ cdef void add_vector_gradients(Worker *w) noexcept nogil:
 cdef void store_input_gradient(Worker *w, int piece) noexcept nogil:
     cdef const Graph *graph = w.graph
     cdef Span rows = share(w, w.chunk.rows, piece)
+    cdef const Field *field = &graph.fields[graph.input]
     cdef int index
     for index in range(graph.hoisted.product_count):
         multiply_backward(
             w, &graph.hoisted.products[index], w.chunk_gradients, rows,
-            Span(0, graph.fields[graph.input].vectors), index > 0, False,
+            Span(0, field.vectors), index > 0 or field.gradient_starts_at_zero, False,
         )
     move_whole_rows(
         w, STORE, graph.input, w.chunk_gradients[graph.input], &w.direction.inputs, rows

@@ -61,9 +61,10 @@ cdef inline void multiply_units(
 
 
 cdef inline void run_equations(
-    const Phase *phase, const lf_rows *fields, Py_ssize_t rows, Span vectors
+    const Worker *w, const Phase *phase, const lf_rows *fields, Py_ssize_t rows, Span vectors
 ) noexcept nogil:
-    cdef lf_block block = lf_block(fields, NULL, rows, vectors.first, vectors.last)
+    cdef bint has_tape = w.direction.tape != NULL
+    cdef lf_block block = lf_block(fields, NULL, rows, vectors.first, vectors.last, has_tape)
     cdef int index
     for index in range(phase.norm_count):
         phase.norms[index].forward(&phase.norms[index].op, &block)
@@ -114,7 +115,55 @@ cdef inline void run_phase(
         block.last = min(block.first + size, own.last)
         for index in range(phase.product_count):
             multiply_units(w, phase, &phase.products[index], fields, rows, block, descending)
-        run_equations(phase, fields, rows, block)
+        run_equations(w, phase, fields, rows, block)
+
+
+cdef inline Span share_of_target(const Worker *w, const Product *product, int piece) noexcept nogil:
+    return share(w, w.graph.fields[product.target].vectors, piece)
+
+
+cdef inline void multiply_input(Worker *w) noexcept nogil:
+    """Unlike those of a step's phase, these products may differ in width."""
+    cdef const Phase *phase = &w.graph.hoisted
+    cdef const Product *product
+    cdef Span own
+    cdef int index, piece
+    if phase.words_stride and w.first_slice < w.last_slice:
+        round_sources(w, phase, w.chunk_values, w.chunk.rows)
+    for piece in range(w.first_slice, w.last_slice):
+        for index in range(phase.product_count):
+            product = &phase.products[index]
+            own = share_of_target(w, product, piece)
+            if own.first < own.last:
+                multiply_units(w, phase, product, w.chunk_values, w.chunk.rows, own, False)
+
+
+cdef void draw_noise(Worker *w, Span rows) noexcept nogil:
+    cdef const Graph *graph = w.graph
+    cdef const lf_kernels *kernels = graph.kernels
+    cdef Py_ssize_t row, vectors, size = graph.vector_bytes
+    cdef lf_place place
+    cdef uint64_t seed
+    cdef char *noise
+    cdef int number
+    cdef float float_ones[16]
+    cdef double double_ones[8]
+    for number in range(16):
+        float_ones[number] = double_ones[number // 2] = 1
+    cdef char *ones = <char *>float_ones if kernels.itemsize == 4 else <char *>double_ones
+    for row in range(rows.first, rows.last):
+        place = w.chunk.places[row // graph.pixels]
+        seed = mixed(w.direction.seed + place.sequence)
+        seed += (w.direction.first_step + place.time) * graph.pixels + row % graph.pixels
+        seed = mixed(seed)
+        for number in range(graph.noise_count):
+            noise = rows_from(w.chunk_values[graph.noises[number]], row).data
+            vectors = graph.fields[graph.noises[number]].vectors
+            kernels.copy(lf_rows(noise, size), lf_rows(ones, 0), vectors, kernels.lanes, False)
+            kernels.dropout(
+                noise, noise, vectors * kernels.lanes, mixed(seed + number),
+                graph.noise_rates[number],
+            )
 
 
 cdef void load_chunk(Worker *w) noexcept nogil:
@@ -126,6 +175,8 @@ cdef void load_chunk(Worker *w) noexcept nogil:
         move_whole_rows(
             w, LOAD, graph.resets, w.chunk_values[graph.resets], &direction.resets, rows
         )
+    if graph.noise_count:
+        draw_noise(w, rows)
     if w.chunk.first == 0 and graph.dropout_mask:
         move_own_units(
             w, LOAD, graph.dropout_mask, w.chunk_values[graph.dropout_mask],
@@ -154,15 +205,14 @@ cdef inline void fetch_sources(const Worker *w, const Phase *phase, Py_ssize_t r
 cdef bint run_steps(Worker *w) noexcept nogil:
     """False if they must be run again. Nothing has left the scratch by then."""
     cdef const Graph *graph = w.graph
-    cdef const Phase *phase = &graph.hoisted
+    cdef const Phase *phase
     cdef Py_ssize_t step, rows, row = 0, entering = w.chunk.entering
     cdef int number, piece
     cdef bint odd, was_begun = False, begins_next
     load_chunk(w)
     if not meet_and_go_on(w):
         return False
-    for piece in range(w.first_slice, w.last_slice):
-        run_phase(w, phase, w.chunk_values, w.chunk.rows, share(w, phase.vectors, piece), False)
+    multiply_input(w)
 
     for step in range(w.chunk.steps):
         rows = w.chunk.active[step]

@@ -38,11 +38,11 @@ cdef void run_overlapping_step(
         block = block_of(product, first, turn)
         done = shared_depth(w, product, block) if was_begun else 0
         multiply_forward(w, phase, product, w.values, rows, block, Span(done, product.depth), True)
-    run_equations(phase, w.values, rows, first)
+    run_equations(w, phase, w.values, rows, first)
     for turn in range((second.last - second.first + size - 1) // size):
         block = block_of(product, second, turn)
         done = shared_depth(w, product, block) if begins_next else 0
         if done:
             multiply_forward(w, phase, product, w.values, 2 * rows, block, Span(0, done), False)
         multiply_forward(w, phase, product, w.values, rows, block, Span(done, product.depth), False)
-        run_equations(phase, w.values, rows, block)
+        run_equations(w, phase, w.values, rows, block)
