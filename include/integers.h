@@ -60,12 +60,16 @@ INLINE uint8x16_t evens_then_odds(vec pairs) {
 }
 #endif
 
-/* Adds to each lane the products of its two int16. */
+/* Adds to each lane the products of its two int16. The sums are typed as floats, so with intrinsics
+ * GCC would copy or spill them at every turn of a loop. */
 INLINE vec v_add_pairs(vec sums, vec left, vec right) {
-#if defined(X86)
-    return (vec)((uvec)sums + (uvec)X86_INTEGER(madd_epi16, left, right));
+#if defined(X86) && VECTOR_BYTES > 16
+    __asm__("vpaddd %1, %0, %0" : "+v"(sums) : "v"(X86_INTEGER(madd_epi16, left, right)));
+    return sums;
+#elif defined(X86)
+    __asm__("paddd %1, %0" : "+x"(sums) : "x"(X86_INTEGER(madd_epi16, left, right)));
+    return sums;
 #elif defined(NEON)
-    /* With intrinsics, GCC copies the sums at every turn of a loop, as they are typed as floats. */
     __asm__("smlal %0.4s, %1.4h, %2.4h\n\tsmlal2 %0.4s, %1.8h, %2.8h"
             : "+&w"(sums) : "w"(evens_then_odds(left)), "w"(evens_then_odds(right)));
     return sums;
