@@ -3,6 +3,7 @@ import os
 import pytest
 
 from lstmfast import _runtime
+from lstmfast.cells import levels
 
 pytest.register_assert_rewrite("support")
 # MPI ranks meet in shared memory, and the libraries under MPI stay off the network.
@@ -25,6 +26,13 @@ def each_isa(request):
 
     with engine(request.param):
         yield
+
+
+@pytest.fixture
+def integers_at_any_size(monkeypatch):
+    """Small matrices are faster in floats, but they show the kernels' edges."""
+    monkeypatch.setattr(levels, "MIN_OUTPUTS", dict.fromkeys(levels.PRECISIONS, 0))
+    monkeypatch.setattr(levels, "MIN_WEIGHTS", dict.fromkeys(levels.PRECISIONS, 0))
 
 
 def pytest_collection_modifyitems(config, items):

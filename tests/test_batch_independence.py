@@ -6,6 +6,8 @@ from support import assert_close, assert_same, generator
 
 import lstmfast as lf
 
+pytestmark = pytest.mark.usefixtures("integers_at_any_size")
+
 WIDTH, PACKED = 40, {"backend": "packed", "seed": 0}
 QUERY = {"query": np.linspace(-1, 1, WIDTH)}
 ENDINGS = {

@@ -380,7 +380,7 @@ def test_a_dtype_given_as_a_class_is_saved(tmp_path):
     ids=["classifier", "texts", "regressor", "tagger", "forecaster"],
 )
 def test_a_quantized_estimator_predicts_and_saves(
-    estimator, data, method, precision, tolerance, tmp_path
+    estimator, data, method, precision, tolerance, tmp_path, integers_at_any_size
 ):
     exact = clone(estimator).set_params(hidden_size=16, epochs=2).fit(*data)
     expected = getattr(exact, method)(data[0])

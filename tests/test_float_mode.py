@@ -114,6 +114,8 @@ def mode():
 before = mode()
 import lstmfast as lf
 from lstmfast import _runtime
+
+pytestmark = pytest.mark.usefixtures("integers_at_any_size")
 assert mode() == before, "import"
 lf.set_num_threads(2)
 for backend in ("packed", "blas"):

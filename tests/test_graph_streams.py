@@ -182,7 +182,6 @@ def test_an_idle_stream_does_not_keep_replaced_weights():
 
 
 REFUSED = {
-    "quantize": lambda graph: lf.quantize(graph, "int16"),
     "Sequential": lambda graph: lf.Sequential(graph, lf.Dense(3, 1)),
     "Seq2Seq": lambda graph: lf.Seq2Seq(graph, lf.GRU(3, 3), 2),
     "generate": lambda graph: lf.generate(graph, [0], 1),

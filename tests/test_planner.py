@@ -25,6 +25,8 @@ from lstmfast import _planner
 from lstmfast._blas import BLAS
 from lstmfast.cells.wiring import compile_cell
 
+pytestmark = pytest.mark.usefixtures("integers_at_any_size")
+
 TEAM_SIZES = (1, 2, 3, 5, 8, 13, 16, 32, 64)
 
 

@@ -29,6 +29,8 @@ from support import (
 import lstmfast as lf
 from lstmfast import _runtime
 
+pytestmark = pytest.mark.usefixtures("integers_at_any_size")
+
 SEARCH = int(os.environ.get("LSTMFAST_EXAMPLES", "0"))
 examples = settings(
     max_examples=SEARCH or 200,

@@ -9,6 +9,7 @@ from support import TEAMS, arrays, assert_close, assert_same, engine, generator,
 import lstmfast as lf
 from lstmfast import _runtime
 
+pytestmark = pytest.mark.usefixtures("integers_at_any_size")
 # Of the whole output, by its Euclidean norm.
 ERROR = {"int16": 4e-4, "int8": 3e-2}
 

@@ -18,10 +18,10 @@ from ..checks import Array, Arrays, Shapes, as_floats, as_numbers, check_shape
 
 PRECISIONS = ("int16", "int8")
 ROW_SCALE, COLUMN_SCALE = SCALES = "_row_scale", "_column_scale"
-# A narrower matrix is as fast in float32, and a deeper one would have too few levels left.
+# A narrower matrix has too few terms to share a scale, and a deeper one too few levels left.
 MIN_SIDE, MAX_DEPTH = 16, 1 << 16
 # Rounding an input takes time, which only so many outputs and weights win back.
-MIN_OUTPUTS, MIN_WEIGHTS = {"int16": 16, "int8": 16}, {"int16": 256, "int8": 256}
+MIN_OUTPUTS, MIN_WEIGHTS = {"int16": 64, "int8": 128}, {"int16": 8192, "int8": 12288}
 # An int16 row's Euclidean norm: just under √2³¹, and what is aimed at before rounding.
 MAX_NORM, AIMED_NORM = 46340, 46000
 
@@ -43,8 +43,19 @@ def fitting_precision(shape: tuple[int, ...], precision: str | None) -> str | No
     return None
 
 
-def precisions_for(shapes: Shapes, precision: str | None) -> dict[str, str]:
-    """The parameters that a layer of this precision holds as integers."""
+def precisions_for(shapes: Shapes, precision: str | None, given: Any = None) -> dict[str, str]:
+    """The parameters that a layer of this precision holds as integers.
+
+    If it is `given` some as levels, the choice has been made. Otherwise their sizes decide.
+    """
+    held = {
+        name: np.asarray(given[name]).dtype.name
+        for name, shape in shapes.items()
+        if precision and isinstance(given, Mapping) and can_round(shape)
+        if name in given and name + ROW_SCALE in given
+    }
+    if held:
+        return {name: own if own in PRECISIONS else str(precision) for name, own in held.items()}
     fitting = {name: fitting_precision(shape, precision) for name, shape in shapes.items()}
     return {name: own for name, own in fitting.items() if own}
 
@@ -84,6 +95,15 @@ def rounded(name: str, weight: Array, precision: str) -> Arrays:
         name + ROW_SCALE: row_scale,
         name + COLUMN_SCALE: column_scale,
     }
+
+
+@np.errstate(all="ignore")
+def restored(levels: Array, row_scale: Array, column_scale: Array) -> Array:
+    """The float32 matrix that these stand for."""
+    shares: Array = levels * row_scale[:, None]
+    if levels.itemsize == 1:
+        _mix(shares, undo=True)
+    return np.multiply(shares[:, : len(column_scale)], column_scale, dtype=np.float32)
 
 
 def read_matrix(
@@ -149,12 +169,12 @@ def _levels_shape(shape: tuple[int, ...], precision: str) -> tuple[int, int]:
     return shape[0], shape[1] + (-shape[1] % MIXED_BLOCK if precision == "int8" else 0)
 
 
-def _mix(matrix: Array) -> None:
+def _mix(matrix: Array, undo: bool = False) -> None:
     """Rotate each row in place, as `mix` in include/integers.h does the inputs."""
-    width, reach = matrix.shape[1], MIXED_BLOCK
-    while reach < width:
+    width = matrix.shape[1]
+    reaches = [MIXED_BLOCK << turn for turn in range(((width - 1) // MIXED_BLOCK).bit_length())]
+    for reach in reversed(reaches) if undo else reaches:
         for start in range(0, width - reach, 2 * reach):
             high = matrix[:, start + reach : start + 2 * reach]
             low = matrix[:, start : start + high.shape[1]]
             low[...], high[...] = (low + high) * 0.5**0.5, (low - high) * 0.5**0.5
-        reach *= 2

@@ -123,6 +123,12 @@ class Layer(Runnable, ReadOnlySettings):
                 return str(precision)
         return None
 
+    @property
+    def precisions(self) -> dict[str, str]:
+        """The type of each weight that has more than one axis, such as "float32" or "int8"."""
+        weights = self._named_weights()
+        return {name: array.dtype.name for name, array in weights.items() if array.ndim > 1}
+
     def stream(self, state: State = None) -> Stream:
         """A state for one client, to be advanced step by step. The model must be causal."""
         return Stream(self, state)
@@ -180,7 +186,7 @@ class Layer(Runnable, ReadOnlySettings):
     ) -> None:
         """Take the first weights: those given, or else fresh ones."""
         given = initial() if parameters is None else parameters
-        precisions = precisions_for(shapes, self.quantized)
+        precisions = precisions_for(shapes, self.quantized, given)
         self._holder = Holder(Weights(self._copies(given, shapes, precisions)))
 
     def _constructor_parameters(self) -> Arrays:

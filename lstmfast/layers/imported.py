@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 
 from .._calls import Latest, Signature
 from .._executor import Plan
-from .._snapshots import Snapshot
+from .._snapshots import Holder, Snapshot
+from ..cells.levels import precisions_for
 from ..checks import (
     Array,
     Arrays,
@@ -25,9 +26,12 @@ from ..checks import (
 )
 from ..config import BACKENDS
 from ..graph.lowering.schedule import Target
+from ..graph.matrices import Layout, as_floats_again, as_matrices, held_shapes, read_layouts
 from ..graph.models import Stepping
 from ..graph.tracing import MAX_PLANS, Declared, Function, Plans, read_input, read_inputs
 from ..graph.unrolling import Unrolled, staged
+from ..graph.values import Tensor
+from ..graph.weights import Weights
 from .base import Backward, Layer, Seed, State
 from .graph import Graph
 
@@ -43,6 +47,7 @@ class ImportedGraph(Graph):
     """
 
     dtype: np.dtype[Any]
+    can_quantize = True
 
     def __init__(
         self,
@@ -51,6 +56,8 @@ class ImportedGraph(Graph):
         state: Mapping[str, str] | None = None,
         dtype: DTypeLike = "float32",
         backend: str = "auto",
+        quantized: str | None = None,
+        layouts: Mapping[str, Layout] | None = None,
         parameters: Mapping[str, Any],
     ) -> None:
         self.dtype, self.backend = check_dtype(dtype), check_choice("backend", backend, BACKENDS)
@@ -59,7 +66,22 @@ class ImportedGraph(Graph):
         self.inputs = {n: d for n, d in function.inputs.items() if n not in pairs.values()}
         self.outputs = {n: d for n, d in function.outputs.items() if n not in pairs}
         self.states = {name: function.inputs[name] for name in pairs.values()}
-        self._start({name: np.shape(array) for name, array in parameters.items()}, parameters, dict)
+        self._take_precision(quantized)
+        self._layouts = read_layouts(layouts)
+        if self._layouts:
+            self._config["layouts"] = self._layouts
+        shapes = held_shapes(parameters, self._layouts)
+        precisions = precisions_for({n: shapes[n] for n in self._layouts}, quantized, parameters)
+        if precisions.keys() != self._layouts.keys():
+            raise ValueError("layouts must name the weights that are given as levels")
+        self._holder = Holder(Weights(self._copies(parameters, shapes, precisions)))
+
+    def load_parameters(self, parameters: Mapping[str, Any]) -> None:
+        """Replace all the weights with copies of these. On an error, none is replaced.
+
+        A quantized graph takes its own kind of parameters, or floats, which it rounds.
+        """
+        super().load_parameters(as_matrices(parameters, self._layouts))
 
     def __call__(
         self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
@@ -209,10 +231,17 @@ class ImportedGraph(Graph):
     def _plans(self, snapshot: Snapshot | None = None) -> Plans:
         (weights,) = (snapshot or self._snapshot()).weights
         if Plans not in weights.made:
-            target, config = Target(self.dtype, self._isa, self.backend), self._config
-            weights.made[Plans] = Plans(config["function"], weights.arrays, config["state"], target)
+            precisions = {name: weights.arrays[name].dtype.name for name in self._layouts}
+            target, config = Target(self.dtype, self._isa, self.backend, precisions), self._config
+            floats = as_floats_again(weights.arrays, self._layouts)
+            weights.made[Plans] = Plans(config["function"], floats, config["state"], target)
         plans: Plans = weights.made[Plans]
         return plans
+
+    def _outputs_for(self, x: Any) -> dict[str, Tensor]:
+        """The graph of a call on inputs like these."""
+        plans = self._plans()
+        return plans.graph(plans.read(_named("x", self.inputs, x)))
 
     def _prepare(self, plans: Plans, x: Any, state: State) -> tuple[Signature, Arrays]:
         """The plan, with the inputs and any state as it takes them."""

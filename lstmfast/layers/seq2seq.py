@@ -149,7 +149,7 @@ class Seq2Seq(Layer):
             for part, (inputs, outputs, bias) in sizes.items():
                 shapes[f"{part}_weight"] = (outputs, inputs)
                 shapes |= {f"{part}_bias": (outputs,)} if bias else {}
-            precisions = precisions_for(shapes, self.decoder.quantized)
+            precisions = precisions_for(shapes, self.decoder.quantized, parameters)
             precisions.pop("embedding_weight", None)
             parameters = self._copies(parameters, shapes, precisions)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..cells.levels import precisions_for
+from ..cells.levels import can_round
 from ..checks import Array, Shapes
 from ..graph.scopes import Scope
 from ..graph.values import Value
@@ -48,7 +48,7 @@ class TiedDense(Affine):
     def _build(self, x: Value, scope: Scope) -> Value:
         if scope.table is None:
             raise ValueError(f"TiedDense {NEEDS_EMBEDDING}")
-        precision = precisions_for({"weight": scope.table.shape}, self.quantized).get("weight")
+        precision = self.quantized if can_round(scope.table.shape) else None
         return self._product(x, scope, scope.table, precision)
 
     def _as_dense(self, table: Array) -> Dense:

@@ -6,18 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ...cells.levels import PRECISIONS, fitting_precision
-from ..values import Tensor, Value, in_order
-
-
-def sources_of(matrix: Tensor) -> list[Value]:
-    """The weights of more than one axis that a known matrix is made from.
-
-    There are none if it is a product itself, which has saved work already and would lose digits.
-    """
-    made_from = in_order([matrix])
-    if any(value.primitive == "product" for value in made_from):
-        return []
-    return [value for value in made_from if value.primitive == "weight" and value.ndim > 1]
+from ..matrices import sources_of
+from ..values import Tensor
 
 
 def precision_of(precisions: Mapping[str, str], matrices: Sequence[Tensor]) -> str | None:
@@ -26,5 +16,5 @@ def precision_of(precisions: Mapping[str, str], matrices: Sequence[Tensor]) -> s
         return None
     asked = {precisions.get(value.kind) for matrix in matrices for value in sources_of(matrix)}
     _, *depth, columns = matrices[0].shape
-    finest = next((own for own in PRECISIONS if own in asked), None)
+    finest = next((own for own in (None, *PRECISIONS) if own in asked), None)
     return fitting_precision((columns, math.prod(depth)), finest)
