@@ -45,8 +45,8 @@ def doubles(m, **options):
 
 
 def int16(m, **options):
-    """Wide enough to be quantized, and for int8 to mix three blocks."""
-    return m.Sequential(m.Dense(3, 35), m.RNN(35, 16, **options), m.MeanPool())
+    """Wide enough to be quantized, and for int8 to mix seven blocks."""
+    return m.Sequential(m.Dense(3, 100), m.RNN(100, 128, **options), m.MeanPool())
 
 
 def int8(m, **options):

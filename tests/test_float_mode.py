@@ -14,6 +14,8 @@ from support import SERIAL, assert_close, assert_same, engine, generator
 
 import lstmfast as lf
 
+pytestmark = pytest.mark.usefixtures("integers_at_any_size")
+
 # fenv.h's upward, downward and toward zero.
 X86, ARM = (0x800, 0x400, 0xC00), (0x400000, 0x800000, 0xC00000)
 DIRECTED = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), ())
@@ -114,8 +116,6 @@ def mode():
 before = mode()
 import lstmfast as lf
 from lstmfast import _runtime
-
-pytestmark = pytest.mark.usefixtures("integers_at_any_size")
 assert mode() == before, "import"
 lf.set_num_threads(2)
 for backend in ("packed", "blas"):

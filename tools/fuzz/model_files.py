@@ -39,7 +39,8 @@ def models() -> dict[str, lf.Layer]:
         model.load_parameters(
             {k: rng.uniform(-1, 1, v.shape) for k, v in model.parameters().items()}
         )
-    wide = chain(lf.Embedding(5, 16, seed=0), lf.GRU(16, 16, seed=0), lf.Dense(16, 17, seed=0))
+    # Smaller matrices would stay in floats.
+    wide = chain(lf.Embedding(5, 16, seed=0), lf.GRU(16, 64, seed=0), lf.Dense(64, 130, seed=0))
     return built | {precision: lf.quantize(wide, precision) for precision in ("int8", "int16")}
 
 
