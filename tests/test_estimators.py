@@ -1,8 +1,11 @@
 """What the classifier, the regressor and the tagger learn, accept, refuse and save."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
+import saved_estimators
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -412,3 +415,13 @@ def test_spikes_in_many_samples_count_in_the_scale():
     spiky = X.copy()
     spiky[::4, 3] = 1e4
     assert_allclose(classifier(epochs=1).fit(spiky, Y).input_scale_[0], spiky.std(axis=(0, 1)))
+
+
+@pytest.mark.parametrize("name", saved_estimators.CASES)
+def test_an_estimator_saved_by_the_first_release_predicts_as_it_did(name):
+    folder = saved_estimators.FOLDER / "estimators_0.1.0"
+    estimator = lf.load(folder / f"{name}.safetensors")
+    *_, inputs, y = saved_estimators.CASES[name]
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    assert_allclose(saved_estimators.answer(estimator, inputs), expected, rtol=1e-5)
+    assert estimator.partial_fit(inputs, y).n_iter_ == 4

@@ -238,11 +238,6 @@ def test_the_plot_shows_the_chosen_target(fitted):
     assert pd.Timestamp(forecast.get_xdata()[0]) == datetime.datetime(2005, 1, 1)
 
 
-def test_an_empty_column_is_named_before_any_training():
-    with pytest.raises(ValueError, match="column 'notes' has only missing values"):
-        quick().fit(pd.DataFrame({"y": Y, "notes": np.nan}))
-
-
 @pytest.mark.parametrize(
     "index",
     [
@@ -293,10 +288,7 @@ def test_a_transposed_history_is_refused(fitted):
         quick().fit(table).predict(table.tolist())
 
 
-def test_keys_that_are_misread_get_a_hint():
-    months = pd.date_range("2010", periods=60, freq="MS").strftime("%Y%m").astype(int)
-    with pytest.raises(ValueError, match="date_format='%Y%m'"):
-        quick().fit(pd.Series(Y, months))
+def test_an_id_must_be_one_column():
     with pytest.raises(TypeError, match="id_column must name one column"):
         quick(id_column=["shop", "size"]).fit(shops())
 

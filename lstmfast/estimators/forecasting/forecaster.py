@@ -207,7 +207,8 @@ class LSTMForecaster(RecurrentEstimator):
         roles = self.past_columns, self.future_columns, self.static_columns
         covariates = tuple(column for names in roles for column in as_names(names))
         usual = getattr(self, "freq_", None)
-        return read(name, data, Reading(*options, usual, lookup, self.fill_value, covariates))
+        parts = covariates, tuple(as_names(self.target_columns))
+        return read(name, data, Reading(*options, usual, lookup, self.fill_value, *parts))
 
     def _fit(self, series: list[Series], form: Form) -> LSTMForecaster:
         covariates = self.past_columns, self.future_columns, self.static_columns

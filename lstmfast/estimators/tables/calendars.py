@@ -1,14 +1,16 @@
-"""Time indexes: parsing, frequency, gaps, and the times that follow.
+"""Times at a frequency: those between two times, those that follow, and their seasons.
 
-Times are NumPy arrays (dates in UTC, periods' ordinals, or integers) beside a calendar: a dict of
-"freq", "tz" and "period". Both are plain values, so a model file can hold them.
+Times are NumPy arrays (dates in UTC, durations, periods' ordinals, or numbers) beside a calendar: a
+dict of "freq", "tz" and "period". Both are plain values, so a model file can hold them.
+
+A frequency is a number, one of pandas' names, or a tuple for what has no name:
+("months", count) for a day in mid-month, ("weekly", seconds) for opening hours that count from the
+start of Monday, and (class, count, options) for an offset with holidays or hours of its own.
 """
 
 from __future__ import annotations
 
 import datetime
-import warnings
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,48 +20,14 @@ from pandas.tseries.frequencies import to_offset
 from ...checks import Array
 
 Calendar: TypeAlias = dict[str, Any]
-SHOWN = 3
 # In seconds.
-DAY = 86_400
-YEAR = 365.2425 * DAY
-
-
-def date_formats(text: str) -> list[str]:
-    """The ways to read this as a date."""
-    with warnings.catch_warnings(action="ignore"):
-        guesses = [pd.tseries.api.guess_datetime_format(text, first) for first in (False, True)]
-    return [guess for guess in dict.fromkeys(guesses) if guess and not guess.startswith("%Y-%d")]
-
-
-def parse_times(name: str, values: Any, date_format: str | None) -> Any:
-    """A pandas index of dates, periods or integers."""
-    index = pd.Index(values)
-    if index.hasnans:
-        raise ValueError(f"{name} has no time in row {index.isna().argmax()}")
-    if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
-        return index
-    if pd.api.types.is_numeric_dtype(index) and date_format is None:
-        if (fractional := index % 1 != 0).any():
-            raise ValueError(f"{name} must hold dates or integers, got {index[fractional][0]}")
-        return index.astype(np.int64)
-    text = index.astype(str).str.strip()
-    formats = [date_format] if date_format else date_formats(text[0]) or ["ISO8601"]
-    if len(formats) > 1 and formats[0].startswith("%Y"):
-        del formats[1]
-    readings = [pd.to_datetime(text, format=f, errors="coerce", utc="%z" in f) for f in formats]
-    whole = [dates for dates in readings if not dates.hasnans]
-    if not whole:
-        row = min(readings, key=lambda dates: dates.isna().sum()).isna().argmax()
-        raise ValueError(
-            f"{name} must hold dates in one format, got {text[row]!r} in row {row}; "
-            "correct it, give the format as in date_format='%d/%m/%y', or pass the values alone"
-        )
-    if (differ := whole[0] != whole[-1]).any():
-        raise ValueError(
-            f"{name} has ambiguous dates: {text[differ][0]!r} may have the month or the day first; "
-            f"set date_format={formats[0]!r} or {formats[1]!r}"
-        )
-    return whole[0]
+HOUR, DAY, WEEK, YEAR = 3600, 86_400, 604_800, 31_556_952
+OFFSETS = (
+    "BusinessHour", "CustomBusinessDay", "CustomBusinessHour", "CustomBusinessMonthBegin",
+    "CustomBusinessMonthEnd", "DateOffset",
+)  # fmt: skip
+# Times that are floats may be off by this share of a step, as they are rounded in files.
+ROUNDING = 0.1
 
 
 def to_times(index: Any) -> tuple[Array, Calendar]:
@@ -81,15 +49,6 @@ def _zone_name(zone: Any) -> str:
     return str(datetime.timezone(offset))
 
 
-def stated_freq(index: Any) -> Any:
-    """The frequency that an index carries, as a plain value, or None."""
-    freq = getattr(index, "freq", None)
-    if isinstance(freq, pd.offsets.CustomBusinessDay):
-        return "workdays", freq.n, freq.calendar.weekmask.tolist(), list(map(str, freq.holidays))
-    # An offset without a name has a description in angle brackets instead.
-    return None if freq is None or "<" in freq.freqstr else freq.freqstr
-
-
 def to_index(times: Array, calendar: Calendar) -> Any:
     if "period" in calendar:
         return pd.PeriodIndex.from_ordinals(times, freq=calendar["period"])
@@ -97,127 +56,154 @@ def to_index(times: Array, calendar: Calendar) -> Any:
     return index.tz_localize("UTC").tz_convert(calendar["tz"]) if "tz" in calendar else index
 
 
-def following(last: Array, calendar: Calendar, steps: int) -> Any:
+def plain_freq(freq: Any) -> Any:
+    """A frequency for a pandas offset or a duration. Anything else stays as it is."""
+    if isinstance(freq, datetime.timedelta):
+        freq = to_offset(freq)
+    if not isinstance(freq, pd.offsets.BaseOffset):
+        return freq
+    if (kind := type(freq).__name__) not in OFFSETS:
+        # An offset without a name has a description in angle brackets instead.
+        return None if "<" in freq.freqstr else freq.freqstr
+    options = {key: value for key, value in freq.kwds.items() if isinstance(value, int)}
+    lists = {key: list(map(str, freq.kwds[key])) for key in freq.kwds.keys() & {"holidays"}}
+    lists |= {
+        key: [f"{at:%H:%M}" for at in freq.kwds[key]] for key in freq.kwds.keys() & {"start", "end"}
+    }
+    if "calendar" in freq.kwds:
+        lists["weekmask"] = freq.calendar.weekmask.tolist()
+    return kind, freq.n, options | lists
+
+
+def step_size(times: Array, freq: Any) -> Any:
+    """One step in the times' own type, or about one where steps differ."""
+    if (times.dtype.kind in "Mm") == isinstance(freq, float | int | np.number):
+        raise ValueError(f"freq must be like 'D' for dates and a number otherwise, got {freq!r}")
+    if times.dtype.kind not in "Mm":
+        return freq
+    if _is_weekly(freq):
+        return np.timedelta64(WEEK * 1000 // len(freq[1]), "ms")
+    start = pd.Timestamp("2001-01-01") + (offset := _offset(freq))
+    return ((start + offset * 4 - start) / 4).to_timedelta64()
+
+
+def between(ends: Array, calendar: Calendar) -> Array:
+    """Every time at the calendar's frequency, from the first of `ends` to the last."""
     freq = calendar["freq"]
-    if last.dtype.kind != "M":
-        return to_index(last + freq * np.arange(1, steps + 1), calendar)
-    start = to_index(last, calendar)[0]
-    return pd.date_range(start, periods=steps + 1, freq=_offset(freq), unit=start.unit)[1:]
+    if ends.dtype.kind != "M":
+        step = step_size(ends, freq)
+        slack = ROUNDING * step if ends.dtype.kind == "f" else 0 * step
+        return np.asarray(ends[0] + step * np.arange((ends[-1] - ends[0] + slack) // step + 1))
+    first, last = to_index(ends[[0, -1]], calendar)
+    return to_times(_dates(first, freq, last=last))[0]
+
+
+def following(last: Array, calendar: Calendar, steps: int) -> Any:
+    """An index of the `steps` times after the one in `last`."""
+    freq = calendar["freq"]
+    if last.dtype.kind == "M":
+        return _dates(to_index(last, calendar)[0], freq, count=steps + 1)[1:]
+    times = last + step_size(last, freq) * np.arange(1, steps + 1)
+    if times.dtype.kind == "f":
+        # So that 0.1 and 0.2 make 0.3.
+        times = times.round(9 - int(np.floor(np.log10(freq))))
+    return to_index(times.astype(last.dtype) if last.dtype.kind == "m" else times, calendar)
+
+
+def find(times: Array, grid: Array) -> Array:
+    """The place of each time among the sorted times of `grid`, or -1."""
+    if not len(grid):
+        return np.full(len(times), -1)
+    if "f" not in (times.dtype.kind, grid.dtype.kind):
+        places = grid.searchsorted(times).clip(max=len(grid) - 1)
+        return np.where(grid[places] == times, places, -1)
+    slack = ROUNDING * np.diff(grid).min() if len(grid) > 1 else 1e-9 * abs(grid[0])
+    places = grid.searchsorted(times - slack).clip(max=len(grid) - 1)
+    return np.where(np.abs(grid[places] - times) <= slack, places, -1)
+
+
+def wall_clock(index: Any) -> Any:
+    """Without the zone. A day that begins at 1:00, as the clocks skip midnight, begins at 0:00."""
+    if index.tz is None:
+        return index
+    days = (wall := index.tz_localize(None)).normalize()
+    return wall.where(_in_zone(days, index.tz) != index, days)
 
 
 def seasons(times: Array, calendar: Calendar) -> tuple[int, ...]:
     """How many steps the two shortest of an hour, a day, a week and a year hold."""
     if times.dtype.kind != "M" and "period" not in calendar:
         return ()
-    freq = calendar.get("period", calendar["freq"])
-    step = pd.PeriodDtype(freq).freq if "period" in calendar else to_offset(_offset(freq))
-    if isinstance(step, pd.offsets.BusinessDay | pd.offsets.BusinessHour):
-        days = np.busdaycalendar(step.weekmask or "1111100").weekmask.sum()
-        cycles = [days, 52.18 * days]
-        if isinstance(step, pd.offsets.BusinessHour):
-            spans = zip(step.start, step.end, strict=True)
-            hours = sum((b.hour - a.hour + (b.minute - a.minute) / 60) % 24 for a, b in spans)
-            cycles = [hours, hours * days]
-        return tuple(round(cycle / step.n) for cycle in cycles if cycle > 1.5 * step.n)
-    start = pd.Timestamp("2001-01-01") + step
-    seconds = ((start + 4 * step) - start).total_seconds() / 4
-    if seconds > 7 * DAY:
-        return tuple(n for n in [round(YEAR / seconds)] if n > 1)
-    counts = [cycle / seconds for cycle in (DAY, 7 * DAY)]
-    counts = [3600 / seconds, *counts] if seconds < 300 else counts
-    whole = [round(count) for count in counts if count > 1 and count == round(count)]
+    if "period" in calendar:
+        start = to_index(times[:1], calendar)[0]
+        seconds = ((start + 12).start_time - start.start_time).total_seconds() / 12
+    elif opening := _steps_when_open(calendar["freq"]):
+        day, week = opening
+        return tuple(round(n) for n in (day, week, week * YEAR / WEEK) if n > 1.5)[:2]
+    else:
+        seconds = step_size(times, calendar["freq"]) / np.timedelta64(1, "s")
+    if seconds > WEEK:
+        # Months differ in length, and so would their number in a year.
+        half_months = round(24 * seconds / YEAR)
+        in_year = (
+            24 / half_months
+            if abs(half_months * YEAR / 24 / seconds - 1) < 0.06
+            else YEAR / seconds
+        )
+        return (max(round(in_year), 1),)
+    counts = [cycle / seconds for cycle in (HOUR, DAY, WEEK)][0 if seconds < 300 else 1 :]
+    whole = [round(count) for count in counts if count > 1 and abs(count - round(count)) < 1e-6]
     return (*whole, round(YEAR / seconds))[:2]
 
 
-def check_distinct(label: str, times: Array, calendar: Calendar) -> None:
-    if len(repeated := np.unique(times[1:][times[1:] == times[:-1]])):
-        raise ValueError(
-            f"{label} has duplicate times: {_listed(repeated, calendar)}; keep one row for each, "
-            "or set id_column if the rows belong to several series"
-        )
+def _steps_when_open(freq: Any) -> tuple[float, float] | None:
+    """In a day and in a week, for a frequency that skips nights or weekends."""
+    if _is_weekly(freq):
+        _, each_day = np.unique(np.array(freq[1]) // DAY, return_counts=True)
+        return 0 if np.ptp(each_day) else each_day[0], len(freq[1])
+    offset, hours = _offset(freq), 1.0
+    if isinstance(offset, pd.offsets.BusinessHour):
+        spans = zip(offset.start, offset.end, strict=True)
+        hours = sum((b.hour - a.hour + (b.minute - a.minute) / 60) % 24 for a, b in spans)
+    elif not isinstance(offset, pd.offsets.BusinessDay):
+        return None
+    days = offset.calendar.weekmask.sum() if "calendar" in offset.kwds else 5
+    return hours / offset.n, hours * days / offset.n
 
 
-def find_freq(label: str, times: Array, calendar: Calendar, *likely: Any) -> Any:
-    """The frequency whose grid holds all these sorted, distinct times with the fewest gaps."""
-    if "period" in calendar:
-        return calendar["freq"]
-    if times.dtype.kind != "M":
-        return int(np.gcd.reduce(np.diff(times))) or 1
-    best, fewest = None, np.inf
-    for freq in _candidates(to_index(times, calendar), likely):
-        grid = _grid(times, calendar | {"freq": freq})
-        # A stray time counts for more than a gap, so that it is named only if it is really one.
-        shared = np.isin(times, grid).sum()
-        faults = len(grid) - shared + 100 * (len(times) - shared)
-        if not faults:
-            return freq
-        if faults < fewest:
-            best, fewest = freq, faults
-    if best is None:
-        raise ValueError(
-            f"{label} has times with no regular spacing ({_listed(times, calendar)}); "
-            "resample it, or set freq"
-        )
-    return best
-
-
-def regular(label: str, times: Array, calendar: Calendar, allow_gaps: bool) -> Array:
-    """Every time from the first to the last, at the calendar's frequency."""
-    grid, freq = _grid(times, calendar), calendar.get("period", calendar["freq"])
-    if np.array_equal(grid, times):
-        return grid
-    if len(stray := np.setdiff1d(times, grid)):
-        raise ValueError(
-            f"{label} has times that are off its frequency {freq!r}: {_listed(stray, calendar)}; "
-            "resample it, or set another freq"
-        )
-    if not allow_gaps:
-        may_be_dates = not calendar.keys() - {"freq"} and times.dtype.kind != "M" and times[0] > 1e5
-        raise ValueError(
-            f"{label} has gaps: no row for {_listed(np.setdiff1d(grid, times), calendar)}; set "
-            f"freq={freq!r} to treat them as missing values, or pass the values without times"
-            + ("; dates such as 202401 need date_format='%Y%m'" if may_be_dates else "")
-        )
-    return grid
+def _is_weekly(freq: Any) -> bool:
+    return isinstance(freq, tuple) and freq[0] == "weekly"
 
 
 def _offset(freq: Any) -> Any:
-    """Tuples stand for what pandas has no name for: a day in mid-month, and custom working days."""
     match freq:
         case ("months", count):
             return pd.DateOffset(months=count)
-        case ("workdays", count, week, holidays):
+        case ("workdays", count, week, holidays):  # As version 0.1 saved them.
             return pd.offsets.CustomBusinessDay(count, weekmask=tuple(week), holidays=holidays)
-    return freq
+        case (kind, count, dict(options)) if kind in OFFSETS:
+            week = {"weekmask": tuple(options["weekmask"])} if "weekmask" in options else {}
+            return getattr(pd.offsets, kind)(count, **(options | week))
+    return to_offset(freq)
 
 
-def _grid(times: Array, calendar: Calendar) -> Array:
-    if (times.dtype.kind == "M") == isinstance(freq := calendar["freq"], int | np.integer):
-        raise ValueError(f"freq must be like 'D' for dates and an integer otherwise, got {freq!r}")
-    if times.dtype.kind != "M":
-        return np.arange(times[0], times[-1] + 1, freq)
-    first, last = to_index(times[[0, -1]], calendar)
-    return to_times(pd.date_range(first, last, freq=_offset(freq), unit=first.unit))[0]
+def _dates(first: Any, freq: Any, last: Any = None, count: int | None = None) -> Any:
+    """From `first`, up to `last` or `count` of them."""
+    offset = None if _is_weekly(freq) else _offset(freq)
+    elapses = isinstance(offset, pd.offsets.Tick) and not isinstance(offset, pd.offsets.Day)
+    if first.tz is not None and not elapses:
+        first_wall, last_wall = wall_clock(pd.DatetimeIndex([first, last or first]))
+        return _in_zone(_dates(first_wall, freq, last and last_wall, count), first.tz)
+    if offset is not None:
+        return pd.date_range(first, last, count, offset, unit=first.unit)
+    monday = first.normalize() - pd.Timedelta(days=first.day_of_week)
+    weeks = 2 + (count // len(freq[1]) if count else (last - first).days // 7)
+    seconds = (WEEK * np.arange(weeks)[:, None] + freq[1]).ravel()
+    dates = (monday + pd.to_timedelta(seconds, "s")).as_unit(first.unit)
+    dates = dates[dates >= first]
+    return dates[:count] if count else dates[dates <= last]
 
 
-def _candidates(index: Any, likely: tuple[Any, ...]) -> Iterator[Any]:
-    """Lazily, as the first is usually right. Short runs show the frequency between gaps."""
-    for freq in likely:
-        # One that is far too fine for these times would make a huge grid.
-        if isinstance(freq, str | tuple) and (
-            len(index) == 1 or index[0] + to_offset(_offset(freq)) >= index[1]
-        ):
-            yield freq
-    starts, seen = np.linspace(0, max(len(index) - 3, 0), 12).astype(int), {None}
-    for run in (index, *(index[start : start + size] for size in (8, 3) for start in starts)):
-        if (freq := pd.DatetimeIndex(run, freq="infer").freqstr) not in seen:
-            seen.add(freq)
-            yield freq
-    if len(index) > 1 and (index.day == index.day[0]).all():
-        months = np.gcd.reduce(np.diff(12 * index.year + index.month))
-        yield from [("months", int(months))] if months else []
-
-
-def _listed(times: Array, calendar: Calendar) -> str:
-    more = f" and {len(times) - SHOWN} more" if len(times) > SHOWN else ""
-    return ", ".join(to_index(times[:SHOWN], calendar).astype(str)) + more
+def _in_zone(wall: Any, zone: Any) -> Any:
+    """Of a time that occurs twice the first, and for one that is skipped the next that exists."""
+    return wall.tz_localize(zone, ambiguous=np.ones(len(wall), bool), nonexistent="shift_forward")

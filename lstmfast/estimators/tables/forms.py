@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...checks import Array
+from ...extras import require
 from .series import Form, Reading, Series
+
+
+def require_frames() -> None:
+    for module in ("narwhals", "pandas"):
+        require(module, "forecast", "reading frames")
 
 
 def read(name: str, data: Any, reading: Reading) -> tuple[list[Series], Form]:
@@ -23,6 +29,7 @@ def read(name: str, data: Any, reading: Reading) -> tuple[list[Series], Form]:
             raise ValueError(f"each item of the list {name} must be one series")
         return [series[0] for series, _ in parts], {"items": [form for _, form in parts]}
     if not isinstance(data, np.ndarray | list | tuple):
+        require_frames()
         from .frames import read_frame
 
         if found := read_frame(name, data, reading):

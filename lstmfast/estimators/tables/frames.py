@@ -1,210 +1,161 @@
-"""Series from frames, wide or long, and back. narwhals converts; pandas does the rest."""
+"""Series to forecast from a frame, which is wide, long or has its dates across, and back."""
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ...checks import Array
-from .series import Category, Form, Reading, Series
+from .libraries import from_pandas, to_pandas
+from .rows import Rows, read_rows
+from .series import Form, Reading, Series
+from .spacing import evenly_spaced
+from .times import FIRST_YEAR, LAST_YEAR, holds_times, is_time, parse_times
 
-try:
-    import narwhals as nw
-    import pandas as pd
-
-    from . import calendars
-except ImportError as error:
-    raise ImportError("forecasting from frames needs the 'forecast' extra") from error
+# The names that a table with its dates across gives to its times and its values.
+TIME, VALUE = "time", "value"
+# The text of a number, maybe with a currency or a unit, has a digit near its start.
+AMOUNT = re.compile(r"\W{0,3}\d")
 
 
 def read_frame(name: str, data: Any, reading: Reading) -> tuple[list[Series], Form] | None:
     """None if `data` is neither a frame nor a series."""
-    table: Any = nw.from_native(data, allow_series=True, pass_through=True)
-    if not isinstance(table, nw.DataFrame | nw.LazyFrame | nw.Series):
+    if (found := to_pandas(data)) is None:
         return None
-    table = table.collect() if isinstance(table, nw.LazyFrame) else table
-    form: Form = {"library": table.implementation.value, "series": isinstance(table, nw.Series)}
+    frame, form = found
     if form["series"]:
-        form["name"] = table.name
         reading = reading._replace(time_column=None, id_column=None)
-    frame = _to_pandas(table)
-    if frame.empty:
-        raise ValueError(f"{name} must have rows and columns, got shape {frame.shape}")
-    keys = _take_keys(name, frame, reading, form)
-    if not len(frame.columns):
-        raise ValueError(f"{name} must have a column of values, besides times and series ids")
-    # A spreadsheet's empty rows. Without times, such a row is a step with missing values.
-    if "time" in keys:
-        blank = np.asarray(keys["time"].isna()) & frame.isna().all(axis=1).to_numpy()
-        if blank.any():
-            frame, keys = frame[~blank], {role: key[~blank] for role, key in keys.items()}
-    columns = {column: _to_numpy(frame[column]) for column in frame}
-
-    codes, ids = pd.factorize(keys["id"]) if "id" in keys else (np.zeros(len(frame), int), None)
-    if codes.min() < 0:
-        raise ValueError(f"{name} has no {form['id']!r} in row {codes.argmin()}")
-    ids = [None] if ids is None else ids.tolist()
-    labels = [name if key is None else f"series {key!r} of {name}" for key in ids]
-    times, calendar = np.arange(len(frame)), None
-    if "time" in keys:
-        where = "the index" if "time" in form["index"] else f"column {form['time']!r}"
-        index = calendars.parse_times(f"{where} of {name}", keys["time"], reading.date_format)
-        times, calendar = calendars.to_times(index)
-        if not isinstance(table, nw.Series) and table.schema.get(form["time"]) == nw.Date:
-            form["dates"] = True
-    groups = np.split(np.lexsort((times, codes)), np.bincount(codes).cumsum()[:-1])
-    series = [
-        Series(label, {c: values[rows] for c, values in columns.items()}, id=key)
-        for label, rows, key in zip(labels, groups, ids, strict=True)
-    ]
-    if calendar is None:
-        return series, form
-    dated = [(one, times[rows]) for one, rows in zip(series, groups, strict=True)]
-    return _on_calendar(dated, calendar, reading, calendars.stated_freq(index)), form
+    elif dates := _dates_across(name, frame, reading):
+        frame, reading = _stacked(name, frame, dates, reading, form)
+    rows = read_rows(name, frame, reading, form)
+    if rows.times is None or reading.lookup:
+        return rows.series(), form
+    if not reading.targets:
+        counts_rows = form["time"] is None and rows.times.dtype.kind == "i" and not rows.calendar
+        rows = _without_remarks(rows, reading, not counts_rows)
+    return evenly_spaced(rows, reading), form
 
 
 def write_frame(forecasts: Sequence[Array], series: Sequence[Series], form: Form) -> Any:
-    horizon = len(forecasts[0])
+    horizon, keys = len(forecasts[0]), {}
+    if "across" in form:
+        return _write_across(forecasts, series, form)
     frame = pd.DataFrame(np.concatenate(forecasts), columns=list(series[0].columns))
-    keys = {}
     if "id" in form:
         keys["id"] = pd.Index([one.id for one in series], name=form["id"]).repeat(horizon)
     if "time" in form:
-        # Most series end together, and pandas is slow to make each range.
-        ends = [one.times[-1] for one in series if one.times is not None]
-        ahead = {
-            end: one.stamps(horizon) for end, one in dict(zip(ends, series, strict=True)).items()
-        }
-        first, *rest = [ahead[end] for end in ends]
-        keys["time"] = (first.append(rest) if rest else first).rename(form["time"])
+        keys["time"] = _times_ahead(series, horizon).rename(form["time"])
     for role, key in reversed(keys.items()):
         if role not in form["index"]:
             frame.insert(0, key.name, key)
     if form["index"]:
         frame = frame.set_index([keys[role] for role in form["index"]])
-    if form["library"] == "pandas":
-        return frame.iloc[:, 0].rename(form["name"]) if form["series"] else frame
+    return from_pandas(frame, form)
 
-    columns = {}
-    for name, column in frame.items():
-        values, calendar = calendars.to_times(pd.Index(column))
-        if values.dtype.kind == "M" and form.get("dates"):
-            values = values.astype("datetime64[D]")
-        made = nw.new_series(
-            name, values.tolist() if values.dtype == object else values, backend=form["library"]
+
+def _times_ahead(series: Sequence[Series], horizon: int) -> Any:
+    if len(series) == 1:
+        return series[0].stamps(horizon)
+    # Most series end together, and pandas is slow to make each range.
+    ends = np.array([one.times[-1] for one in series if one.times is not None])
+    _, examples, codes = np.unique(ends, return_index=True, return_inverse=True)
+    first, *rest = [series[number].stamps(horizon) for number in examples]
+    return first.append(rest).take((horizon * codes[:, None] + np.arange(horizon)).ravel())
+
+
+def _without_remarks(rows: Rows, reading: Reading, has_times: bool) -> Rows:
+    """Leave out the columns that have no part and nothing to forecast."""
+    free = {name: values for name, values in rows.columns.items() if name not in reading.covariates}
+    idle = [
+        name for name in free if isinstance(name, str) and _is_idle(name, free[name], has_times)
+    ]
+    if len(idle) == len(free):
+        return rows
+    if named := [name for name in idle if not name.startswith("Unnamed: ")]:
+        warnings.warn(
+            f"the columns {named!r:.200} of {rows.name} have no numbers to forecast, and are left "
+            "out; name them as covariates if they matter, or set target_columns",
+            stacklevel=6,
         )
-        if "tz" in calendar:
-            made = made.dt.replace_time_zone("UTC").dt.convert_time_zone(calendar["tz"])
-        columns[name] = made
-    return (made if form["series"] else nw.from_dict(columns)).to_native()
+    return rows._replace(columns={c: v for c, v in rows.columns.items() if c not in idle})
 
 
-def _to_pandas(table: Any) -> Any:
-    """Column by column, which unlike `to_pandas` needs no PyArrow."""
-    if table.implementation.is_pandas():
-        return pd.DataFrame(table.to_native()).copy(deep=False)
-    frame = pd.DataFrame()
-    for column in [table] if isinstance(table, nw.Series) else table.iter_columns():
-        values = pd.Series(column.to_numpy())
-        if zone := getattr(column.dtype, "time_zone", None):
-            values = values.dt.tz_localize("UTC").dt.tz_convert(zone)
-        frame[column.name] = values
-    return frame
+def _is_idle(name: str, values: Array, has_times: bool) -> bool:
+    """Empty, remarks, or the row numbers that pandas writes to a file."""
+    if values.dtype != object:
+        counts_rows = name == "Unnamed: 0" and np.array_equal(np.sort(values), range(len(values)))
+        return counts_rows or bool(np.isnan(values).all())
+    kinds = [str(value) for value in pd.unique(values) if value is not None]
+    # Without times to show it, a column of text may be the ids of several series.
+    return not kinds or (has_times and 2 * sum(bool(AMOUNT.match(k)) for k in kinds) < len(kinds))
 
 
-def _to_numpy(column: Any) -> Array:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        # A missing value has the code -1.
-        names = np.array([*map(Category.of, column.cat.categories), None], object)
-        return np.asarray(names[column.cat.codes.to_numpy()])
-    numeric = column.dtype.kind in "fiub"
-    values: Array = column.to_numpy(float, na_value=np.nan) if numeric else column.to_numpy(object)
-    return values if numeric else np.where(column.isna(), np.array(None), values)
+def _dates_across(name: str, frame: Any, reading: Reading) -> list[Any]:
+    """The columns whose names are dates, if the rows have no times of their own."""
+    labels, form = frame.columns, reading.date_format
+    if reading.time_column is not None or len(labels) < 2 or labels.nlevels > 1:
+        return []
+    shapes = labels.astype(str).str.strip().str.replace(r"\d", "0", regex=True)
+    years = pd.to_numeric(labels.astype(str).where(shapes == "0000"))
+    is_year = (years >= FIRST_YEAR) & (years < LAST_YEAR)
+    # Labels of one shape are alike, and there may be many.
+    examples = dict(zip(shapes[::-1], labels[::-1], strict=True))
+    dated = [shape for shape, label in examples.items() if is_time(str(label).strip(), form)]
+    dates = list(labels[shapes.isin(dated) | is_year])
+    others = labels.difference(dates, sort=False)
+    if 2 * len(dates) < len(labels) + 1 or holds_times(frame.index, form):
+        return []
+    if any(holds_times(frame[column], form) for column in others):
+        return []
+    if not dated:
+        if not is_year[shapes == "0000"].all():
+            return []
+        if not len(others) and frame.index.dtype.kind != "O":
+            raise ValueError(
+                f"the columns of {name}, {dates[0]} to {dates[-1]}, may be years or the names of "
+                "series; for years transpose it, and for names give them a prefix"
+            )
+    return dates
 
 
-def _take_keys(name: str, frame: Any, reading: Reading, form: Form) -> dict[str, Any]:
-    """Remove the ids and times from the frame, and note in `form` where they were."""
-    levels = [frame.index.get_level_values(level) for level in range(frame.index.nlevels)]
-    keys, in_index = {}, []
-    for role, given in (("id", reading.id_column), ("time", reading.time_column)):
-        if given in frame.columns and given is not None:
-            keys[role] = pd.Index(frame.pop(given))
-        elif given in frame.index.names and given is not None:
-            keys[role] = frame.index.get_level_values(given)
-            in_index.append(role)
-        elif given is not None:
-            raise ValueError(f"{name} has no {role}_column {given!r}, only {list(frame.columns)}")
-    free = [lv for lv in levels if all(lv.name != keys[role].name for role in in_index)]
-    if "time" not in keys:
-        in_levels = [level for level in free if _holds_dates(level, reading.date_format)]
-        dated = [column for column in frame if _holds_dates(frame[column], reading.date_format)]
-        if len(dated) > 1 and not in_levels:
-            raise ValueError(f"{name} has dates in the columns {dated}: set time_column")
-        if dated and not in_levels:
-            keys["time"] = pd.Index(frame.pop(dated[0]))
-        elif free and form["library"] == "pandas":
-            level = (in_levels or free)[-1]
-            counts_rows = level.name is None and len(levels) == 1 and level.dtype.kind in "iu"
-            if counts_rows and not reading.lookup:
-                _check_order(name, level, keys.get("id"))
-            if not (counts_rows and ("id" in keys or reading.lookup)):
-                keys["time"], free = level, [other for other in free if other is not level]
-                in_index.append("time")
-    if "id" not in keys and len(levels) == 2 and len(free) == 1:
-        keys["id"] = free[0]
-        in_index.insert(0, "id")
-    form.update({role: key.name for role, key in keys.items()}, index=in_index)
-    return keys
+def _stacked(
+    name: str, frame: Any, dates: list[Any], reading: Reading, form: Form
+) -> tuple[Any, Reading]:
+    """The long table of one that has a row for each series and a column for each date."""
+    others = list(frame.columns.difference(dates, sort=False))
+    key = reading.id_column
+    if key is None:
+        free = [column for column in others if column not in reading.covariates]
+        key = next((column for column in free if frame[column].is_unique), None)
+    in_index = key not in others
+    ids = frame.index if in_index else pd.Index(frame[key])
+    if ids.nlevels > 1 or not ids.is_unique:
+        raise ValueError(f"{name} has its dates across, so needs one distinct id for each row")
+    form["across"] = (ids.name, in_index)
+    times = parse_times(f"the header of {name}", pd.Index(dates), reading.date_format)
+    each = np.arange(len(frame)).repeat(len(dates))
+    long = frame[[column for column in others if column in reading.covariates]].iloc[each]
+    long.index = pd.MultiIndex.from_arrays(
+        [ids[each], times[np.tile(np.arange(len(dates)), len(frame))]], names=["id", TIME]
+    )
+    long[VALUE] = frame[dates].to_numpy().ravel()
+    return long.infer_objects(), reading._replace(
+        id_column="id", time_column=TIME, date_format=None
+    )
 
 
-def _check_order(name: str, row_numbers: Any, ids: Any) -> None:
-    """Without times, shuffled rows would pass for a series."""
-    groups = np.zeros(len(row_numbers)) if ids is None else pd.factorize(ids)[0]
-    if not pd.Series(row_numbers).groupby(groups).is_monotonic_increasing.all():
-        raise ValueError(
-            f"{name} has an integer index that is out of order: call sort_index() if it tells the "
-            "time, or reset_index(drop=True) if the rows are in order"
-        )
-
-
-def _holds_dates(values: Any, date_format: str | None) -> bool:
-    if values.dtype.kind == "M" or isinstance(values.dtype, pd.PeriodDtype):
-        return True
-    if values.dtype.kind != "O" or not len(present := values.dropna()):
-        return False
-    text = str(present.array[0]).strip()
-    if date_format:
-        return not pd.isna(pd.to_datetime(text, format=date_format, errors="coerce"))
-    return pd.isna(pd.to_numeric(text, errors="coerce")) and bool(calendars.date_formats(text))
-
-
-def _on_calendar(
-    series: list[tuple[Series, Array]],
-    calendar: calendars.Calendar,
-    reading: Reading,
-    own_freq: Any,
-) -> list[Series]:
-    """Give the series one frequency, and a row for each of its times."""
-    for one, times in series:
-        calendars.check_distinct(one.label, times, calendar)
-    if reading.lookup:
-        return [one._replace(times=times, calendar=calendar) for one, times in series]
-    longest, times = max(series, key=lambda pair: len(pair[1]))
-    freq = reading.freq
-    if freq is None or "period" in calendar:
-        likely = own_freq, reading.usual_freq
-        freq = calendars.find_freq(longest.label, times, calendar, *likely)
-    calendar = calendar | {"freq": freq}
-    spaced, grid = [], times[:0]
-    for one, times in series:
-        if not np.array_equal(grid, times):
-            grid = calendars.regular(one.label, times, calendar, reading.freq is not None)
-        columns = one.columns
-        if len(grid) > one.steps:
-            columns = {c: np.full(len(grid), None, v.dtype) for c, v in one.columns.items()}
-            for column, values in one.columns.items():
-                columns[column][grid.searchsorted(times)] = values
-        spaced.append(one._replace(columns=columns, times=grid, calendar=calendar))
-    return spaced
+def _write_across(forecasts: Sequence[Array], series: Sequence[Series], form: Form) -> Any:
+    name, in_index = form["across"]
+    times = series[0].stamps(len(forecasts[0]))
+    is_pandas = form["library"] == "pandas"
+    frame = pd.DataFrame(
+        np.stack(forecasts)[..., 0],
+        pd.Index([one.id for one in series], name=name),
+        times if is_pandas else pd.Index(times).astype(str),
+    )
+    return from_pandas(frame if in_index else frame.reset_index(), form)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,22 +49,25 @@ class Roles(NamedTuple):
         if known[0].id is not None and tails[0].id is not None:
             by_id = {one.id: one for one in known}
             if absent := [tail.id for tail in tails if tail.id not in by_id]:
-                raise ValueError(f"future has no rows for the series {absent}")
+                raise ValueError(
+                    f"future has no rows for the series {absent!r:.200}; add them, or pass a "
+                    "history without the series that have ended"
+                )
             known = [by_id[tail.id] for tail in tails]
         elif len(known) not in (1, len(tails)):
             raise ValueError(
                 f"future must be one table for all series or one for each of the {len(tails)}, got "
                 f"{len(known)}; pass the rows of one table as an array"
             )
-        found = []
-        for tail, one in zip(tails, itertools.cycle(known)):
+        found, wanted = [], _times_after(tails, horizon)
+        for times, one in zip(wanted, itertools.cycle(known)):
             if list(one.columns) == list(range(len(self.future))) and (
                 one.columns.keys() != self.future.keys()
             ):
                 one = one._replace(
                     columns=dict(zip(self.future, one.columns.values(), strict=True))
                 )
-            rows = _rows_after(tail, one, horizon)
+            rows = _rows_at(times, one, horizon)
             for name, code in self.future.items():
                 _check_known(one, name, code, rows)
             found.append(encode(one, self.future)[rows])
@@ -104,15 +107,38 @@ def _check_known(future: Series, name: Any, code: Any, rows: Array) -> None:
         )
 
 
-def _rows_after(tail: Series, known: Series, horizon: int) -> Array:
-    if tail.times is None or known.times is None:
+def _times_after(tails: list[Series], horizon: int) -> Iterator[Series | None]:
+    """For each series with times, one without columns that has the times of its horizon."""
+    made: dict[Any, Series] = {}
+    for tail in tails:
+        if tail.times is None or tail.calendar is None:
+            yield None
+            continue
+        from .calendars import to_times
+
+        # Most series end together, and pandas is slow to make each range.
+        if (end := tail.times[-1]) not in made or made[end].calendar != tail.calendar:
+            made[end] = Series("", {}, to_times(tail.stamps(horizon))[0], tail.calendar)
+        yield made[end]
+
+
+def _rows_at(wanted: Series | None, known: Series, horizon: int) -> Array:
+    if wanted is None or wanted.times is None or known.times is None:
         if known.steps != horizon:
             raise ValueError(
                 f"without times to match, {known.label} must have {horizon} rows, got {known.steps}"
             )
         return np.arange(horizon)
-    wanted = tail.stamps(horizon)
-    rows: Array = known.stamps().get_indexer(wanted)
+    from .calendars import find
+
+    rows = find(wanted.times, known.times) if _kind(wanted) == _kind(known) else np.full(1, -1)
     if rows.min() < 0:
-        raise ValueError(f"{known.label} has no row for the time {wanted[rows.argmin()]}")
+        raise ValueError(f"{known.label} has no row for the time {wanted.stamps()[rows.argmin()]}")
     return rows
+
+
+def _kind(series: Series) -> tuple[Any, ...]:
+    """Times can be compared only if this is the same."""
+    assert series.times is not None and series.calendar is not None
+    kind = series.times.dtype.kind
+    return kind if kind in "Mm" else "", "tz" in series.calendar, series.calendar.get("period")

@@ -75,15 +75,18 @@ class Series(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The forecaster's options for frames, and the frequency that it was fitted on."""
+    """An estimator's options for frames."""
 
     time_column: Any
     id_column: Any
     date_format: str | None
-    freq: Any
-    usual_freq: Any
+    freq: Any = None
+    # The frequency that it was fitted on.
+    usual_freq: Any = None
     # Rows to be looked up by time, which need not be evenly spaced.
     lookup: bool = False
-    # What a time without a row holds, in the columns that are not `covariates`.
+    # What the targets hold at a time without a row.
     fill_value: float | None = None
+    # The columns that were given a part by name.
     covariates: tuple[Any, ...] = ()
+    targets: tuple[Any, ...] = ()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -31,10 +34,14 @@ def numbers(series: Series, name: Any) -> Array:
         floats = values.astype(np.float64, copy=False)
     except (ValueError, TypeError):
         step = next(step for step, value in enumerate(values) if not _is_number(value))
+        advice = (
+            "correct it, or read the file with the decimal=, thousands= or na_values= that it uses"
+            if re.search(r"\d", str(values[step])) or 2 * sum(map(_is_number, values)) > len(values)
+            else "a column of text must be the time_column, the id_column or a covariate, or be "
+            "left out of target_columns"
+        )
         raise ValueError(
-            f"expected a number at {series.place(name, step)}, got {values[step]!r:.60}; a column "
-            "of text must be the time_column, the id_column or a covariate, or be left out of "
-            "target_columns"
+            f"expected a number at {series.place(name, step)}, got {values[step]!r:.60}; {advice}"
         ) from None
     if (wrong := np.abs(floats) > LARGEST).any():
         step = int(wrong.argmax())
@@ -51,7 +58,7 @@ def learn_codes(series: Sequence[Series], names: Sequence[Any]) -> Codes:
         check_present(one, names)
     for name in names:
         values = np.concatenate([one.columns[name] for one in series])
-        kinds = {v for v in values.tolist() if v is not None} if values.dtype.kind in "OU" else ()
+        kinds = set(values.tolist()) - {None} if values.dtype.kind in "OU" else set()
         # A few words among numbers are typing errors, which `numbers` names.
         is_text = 2 * sum(map(_is_number, kinds)) < len(kinds)
         if is_text or any(isinstance(kind, Category) for kind in kinds):
@@ -79,10 +86,7 @@ def encode(series: Series, codes: Codes) -> Array:
     parts = [np.empty((series.steps, 0))]
     for name, code in codes.items():
         if isinstance(code, list):
-            values = series.columns[name][:, None]
-            missing = np.equal(values.astype(object), np.array(None)) | (values != values)
-            text = np.frompyfunc(Category.of, 1, 1)(values).astype(str)
-            parts.append(np.where(missing, np.nan, text == code))
+            parts.append(one_hot(category_numbers(series.columns[name], code), len(code)))
         else:
             parts.append((numbers(series, name)[:, None] - code[0]) / code[1])
     return np.concatenate(parts, axis=1)
@@ -90,13 +94,37 @@ def encode(series: Series, codes: Codes) -> Array:
 
 def encode_static(series: Series, codes: Codes) -> Array:
     """(width,): like `encode`, for columns that hold one value, in any of their rows."""
-    values = encode(series, codes)
+    check_present(series, list(codes))
+    parts = [np.empty(0)]
     for name, code in codes.items():
-        own = encode(series, {name: code})
-        if (changed := (own > np.fmin.accumulate(own)) | (own < np.fmax.accumulate(own))).any():
-            place = series.place(name, int(changed.any(axis=1).argmax()))
+        is_category = isinstance(code, list)
+        values = (
+            category_numbers(series.columns[name], code) if is_category else numbers(series, name)
+        )
+        present = ~np.isnan(values)
+        first = values[present.argmax(), None]
+        if (changed := present & (values != first)).any():
+            place = series.place(name, int(changed.argmax()))
             raise ValueError(f"a static column must not change, but does at {place}")
-    return np.asarray(np.fmax.reduce(values))
+        parts.append(one_hot(first, len(code))[0] if is_category else (first - code[0]) / code[1])
+    return np.concatenate(parts)
+
+
+def category_numbers(values: Array, categories: list[str]) -> Array:
+    """Each value's place among the sorted categories, -1 for a new one, and NaN for none."""
+
+    @functools.cache
+    def number(value: Any) -> float:
+        if value is None or value != value:
+            return np.nan
+        place = bisect.bisect_left(categories, name := Category.of(value))
+        return place if categories[place : place + 1] == [name] else -1
+
+    return np.fromiter(map(number, values.tolist()), np.float64, len(values))
+
+
+def one_hot(places: Array, count: int) -> Array:
+    return np.where(np.isnan(places)[:, None], np.nan, places[:, None] == np.arange(count))
 
 
 def _is_number(value: Any) -> bool:
