@@ -93,7 +93,8 @@ def compute(value: Value, inputs: Sequence[Array]) -> Array:
             result = moved(value.kind, inputs, value.shape, value.settings)
         case "reduce" if value.kind == "scatter":
             result, before = np.zeros(value.shape), [slice(None)] * value.settings[0]
-            np.add.at(result, (*before, inputs[1].astype(np.intp)), inputs[0])
+            places: Any = (*before, inputs[1].astype(np.intp))
+            np.add.at(result, places, inputs[0])
         case "reduce":
             result = (np.sum if value.kind == "sum" else np.max)(inputs[0], value.settings)
         case "product":

@@ -19,7 +19,7 @@ from .batches import Batch
 from .gradients import Source, is_float
 from .lowering.schedule import Target
 from .sections import Section, Training, Values
-from .values import Rows, Tensor, Value, in_order, is_known, placeholder
+from .values import Rows, Shape, Tensor, Value, in_order, is_known, placeholder
 from .weights import Matrices, Owner
 
 # The gradients so far: an array for a value, and a dict of them for a cell's packing.
@@ -69,7 +69,8 @@ class Recurrence:
     def __init__(self, node: Value, inputs: Sequence[Tensor], target: Target) -> None:
         (cell, reverse, tokens), (self.x, *rest) = node.settings, inputs
         self.dtype, self.ways = target.dtype, len(reverse)
-        self.size, self.steps, features = self.x.shape
+        shape: Shape = self.x.shape
+        self.size, self.steps, features = shape
         roles, suffixes = list(cell.shapes(features)), ("", "_reverse")[: self.ways]
         program, _ = compile_cell(cell, features, self.dtype, target.isa, (), False, False, tokens)
         self.packing = Matrices(Owner(0, ""), program, target.backend, roles, suffixes)
@@ -147,10 +148,10 @@ class Recurrence:
         return [np.ascontiguousarray(x).reshape(-1, *x.shape[2:]) for x in (arrays[0], *levels)]
 
     def _from_loop(self, arrays: list[Any], streams: int) -> list[Any]:
-        x, *levels = [
+        parts: list[Any] = [
             x if x is None else x.reshape(streams, self.size, *x.shape[1:]) for x in arrays
         ]
-        count = len(self.initial)
+        (x, *levels), count = parts, len(self.initial)
         return [x, *[np.stack(levels[first::count], 1) for first in range(count)]]
 
 

@@ -140,7 +140,7 @@ class ImportedGraph(Graph):
         )
         arrays = read_inputs(_named("x", self.inputs, x), self.inputs)
         states = None if state is None else self._read_state(state)
-        shapes = states and {name: h.shape for name, h in states.items()}
+        shapes = {name: h.shape for name, h in states.items()} if states else None
         calls = self._unrolled(arrays, shapes, states and _as_stream(states))
         ys, final = calls.call(_as_stream(arrays), 1), calls.state
 

@@ -34,7 +34,7 @@ def from_onnx(
     """Build a model that computes what an ONNX file does.
 
     That is a `Graph` with the file's own inputs and outputs. But a plain chain of embedding,
-    recurrent, dense, activation and pooling steps becomes ordinary layers, which can be trained,
+    recurrent, dense, activation and pooling steps becomes ordinary layers,
     unless `state`, `constants`, `inputs` or `outputs` is given. A chain's lengths and initial
     states become the `lengths` and `state` of a call, and its final states the returned state.
     Operators that are not supported raise one error that lists them all.

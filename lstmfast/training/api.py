@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..checks import as_generator, check_count, check_flag
-from ..layers import Layer, Sequential
+from ..checks import as_generator, check_count, check_flag, check_number
+from ..layers import ImportedGraph, Layer, Sequential
 from ..layers.base import Seed, check_model
 from ..optimizers import Adam, Optimizer
+from .batches import Minibatch, as_minibatch
 from .callbacks import Callback, EachEpoch
 from .checkpoints import Checkpoints
+from .imported import ImportedTrainee
 from .loop import History, Position, Run, as_text
+from .metrics import Metrics
 from .mpi import as_ranks
-from .objective import Loss, Objective
+from .objective import Losses, Objective
 from .progress import ProgressBar
 from .ranks import Ranks
-from .samples import Minibatch, as_minibatch
 from .sources import ArraySource, IterableSource, Source
 from .sweep import Sweep
+from .trainees import Trainee
 
 BATCH_SIZE = 32
 
@@ -31,7 +35,9 @@ def fit(
     x: Any,
     y: Any = None,
     *,
-    loss: Loss = "mse",
+    loss: Losses = "mse",
+    loss_weights: Mapping[str, float] | Sequence[float] | None = None,
+    metrics: Metrics | Mapping[str, Metrics] | None = None,
     optimizer: Optimizer | None = None,
     epochs: int = 1,
     batch_size: int | None = None,
@@ -40,6 +46,7 @@ def fit(
     resets: Any = None,
     target_lengths: Any = None,
     validation_data: Any = None,
+    validation_split: float = 0.0,
     shuffle: bool | None = None,
     bucket: bool = False,
     steps_per_epoch: int | None = None,
@@ -56,6 +63,9 @@ def fit(
 ) -> History:
     """Train `model` in place. Returns "loss", "val_loss", "lr" and "seconds", a list by epoch each.
 
+    For a `Graph` with several inputs, `x` is a dict by name, and `lengths` may be. With several
+    outputs `y` is one, and `loss`, `metrics`, `sample_weight` and `target_lengths` may be.
+
     x: (samples, time, features), with the first two swapped for a time-major model, or a list of
         (time, features) sequences. Without `y`: an iterable of batches, or a function that returns
         one (given the epoch's number, if it takes an argument). A batch is (x, y), (x, y, lengths),
@@ -65,10 +75,14 @@ def fit(
         their own lengths, or (samples, longest) in either layout, with `target_lengths`.
     loss: a name from `lstmfast.losses`, or a function like those. For a model that ends in a
         `CRF`, "cross_entropy" is that of whole paths, and trains the CRF too.
+    loss_weights: the factor of each output's loss in the total, 1 by default.
+    metrics: "accuracy", "rmse", names of losses, or functions of (outputs, targets). The history
+        gets each under its name, and after its output's name where several have a loss.
     optimizer: `Adam(model)` by default.
     batch_size: 32 by default.
     sample_weight: one for each sample, or for each target.
     validation_data: all its samples in one of the forms of a batch, or an iterable of batches.
+    validation_split: the share of the samples to validate on instead: the last, before shuffling.
     shuffle: on by default, unless `stateful`.
     bucket: puts sequences of similar length in the same batch.
     steps_per_epoch: the most batches in an epoch. An iterator then goes on where it left off.
@@ -96,7 +110,7 @@ def fit(
     True
     """
     with as_ranks(comm) as ranks:
-        sweep = _sweep(model, loss, truncate, stateful)
+        sweep = _sweep(model, truncate, stateful, loss, loss_weights, metrics)
         epochs = check_count("epochs", epochs, 0)
         if stateful and (shuffle or bucket):
             raise ValueError(
@@ -115,12 +129,19 @@ def fit(
         limit = _optional_count("steps_per_epoch", steps_per_epoch)
         every = _optional_count("checkpoint_every", checkpoint_every)
         source = _source(sweep, ranks, data, batch_size, shuffle, bucket, limit, epochs)
+        validation: Source | None
+        if check_number("validation_split", validation_split, minimum=0, below=1):
+            if validation_data is not None or y is None:
+                raise ValueError("validation_split needs arrays x and y, and no validation_data")
+            source, validation = _split(source, validation_split)
+        else:
+            validation = _validation(sweep, ranks, validation_data, batch_size, epochs)
         bar = ProgressBar()
         run = Run(
             _optimizer(model, optimizer),
             sweep,
             source,
-            _validation(sweep, ranks, validation_data, batch_size, epochs),
+            validation,
             epochs,
             _frozen_names(model, () if frozen is None else frozen),
             checkpoint,
@@ -153,7 +174,9 @@ def evaluate(
     x: Any,
     y: Any = None,
     *,
-    loss: Loss = "mse",
+    loss: Losses = "mse",
+    loss_weights: Mapping[str, float] | Sequence[float] | None = None,
+    metrics: Metrics | Mapping[str, Metrics] | None = None,
     batch_size: int | None = None,
     lengths: Any = None,
     sample_weight: Any = None,
@@ -162,30 +185,35 @@ def evaluate(
     truncate: int | None = None,
     stateful: bool = False,
     comm: Any = None,
-) -> float:
+) -> Any:
     """The mean loss over all the data, without dropout. The arguments are those of `fit`.
+
+    With `metrics`, which may be empty, it gives a dict with the names of `fit`'s history.
 
     >>> from lstmfast import Dense
     >>> evaluate(Dense(1, 1, bias=False), [[0.0], [0.0]], [[1.0], [3.0]])
     5.0
     """
     with as_ranks(comm) as ranks:
-        sweep = _sweep(model, loss, truncate, stateful)
+        sweep = _sweep(model, truncate, stateful, loss, loss_weights, metrics)
         data = Minibatch(x, y, lengths, sample_weight, resets, target_lengths)
         source = _source(sweep, ranks, data, batch_size)
         if ranks.size > 1:
-            ranks.require_same(as_text({"model": model, "loss": sweep.objective.function}))
-        return sweep.measure(source, ranks)
+            ranks.require_same(as_text({"model": model, **sweep.objective.settings()}))
+        figures = sweep.measure(source, ranks)
+        return figures["loss"] if metrics is None else figures
 
 
 def _optional_count(name: str, value: int | None) -> int | None:
     return None if value is None else check_count(name, value)
 
 
-def _sweep(model: Layer, loss: Loss, truncate: int | None, stateful: bool) -> Sweep:
-    check_model(model)
+def _sweep(model: Layer, truncate: int | None, stateful: bool, *scoring: Any) -> Sweep:
+    trainee = (
+        ImportedTrainee(model) if isinstance(model, ImportedGraph) else Trainee(check_model(model))
+    )
     truncate = _optional_count("truncate", truncate)
-    return Sweep(model, Objective(model, loss), truncate, check_flag("stateful", stateful))
+    return Sweep(trainee, Objective(trainee, *scoring), truncate, check_flag("stateful", stateful))
 
 
 def _source(
@@ -217,6 +245,24 @@ def _source(
         if name != "x" and value is not None:
             raise ValueError(f"{name} applies to arrays x and y, not to ready-made batches")
     return source
+
+
+def _split(source: Source, share: float) -> tuple[Source, Source]:
+    """Those for training, and those for validation."""
+    if not isinstance(source, ArraySource):
+        # This rank has no part of the data.
+        return source, source
+    samples, size = source.samples, source.batch_size
+    if not 0 < (kept := math.floor(samples.count * (1 - share) + 1e-9)) < samples.count:
+        raise ValueError(
+            f"validation_split must leave samples on both sides, got {share} of {samples.count}"
+        )
+    held_out = samples.part(slice(kept, None))
+    held_out.prefix = "validation_split's "
+    training = ArraySource(
+        samples.part(slice(kept)), size, source.shuffle, source.bucket, source.limit
+    )
+    return training, ArraySource(held_out, size, False, False, None)
 
 
 def _no_batches(sweep: Sweep) -> Source:

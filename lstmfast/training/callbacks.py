@@ -28,10 +28,13 @@ class Monitor(Callback):
 
     is_shared = True
 
-    def __init__(self, patience: int, monitor: str | None, min_delta: float, mode: str) -> None:
+    def __init__(
+        self, patience: int, monitor: str | None, min_delta: float, mode: str | None
+    ) -> None:
         self.patience, self.monitor = check_count("patience", patience), monitor
         self.min_delta = check_number("min_delta", min_delta, minimum=0)
-        self.mode = check_choice("mode", mode, ("min", "max"))
+        usual = "max" if str(monitor).endswith("accuracy") else "min"
+        self.mode = check_choice("mode", usual if mode is None else mode, ("min", "max"))
         self._forget()
 
     def on_start(self, run: Run) -> None:
@@ -66,7 +69,8 @@ class Monitor(Callback):
 class EarlyStopping(Monitor):
     """Stops after `patience` epochs in a row that do not beat the best by more than `min_delta`.
 
-    It watches `monitor`, by default "val_loss", or "loss" without validation data. With
+    It watches `monitor`, by default "val_loss", or "loss" without validation data. Its `mode` is
+    "max" for an accuracy, and otherwise "min". With
     `restore_best`, the model ends with the weights of `best_epoch`, also if the epochs run out.
 
     >>> from lstmfast import SGD, Dense, fit
@@ -85,7 +89,7 @@ class EarlyStopping(Monitor):
         *,
         monitor: str | None = None,
         min_delta: float = 0.0,
-        mode: str = "min",
+        mode: str | None = None,
         restore_best: bool = True,
     ) -> None:
         super().__init__(patience, monitor, min_delta, mode)
@@ -143,7 +147,7 @@ class ReduceOnPlateau(Monitor):
         min_lr: float = 0.0,
         monitor: str | None = None,
         min_delta: float = 0.0,
-        mode: str = "min",
+        mode: str | None = None,
     ) -> None:
         super().__init__(patience, monitor, min_delta, mode)
         self.factor = check_number("factor", factor, above=0, below=1)

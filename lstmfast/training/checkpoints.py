@@ -18,6 +18,8 @@ from .sweep import Cursor
 KIND = "training checkpoint"
 # In a model's text from 0.1.0, which took a dropout on one layer and ignored it.
 UNUSED_DROPOUT = re.compile(r"(num_layers=1(?:, \w+=(?:True|False))*), dropout=[^,)]+")
+# The settings that a file of 0.1.0 lacks.
+BEFORE_GRAPHS = {"loss_weights": "{}", "metrics": "[]"}
 
 
 class Checkpoints:
@@ -65,7 +67,8 @@ class Checkpoints:
         if len(parts) != run.ranks.size:
             return f"its number of ranks is {len(parts)}, and this run's is {run.ranks.size}"
         own = parts[run.rank]
-        settings = own["settings"] | {"model": UNUSED_DROPOUT.sub(r"\1", own["settings"]["model"])}
+        settings = BEFORE_GRAPHS | own["settings"]
+        settings |= {"model": UNUSED_DROPOUT.sub(r"\1", own["settings"]["model"])}
         for name, value in self.settings.items():
             if (theirs := settings.get(name)) != value:
                 return f"its {name} is {theirs}, and this run's is {value}"

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ..checks import Array, Arrays, live_steps
-from .samples import Column, Samples
+from .columns import Column
+from .samples import Samples
 
 # The samples are summed in at most this many groups, so that one sample still shows in its sum.
 GROUPS = 64
@@ -52,24 +53,26 @@ def find_difference(own: Arrays, saved: Arrays) -> str | None:
 
 def _pieces(samples: Samples, rows: Array) -> Iterator[tuple[str, Array]]:
     """Each argument's values in these rows, with zeros for those that do not count."""
-    lengths = np.full(len(rows), samples.steps)
-    lengths = y_lengths = lengths if samples.lengths is None else samples.lengths[rows]
-    yield "lengths", lengths
-    if samples.target_lengths is not None:
-        yield "target_lengths", (y_lengths := samples.target_lengths[rows])
-    columns = {"x": samples.x, "y": samples.y, "sample_weight": samples.weights}
-    for name, column in (columns | {"resets": samples.resets}).items():
-        if column is None:
-            continue
-        own_lengths = y_lengths if name == "y" else lengths
-        for chosen, steps in _cuts(column, own_lengths):
+    weights = [(own, None) for _, own in samples.columns() if own]
+    for column, own in [
+        *samples.columns(),
+        *weights,
+        *[(samples.resets, None)] * bool(samples.resets),
+    ]:
+        assert column is not None
+        lengths = np.full(len(rows), column.shape[1] if column.per_step else 1)
+        lengths = lengths if column.lengths is None else column.lengths[rows]
+        if column in samples.inputs.values():
+            yield "lengths", lengths
+        elif any(one.is_unaligned and one.y is column for one in samples.targets.values()):
+            yield "target_lengths", lengths
+        for chosen, steps in _cuts(column, lengths):
             values = column.take(rows[chosen], steps)
             if column.per_step:
-                live = live_steps(own_lengths[chosen] - steps.start, values.shape[1])
-                values = _only(values, live)
-            if name == "y" and samples.weights is not None:
-                values = _only(values, samples.weights.take(rows[chosen], steps) > 0)
-            yield name, values
+                values = _only(values, live_steps(lengths[chosen] - steps.start, values.shape[1]))
+            if own is not None:
+                values = _only(values, own.take(rows[chosen], steps) > 0)
+            yield column.name, values
 
 
 def _cuts(column: Column, lengths: Array) -> Iterator[tuple[slice, slice]]:

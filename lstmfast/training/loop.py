@@ -12,12 +12,13 @@ import numpy as np
 
 from .. import _optimizers
 from ..checks import as_numbers, check_count, check_like, check_shape
-from ..layers.base import Layer, State
+from ..layers.base import State
 from ..optimizers import Optimizer
+from .batches import Window
 from .ranks import Ranks, Step
-from .samples import Minibatch
 from .sources import Source
 from .sweep import Cursor, Sweep
+from .trainees import Trainee
 
 History: TypeAlias = dict[str, list[float]]
 
@@ -35,12 +36,16 @@ class Position:
     # The weighted targets so far, and their total weight.
     targets: int = 0
     weight: float = 0.0
+    # With several losses: the same two figures for each.
+    heads: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     stopping: bool = False
     history: History = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def restored(cls, fields: dict[str, Any], model: Layer) -> Position:
+    def restored(cls, fields: dict[str, Any], trainee: Trainee) -> Position:
         """From the fields in a checkpoint, which are checked."""
+        # A file of 0.1.0 lacks these two.
+        fields = {"heads": {}} | fields | {"cursor": {"sums": {}} | fields["cursor"]}
         # A seed may have any number of bits.
         check_count("seed", fields["seed"], 0)
         check_like("a position", fields | {"seed": 0}, vars(cls(0)))
@@ -49,15 +54,12 @@ class Position:
         for name, values in position.history.items():
             figures = check_shape(name, as_numbers(name, values), (len(values),))
             position.history[name] = figures.tolist()
+        for pairs in (position.heads, position.cursor.sums):
+            for name, pair in pairs.items():
+                pairs[name] = check_shape(name, as_numbers(name, pair), (2,)).tolist()
         if (state := position.cursor.state) is not None:
-            position.cursor.state = model._layout.read("state", state, _rows_of(state), False)[0]
+            position.cursor.state = trainee.restored(state)
         return position
-
-
-def _rows_of(state: State) -> int:
-    if isinstance(state, list):
-        return max(map(_rows_of, state))
-    return 0 if state is None else int(state.shape[1])
 
 
 class Callback:
@@ -183,7 +185,7 @@ class Run:
             "model": self.model,
             "optimizer": type(self.optimizer).__name__,
             **self.optimizer.config(),
-            "loss": self.sweep.objective.function,
+            **self.sweep.objective.settings(),
             "truncate": self.sweep.truncate,
             "stateful": self.sweep.stateful,
             "frozen": sorted(self.frozen),
@@ -226,7 +228,7 @@ class Run:
 
     def load_state(self, state: dict[str, Any], first: dict[str, Any]) -> None:
         """From this rank's `state`, and that of rank 0."""
-        self.position = Position.restored(state["position"], self.model)
+        self.position = Position.restored(state["position"], self.sweep.trainee)
         self._dropout.bit_generator.state = state["dropout"]
         self.model.load_parameters(first["weights"])
         self.optimizer.load_state(first["optimizer"])
@@ -248,7 +250,7 @@ class Run:
         # The other ranks learn of it in their next step, which they then drop.
         self.ranks.join(Step(stopping=True), self.optimizer)
 
-    def _learn(self, batch: Minibatch | None, state: State, windows: int) -> tuple[Step, State]:
+    def _learn(self, batch: Window | None, state: State, windows: int) -> tuple[Step, State]:
         step = Step()
         if batch is not None:
             step, state = self._differentiate(batch, state, windows)
@@ -256,33 +258,40 @@ class Run:
         self.position.stopping |= step.stopping
         if (grads := step.grads) is not None:
             if step.has_sample_weight:
-                scale = self._relative_weight(step.weight, step.targets)
+                position = self.position
+                position.weight += step.weight
+                position.targets += step.targets
+                scale = _relative_weight(
+                    step.weight, step.targets, position.weight, position.targets
+                )
                 for name in grads:
                     grads[name] *= scale
             self.optimizer.step(grads)
         return step, state
 
-    def _differentiate(self, batch: Minibatch, state: State, windows: int) -> tuple[Step, State]:
+    def _differentiate(self, batch: Window, state: State, windows: int) -> tuple[Step, State]:
         objective = self.sweep.objective
-        outputs, state, backward = self.model.forward(
-            batch.x, state, batch.lengths, self._dropout, truncate=self.sweep.truncate,
-            checkpoint=self.recompute, **objective.model_options(batch),
-        )  # fmt: skip
-        score, grads = objective(outputs, batch), None
-        if score.weight:
-            grads = backward(
-                score.gradient, input_grad=False, frozen=self.frozen, state_grad=False
-            )[2]
-            grads |= objective.own_gradients(score, self.frozen)
-        is_weighted = batch.sample_weight is not None
-        return Step(score.loss, grads, score.weight, score.targets, is_weighted, windows), state
-
-    def _relative_weight(self, weight: float, targets: int) -> float:
-        """A loss is a mean within its batch, which alone would make all batches count alike."""
-        position = self.position
-        position.weight += weight
-        position.targets += targets
-        return weight * position.targets / (targets * position.weight)
+        outputs, state, backward = self.sweep.trainee.forward(
+            batch, state, rng=self._dropout, truncate=self.sweep.truncate, checkpoint=self.recompute
+        )
+        scores = objective(outputs, batch, self.position.cursor.sums)
+        step = self.sweep.step_of(scores, windows)
+        weighted = [name for name, own in batch.targets.items() if own.weights is not None]
+        if not objective.has_several:
+            # One loss is scaled after the ranks have joined their gradients.
+            step, weighted = step._replace(has_sample_weight=bool(weighted)), []
+        if not (scores := {name: score for name, score in scores.items() if score.weight}):
+            return step, state
+        scales, dy = {}, {}
+        for name, score in scores.items():
+            scales[name] = objective.heads[name].factor
+            if name in weighted:
+                seen = self.position.heads.setdefault(name, [0.0, 0.0])
+                seen[:] = seen[0] + score.weight, seen[1] + score.targets
+                scales[name] *= _relative_weight(score.weight, score.targets, *seen)
+            dy[name] = score.gradient if scales[name] == 1 else score.gradient * scales[name]
+        grads = backward(dy, self.frozen) | objective.own_gradients(scores, scales, self.frozen)
+        return step._replace(grads=grads), state
 
     def _average_logs(self, logs: dict[str, float]) -> None:
         """Each figure becomes its mean over the ranks that have it."""
@@ -308,9 +317,10 @@ class Run:
 
     def _end_epoch(self, began: float) -> None:
         position = self.position
-        logs = {"loss": position.cursor.mean_loss()}
+        logs = self.sweep.logs(position.cursor, self.ranks)
         if self.validation is not None:
-            logs["val_loss"] = self.sweep.measure(self.validation, self.ranks, position.epoch)
+            figures = self.sweep.measure(self.validation, self.ranks, position.epoch)
+            logs |= {f"val_{name}": value for name, value in figures.items()}
         logs |= {"lr": position.lr, "seconds": time.perf_counter() - began}
         for callback in self.callbacks:
             if callback.is_shared:
@@ -324,6 +334,11 @@ class Run:
             values.append(float(logs.get(name, np.nan)))
         position.epoch, position.seconds = position.epoch + 1, 0.0
         position.cursor = Cursor(state=position.cursor.state if self.source.is_continuous else None)
+
+
+def _relative_weight(weight: float, targets: int, all_weight: float, all_targets: float) -> float:
+    """A loss is a mean within its batch, which alone would make all batches count alike."""
+    return weight * all_targets / (targets * all_weight)
 
 
 def as_text(settings: dict[str, Any]) -> dict[str, str]:

@@ -10,8 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..checks import Array
+from .batches import Minibatch, as_minibatch
+from .columns import Chosen
 from .fingerprints import GROUPS
-from .samples import Minibatch, Rows, Samples, as_minibatch
+from .samples import Samples
 
 # Bucketing sorts this many batches' samples at a time: few enough that batches vary by epoch.
 BUCKET_BATCHES = 20
@@ -24,7 +26,7 @@ class Source(Protocol):
     # Whether an epoch takes up where the one before stopped.
     is_continuous: bool
 
-    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Rows]]:
+    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Chosen]]:
         """The epoch's batches from number `first` on."""
 
     def count_updates(self, seed: int, epoch: int, window: int | None) -> int | None:
@@ -51,7 +53,7 @@ class ArraySource:
         self.samples, self.batch_size, self.limit = samples, batch_size, limit
         self.shuffle, self.bucket = shuffle, bucket
 
-    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Rows]]:
+    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Chosen]]:
         return zip(
             itertools.repeat(self.samples), itertools.islice(self._plan(seed, epoch), first, None)
         )
@@ -64,9 +66,9 @@ class ArraySource:
     def describe(self) -> dict[str, Any]:
         samples = self.samples
         return {
-            "shape of x": samples.x.shape,
-            "shape of y": samples.y.shape,
-            "shape of sample_weight": samples.weights and samples.weights.shape,
+            **{f"shape of {column.name}": column.shape for column, _ in samples.columns()},
+            "shape of sample_weight": None,
+            **{f"shape of {own.name}": own.shape for _, own in samples.columns() if own},
             "shape of resets": samples.resets and samples.resets.shape,
             "sum of lengths": None if samples.lengths is None else int(samples.lengths.sum()),
             "batch_size": self.batch_size,
@@ -80,7 +82,7 @@ class ArraySource:
         parts = [
             array.astype(float)
             for row in chosen
-            for array in self.samples.live(row, slice(0, PROBED_STEPS)).values()
+            for _, array in self.samples.live(row, slice(0, PROBED_STEPS))
         ]
         # Each sign apart, as a sum that cancels cannot be compared with a relative tolerance.
         return np.array([(part[part > 0].sum(), part[part < 0].sum()) for part in parts])
@@ -94,7 +96,7 @@ class ArraySource:
         rows = np.arange(read) * count // read if self.shuffle else np.arange(read)
         return ((self.samples, group) for group in np.array_split(rows, min(GROUPS, read)))
 
-    def _plan(self, seed: int, epoch: int) -> Iterator[Rows]:
+    def _plan(self, seed: int, epoch: int) -> Iterator[Chosen]:
         count, size, lengths = self.samples.count, self.batch_size, self.samples.lengths
         starts: Any = range(0, count, size)
         if not (self.shuffle or (self.bucket and lengths is not None)):
@@ -140,7 +142,7 @@ class IterableSource:
             # Validation data would otherwise be refused only after a whole epoch.
             self._read(1, batches[0])
 
-    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Rows]]:
+    def batches(self, seed: int, epoch: int, first: int) -> Iterator[tuple[Samples, Chosen]]:
         batches, skipped = self.given, first
         if self.is_function:
             batches = batches(epoch) if _needs_argument(batches) else batches()

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
 
-from ..graph.steps import Flow
-from ..layers import Layer
 from ..layers.base import State
-from .objective import Objective
+from .batches import Minibatch, Window
+from .columns import Chosen
+from .objective import Objective, Score, Sums
 from .ranks import Ranks, Step
-from .samples import Minibatch, Rows, Samples
+from .samples import Samples
 from .sources import Source
+from .trainees import Trainee
 
-# (minibatch, state, the windows left in its batch) -> the step, the next state. The minibatch is
+# (window, state, the windows left in its batch) -> the step, the next state. The window is
 # None once this rank has none left, though others may.
-Visit: TypeAlias = Callable[[Minibatch | None, State, int], tuple[Step, State]]
+Visit: TypeAlias = Callable[[Window | None, State, int], tuple[Step, State]]
 
 
 @dataclasses.dataclass
@@ -31,6 +32,8 @@ class Cursor:
     state: State = None
     loss_sum: float = 0.0
     weight_sum: float = 0.0
+    # Of this rank's metrics, and of each loss where there are several.
+    sums: Sums = dataclasses.field(default_factory=dict)
 
     @property
     def has_moved(self) -> bool:
@@ -44,30 +47,34 @@ class Cursor:
 
 class Sweep:
     def __init__(
-        self, model: Layer, objective: Objective, truncate: int | None, stateful: bool
+        self, trainee: Trainee, objective: Objective, truncate: int | None, stateful: bool
     ) -> None:
-        self.model, self.objective, self.truncate, self.stateful = (
-            model,
-            objective,
-            truncate,
-            stateful,
-        )
-        if model.takes_targets and (truncate or stateful):
-            raise ValueError("truncate and stateful must be off: a Seq2Seq reads whole sequences")
-        flows = model._flows() if truncate or stateful else set()
-        looks_ahead = bool(flows & {Flow.REVERSE, Flow.BOTH})
-        if stateful and looks_ahead:
-            raise ValueError(
-                "stateful needs a model that only runs forward in time, but this one has a "
-                "reverse or bidirectional layer"
-            )
-        # Where an output needs the whole sequence, the layers cut the gradient themselves.
-        is_whole = looks_ahead or model.pools or objective.unaligned or not model.uses_time
-        self.window = None if is_whole else truncate
+        self.trainee, self.objective = trainee, objective
+        self.truncate, self.stateful = truncate, stateful
+        self._unaligned = {
+            name: head.unaligned or trainee.model.takes_targets
+            for name, head in objective.heads.items()
+        }
+        is_cut = bool(truncate or stateful) and trainee.takes_windows(stateful)
+        self.window = truncate if is_cut and not any(self._unaligned.values()) else None
 
     def read(self, data: Minibatch, prefix: str) -> Samples:
-        unaligned = self.objective.unaligned or self.model.takes_targets
-        return Samples(self.model, data, prefix, unaligned)
+        return Samples(self.trainee, data, prefix, self._unaligned)
+
+    def step_of(self, scores: Mapping[str, Score], windows: int) -> Step:
+        """Several losses share no weight, so there the targets count alike."""
+        targets = sum(score.targets for score in scores.values())
+        weights = sum(score.weight for score in scores.values())
+        weight = targets if self.objective.has_several and weights else weights
+        return Step(self.objective.total(scores), None, float(weight), targets, windows=windows)
+
+    def logs(self, cursor: Cursor, ranks: Ranks) -> dict[str, float]:
+        """The loss and the metrics at the end of a pass. The cursor's loss is that of all ranks."""
+        sums: Sums = {}
+        for theirs in ranks.share(cursor.sums):
+            for name, pair in theirs.items():
+                sums[name] = np.add(sums.get(name, 0), pair).tolist()
+        return self.objective.logs(cursor.mean_loss(), sums)
 
     def run(
         self, source: Source, seed: int, epoch: int, cursor: Cursor, visit: Visit
@@ -84,7 +91,9 @@ class Sweep:
                     steps, left = windows[cursor.window], len(windows) - cursor.window
                     try:
                         batch = samples.take(rows, steps)
-                        step, state = visit(batch, self._entering(cursor.state, batch), left)
+                        step, state = visit(
+                            batch, self.trainee.entering(cursor.state, batch.size), left
+                        )
                     except (ValueError, FloatingPointError) as error:
                         _locate(error, f"batch {number + 1}", samples, rows, steps)
                         raise
@@ -97,40 +106,24 @@ class Sweep:
                 cursor.state = state if cursor.window or self.stateful else None
                 yield step.loss
 
-    def measure(self, source: Source, ranks: Ranks, epoch: int = 0) -> float:
-        """The mean loss over all the ranks' data, without dropout."""
+    def measure(self, source: Source, ranks: Ranks, epoch: int = 0) -> dict[str, float]:
+        """The mean loss and the metrics over all the ranks' data, without dropout."""
+        cursor = Cursor()
 
-        def visit(batch: Minibatch | None, state: State, windows: int) -> tuple[Step, State]:
+        def visit(batch: Window | None, state: State, windows: int) -> tuple[Step, State]:
             if batch is None:
                 return Step(), state
-            options = self.objective.model_options(batch)
-            outputs, state = self.model(batch.x, state, batch.lengths, **options)
-            score = self.objective(outputs, batch)
-            return Step(score.loss, weight=score.weight, windows=windows), state
+            outputs, state = self.trainee.infer(batch, state)
+            return self.step_of(self.objective(outputs, batch, cursor.sums), windows), state
 
-        cursor = Cursor()
         for _ in self.run(source, 0, epoch, cursor, visit):
             pass
         sums = ranks.share((cursor.loss_sum, cursor.weight_sum))
         cursor.loss_sum, cursor.weight_sum = map(sum, zip(*sums, strict=True))
-        return cursor.mean_loss()
-
-    def _entering(self, state: State, batch: Minibatch) -> State:
-        """A smaller batch, such as an epoch's last, continues the first rows of the one before."""
-        if isinstance(state, list | tuple):
-            return [self._entering(part, batch) for part in state]
-        if state is None:
-            return None
-        size = batch.x.shape[0 if self.model.batch_first else 1]
-        if size > state.shape[1]:
-            raise ValueError(
-                f"with stateful, a batch continues the {state.shape[1]} sequences of the one "
-                f"before, got {size}"
-            )
-        return state[:, :size]
+        return self.logs(cursor, ranks)
 
 
-def _locate(error: Exception, batch: str, samples: Samples, rows: Rows, steps: slice) -> None:
+def _locate(error: Exception, batch: str, samples: Samples, rows: Chosen, steps: slice) -> None:
     """Errors count samples within their batch, so say which those are."""
     if isinstance(error, FloatingPointError) and (cause := samples.find_non_finite(rows, steps)):
         error.args = (f"{error}: {cause}",)

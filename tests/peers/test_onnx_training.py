@@ -1,5 +1,6 @@
 """Imported graphs train: their gradients agree with PyTorch and with finite differences."""
 
+import copy
 import io
 import os
 import warnings
@@ -175,3 +176,65 @@ def test_all_gradients_of_a_branching_module_match_pytorch(dtype, bound):
     for name, tensor in expected.items():
         found = (grads | {"x": dx, "h": dh})[name]
         np.testing.assert_allclose(found, tensor.grad.numpy(), bound, bound, err_msg=name)
+
+
+def first_update(graph, x, y, **options):
+    """The loss and the gradients that `fit` finds for one batch."""
+    graph = copy.deepcopy(graph)
+    before, optimizer = graph.parameters(), lf.SGD(graph, lr=1)
+    history = lf.fit(graph, x, y, optimizer=optimizer, progress=False, **options)
+    return history["loss"][0], {k: before[k] - w for k, w in graph.parameters().items()}
+
+
+def detector_for(batch):
+    model = detector()
+    if batch:
+        for entry, axis in ((model.graph.input[0], 0), (model.graph.input[1], 1)):
+            entry.type.tensor_type.shape.dim[axis].dim_value = batch
+    return lf.from_onnx(model, state={"hn": "h"}, constants={"rate": 8000}, dtype="float64")
+
+
+@pytest.mark.parametrize("layout", ["free batch", "batch of one", "whole calls"])
+def test_fit_carries_the_state_and_its_gradient_through_a_samples_calls(layout):
+    graph, rng = detector_for(layout == "batch of one" and 1), generator()
+    x, y, lengths = rng.normal(size=(3, 4, 2, 5)), rng.normal(size=(3, 4, 4)), [4, 0, 2]
+    x[1:, 2:] = np.nan
+    total, expected = 0, dict.fromkeys(graph.parameters(), 0)
+    for sample, length in enumerate(lengths):
+        state, dstate, calls = None, None, []
+        for step in range(length):
+            output, state, backward = graph.forward(x[sample, step][None], state)
+            calls.append((backward, output - y[sample, step]))
+        for backward, error in reversed(calls):
+            _, dstate, grads = backward(2 * error / 24, dstate)
+            total += np.sum(error**2) / 24
+            expected = {name: expected[name] + grads[name] for name in grads}
+    x, y = (a[:, :, None] if layout == "whole calls" else a for a in (x, y))
+    assert_close(first_update(graph, x, y, lengths=lengths), (total, expected), 1e-11)
+    assert lf.evaluate(graph, x, y, lengths=lengths, truncate=1) == pytest.approx(total)
+
+
+def test_fit_never_takes_a_time_axis_for_the_samples():
+    model = lf.GRU(2, 3, batch_first=False, seed=0)
+    graph = lf.from_onnx(lf.to_onnx(model, lengths=False, state=False), state={})
+    x, y = generator().normal(size=(4, 5, 2)), generator().normal(size=(4, 5, 3))
+    with pytest.raises(ValueError, match="an axis of samples in front"):
+        lf.fit(graph, x, y, progress=False)
+    expected = lf.evaluate(model, x.swapaxes(0, 1), y.swapaxes(0, 1))
+    assert lf.evaluate(graph, x[:, :, None], y[:, :, None]) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("last", "loss"), [("Sigmoid", "binary_cross_entropy"), ("Softmax", "cross_entropy")]
+)
+def test_a_loss_on_logits_sees_through_a_files_last_activation(last, loss):
+    x, weights = generator().normal(size=(6, 4)), {"W": generator().normal(size=(4, 3))}
+    y = x[:, :3] > 0 if last == "Sigmoid" else x[:, :3].argmax(1)
+    nodes = [helper.make_node("MatMul", ["x", "W"], ["z"]), helper.make_node(last, ["z"], ["p"])]
+    found, expected = (
+        first_update(
+            lf.from_onnx(model_of(nodes, {"x": x[:1]}, weights, name), state={}), x, y, loss=loss
+        )
+        for name in "pz"
+    )
+    assert_close(found, expected, 1e-11)

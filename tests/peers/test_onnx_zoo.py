@@ -121,3 +121,28 @@ def test_a_session_gives_onnx_runtimes_outputs_and_states(name):
 def test_an_exported_graph_gives_its_sources_outputs_in_onnx_runtime(name):
     graph = lf.from_onnx(MODELS / ZOO[name]["file"], state=ZOO[name].get("state", {}))
     assert_calls_match(list(run_all(runtime_session(lf.to_onnx(graph)), name)), name)
+
+
+@pytest.mark.parametrize("name", ["silero", "gtcrn"])
+def test_a_model_is_fine_tuned_saved_exported_and_run_by_onnx_runtime(name, tmp_path):
+    entry = ZOO[name]
+    graph = lf.from_onnx(
+        MODELS / entry["file"], state=entry["state"], constants=entry.get("constants")
+    )
+    calls, (key,) = calls_of(name)[20:52], graph.inputs
+    # Four clips of eight calls. The detector is to hear no speech, and the filter to pass it all.
+    x = np.concatenate([call[key] for call in calls])
+    x = x.reshape(4, 8, *x.shape[1:])
+    y, loss = (np.zeros((4, 8, 1)), "binary_cross_entropy") if name == "silero" else (x, "mse")
+    before = lf.evaluate(graph, x, y, loss=loss)
+    lf.fit(graph, x, y, loss=loss, epochs=6, progress=False, seed=0)
+    assert lf.evaluate(graph, x, y, loss=loss) < 0.7 * before
+
+    lf.save(graph, tmp_path / "tuned.safetensors")
+    lf.to_onnx(lf.load(tmp_path / "tuned.safetensors"), tmp_path / "tuned.onnx")
+    session, stream = runtime_session(str(tmp_path / "tuned.onnx")), graph.stream()
+    state = {key: np.zeros(entry["inputs"][key], "f") for key in entry["state"].values()}
+    for call in calls:
+        y, *after = session.run([*graph.outputs, *entry["state"]], call | state)
+        state = dict(zip(state, after, strict=True))
+        assert_close(stream.step(call[key]), y, 1e-4)
