@@ -18,6 +18,7 @@ from ..graph.primitives import apply, cast
 from ..graph.reference import evaluate
 from ..graph.tracing import Declared, Trace
 from ..graph.values import Allowance, Tensor, Value, is_known, spend, spending
+from .loops import LOOPS, check_loop, run_loop
 from .nodes import Body, Node, every_node, lines_of
 from .operators import DTYPES, OPERATORS, SHAPE_READERS
 from .roles import statistics
@@ -28,10 +29,6 @@ FREE_NODES, FREE_CONSTANTS, FREE_DATA = 1 << 15, 1 << 23, 1 << 25
 NODES_PER_NODE, CONSTANTS_PER_STORED, CONSTANTS_PER_INPUT, DATA_PER_INPUT = 64, 32, 256, 4096
 
 QUANTIZED_ADVICE = "The file is quantized: import the float model that it was made from"
-LOOP_ADVICE = (
-    "A loop over time steps is not read: export with LSTM, GRU or RNN operators, or pass a Keras "
-    "model itself to from_keras"
-)
 OPTIMIZED_ADVICE = (
     "ONNX Runtime has rewritten the file for one processor: import the model that it was made "
     "from, or save it with ORT_ENABLE_EXTENDED"
@@ -74,6 +71,8 @@ def run(steps: Sequence[Step], tensors: dict[str, Tensor]) -> None:
 
 
 def bind_node(node: Node, opset: int) -> Step:
+    if node.operator in LOOPS:
+        return _bind_loop(node, opset)
     if node.operator != "If":
         return Step(node, OPERATORS[node.operator].bind(node, opset))
     branches = [
@@ -101,6 +100,21 @@ def bind_node(node: Node, opset: int) -> Step:
     return Step(node, choose)
 
 
+def _bind_loop(node: Node, opset: int) -> Step:
+    (body,) = node.branches
+    steps = [bind_node(inner, opset) for inner in body.nodes]
+
+    def build(tensors: dict[str, Tensor]) -> list[Tensor]:
+        def trip(given: Sequence[Tensor]) -> list[Tensor]:
+            tensors.update(zip(body.inputs, given, strict=True))
+            run(steps, tensors)
+            return [tensors[name] for name in body.outputs]
+
+        return run_loop(node, trip, tensors)
+
+    return Step(node, build)
+
+
 def _as_scalar(condition: Tensor) -> Tensor:
     if condition.size != 1:
         raise ValueError(f"its condition must be one value, got shape {condition.shape}")
@@ -119,7 +133,7 @@ def needed(nodes: Sequence[Node], names: set[str]) -> tuple[Node, ...]:
             branches = []
             for branch in node.branches:
                 names.update(branch.outputs)
-                branches.append(Body(needed(branch.nodes, names), branch.outputs))
+                branches.append(branch._replace(nodes=needed(branch.nodes, names)))
             names.update(filter(None, node.inputs))
             outputs = tuple([name if name in names else "" for name in node.outputs])
             kept.append(node._replace(outputs=outputs, branches=tuple(branches)))
@@ -130,7 +144,7 @@ def missing_operators(nodes: Sequence[Node]) -> Counter[str]:
     return Counter(
         node.operator
         for node in every_node(nodes)
-        if node.operator not in OPERATORS and node.operator != "If"
+        if node.operator not in OPERATORS and node.operator not in ("If", *LOOPS)
     )
 
 
@@ -142,8 +156,6 @@ def _refuse_missing(nodes: Sequence[Node]) -> None:
         advice = QUANTIZED_ADVICE
     elif any(name.startswith("com.microsoft.nchwc") for name in missing):
         advice = OPTIMIZED_ADVICE
-    elif "Loop" in missing or "Scan" in missing:
-        advice = LOOP_ADVICE
     counts = listing([f"{name:.80} ({count})" for name, count in missing.most_common()], 200)
     raise Unsupported(f"the model has operators that are not supported: {counts}. {advice}")
 
@@ -229,6 +241,7 @@ class OnnxFunction:
             for name, (shape, dtype) in self.inputs.items()
             if dtype.kind == "f" or len(shape or ()) > 1
         }
+        data.update(*[body.inputs for node in every_node(self.nodes) for body in node.branches])
         for node in every_node(self.nodes):
             reads = [*_values_read(node), *[y for branch in node.branches for y in branch.outputs]]
             if node.operator in CELLS or not data.isdisjoint(reads):
@@ -236,6 +249,9 @@ class OnnxFunction:
 
         def visit(nodes: Sequence[Node]) -> None:
             for node in reversed(nodes):
+                if node.operator in LOOPS:
+                    visit_loop(node)
+                    continue
                 for branch in node.branches:
                     for outer, inner in zip(node.outputs, branch.outputs, strict=True):
                         if outer in wanted:
@@ -251,6 +267,23 @@ class OnnxFunction:
                         raise _depends_on_data(reader, node.title)
                     for name in _values_read(node):
                         wanted.setdefault(name, reader)
+
+        def visit_loop(node: Node) -> None:
+            (body,), is_counted = node.branches, node.operator == "Loop"
+            if is_counted:
+                wanted.update(dict.fromkeys(filter(None, node.inputs[:2]), node))
+                wanted.update(dict.fromkeys(body.outputs[: bool(node.inputs[1])], node))
+            results = body.outputs[is_counted:]
+            carried = slice(2 * is_counted, None)
+            # From each name to one that it comes from, on this trip or the one before.
+            sources = [*zip(node.outputs, results, strict=False)]
+            sources += zip(node.outputs, node.inputs[carried], strict=False)
+            sources += zip(body.inputs[carried], node.inputs[carried], strict=True)
+            sources += zip(body.inputs[carried], results, strict=False)
+            count = -1
+            while count < (count := len(wanted)):
+                wanted.update({x: wanted[y] for y, x in sources if y in wanted and x not in wanted})
+                visit(body.nodes)
 
         visit(self.nodes)
         for name in self.inputs:
@@ -281,7 +314,9 @@ class OnnxFunction:
         left = []
         for node in nodes:
             if node.branches:
-                branches = [Body(tuple(self._fold(own, known)), ys) for own, ys in node.branches]
+                branches = [
+                    b._replace(nodes=tuple(self._fold(b.nodes, known))) for b in node.branches
+                ]
                 node = node._replace(branches=tuple(branches))
             elif all(name in known for name in node.inputs if name):
                 # A node that fails does so again in each trace that reaches it.
@@ -294,7 +329,14 @@ class OnnxFunction:
 
 def _as_lists(nodes: Sequence[Node]) -> list[Any]:
     return [
-        [kind, name, [*xs], [*ys], attributes, [[_as_lists(b.nodes), [*b.outputs]] for b in inner]]
+        [
+            kind,
+            name,
+            [*xs],
+            [*ys],
+            attributes,
+            [[_as_lists(b[0]), *map(list, b[1:])] for b in inner],
+        ]
         for kind, name, xs, ys, attributes, inner in nodes
     ]
 
@@ -302,7 +344,7 @@ def _as_lists(nodes: Sequence[Node]) -> list[Any]:
 def _from_lists(nodes: list[Any]) -> tuple[Node, ...]:
     found = []
     for kind, name, xs, ys, attributes, inner in nodes:
-        branches = tuple([Body(_from_lists(own), tuple(outputs)) for own, outputs in inner])
+        branches = tuple([Body(_from_lists(own), *map(tuple, names)) for own, *names in inner])
         found.append(Node(str(kind), str(name), tuple(xs), tuple(ys), dict(attributes), branches))
     return tuple(found)
 
@@ -331,12 +373,18 @@ def _depends_on_data(node: Node, source: str) -> Unsupported:
 
 def _check_body(body: Body, visible: set[str], given: set[str]) -> None:
     """`given` has the names so far, and `visible` those of them that this body may read."""
-    own = []
+    own = [*body.inputs]
+    if len(set(own) - given) < len(own):
+        raise ValueError("a body's inputs must have names of their own")
+    given.update(own)
+    visible.update(own)
     for node in body.nodes:
         try:
             if unknown := [name for name in node.inputs if name not in visible]:
                 raise ValueError(f"it reads {quote(unknown):.300}, which nothing before it gives")
-            if node.operator != "If" and not node.branches:
+            if node.operator in LOOPS:
+                check_loop(node)
+            elif node.operator != "If" and not node.branches:
                 OPERATORS[node.operator].check(node)
             elif not (
                 node.operator == "If"

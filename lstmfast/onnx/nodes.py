@@ -30,7 +30,10 @@ ITEM_TYPES: dict[str, Any] = {"Ints": int, "Floats": int | float, "Sequence[str]
 
 
 class Node(NamedTuple):
-    """An input or an output that is left out has an empty name. An `If` has two branches."""
+    """An input or an output that is left out has an empty name. An `If` has two branches.
+
+    A `Loop` or a `Scan` has its body as the one branch.
+    """
 
     operator: str
     name: str
@@ -47,10 +50,11 @@ class Node(NamedTuple):
 class Body(NamedTuple):
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
 
 
 def every_node(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Those in branches come before their `If`."""
+    """Those in branches come before the node that holds them."""
     for node in nodes:
         for branch in node.branches:
             yield from every_node(branch.nodes)
@@ -58,7 +62,7 @@ def every_node(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def lines_of(nodes: Iterable[Node], indent: str = "") -> Iterator[str]:
-    """One for each node, with an `If`'s branches under it."""
+    """One for each node, with its branches under it."""
     for node in nodes:
         settings = [
             f"{name}={value.shape if isinstance(value, np.ndarray) else value!s:.60}"
@@ -67,6 +71,7 @@ def lines_of(nodes: Iterable[Node], indent: str = "") -> Iterator[str]:
         operands = ", ".join([*[name or "None" for name in node.inputs], *settings])
         yield f"{indent}{', '.join(filter(None, node.outputs))} = {node.operator}({operands})"
         for word, branch in zip(("then", "else"), node.branches, strict=False):
+            word = word if node.operator == "If" else f"from {', '.join(branch.inputs)} to"
             yield f"{indent}  {word} {', '.join(branch.outputs)}:"
             yield from lines_of(branch.nodes, indent + "    ")
 

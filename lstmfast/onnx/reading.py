@@ -119,7 +119,7 @@ class OnnxFile:
         self._faults: dict[str, str] = {}
         self._count = itertools.count()
         with within_limits(0, 0):
-            self.nodes, self.outputs = self._read_body(graph, ChainMap(), is_inner=False)
+            self.nodes, self.outputs, _ = self._read_body(graph, ChainMap(), is_inner=False)
         self.inputs = [entry.name for entry in graph.input if entry.name not in self.tensors]
 
     def limits(self) -> contextlib.AbstractContextManager[None]:
@@ -141,8 +141,7 @@ class OnnxFile:
             self._taken.add(name)
             return names[name]
 
-        for entry in graph.input:
-            give(entry.name)
+        given = tuple([give(entry.name) for entry in graph.input])
         self.tensors |= {give(tensor.name): read_tensor(tensor) for tensor in graph.initializer}
         self.tensors |= {give(t.values.name): _read_sparse(t) for t in graph.sparse_initializer}
         nodes = []
@@ -169,7 +168,7 @@ class OnnxFile:
             name = node.name or next(filter(None, node.output), "")
             own = Node(kind, name, inputs, outputs, attributes, branches)
             nodes += unfused(own, self._new_name, self.tensors)
-        return Body(tuple(nodes), tuple([names.get(y.name, y.name) for y in graph.output]))
+        return Body(tuple(nodes), tuple([names.get(y.name, y.name) for y in graph.output]), given)
 
     def function(
         self,
@@ -270,14 +269,14 @@ class OnnxFile:
         for node in nodes:
             if node.operator == "If" and len(node.branches) == 2 and node.inputs[:1]:
                 if node.inputs[0] in known:
-                    inner, results = node.branches[not is_true(known[node.inputs[0]])]
+                    inner, results, _ = node.branches[not is_true(known[node.inputs[0]])]
                     pairs = zip(results, node.outputs, strict=True)
                     copies = [Node("Identity", node.name, (x,), (y,), {}) for x, y in pairs if y]
                     left += self._simplified([*inner, *copies], tensors, known)
                     continue
                 branches = [
-                    Body(self._simplified(inner, tensors, known), results)
-                    for inner, results in node.branches
+                    own._replace(nodes=self._simplified(own.nodes, tensors, known))
+                    for own in node.branches
                 ]
                 node = node._replace(branches=tuple(branches))
             elif _fold(node, known, self.opset) and node.operator == "DequantizeLinear":

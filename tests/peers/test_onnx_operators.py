@@ -252,7 +252,6 @@ def test_places_that_come_with_the_call_are_checked(kind):
             ["DynamicQuantizeLinear", "MatMulInteger"],
             r"MatMulInteger \(1\)\. The file is quantized",
         ),
-        (["Loop"], r"Loop \(1\)\. .*from_keras"),
     ],
 )
 def test_one_error_lists_every_missing_operator_with_advice_that_fits(nodes, advice):
@@ -283,4 +282,4 @@ def test_attributes_that_cannot_take_effect_are_refused_at_import(kind, attribut
 def test_the_manual_lists_the_operators():
     page = (ROOT / "docs/onnx.md").read_text("utf-8")
     table = page[page.index("| arithmetic |") : page.index("Any others")]
-    assert set(re.findall(r"\b[A-Z]\w+", table)) == {*OPERATORS, "Constant", "If"}
+    assert set(re.findall(r"\b[A-Z]\w+", table)) == {*OPERATORS, "Constant", "If", "Loop", "Scan"}

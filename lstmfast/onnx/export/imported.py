@@ -64,6 +64,7 @@ class Rewriter:
         self.function, self.dtype = function, dtype
         self.taken = {*function.inputs, *function.constants, *function.weights}
         self.taken.update(*[node.outputs for node in every_node(function.nodes)])
+        self.taken.update(*[b.inputs for node in every_node(function.nodes) for b in node.branches])
         self.counter, self.node_names = itertools.count(), set[str]()
         self.numbers: dict[float, str] = {}
         # The inner names of the inputs and outputs that callers have in another kind of float.
@@ -152,9 +153,11 @@ class Rewriter:
                 yield name, value
         if node.operator == "ConstantOfShape" and not node.attributes:
             yield "value", numpy_helper.from_array(np.zeros(1, self.dtype))
-        yield from zip(("then_branch", "else_branch"), map(self._body, node.branches), strict=False)
+        roles = ("then_branch", "else_branch") if node.operator == "If" else ("body",)
+        for role, body in zip(roles, node.branches, strict=False):
+            yield role, self._body(body, node.operator == "Loop")
 
-    def _body(self, body: Body) -> onnx.GraphProto:
+    def _body(self, body: Body, counts: bool) -> onnx.GraphProto:
         nodes, outputs = list(self._nodes(body.nodes)), []
         # A branch may not hand on a value from outside as it is.
         for name in body.outputs:
@@ -162,7 +165,10 @@ class Rewriter:
             nodes.append(
                 helper.make_node("Identity", [self.renamed.get(name, name)], [outputs[-1].name])
             )
-        return helper.make_graph(nodes, self._new_name("branch"), [], outputs)
+        inputs = [onnx.ValueInfoProto(name=name) for name in body.inputs]
+        if counts:
+            inputs[:2] = map(declared, body.inputs, (np.int64, bool), ((), ()))
+        return helper.make_graph(nodes, self._new_name("branch"), inputs, outputs)
 
 
 def _schema(operator: str, opset: int) -> onnx.defs.OpSchema | None:
