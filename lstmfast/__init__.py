@@ -9,7 +9,7 @@ if _find_spec(f"{__name__}._runtime") is None:
         "start Python outside that clone; to use the clone, run `pip install -e .` in it"
     )
 
-from . import ctc, losses, plots, schedules
+from . import ctc, losses, ops, plots, schedules
 from .config import __version__, get_config, show_config
 from .graph.streams import Stream, step_many
 from .keras import from_keras
@@ -36,6 +36,7 @@ from .layers import (
     MaxPool,
     MeanPool,
     Merge,
+    Parameter,
     Seq2Seq,
     Sequential,
     Softmax,
@@ -47,6 +48,7 @@ from .onnx.models import from_onnx, to_onnx
 from .optimizers import SGD, Adam
 from .quantization import quantize
 from .storage import load, save
+from .symbols.symbol import Input, Symbol
 from .threads import get_num_threads, set_num_threads
 from .torch.export import to_torch_state_dict
 from .torch.importer import from_torch
@@ -71,6 +73,7 @@ __all__ = [
     "Flatten",
     "Flip",
     "Graph",
+    "Input",
     "JoinedPool",
     "LastPool",
     "Layer",
@@ -79,12 +82,14 @@ __all__ = [
     "MeanPool",
     "Merge",
     "Minibatch",
+    "Parameter",
     "ReduceOnPlateau",
     "Seq2Seq",
     "Sequential",
     "Softmax",
     "SpatialPool",
     "Stream",
+    "Symbol",
     "TiedDense",
     "WordDropoutEmbedding",
     "__version__",
@@ -99,6 +104,7 @@ __all__ = [
     "get_num_threads",
     "load",
     "losses",
+    "ops",
     "perplexity",
     "plots",
     "quantize",

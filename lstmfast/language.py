@@ -18,7 +18,7 @@ from .checks import (
 )
 from .graph.steps import Flow
 from .graph.streams import Stream
-from .layers import Embedding, Layer, Sequential, Softmax
+from .layers import Embedding, Graph, Layer, Sequential, Softmax
 from .layers.base import Seed, check_model
 from .training import evaluate
 
@@ -110,6 +110,8 @@ def _language_model(model: object) -> tuple[Layer, int, int]:
     model._refuse_if_graph("be a language model")
     if model.takes_targets:
         raise TypeError("model must have one input, got a Seq2Seq, which has its own decoding")
+    if isinstance(model, Graph) and len(model.inputs) + len(model.outputs) > 2:
+        raise TypeError(f"model must have one input and one output, got {model!r}")
     leaves = [leaf for _, leaf in model._leaves()]
     known = next((leaf.num_embeddings for leaf in leaves if isinstance(leaf, Embedding)), 0)
     if not 0 < (classes := model.output_size or 0) <= known:
@@ -119,11 +121,24 @@ def _language_model(model: object) -> tuple[Layer, int, int]:
         )
     if model._flows() - {Flow.SAME_STEP, Flow.FORWARD}:
         raise ValueError("model must only run forward in time, or it sees what it is to predict")
-    if isinstance(leaves[-1], Softmax):
-        if model._cache.logits is None:
-            model._cache.logits = Sequential(*leaves[:-1])
-        model = check_model(model._cache.logits)
-    return model, known, classes
+    if model._cache.logits is None:
+        model._cache.logits = _before_softmax(model)
+    return (
+        model if model._cache.logits is None else check_model(model._cache.logits),
+        known,
+        classes,
+    )
+
+
+def _before_softmax(model: Layer) -> Layer | None:
+    *others, last = [layer for _, layer in model._chain()]
+    if isinstance(last, Softmax):
+        return Sequential(*others)
+    if isinstance(last, Graph) and last._ends_in_softmax:
+        inputs, outputs = last.config().values()
+        logits = Graph(inputs, [y._call.operands[0] for y in outputs.values()])
+        return logits if last is model else Sequential(*others, logits)
+    return None
 
 
 def _texts(model: Layer, tokens: Any, lengths: Any) -> list[Any]:

@@ -9,9 +9,9 @@ from typing import Any
 # The settings that layers have as attributes. The names in `config()` are settings too.
 ATTRIBUTES = frozenset({
     "attention", "backend", "batch_first", "bidirectional", "can_quantize", "direction", "dtype",
-    "end_token", "gives_tokens", "hidden_size", "input_shape", "input_size", "kinds", "layers",
-    "mixes_features", "output_shape", "output_size", "pools", "quantized", "takes_targets",
-    "takes_tokens", "uses_time",
+    "end_token", "gives_tokens", "hidden_size", "input_shape", "input_size", "inputs", "kinds",
+    "layers", "mixes_features", "output_shape", "output_size", "outputs", "pools", "precisions",
+    "quantized", "takes_targets", "takes_tokens", "uses_time",
 })  # fmt: skip
 
 

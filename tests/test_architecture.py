@@ -18,7 +18,8 @@ ORDER = [
     {"config", "losses"},
     {"cells"},
     {"graph"},
-    {"layers"},
+    {"symbols"},
+    {"layers", "ops"},
     {"ctc", "optimizers", "plots", "quantization", "storage"},
     {"training"},
     {"conversion", "language"},
@@ -69,7 +70,9 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_each_module_of_layers_holds_a_public_layer():
     layers = [
-        own for own in vars(lf).values() if isinstance(own, type) and issubclass(own, lf.Layer)
+        own
+        for own in vars(lf.layers).values()
+        if isinstance(own, type) and issubclass(own, lf.Layer)
     ]
     modules = {path.stem for path in ROOT.glob("lstmfast/layers/*.py")} - {"__init__"}
     assert modules == {layer.__module__.removeprefix("lstmfast.layers.") for layer in layers}

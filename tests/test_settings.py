@@ -16,7 +16,7 @@ LAYERS = [
     lf.Activation("relu"), lf.Softmax(), lf.Dropout(0.5), lf.Masking(), lf.Flip(), lf.Merge(2),
     lf.MeanPool(), lf.MaxPool(), lf.LastPool(), lf.JoinedPool(3), lf.AttentionPool(3), lf.CRF(3),
     lf.SpatialPool(FRAME), lf.Flatten(FRAME), lf.Sequential(lf.GRU(3, 4), lf.MeanPool()),
-    lf.Seq2Seq(lf.GRU(3, 4), lf.GRU(2, 4), 5),
+    lf.Seq2Seq(lf.GRU(3, 4), lf.GRU(2, 4), 5), lf.Graph(x := lf.Input((None, 3)), lf.GRU(3, 4)(x)),
 ]  # fmt: skip
 
 

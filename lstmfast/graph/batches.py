@@ -134,6 +134,14 @@ class Layout:
         single: Array = array[0]
         return single if self.is_single else array.reshape((*self.leading, *array.shape[2:]))
 
+    def results(self, named: Mapping[str, Value], arrays: Mapping[Any, Array]) -> Any:
+        """The array of one value, or a dict of several. One that has no array gives None."""
+        results: dict[str, Array | None] = dict.fromkeys(named)
+        for name, value in named.items():
+            if value in arrays:
+                results[name] = self.to_caller(arrays[value], value.rows < Rows.STEP)
+        return results if len(results) > 1 else results[name]
+
 
 def read_batch(
     model: Interface, x: Any, lengths: Any, resets: Any, truncate: int | None = None
@@ -147,7 +155,7 @@ def read_batch(
             )
         x, lengths = pad("x", x)
         x = x.swapaxes(0, 1) if time_major else x
-        resets = _pad_resets(resets, lengths, time_major)
+        resets = pad_resets(resets, lengths, time_major)
     elif time_major and _lists_arrays(x, 1 + len(step_axes(model))):
         # Sequences that happen to be equally long are still sequences, not time steps.
         x = as_numbers("x", x).swapaxes(0, 1)
@@ -163,23 +171,52 @@ def read_batch(
     x = layout.to_plan(with_dense_steps(x, model.input_shape))
     size, steps = x.shape[:2]
     lengths = None if lengths is None else as_lengths(lengths, size, steps)
-    given = {"x": x}
+    given, batch = {"x": x}, Batch(size, steps, lengths, time_major and len(layout.leading) == 2)
+    if resets is not None or truncate is not None:
+        given |= read_flags(batch, layout, resets, truncate, model.dtype or x.dtype)
+    return given, batch, layout
+
+
+def read_flags(
+    batch: Batch, layout: Layout, resets: Any, truncate: int | None, dtype: np.dtype[Any]
+) -> Arrays:
     if resets is not None:
         resets = layout.to_plan(check_shape("resets", as_flags("resets", resets), layout.leading))
-    if resets is not None or (truncate is not None and truncate < steps):
-        name = "resets" if resets is not None and resets.any() else "cuts"
-        given[name] = _flags(x, lengths, resets, truncate, model.dtype or x.dtype)
-    return given, Batch(size, steps, lengths, time_major and len(layout.leading) == 2), layout
+    elif truncate is None or truncate >= batch.steps:
+        return {}
+    name = "resets" if resets is not None and resets.any() else "cuts"
+    return {name: _flags(batch, resets, truncate, dtype)}
 
 
 def with_dense_steps(array: Array, frame: Frame) -> Array:
     return framed(flattened(array, frame), frame) if frame else array
 
 
-def read_gradient(dy: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def read_gradient(dy: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str = "dy") -> Array:
     """The gradient of an output of this shape, where None stands for zeros."""
-    dy = np.zeros(shape, dtype) if dy is None else as_floats("dy", dy, dtype)
-    return check_shape("dy", dy, shape)
+    dy = np.zeros(shape, dtype) if dy is None else as_floats(name, dy, dtype)
+    return check_shape(name, dy, shape)
+
+
+def read_gradients(
+    dy: Any, outputs: Mapping[str, Value], shapes: Any, dtype: np.dtype[Any], layout: Layout
+) -> dict[Value, Array]:
+    """`dy` and `shapes` are as `Layout.results` gives the outputs. A name may be left out."""
+    is_named = len(outputs) > 1
+    if type(dy) is not np.ndarray and isinstance(dy, Mapping):
+        if unknown := [name for name in dy if name not in outputs]:
+            raise ValueError(f"dy must have names among {[*outputs]}, got {unknown[0]!r:.100}")
+    elif is_named and dy is not None:
+        raise TypeError(f"dy must be a dict with names among {[*outputs]}, got {type(dy).__name__}")
+    else:
+        dy = dict.fromkeys(outputs, dy)
+    seeds = {}
+    for name, y in outputs.items():
+        shape, label = (shapes[name], f"dy[{name!r}]") if is_named else (shapes, "dy")
+        own = read_gradient(dy.get(name), shape, dtype, label)
+        own = with_dense_steps(own, y.shape if y.ndim > 1 else None)
+        seeds[y] = layout.to_plan(own, y.rows < Rows.STEP)
+    return seeds
 
 
 def read_checkpoint(value: bool | int) -> bool | int:
@@ -215,7 +252,7 @@ def _check_axes(model: Interface, x: Array, layout: Layout, needs_time: bool) ->
     raise ValueError(f"x must have shape {expected}, got {x.shape}")
 
 
-def _pad_resets(resets: Any, lengths: Array, time_major: bool) -> Any:
+def pad_resets(resets: Any, lengths: Array, time_major: bool) -> Any:
     if not is_ragged(resets):
         return resets
     padded, own_lengths = pad("resets", resets)
@@ -224,15 +261,9 @@ def _pad_resets(resets: Any, lengths: Array, time_major: bool) -> Any:
     return padded.swapaxes(0, 1) if time_major else padded
 
 
-def _flags(
-    x: Array,
-    lengths: Array | None,
-    resets: Array | None,
-    truncate: int | None,
-    dtype: np.dtype[Any] | None,
-) -> Array:
+def _flags(batch: Batch, resets: Array | None, truncate: int | None, dtype: np.dtype[Any]) -> Array:
     """What happens to the state on its way into each step, forward and in reverse."""
-    flags = np.zeros((*x.shape[:2], 2), dtype)
+    flags, lengths = np.zeros((batch.size, batch.steps, 2), dtype), batch.lengths
     forward, reverse = flags[..., 0], flags[..., 1]
     if truncate is not None:
         forward[:, truncate::truncate] = STOP_GRADIENT

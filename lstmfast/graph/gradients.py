@@ -17,8 +17,8 @@ from .derivatives import RULES, Share
 from .moves import join, pad, reshape
 from .primitives import apply
 from .reference import slices
-from .steps import Node, like
-from .values import Shape, Tensor, Value
+from .steps import Node, computed, like, pool
+from .values import Rows, Shape, Tensor, Value
 from .weights import Packing
 
 # What a gradient can be wanted for.
@@ -68,6 +68,7 @@ def gradients(
 
 def _total(value: Value, shares: list[Share]) -> Value | None:
     """A value that is used twice has the sum of both gradients."""
+    shares = [_without_steps(share) if value.rows < Rows.STEP else share for share in shares]
     terms = [gradient for gradient, region in shares if region is None]
     parts = [(gradient, region) for gradient, region in shares if region is not None]
     if parts and _fill(value, [region for _, region in parts]):
@@ -98,6 +99,13 @@ def _among_zeros(part: Tensor, region: tuple[range, ...], shape: Shape) -> Tenso
             part = reshape(part, (*before, -1, *after))
     sides = zip(region, part.shape, shape, strict=True)
     return pad(part, [(cut.start, size - cut.start - own) for cut, own, size in sides])
+
+
+def _without_steps(share: Share) -> Share:
+    """A value of a whole sequence that was read at each step has the sum over the live steps."""
+    dy = share.gradient
+    is_along_time = isinstance(dy, Value) and dy.rows >= Rows.STEP
+    return share._replace(gradient=pool("sum", computed(dy), None)) if is_along_time else share
 
 
 def _kernel(node: Node, seeds: list[Value | None]) -> Node:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -13,14 +12,14 @@ from .._calls import Latest, Signature
 from .._snapshots import Holder, Snapshot, swap
 from ..checks import FLOAT32, Array, Arrays, Shapes, as_floats, as_integers, check_tokens
 from . import steps, windows
-from .batches import Batch, Interface, Layout, dropout_key, read_gradient, with_dense_steps
-from .gradients import Source
+from .batches import Batch, Interface, Layout, dropout_key, read_gradients
 from .scopes import Mode, Scope
-from .sections import Section, Values, distinct
+from .sections import Values
 from .stages import Stages
 from .states import Declaration, State, StateLayout
 from .steps import Flow
-from .values import Rows, Value
+from .traced import Traced
+from .values import Rows, Value, placeholder
 from .weights import Owner, Weights, update_lock
 
 Result = TypeVar("Result")
@@ -38,92 +37,11 @@ class Backward(Protocol):
         *,
         frozen: Collection[str] = (),
         state_grad: bool = True,
-    ) -> tuple[Array | None, State, Arrays]:
+    ) -> tuple[Any, State, Arrays]:
         """From the gradients of `y` and the final state to those of `x`, the initial state and
         the parameters. Parameters named in `frozen` are left out, and their work is skipped.
         Without `input_grad` or `state_grad`, that gradient is None and may be skipped too.
         """
-
-
-class Traced:
-    """A model's graph in one mode, and its sections. It holds neither the model nor its weights."""
-
-    def __init__(self, scope: Scope, y: Value, shapes: Shapes) -> None:
-        self.scope, self.shapes, self.x = scope, shapes, scope.inputs["x"]
-        self.final = scope.final[: len(scope.initial)]
-        self.y = distinct(y) if y in self.final else steps.unpadded(y)
-        inputs = [*scope.inputs.values(), *scope.drawn, *scope.initial]
-        self.whole = Section(inputs, [self.y, *self.final], scope.target, len(self.final))
-        self.flows = {node.kernel.flow for node in self.whole.nodes}
-        along = [value for value in self.whole.order if value.rows >= Rows.STEP]
-        self._axes = {Rows.STEP, *[value.rows for value in along]}
-        self._widest = max(value.size for value in (self.x, *along))
-        self._pixels = max(node.kernel.pixels for node in self.whole.nodes)
-        self._gains_from_windows = sum(value.primitive != "result" for value in along) > 1
-        floats = [self.x] if self.x.dtype != steps.TOKENS else []
-        self._wanted: list[list[frozenset[Source]]] = [
-            [frozenset([*self.whole.packings, *x, *states]) for states in ([], scope.initial)]
-            for x in ([], floats)
-        ]
-        self._sections = {("", False): self.whole}
-
-    @property
-    def window_rows(self) -> int:
-        if not self._gains_from_windows:
-            return sys.maxsize
-        return windows.window_rows(self._widest, self._pixels)
-
-    def section(self, outputs: str = "", is_cut: bool = False) -> Section:
-        """From the inputs to the values of this name, or else to the output and the state."""
-        if (section := self._sections.get((outputs, is_cut))) is None:
-            inputs, scope = self.whole.inputs, self.scope
-            own = scope.named[outputs] if outputs else self.whole.outputs
-            section = self._sections[outputs, is_cut] = (
-                windows.Chain(inputs, own, scope.target, scope.mode.checkpoints)
-                if is_cut
-                else Section(inputs, own, scope.target)
-            )
-        return section
-
-    def step(self, inputs: str, outputs: str) -> Section:
-        """Between the values of these names: one output, and then the state."""
-        if (section := self._sections.get((outputs, False))) is None:
-            before, after = self.scope.named[inputs], self.scope.named[outputs]
-            section = Section(before, after, self.scope.target, len(after) - 1)
-            self._sections[outputs, False] = section
-        return section
-
-    def infer(self, values: Values, batch: Batch, outputs: str = "") -> bool:
-        """Returns whether the call was so long that it ran in windows."""
-        longest, rows = max(map(batch.steps_on, self._axes)), self.window_rows
-        is_cut = longest > windows.MIN_WINDOW_STEPS and longest * batch.size > rows
-        self.section(outputs, is_cut).infer(
-            values, batch._replace(window_rows=rows) if is_cut else batch
-        )
-        return is_cut
-
-    def wanted(self, of_x: bool, of_state: bool, frozen: Collection[str]) -> frozenset[Source]:
-        """What backward is to find the gradients of."""
-        wanted = self._wanted[bool(of_x)][bool(of_state)]
-        if frozen:
-            return wanted - {p for p in self.whole.packings if all(n in frozen for n in p.names)}
-        return wanted
-
-    def bound(self, snapshot: Snapshot) -> Signature:
-        """For compiled calls, which leave to Python those that need windows or a folded graph."""
-        unfolded = [least - 1 for least in self.scope.steps_to_fold.values()]
-        most_rows = min([self.window_rows, *([] if self.scope.mode.streams else unfolded)])
-        weights = self.weights(snapshot)
-        return self.whole.signature.bound(snapshot, weights, most_rows, self.scope.tokens)
-
-    def weights(self, snapshot: Snapshot) -> Values:
-        if (prepared := snapshot.prepared.get(self)) is None:
-            prepared = {
-                packing: packing.prepare(snapshot.weights) for packing in self.whole.packings
-            }
-            if prepared:
-                snapshot.prepared[self] = prepared
-        return prepared
 
 
 class Cache:
@@ -172,7 +90,10 @@ class Runnable(Interface):
         vars(self).update(_isa=_runtime.current_isa(), _holder=Holder(Weights({})), _cache=Cache())
 
     def _leaves(self) -> Sequence[tuple[str, Runnable]]:
-        """The layers that do the work, each with the prefix of its parameters' names."""
+        """Each use of a layer that does the work, with the prefix of its parameters' names.
+
+        A layer that is used twice has the names of its first use.
+        """
         return (("", self),)
 
     def _declare_state(self) -> Declaration:
@@ -183,10 +104,18 @@ class Runnable(Interface):
         raise NotImplementedError
 
     def _compose(self, x: Value, scope: Scope, prefix: str = "") -> Value:
-        for own, leaf in self._leaves():
-            scope.enter(prefix + own)
-            x = leaf._build(x, scope)
-        return x
+        """As `_build`, for any model. Its parameters' names start with `prefix`."""
+        scope.enter(prefix)
+        y = scope.outputs[prefix] = self._build(x, scope)
+        return y
+
+    def _placeholders(self, mode: Mode) -> dict[str, Value]:
+        """For a call's data, by the keys of its arrays. The first is "x"."""
+        dtype = steps.TOKENS if self.takes_tokens else mode.dtype
+        return {"x": placeholder("x", mode.shape, dtype, Rows.STEP)}
+
+    def _outputs(self, scope: Scope) -> dict[str, Value]:
+        return {"y": self._compose(scope.inputs["x"], scope)}
 
     @property
     def _weights(self) -> Weights:
@@ -202,9 +131,12 @@ class Runnable(Interface):
         return snapshot
 
     def _named_weights(self) -> Arrays:
+        prefixes: dict[Weights, str] = {}
+        for (prefix, _), weights in zip(self._leaves(), self._snapshot().weights, strict=True):
+            prefixes.setdefault(weights, prefix)
         return {
             prefix + name: array
-            for (prefix, _), weights in zip(self._leaves(), self._snapshot().weights, strict=True)
+            for weights, prefix in prefixes.items()
             for name, array in weights.arrays.items()
         }
 
@@ -240,16 +172,20 @@ class Runnable(Interface):
         inputs = ("x", "tokens") if self.takes_targets else ("x",)
         return Mode(self.dtype or FLOAT32, self._isa, shape, inputs, streams=streams)
 
+    def _new_scope(self, mode: Mode, data: Mapping[str, Value]) -> Scope:
+        owners: dict[Holder, Owner] = {}
+        places, position = {}, 0
+        for place, (prefix, leaf) in enumerate(self._leaves()):
+            places[prefix] = owners.setdefault(leaf._holder, Owner(place, prefix)), position
+            position += leaf._positions
+        return Scope(mode, data, self._layout, places)
+
     def _traced(self, mode: Mode) -> Traced:
         graphs = self._cache.graphs
         if (traced := graphs.get(mode)) is None:
-            places, position = {}, 0
-            for place, (prefix, leaf) in enumerate(self._leaves()):
-                places[prefix] = Owner(place, prefix), position
-                position += leaf._positions
-            scope = Scope(mode, self.takes_tokens, self._layout, places)
+            scope = self._new_scope(mode, self._placeholders(mode))
             shapes = {name: array.shape for name, array in self._named_weights().items()}
-            traced = Traced(scope, self._compose(scope.inputs["x"], scope), shapes)
+            traced = Traced(scope, self._outputs(scope), shapes)
             if len(graphs) >= MAX_GRAPHS:
                 graphs.clear()
             graphs[mode] = traced
@@ -265,7 +201,7 @@ class Runnable(Interface):
         mode = Mode(dtype, self._isa, x.shape[2:], tuple(given), trains, checkpoints)
         traced = self._traced(mode)
         if traced.scope.tokens:
-            check_tokens("x", x, traced.scope.tokens, batch.lengths)
+            traced.check_tokens(given, batch)
         if traced.scope.steps_to_fold and not checkpoints:
             least = traced.scope.steps_to_fold.items()
             if axes := [axis for axis, n in least if batch.size * batch.steps_on(axis) >= n]:
@@ -278,7 +214,9 @@ class Runnable(Interface):
         """What a call starts from: the weights, the inputs and the initial state."""
         values, scope = traced.weights(snapshot).copy(), traced.scope
         for name, array in given.items():
-            values[scope.inputs[name]] = array
+            x = scope.inputs[name]
+            # A plan holds the one token id of a whole sequence as a float.
+            values[x] = array if x.rows >= Rows.STEP else array.astype(scope.mode.dtype, copy=False)
         levels = self._layout.read("state", state, len(given["x"]), single)[1]
         values.update(zip(scope.initial, levels, strict=True))
         return values
@@ -291,31 +229,30 @@ class Runnable(Interface):
 
     def _infer(
         self, given: Arrays, state: State, batch: Batch, layout: Layout
-    ) -> tuple[Array, State]:
+    ) -> tuple[Any, State]:
         traced, snapshot = self._graph_for(given, batch), self._snapshot()
         values = self._values(traced, snapshot, given, state, layout.is_single)
         state = self._final_state(traced, values, batch.size, layout.is_single)
-        if not traced.infer(values, batch) and len(given) == 1:
+        if not traced.infer(values, batch) and len(given) == len(traced.inputs):
             calls, plan = self._cache.calls, traced.whole.signature.plan
             last = calls.signature
             if last is None or last.snapshot is not snapshot or last.plan is not plan:
                 bound = traced.bound(snapshot)
                 calls.use(bound, self._layout.form, self.uses_time, not self.batch_first)
-        return layout.to_caller(values[traced.y], self.pools), state
+        return layout.results(traced.outputs, values), state
 
     def _train(
         self, given: Arrays, state: State, batch: Batch, layout: Layout, rng: Any
-    ) -> tuple[Array, State, Backward]:
+    ) -> tuple[Any, State, Backward]:
         traced, single = self._graph_for(given, batch, trains=True), layout.is_single
         values, scope = self._values(traced, self._snapshot(), given, state, single), traced.scope
         state = self._final_state(traced, values, batch.size, single)
         if scope.is_random:
             batch = batch._replace(key=dropout_key(rng))
-            values |= {value: draw(given["x"], batch.key) for value, draw in scope.drawn.items()}
+            values |= {y: draw(values[x], batch.key) for y, (x, draw) in scope.drawn.items()}
         section_backward = traced.section("", scope.mode.checkpoints).forward(values, batch)
-        y = layout.to_caller(values[traced.y], self.pools)
-        shape, dtype, states = y.shape, scope.mode.dtype, self._layout
-        pools, frame = self.pools, traced.y.shape if traced.y.ndim > 1 else None
+        y, dtype, states = layout.results(traced.outputs, values), scope.mode.dtype, self._layout
+        shapes = {name: own.shape for name, own in y.items()} if type(y) is dict else y.shape
 
         def backward(
             dy: Any,
@@ -324,22 +261,24 @@ class Runnable(Interface):
             *,
             frozen: Collection[str] = (),
             state_grad: bool = True,
-        ) -> tuple[Array | None, State, Arrays]:
-            dy = layout.to_plan(with_dense_steps(read_gradient(dy, shape, dtype), frame), pools)
+        ) -> tuple[Any, State, Arrays]:
+            seeds = read_gradients(dy, traced.outputs, shapes, dtype, layout)
             dstate, levels = states.read("dstate", dstate, batch.size, single)
-            seeds = dict(zip(traced.final, levels, strict=True))
-            seeds[traced.y] = dy
+            seeds.update(zip(traced.final, levels, strict=True))
             sums: Arrays = {}
             found = section_backward(seeds, traced.wanted(input_grad, state_grad, frozen), sums)
             for level, value in zip(levels, scope.initial, strict=True) if state_grad else ():
-                level[...] = found[value]
+                level[...] = found.get(value, 0)
             # Weights that only a loss reads, such as a CRF's, have a gradient of zero here.
             grads = {
                 name: sums[name] if name in sums else np.zeros(own, dtype)
                 for name, own in traced.shapes.items()
                 if name not in frozen
             }
-            dx = layout.to_caller(found[traced.x]) if traced.x in found else None
+            for x in traced.inputs.values() if input_grad else ():
+                if x not in found and x.dtype != steps.TOKENS:
+                    found[x] = batch.empty(x, dtype, np.zeros)
+            dx = layout.results(traced.inputs, found) if input_grad else None
             return dx, dstate if state_grad else None, grads
 
         return y, state, backward
@@ -367,9 +306,7 @@ class Runnable(Interface):
     def _stream_state(self, flat: Array, shapes: Shapes | None) -> State:
         return self._layout.public(flat)
 
-    def _stepping(
-        self, name: str, x: Any, leading: tuple[int | str, ...], shapes: Shapes | None
-    ) -> Stepping:
+    def _read_step(self, name: str, x: Any, leading: tuple[int | str, ...]) -> Any:
         """`leading` are the axes of `x` in front of one step's. "time" stands for any size."""
         if self.takes_tokens:
             x, axes = as_integers(name, x), leading
@@ -380,20 +317,38 @@ class Runnable(Interface):
         if x.ndim != len(axes) or x.shape[is_chunk:] != axes[is_chunk:]:
             expected = str(axes).replace("'", "")
             raise ValueError(f"{name} must have shape {expected}, got {x.shape}")
+        return x if is_chunk else np.array(x, order="C", copy=None)
+
+    def _stepping(
+        self, name: str, x: Any, leading: tuple[int | str, ...], shapes: Shapes | None
+    ) -> Stepping:
+        x = self._read_step(name, x, leading)
         latest, snapshot = self._cache.steps, self._snapshot()
         if (signature := latest.signature) is None or signature.snapshot is not snapshot:
             latest.use(signature := self._stream_graph().bound(snapshot))
-        if signature.tokens:
-            check_tokens("x", x.reshape((1, -1) if is_chunk else (-1, 1)), signature.tokens, None)
-        return Stepping(signature, x if is_chunk else np.array(x, order="C", copy=None), latest)
+        for port in signature.inputs if signature.tokens else ():
+            if port.tokens:
+                ids = x[port.name] if type(x) is dict else x
+                ids = ids.reshape((1, -1) if leading == ("time",) else (-1, 1))
+                check_tokens(port.name, ids, port.tokens, None)
+        return Stepping(signature, x, latest)
 
     def _run_steps(self, signature: Signature, x: Any, state: Array) -> Any:
         """A long chunk goes in windows, so `state` may move on before an error."""
-        size, port = max(signature.most_rows, windows.MIN_WINDOW_STEPS), signature.outputs[0]
-        if len(x) <= size:
-            return signature.steps(np.array(x, order="C"), state)
-        y = np.empty((len(x), *port.shape), port.dtype)
-        for start in range(0, len(x), size):
-            piece = np.array(x[start : start + size], order="C")
-            y[start : start + size] = signature.steps(piece, state)
-        return y
+        named = x if type(x) is dict else {signature.inputs[0].name: x}
+        size = max(signature.most_rows, windows.MIN_WINDOW_STEPS)
+
+        def run(window: slice, state: Array) -> Any:
+            pieces = {name: np.array(own[window], order="C") for name, own in named.items()}
+            return signature.steps(pieces, state)
+
+        if (count := len(next(iter(named.values())))) <= size:
+            # Without steps, a state that an input gives has not yet begun.
+            return run(slice(None), state if count else state.copy())
+        ports = signature.outputs[: len(signature.outputs) - signature.states]
+        ys = {port.name: np.empty((count, *port.shape), port.dtype) for port in ports}
+        for start in range(0, count, size):
+            own = run(window := slice(start, start + size), state)
+            for name, y in ys.items():
+                y[window] = own[name] if len(ys) > 1 else own
+        return ys if len(ys) > 1 else ys.popitem()[1]

@@ -15,9 +15,9 @@ from .lowering.schedule import Target
 from .primitives import BOOL
 from .states import StateLayout
 from .values import Rows, Shape, Value, placeholder
-from .weights import Owner, Table
+from .weights import Owner, Row, Table
 
-# The shape, dtype and free axes of the inputs besides "x". Flags have one for each direction.
+# The shape, dtype and free axes of the inputs besides the data. Flags have one for each direction.
 INPUTS = {
     "resets": ((2,), BOOL, Rows.STEP),
     "cuts": ((2,), BOOL, Rows.STEP),
@@ -62,30 +62,34 @@ class Scope:
     def __init__(
         self,
         mode: Mode,
-        takes_tokens: bool,
+        data: Mapping[str, Value],
         layout: StateLayout,
         places: Mapping[str, tuple[Owner, int]],
     ) -> None:
         self.mode, self.target = mode, Target(mode.dtype, mode.isa, "packed")
         self._places, self.owner, self.position = places, Owner(0, ""), 0
-        x = mode.shape, steps.TOKENS if takes_tokens else mode.dtype, Rows.STEP
-        self.inputs = {name: placeholder(name, *INPUTS.get(name, x)) for name in mode.inputs}
+        others = {name: placeholder(name, *INPUTS[name]) for name in mode.inputs if name in INPUTS}
+        self.data, self.inputs = data, {**data, **others}
         self.initial = [placeholder("state", shape, mode.dtype) for shape in layout.shapes]
         # Each cell in turn takes the levels of its arrays from here, and adds them to `final`.
         self.states = deque(self.initial[levels] for levels in layout.arrays)
         self.final: list[Value] = []
         self.mask: Mask | None = None
-        # The last embedding's table, and the count of ids that "x" may hold, if it holds any.
-        self.table: Table | None = None
-        self.tokens = 0
+        # The tables of the embeddings that the present layer's input comes from.
+        self.tables: tuple[Table, ...] = ()
+        # For each input of token ids, how many there are.
+        self.tokens: dict[Value, int] = {}
         # The token ids of each look-up that could be folded, and the steps that make that pay.
         self.foldable: dict[Value, Value] = {}
         self.steps_to_fold: dict[Rows, int] = {}
-        # Inputs that come from "x" and the seed, before the plan runs.
-        self.drawn: dict[Value, Callable[[Array, int], Array]] = {}
+        # Inputs that come from another and the seed, before the plan runs.
+        self.drawn: dict[Value, tuple[Value, Callable[[Array, int], Array]]] = {}
         self.is_random = False
         # Lists of values that a model's other methods ask for.
         self.named: dict[str, list[Value]] = {}
+        # What each layer gave, by its prefix.
+        self.outputs: dict[str, Value] = {}
+        self._unpadded: dict[Value, Value] = {}
 
     def enter(self, prefix: str) -> None:
         self.owner, self.position = self._places[prefix]
@@ -93,6 +97,22 @@ class Scope:
     @property
     def flags(self) -> Value | None:
         return self.inputs.get("resets") or self.inputs.get("cuts")
+
+    @property
+    def table(self) -> Table | None:
+        return self.tables[-1] if self.tables else None
+
+    def expect_tokens(self, x: Value, count: int) -> None:
+        x = self.drawn[x][0] if x in self.drawn else x
+        self.tokens[x] = min(count, self.tokens.get(x, count))
+
+    def unpadded(self, x: Value) -> Value:
+        """As `steps.unpadded`, with one copy for all that read it."""
+        return self._unpadded.setdefault(x, steps.unpadded(x))
+
+    def parameter(self, name: str, shape: Shape) -> Value:
+        """One of the present layer's parameters, for any map or move to read."""
+        return steps.parameter(Row(self.owner, name, shape), self.mode.dtype)
 
     def salt(self) -> int:
         """What is added to the call's seed at this position."""

@@ -17,7 +17,7 @@ from .._recurrence import LoopJob
 from .._steps import AttendJob, DropJob, KernelJob, LookUpJob, MarkJob, MoveJob, PoolJob
 from .primitives import BOOL
 from .values import Rows, Shape, Tensor, Value
-from .weights import Matrices, Packing, Table, Vector
+from .weights import Matrices, Packing, Row, Table, Vector
 
 TOKENS = np.dtype(np.intp)
 # Of a tape and of a gradient of weights, which are Python objects that a job makes.
@@ -178,14 +178,22 @@ def differs(x: Value, number: float) -> Value:
 
 
 def look_up(tokens: Value, table: Table, dtype: np.dtype[Any], sparse: bool) -> Value:
-    kernel = Kernel(LookUpJob, (table.shape[0], sparse), weights=table, rereads=(0,))
+    settings = table.shape[0], sparse, tokens.rows < Rows.STEP
+    kernel = Kernel(LookUpJob, settings, weights=table, rereads=(0,))
     outline = table.shape[1:], dtype, tokens.rows
     return Node("move look-up", kernel, [tokens], [outline], tokens.rows).output
 
 
+def parameter(row: Row, dtype: np.dtype[Any]) -> Value:
+    """A copy for each sequence, since a plan holds no weights. Their gradients are summed."""
+    kernel = Kernel(LookUpJob, (1, False, False), weights=row)
+    outline = row.shape, dtype, Rows.SEQUENCE
+    return Node("move parameter", kernel, [None], [outline], Rows.SEQUENCE).output
+
+
 def as_numbers(tokens: Value, count: int, dtype: np.dtype[Any]) -> Value:
     """Ids below `count` as floats, which is how the time loop takes them."""
-    kernel = Kernel(LookUpJob, (count, False))
+    kernel = Kernel(LookUpJob, (count, False, False))
     return Node("map cast", kernel, [tokens], [((1,), dtype, tokens.rows)], tokens.rows).output
 
 
@@ -229,6 +237,11 @@ def end(which: str, x: Value, mask: Value | None) -> Value:
     return _move(which, Flow.ALL_STEPS, x, mask)
 
 
+def first_of_chunk(x: Value) -> Value:
+    """In a stream, a value that is the same at every step, as one of the whole sequence."""
+    return _move("first", Flow.SAME_STEP, x)
+
+
 def compact(x: Value, mask: Value | None, reverse: tuple[bool, ...] = ()) -> Value:
     """The live steps moved to the front, for a cell of these directions or for a pooling."""
     return x if mask is None else _move("compact", FLOWS[reverse], x, mask)
@@ -240,10 +253,10 @@ def spread(x: Value, mask: Value, reverse: tuple[bool, ...], initial: Sequence[V
 
 
 def pool(kind: str, x: Value, mask: Value | None) -> Value:
-    """The "mean" or the "max" over the live steps, or zeros where there is none."""
+    """The "sum", the "mean" or the "max" over the live steps, or zeros where there is none."""
     kernel = Kernel(
-        PoolJob, (kind == "max",), Flow.ALL_STEPS, rereads=(1,), has_tape=kind == "max",
-        optional=(1,), merges_windows=mask is None,
+        PoolJob, (kind,), Flow.ALL_STEPS, rereads=(1,), has_tape=kind == "max",
+        optional=(1,), merges_windows=mask is None and kind != "sum",
     )  # fmt: skip
     # Between windows, a mean keeps its sums, some of them in doubles.
     sums = ((4 * x.size,), x.dtype, Rows.SEQUENCE) if kind == "mean" else None

@@ -78,6 +78,16 @@ class Table(Parameter):
         return {self.names[0]: gradient}
 
 
+class Row(Parameter):
+    """A whole parameter as a table of one row, which a look-up makes a value of."""
+
+    def prepare(self, snapshot: Sequence[Weights]) -> Array:
+        return np.ascontiguousarray(super().prepare(snapshot)).reshape(1, -1)
+
+    def pull_back(self, prepared: Array, gradient: Array) -> Arrays:
+        return {self.names[0]: gradient.reshape(self.shape)}
+
+
 class Vector(Parameter):
     """Attention's, whose gradient comes with a row for each sequence."""
 
@@ -153,3 +163,13 @@ class Matrices(Packing):
         if self.table and "weight" in gradient[0]:
             grads[self.table.names[0]] = gradient[0]["weight"]
         return grads
+
+
+class Transposed(Matrices):
+    """A matrix that is stored as (inputs, outputs), as it stands on the right of `@`."""
+
+    def by_role(self, arrays: Arrays, suffix: str) -> Arrays:
+        return {role: own.T.copy() for role, own in super().by_role(arrays, suffix).items()}
+
+    def pull_back(self, prepared: Any, gradient: list[Arrays]) -> Arrays:
+        return {name: own.T.copy() for name, own in super().pull_back(prepared, gradient).items()}

@@ -38,7 +38,7 @@ def window_steps(batch: Batch, axis: Rows) -> int:
 
 
 class Windowed(Section):
-    """All its nodes run along one `axis`, in reverse or not. Its other inputs are states."""
+    """All its nodes run along one `axis`, in reverse or not. Its other inputs have no time."""
 
     def __init__(
         self, inputs: list[Value], outputs: list[Value], target: Target, axis: Rows, reverse: bool
@@ -82,21 +82,26 @@ class Windowed(Section):
             for x in self.inputs
             if x.rows == self.axis
         }
+        # Values of a whole sequence that every window reads.
+        states = [before for before, _ in self.carried]
+        whole = {x: values[x].copy() for x in self.inputs if x not in (*inputs, *states)}
 
         def backward(seeds: Values, wanted: frozenset[Source], grads: Arrays) -> Values:
             found = {x: batch.empty(x, self.target.dtype) for x in inputs if x in wanted}
             carry = {after: seeds.get(after) for _, after in self.carried}
+            totals: Values = {}
             wanted |= {before for before, _ in self.carried if before}
             for window, states in checkpoints:
                 pieces = {x: array[:, window] for x, array in inputs.items()}
                 own = {y: seeds[y][:, window] for y in self.along if y in seeds}
                 results = Section.forward(
-                    self, weights | states | pieces, batch.window(self.axis, window)
+                    self, weights | whole | states | pieces, batch.window(self.axis, window)
                 )(own | carry, wanted, grads)
                 for x in found:
                     found[x][:, window] = results.pop(x, 0)
+                totals |= {x: results.pop(x) + totals.get(x, 0) for x in whole if x in results}
                 carry = {after: results[before] for before, after in self.carried}
-            return found | results
+            return found | totals | results
 
         return backward
 

@@ -9,6 +9,7 @@ from .graph import Graph
 from .imported import ImportedGraph
 from .joined_pooling import AttentionPool, JoinedPool
 from .masking import Masking
+from .parameter import Parameter, Weight
 from .pointwise import Activation, Dense, Softmax
 from .pooling import LastPool, MaxPool, MeanPool
 from .rearranging import Flip, Merge
@@ -42,10 +43,12 @@ __all__ = [
     "MaxPool",
     "MeanPool",
     "Merge",
+    "Parameter",
     "Seq2Seq",
     "Sequential",
     "Softmax",
     "SpatialPool",
     "TiedDense",
+    "Weight",
     "WordDropoutEmbedding",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -18,33 +18,34 @@ from ..cells.levels import (
     precisions_for,
     read_matrix,
 )
-from ..checks import Array, Arrays, Shapes, as_floats, check_choice, check_count, check_shape
-from ..graph.batches import read_batch, read_checkpoint
+from ..checks import (
+    Array,
+    Arrays,
+    Shapes,
+    as_floats,
+    check_choice,
+    check_count,
+    check_flag,
+    check_shape,
+)
+from ..graph.batches import Batch, Layout, read_batch, read_checkpoint
 from ..graph.models import Backward as Backward
 from ..graph.models import Runnable
 from ..graph.states import State as State
 from ..graph.streams import Stream
 from ..graph.weights import Weights
 from ..settings import ReadOnlySettings
+from ..symbols.calls import Composable
+from ..symbols.calls import Place as Place
+from ..symbols.symbol import Symbol
 
 Seed: TypeAlias = "int | np.random.Generator | None"
 LossFunction: TypeAlias = Callable[..., tuple[Any, ...]]
 
 
-class Place(NamedTuple):
-    """What a layer of a Sequential comes after."""
-
-    follows_time: bool
-    gets_frames: bool
-    # Which way its features ran: "forward", "reverse", "both" as two halves, "mixed", or None.
-    direction: str | None
-
-
-class Layer(Runnable, ReadOnlySettings):
+class Layer(Composable, ReadOnlySettings):
     """Holds weights and read-only settings, so any number of threads can share one."""
 
-    # Whether a feature of the output draws on several of the input.
-    mixes_features = False
     # Whether the constructor takes `quantized`.
     can_quantize = False
     # Whether its weights get their gradients from the loss, and not from backward.
@@ -55,17 +56,37 @@ class Layer(Runnable, ReadOnlySettings):
         super().__init__()
 
     def __call__(
-        self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
-    ) -> tuple[Array, State]:
+        self,
+        x: Any,
+        state: State = None,
+        lengths: Any = None,
+        *,
+        resets: Any = None,
+        return_state: bool = False,
+        name: str | None = None,
+    ) -> Any:
         """Inference: returns the output and the final state, and keeps nothing for backward.
 
         `x` is (batch, time, features), one (time, features) sequence, or a list of sequences. With
         `lengths`, padding is never read and the output is zero there. `resets` has a flag for each
         step, and a new episode starts from a zero state where it is set.
+
+        On a `Symbol`, it returns one symbol for a `Graph`, or with `return_state` also the state.
+        `name` is the layer's in that model.
         """
-        if resets is None and (done := self._cache.calls.call(x, state, lengths)):
+        is_plain = resets is None and name is None and not return_state
+        if is_plain and (done := self._cache.calls.call(x, state, lengths)):
             return done
-        given, batch, layout = read_batch(self, x, lengths, resets)
+        if self._is_symbolic(x):
+            if lengths is not None or resets is not None:
+                raise ValueError(
+                    "lengths and resets must be None on symbols: give them to the Graph"
+                )
+            y, state = self._on_symbols(x, state, name)
+            return (y, state) if check_flag("return_state", return_state) else y
+        if name is not None or return_state:
+            raise TypeError("name and return_state are for symbols: arrays always give a state")
+        given, batch, layout = self._read_batch(x, lengths, resets)
         if len(given) == 1:
             # Perhaps only x or the lengths needed converting.
             x = layout.to_caller(given["x"])
@@ -83,7 +104,7 @@ class Layer(Runnable, ReadOnlySettings):
         resets: Any = None,
         truncate: int | None = None,
         checkpoint: bool | int = False,
-    ) -> tuple[Array, State, Backward]:
+    ) -> tuple[Any, State, Backward]:
         """Training: applies dropout, seeded by `rng`, and also returns the backward function.
 
         With `truncate=k`, no gradient flows through the state across multiples of k steps. With
@@ -94,7 +115,7 @@ class Layer(Runnable, ReadOnlySettings):
         if truncate is not None:
             truncate = check_count("truncate", truncate)
         checkpoint = read_checkpoint(checkpoint)
-        given, batch, layout = read_batch(self, x, lengths, resets, truncate)
+        given, batch, layout = self._read_batch(x, lengths, resets, truncate)
         batch = batch._replace(checkpoint=checkpoint) if checkpoint else batch
         return self._train(given, state, batch, layout, rng)
 
@@ -111,7 +132,7 @@ class Layer(Runnable, ReadOnlySettings):
         """
         if x is None:
             return self._traced(self._usual_mode()).whole.signature.plan
-        given, batch, _ = read_batch(self, x, None, None)
+        given, batch, _ = self._read_batch(x, None, None)
         given |= dict.fromkeys(self._usual_mode().inputs[1:], given["x"])
         return self._graph_for(given, batch).whole.signature.plan
 
@@ -202,7 +223,7 @@ class Layer(Runnable, ReadOnlySettings):
             self._config["quantized"] = quantized
 
     def _refuse_if_graph(self, action: str) -> None:
-        """Only a `Graph` raises, for what needs the layers that it does not have."""
+        """Only an imported graph raises, for what needs the layers that it does not have."""
 
     def _refuse_if_quantized(self, action: str) -> None:
         if self.quantized:
@@ -234,20 +255,31 @@ class Layer(Runnable, ReadOnlySettings):
         return copies
 
     def _placed(self, place: Place) -> Layer:
-        """The layer to run at this place. A ValueError continues the sentence "layer 1 ..."."""
         return self
 
-    def _direction_after(self, direction: str | None) -> str | None:
-        """`Place.direction` for the next layer."""
-        return "mixed" if self.mixes_features and direction == "both" else direction
+    def _is_symbolic(self, x: Any) -> bool:
+        return isinstance(x, Symbol)
+
+    def _read_batch(
+        self, x: Any, lengths: Any, resets: Any, truncate: int | None = None
+    ) -> tuple[Arrays, Batch, Layout]:
+        return read_batch(self, x, lengths, resets, truncate)
+
+    def _chain(self) -> Sequence[tuple[str, Layer]]:
+        """As `_leaves`, but a `Graph` stays whole, so that each feeds the next."""
+        return (("", self),)
 
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
-        """The layers that do the work, each with the prefix of its parameters' names."""
         return (("", self),)
+
+    def _distinct_leaves(self) -> list[tuple[str, Layer]]:
+        """The first use of each."""
+        firsts: dict[int, tuple[str, Layer]] = {}
+        return [use for use in self._leaves() if firsts.setdefault(id(use[1]), use) is use]
 
     def _untrained(self) -> Collection[str]:
         """The parameters that optimisers leave alone, such as running statistics."""
-        leaves = [(prefix, leaf) for prefix, leaf in self._leaves() if leaf is not self]
+        leaves = [(prefix, leaf) for prefix, leaf in self._distinct_leaves() if leaf is not self]
         return [prefix + name for prefix, leaf in leaves for name in leaf._untrained()]
 
     def _scorer(self, loss: LossFunction) -> LossFunction:

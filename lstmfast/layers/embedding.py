@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from ..checks import as_generator, check_count, check_dtype, check_flag, check_number
 from ..graph import steps
 from ..graph.scopes import Scope
-from ..graph.values import Rows, Value
+from ..graph.values import Value
 from ..graph.weights import Table
 from .base import Layer, Seed
 
@@ -58,10 +58,10 @@ class Embedding(Layer):
         )
 
     def _build(self, x: Value, scope: Scope) -> Value:
-        scope.table = Table(scope.owner, "weight", (self.num_embeddings, self.output_size))
-        if x.rows == Rows.STEP:
-            scope.tokens = self.num_embeddings
-        y = steps.look_up(x, scope.table, scope.mode.dtype, self.sparse)
+        table = Table(scope.owner, "weight", (self.num_embeddings, self.output_size))
+        scope.tables = (table,)
+        scope.expect_tokens(x, self.num_embeddings)
+        y = steps.look_up(x, table, scope.mode.dtype, self.sparse)
         if not self.sparse and scope.mask is None:
             scope.foldable[y] = x
         return y

@@ -165,6 +165,9 @@ class ImportedGraph(Graph):
         y = _from_stream(self.outputs, ys, calls.stages.outputs)
         return y, _from_stream(self.states, final, self.states), backward
 
+    def config(self) -> dict[str, Any]:
+        return Layer.config(self)
+
     def __repr__(self) -> str:
         def listed(declared: Mapping[str, Any]) -> str:
             return ", ".join(f"{name}: {own}" for name, own in declared.items())

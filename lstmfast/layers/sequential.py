@@ -6,9 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from ..cells.frames import Frame
-from ..graph.states import Declaration
+from ..graph.scopes import Scope
+from ..graph.states import Declaration, State
+from ..graph.values import Value
+from ..symbols.calls import parts_of
 from .base import Layer, LossFunction, Place
 from .embedding import Embedding
+from .graph import Graph
 from .tying import NEEDS_EMBEDDING, TiedDense
 
 
@@ -36,11 +40,13 @@ class Sequential(Layer):
             layer._refuse_if_graph(f"be layer {index} of a Sequential")
             if layer.takes_targets:
                 raise TypeError(f"layer {index} must have one input, got a {type(layer).__name__}")
+            if isinstance(layer, Graph) and len(layer.inputs) + len(layer.outputs) > 2:
+                raise TypeError(f"layer {index} must have one input and one output, got {layer!r}")
         self.layers = layers
         leaves = [
             (f"{index}.{prefix}", leaf)
             for index, layer in enumerate(layers)
-            for prefix, leaf in layer._leaves()
+            for prefix, leaf in layer._chain()
         ]
         self.takes_tokens = layers[0].takes_tokens
         self.uses_time = any(layer.uses_time for layer in layers)
@@ -48,6 +54,7 @@ class Sequential(Layer):
         layouts = [(prefix, leaf._config.get("batch_first")) for prefix, leaf in leaves]
         self.batch_first = _shared("batch_first", layouts) is not False
         self._flat = list(self._connect(leaves))
+        self._uses = [(p + own, leaf) for p, link in self._flat for own, leaf in link._leaves()]
         self._tied = _tied_table(leaves)
 
     def _connect(self, leaves: list[tuple[str, Layer]]) -> Iterator[tuple[str, Layer]]:
@@ -79,10 +86,10 @@ class Sequential(Layer):
                 raise ValueError(
                     f"{name} takes {leaf.input_size} features, but gets {self.output_size}"
                 )
-            if id(leaf) in with_weights:
-                raise ValueError(f"{name} is already in the model, and weights cannot be shared")
-            if leaf._weights.arrays:
-                with_weights.add(id(leaf))
+            own = {id(inner) for _, inner in leaf._leaves() if inner._weights.arrays}
+            if own & with_weights:
+                raise ValueError(f"{name} is already in the model, and only a Graph shares weights")
+            with_weights |= own
             try:
                 yield prefix, leaf._placed(place)
             except ValueError as error:
@@ -125,7 +132,22 @@ class Sequential(Layer):
         return f"Sequential({', '.join(map(repr, self.layers))})"
 
     def _leaves(self) -> Sequence[tuple[str, Layer]]:
+        return self._uses
+
+    def _chain(self) -> Sequence[tuple[str, Layer]]:
         return self._flat
+
+    def _compose(self, x: Value, scope: Scope, prefix: str = "") -> Value:
+        for own, layer in self._flat:
+            x = layer._compose(x, scope, prefix + own)
+        return x
+
+    def _on_symbols(self, x: Any, state: State, name: str | None) -> tuple[Any, State]:
+        final = []
+        for index, own in enumerate(parts_of(state, len(self), "layers")):
+            x, own = self[index]._on_symbols(x, own, name and f"{name}.{index}")
+            final.append(own)
+        return x, final
 
     def _declare_state(self) -> Declaration:
         return [layer._declare_state() for layer in self.layers]

@@ -14,7 +14,7 @@ from ..graph.scopes import Scope
 from ..graph.values import Value
 from .pointwise import Affine, Dense
 
-NEEDS_EMBEDDING = "must be in a Sequential, after the Embedding whose weight it uses"
+NEEDS_EMBEDDING = "must be in a Sequential or a Graph, after the Embedding whose weight it uses"
 
 
 class TiedDense(Affine):
@@ -46,10 +46,13 @@ class TiedDense(Affine):
         self._start(shapes, parameters, lambda: dict.fromkeys(shapes, np.zeros(output_size)))
 
     def _build(self, x: Value, scope: Scope) -> Value:
-        if scope.table is None:
-            raise ValueError(f"TiedDense {NEEDS_EMBEDDING}")
-        precision = self.quantized if can_round(scope.table.shape) else None
-        return self._product(x, scope, scope.table, precision)
+        shape = self.output_size, self.input_size
+        tables = {table.names: table for table in scope.tables if table.shape == shape}
+        if len(tables) != 1:
+            cause = f"fits the weights of {len(tables)} embeddings" if tables else NEEDS_EMBEDDING
+            raise ValueError(f"TiedDense {cause}")
+        precision = self.quantized if can_round(shape) else None
+        return self._product(x, scope, tables.popitem()[1], precision)
 
     def _as_dense(self, table: Array) -> Dense:
         return Dense(**self.config(), parameters={"weight": table, **self.parameters()})

@@ -60,7 +60,8 @@ class WordDropoutEmbedding(Embedding):
 
         def hide(tokens: Array, key: int) -> Array:
             draws = np.random.default_rng((key + salt) % 2**64).random(tokens.shape[::-1]).T
-            return np.where(draws < rates.take(tokens, mode="clip"), UNKNOWN, tokens)
+            chances = rates.take(tokens.astype(np.intp, copy=False), mode="clip")
+            return np.where(draws < chances, UNKNOWN, tokens)
 
-        scope.drawn[hidden := placeholder("hidden", (), x.dtype, x.rows)] = hide
+        scope.drawn[hidden := placeholder("hidden", x.shape, x.dtype, x.rows)] = x, hide
         return super()._build(hidden, scope)

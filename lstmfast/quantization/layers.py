@@ -8,7 +8,7 @@ from typing import Any
 from .._snapshots import swap
 from ..cells.levels import fitting_precision, float_shapes, integers_among, precisions_for
 from ..graph.weights import Weights
-from ..layers import Layer, Sequential, TiedDense
+from ..layers import Graph, Layer, Sequential, TiedDense
 from .choice import Candidate, Precisions
 
 
@@ -32,7 +32,7 @@ class LayerCopies:
     def copy(self, precisions: Precisions) -> Layer:
         model: Layer = _converted(self.model, self.precision)
         made = model._copies(self.weights, self.shapes, precisions | self.settled)
-        for prefix, layer in model._leaves():
+        for prefix, layer in model._distinct_leaves():
             names = [name for name in layer._weights.arrays if prefix + name in made]
             arrays = {name: made[prefix + name] for name in names}
             swap([layer._holder], [Weights(arrays)])
@@ -49,6 +49,10 @@ def _converted(value: Any, precision: str) -> Any:
         return value
     if isinstance(value, Sequential):
         return Sequential(_converted(value.layers, precision))
+    if isinstance(value, Graph):
+        layers = {name: _converted(layer, precision) for name, layer in value.layers.items()}
+        fields = value._saved_fields() | {"layers": layers, "dtype": "float32"}
+        return Graph._from_saved_fields(fields)
     config = {name: _converted(field, precision) for name, field in value.config().items()}
     if "dtype" in config:
         config["dtype"] = "float32"

@@ -58,6 +58,7 @@ HOMES = {
     "Softmax": "lstmfast.layers",
     "SpatialPool": "lstmfast.layers",
     "Vocabulary": "lstmfast.estimators",
+    "Weight": "lstmfast.layers",
     "WordDropoutEmbedding": "lstmfast.layers",
     "TiedDense": "lstmfast.layers",
 }
@@ -123,7 +124,7 @@ def _describe_object(model: Any, prefix: str, arrays: dict[str, Array]) -> dict[
         )
     if isinstance(model, Sequential):
         return {"class": name, "layers": _describe(list(model), prefix, arrays)}
-    if isinstance(model, Layer):
+    if isinstance(model, Layer) and type(model) is not Graph:
         fields = model.config()
         own = (
             model.parameters()
@@ -191,7 +192,7 @@ class _Builder:
         if cls is Sequential:
             return Sequential(*self.build(node["layers"], prefix))
         fields = self.build({"dict": node["config"]}, prefix)
-        if not issubclass(cls, Layer):
+        if cls is Graph or not issubclass(cls, Layer):
             return cls._from_saved_fields(fields)
         fields = IMPLIED.get(node["class"], {}) | fields
         if issubclass(cls, Recurrent):

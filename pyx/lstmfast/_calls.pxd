@@ -14,6 +14,8 @@ cdef class Port:
     cdef readonly object name, dtype
     cdef readonly tuple shape
     cdef cnp.ndarray fixed
+    # If it holds token ids, they must be below this.
+    cdef readonly Py_ssize_t tokens
     cdef Rows rows
     # The type of callers' arrays, and the one in which the plan holds them.
     cdef int slot, ndim, given_type, held_type
@@ -23,6 +25,7 @@ cdef class Port:
     cdef cnp.ndarray older, newer
 
     cdef bint takes(self, value, int leading) noexcept
+    cdef bint knows_tokens(self, const Call *call) noexcept
     cdef bint is_as_fixed(self, cnp.ndarray array) noexcept
     cdef cnp.ndarray as_held(self, cnp.ndarray array)
     cdef cnp.ndarray new_array(self, int leading, Py_ssize_t first, Py_ssize_t second)
@@ -46,6 +49,8 @@ cdef class Signature:
     cdef const Level *levels
     # Its only input and output besides the state, if it has just those and converts neither.
     cdef Port x, y
+    # Whether it has just one input, which has time, and one output besides the state.
+    cdef bint is_chain
     cdef readonly Snapshot snapshot
     cdef dict weights
     cdef readonly Py_ssize_t most_rows, tokens

@@ -11,7 +11,7 @@ from libc.string cimport memcmp, memcpy
 from kernels cimport lf_sequences
 
 from ._executor cimport (
-    PER_SEQUENCE, PER_STEP, length_of, lengths_of, row_in, steps_in, without_gaps
+    PER_SEQUENCE, PER_STEP, length_of, lengths_in, lengths_of, row_in, steps_in, without_gaps
 )
 from ._sharing cimport items_of, peek, thread_number
 from ._views cimport is_plain
@@ -25,3 +25,4 @@ cnp.import_array()
 include "calls/ports.pxi"
 include "calls/signatures.pxi"
 include "calls/latest.pxi"
+include "calls/named.pxi"

@@ -48,6 +48,6 @@ def add_kernel(
     job = kernel.job(schedule.target, node.rows, sides, keys, kernel.settings)
     if isinstance(kernel.weights, Matrices):
         schedule.backends.add(kernel.weights.backend)
-    before, after = list(forward.inputs[0].shape), list(forward.output.shape)
+    before, after = list((*forward.inputs, forward.output)[0].shape), list(forward.output.shape)
     description = f"{node.primitive} {node.kind} {before} to {after}"
     schedule.add(job, description, [view.buffer for view in views.values()])

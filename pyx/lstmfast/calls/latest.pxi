@@ -53,6 +53,8 @@ cdef object own_state(
     `held` keeps the given arrays alive, as another thread could take them out of their list.
     """
     cdef Py_ssize_t index, first, levels
+    cdef Py_ssize_t inputs = len(signature.inputs) - signature.states
+    cdef Py_ssize_t outputs = len(signature.outputs) - signature.states
     cdef cnp.ndarray array
     cdef Port port
     cdef char *before = zeros.data
@@ -61,7 +63,7 @@ cdef object own_state(
     if type(form) is slice:
         first, levels = (<slice>form).start, (<slice>form).stop
         levels -= first
-        port = <Port>signature.inputs[1 + first]
+        port = <Port>signature.inputs[inputs + first]
         array = port.new_array(2 - is_single, levels, call.batch)
         if given is not None:
             if not (port.takes(given, 2 - is_single) and cnp.PyArray_SAMESHAPE(given, array)):
@@ -69,11 +71,11 @@ cdef object own_state(
             before = data_of(given)
             held.append(given)
         for index in range(levels):
-            port = <Port>signature.inputs[1 + first + index]
+            port = <Port>signature.inputs[inputs + first + index]
             call.slots[port.slot] = lf_sequences(before, 0, 0)
             if given is not None:
                 port.point(call, before + index * call.batch * port.row_bytes)
-            port = <Port>signature.outputs[1 + first + index]
+            port = <Port>signature.outputs[outputs + first + index]
             port.point(call, array.data + index * call.batch * port.row_bytes)
         return array
     if given is not None and (type(given) not in (tuple, list) or len(given) != len(form)):
@@ -118,6 +120,8 @@ cdef class Latest:
 
     cdef object call_directly(self, given, given_state, given_lengths):
         cdef Signature signature = if_current(self)
+        if signature is not None and not signature.is_chain:
+            return call_by_names(self, signature, given, given_state, given_lengths)
         if signature is None or not cnp.PyArray_CheckExact(given):
             return None
         cdef cnp.ndarray x = given, y, lengths = None

@@ -37,8 +37,13 @@ cdef class Port:
         self.row_bytes = self.size * held.itemsize
 
     def copy(self):
+        return self.named(self.name, self.tokens)
+
+    def named(self, name, Py_ssize_t tokens=0):
         held = cnp.PyArray_DescrFromType(self.held_type)
-        return Port(self.name, self.shape, self.dtype, held, self.rows, self.slot, self.fixed)
+        cdef Port own = Port(name, self.shape, self.dtype, held, self.rows, self.slot, self.fixed)
+        own.tokens = tokens
+        return own
 
     cdef bint takes(self, value, int leading) noexcept:
         """Whether it is a plain array with this many axes in front of the port's own."""
@@ -48,6 +53,24 @@ cdef class Port:
         for axis in range(self.ndim):
             if cnp.PyArray_DIM(<cnp.ndarray>value, leading + axis) != self.dims[axis]:
                 return False
+        return True
+
+    cdef bint knows_tokens(self, const Call *call) noexcept:
+        """The id of a whole sequence is held as a float."""
+        cdef Py_ssize_t sequence, step, steps = steps_in(call, self.rows)
+        cdef const char *row
+        cdef double number
+        for sequence in range(call.batch):
+            if self.held_type == cnp.NPY_INTP:
+                for step in range(length_of(lengths_in(call, self.rows), sequence, steps)):
+                    row = row_in(call, self.slot, sequence, step)
+                    if (<size_t *>row)[0] >= <size_t>self.tokens:
+                        return False
+            else:
+                row = row_in(call, self.slot, sequence, 0)
+                number = (<float *>row)[0] if self.row_bytes == 4 else (<double *>row)[0]
+                if not 0 <= number < self.tokens:
+                    return False
         return True
 
     cdef bint is_as_fixed(self, cnp.ndarray array) noexcept:

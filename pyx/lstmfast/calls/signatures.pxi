@@ -35,20 +35,26 @@ cdef class Signature:
             (<Level *>self.levels)[index] = Level(before.slot, after.slot, self.state_bytes)
             self.state_size += before.size
             self.state_bytes += before.row_bytes
+        for before in inputs:
+            self.tokens = max(self.tokens, before.tokens)
         if len(inputs) == len(outputs) == 1 + states:
             before, after = inputs[0], outputs[0]
+            self.is_chain = before.rows == PER_STEP
             if before.given_type == before.held_type and after.given_type == after.held_type:
                 self.x, self.y = (before, after) if before.fixed is None else (None, None)
 
-    def bound(
-        self, Snapshot snapshot not None, dict weights, Py_ssize_t most_rows=-1, Py_ssize_t tokens=0
-    ):
-        """The same plan on the `weights` of this snapshot, for calls of at most so many rows.
+    def named(self, list inputs not None, list tokens not None, list outputs not None):
+        """With these names for the first ports. An input's ids must be below its count, if any."""
+        before = [port.named(name, n) for port, name, n in zip(self.inputs, inputs, tokens)]
+        after = [port.named(name) for port, name in zip(self.outputs, outputs)]
+        before += self.inputs[len(before):]
+        after += self.outputs[len(after):]
+        return Signature(self.plan, tuple(before), tuple(after), self.states)
 
-        With `tokens`, the first input holds ids below that.
-        """
+    def bound(self, Snapshot snapshot not None, dict weights, Py_ssize_t most_rows=-1):
+        """The same plan on the `weights` of this snapshot, for calls of at most so many rows."""
         cdef Signature own = Signature(self.plan, self.inputs, self.outputs, self.states)
-        own.snapshot, own.weights, own.most_rows, own.tokens = snapshot, weights, most_rows, tokens
+        own.snapshot, own.weights, own.most_rows = snapshot, weights, most_rows
         return own
 
     def copy(self):
@@ -56,15 +62,12 @@ cdef class Signature:
         inputs = tuple([port.copy() for port in self.inputs])
         outputs = tuple([port.copy() for port in self.outputs])
         plain = Signature(self.plan.copy(), inputs, outputs, self.states)
-        return plain.bound(self.snapshot, self.weights.copy(), self.most_rows, self.tokens)
+        return plain.bound(self.snapshot, self.weights.copy(), self.most_rows)
 
     cdef bint knows_tokens(self, const Call *call) noexcept:
-        cdef Py_ssize_t sequence, step
-        cdef int slot = (<Port>self.inputs[0]).slot
-        for sequence in range(call.batch):
-            for step in range(length_of(call.lengths, sequence, call.steps)):
-                if (<size_t *>row_in(call, slot, sequence, step))[0] >= <size_t>self.tokens:
-                    return False
+        for port in self.inputs:
+            if (<Port>port).tokens and not (<Port>port).knows_tokens(call):
+                return False
         return True
 
     cdef object point_inputs(self, Call *call, given, Py_ssize_t count, Py_ssize_t leading):
@@ -220,11 +223,12 @@ cdef class Signature:
             return self.advance(given, list(state), len(state))
         return self.step_once(given, state, None)
 
-    def steps(self, cnp.ndarray given not None, state):
+    def steps(self, given, state):
         """Advance one flat state by the steps on the first axis, if the plan has a time axis."""
-        if (<Port>self.inputs[0]).rows != PER_STEP or given.ndim == 0:
+        if (<Port>self.inputs[0]).rows != PER_STEP:
             return None
-        return self.advance(given, state, given.shape[0])
+        first = given[(<Port>self.inputs[0]).name] if type(given) is dict else given
+        return self.advance(given, state, len(first))
 
     def run(self, dict values not None, batch):
         """Read and write the arrays that `values` has under the ports' names.

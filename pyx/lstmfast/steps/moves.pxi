@@ -15,23 +15,28 @@ cdef inline Py_ssize_t place_among(
 cdef class LookUpJob(RowJob):
     """Each token's row of the weights. Without weights, it gives the id itself, as a float.
 
+    Without tokens, every id is 0. The ids of whole sequences are held as floats.
     A sparse gradient is a pair: the rows that were used, in rising order, and their values.
     """
 
     cdef Py_ssize_t tokens, table_rows
-    cdef bint is_sparse
+    cdef bint is_sparse, takes_floats
     # The table, or in backward its gradient, and the ids of that one's rows if it is sparse.
     cdef char *table
     cdef const Py_ssize_t *used
 
     def __cinit__(self, target, rows, operands, keys, settings):
-        self.tokens, self.is_sparse = settings
+        self.tokens, self.is_sparse, self.takes_floats = settings
 
     cdef inline Py_ssize_t token_at(
         self, const Call *call, Py_ssize_t sequence, Py_ssize_t step
     ) noexcept nogil:
         """Clamped, since another thread could change the array after it was checked."""
         cdef const char *x = rows_at(call, self.inputs[0], sequence, step).data
+        cdef double number
+        if x == NULL or self.takes_floats:
+            number = number_at(self.kernels, x) if x else 0
+            return <Py_ssize_t>min(number, self.tokens - 1) if number > 0 else 0
         return max(0, min((<const Py_ssize_t *>x)[0], self.tokens - 1))
 
     cdef inline char *table_row(self, Py_ssize_t row) noexcept nogil:

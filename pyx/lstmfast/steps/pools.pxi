@@ -1,4 +1,4 @@
-# The mean and the maximum over time. With a mask, the live steps have been moved to the front.
+# The sum, mean and maximum over time. With a mask, the live steps have been moved to the front.
 
 cdef enum:
     # As in include/reductions.h.
@@ -33,11 +33,11 @@ cdef class PoolJob(KernelJob):
     A window after the first goes on from the output, or for a mean from the sums in a second one.
     """
 
-    cdef bint is_maximum
+    cdef bint is_maximum, is_sum
     cdef int64_t *winners
 
     def __cinit__(self, target, rows, operands, keys, settings):
-        self.is_maximum, = settings
+        self.is_maximum, self.is_sum = settings[0] == "max", settings[0] == "sum"
 
     cdef Needs prepare(self, const Call *call) except *:
         cdef dict objects = <dict>call.objects
@@ -66,7 +66,7 @@ cdef class PoolJob(KernelJob):
         self, const Call *call, Py_ssize_t sequence, Py_ssize_t length, char *scratch
     ) noexcept nogil:
         cdef const lf_kernels *kernels = self.kernels
-        cdef Py_ssize_t width = self.outputs[0].width, done = call.first_step
+        cdef Py_ssize_t width = self.outputs[0].width, done = 0 if self.is_sum else call.first_step
         cdef lf_rows x = rows_at(call, self.inputs[0], sequence, 0)
         cdef char *y = rows_at(call, self.outputs[0], sequence, 0).data
         cdef double *sums = <double *>rows_at(call, self.outputs[1], sequence, 0).data
@@ -80,7 +80,7 @@ cdef class PoolJob(KernelJob):
                 y, self.winners + sequence * width if self.winners else NULL, x, length, width
             )
         elif sums == NULL:
-            kernels.sum_down(y, x, length, width, length)
+            kernels.sum_down(y, x, length, width, 1 if self.is_sum else length)
         elif kernels.itemsize == 4:
             go_on_with_mean[float](kernels, <float *>y, sums, x, done, length, width)
         else:
@@ -99,7 +99,7 @@ cdef class PoolJob(KernelJob):
             steps_in(call, self.rows) - filled, width, False,
         )
         if filled:
-            kernels.sum_down(dx.data, dy, 1, width, length)
+            kernels.sum_down(dx.data, dy, 1, width, 1 if self.is_sum else length)
             kernels.copy(
                 lf_rows(dx.data + dx.stride, dx.stride), lf_rows(dx.data, 0), length - 1, width,
                 False,
