@@ -19,8 +19,6 @@ from .values import Shape, Tensor, Value, placeholder, weight
 
 # The plans of this many shapes are kept. They share their weights.
 MAX_PLANS = 32
-# Fewer would not pay for the jobs, even where they fill a vector.
-MIN_STREAMS_IN_LANES = 8
 
 Trace: TypeAlias = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 # For each input: its shape, and its bytes if its value is fixed in the plan.
@@ -184,7 +182,7 @@ class Planner(NamedTuple):
         inputs, outputs = self.traced(key)
         outputs, width = self.mirroring.applied_to(outputs), 0
         if fits_lanes(outputs) and gains_from_lanes(outputs):
-            width = max(self.target.lanes, MIN_STREAMS_IN_LANES)
+            width = self.target.streams_in_lanes
             inputs, outputs = in_lanes(inputs, outputs, width)
         streams = Streams.IN_LANES if width else Streams.AS_ROWS
         return Together(plan(inputs, outputs, self.target, len(self.state), streams), width)

@@ -9,7 +9,7 @@ from ..._jobs import TakeJob
 from ..reference import moved
 from ..values import Rows, Shape, Value
 from .pending import Addresses, Expression, Joined, Place, leaves_of, memory_order, with_leaves
-from .schedule import Schedule
+from .schedule import Schedule, Streams
 from .storing import as_addresses, copied, dense, in_memory
 from .views import View, dense_strides
 
@@ -26,8 +26,9 @@ class Move(NamedTuple):
     settings: tuple[Any, ...] = ()
 
 
-def is_small(*shapes: Shape) -> bool:
-    return max(map(math.prod, shapes)) <= MAX_ADDRESSED
+def is_small(schedule: Schedule, *shapes: Shape) -> bool:
+    streams = schedule.target.streams_in_lanes if schedule.streams == Streams.IN_LANES else 1
+    return max(map(math.prod, shapes)) <= MAX_ADDRESSED * streams
 
 
 def after_move(schedule: Schedule, place: Place, move: Move) -> Place:
@@ -40,7 +41,10 @@ def after_move(schedule: Schedule, place: Place, move: Move) -> Place:
     if move.kind == "windows" and move.settings[1] > 1 and not isinstance(place, View):
         place = copied(schedule, place, _order_for_strides(place, move.settings[0]))
     # Windows and broadcasts would multiply the addresses, where strides cost nothing.
-    is_addressed = is_small(place.shape, move.shape) and move.kind not in ("windows", "expand")
+    is_addressed = is_small(schedule, place.shape, move.shape) and move.kind not in (
+        "windows",
+        "expand",
+    )
     if isinstance(place, View | Expression) or not is_addressed:
         place = in_memory(schedule, place)
         if (view := _through_strides(place, move)) is not None:
@@ -135,7 +139,9 @@ def joined(schedule: Schedule, parts: Parts, shape: Shape, rows: Rows) -> Place:
         else:
             flat.append((part, region))
     whole = Joined(flat, shape, rows)
-    if is_small(shape) and (len(flat) > MAX_PARTS or any(type(x) is Addresses for x, _ in flat)):
+    if is_small(schedule, shape) and (
+        len(flat) > MAX_PARTS or any(type(x) is Addresses for x, _ in flat)
+    ):
         return as_addresses(schedule, whole)
     return in_memory(schedule, whole) if len(flat) > MAX_PARTS else whole
 

@@ -200,7 +200,24 @@ class Blocks:
         axes = merged(view.shape[block], [view.strides[block]])
         return None if len(axes) > 1 else axes[0][1][0] if axes else otherwise
 
+    def _strips_in_place(self, left: View) -> list[int] | None:
+        """Along the rows, the left side is the kernel's right: strips of one vector of rows."""
+        first, lanes = len(self.rows), self.target.lanes
+        depth = merged(left.shape[first + 1 :], [left.strides[first + 1 :]])
+        rows = merged(left.shape[self.axis : first], [left.strides[self.axis : first]])
+        if not self.target.is_packed or len(depth) != 1 or not rows or rows[-1][1] != (1,):
+            return None
+        if len(rows) == 1 and not rows[0][0] % lanes and not self.block * self.inner % lanes:
+            strip_stride = lanes
+        elif len(rows) == 2 and rows[1][0] == lanes and not self.inner % lanes:
+            (strip_stride,) = rows[0][1]
+        else:
+            return None
+        return self._operand(left, left.strides[first], strip_stride, *depth[0][1])
+
     def _left_in_place(self, left: Tree) -> list[int] | None:
+        if self.across and isinstance(left, View):
+            return self._strips_in_place(left)
         if not isinstance(left, View) or not self._may_stay(left):
             return None
         first = len(self.rows)

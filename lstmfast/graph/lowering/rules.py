@@ -44,11 +44,11 @@ class Lowering:
 
         If one of them is a large `padding`, the place is inside that, which then copies nothing.
         """
-        if isinstance(place, Joined) and is_small(place.shape):
+        if isinstance(place, Joined) and is_small(self.schedule, place.shape):
             return place._replace(parts=[(self.shared(part), own) for part, own in place.parts])
         if isinstance(place, View | Addresses):
             return place
-        if padding is None or is_small(padding.shape):
+        if padding is None or is_small(self.schedule, padding.shape):
             return in_memory(self.schedule, place)
         whole = self.schedule.allocate(padding.shape, padding.rows, memory_order(place))
         self._padded[padding], inside = whole, whole.sliced(padding.settings[0])
@@ -90,7 +90,10 @@ class Lowering:
 
     def _take(self, value: Value) -> Place:
         (x, indices), (axis,) = value.inputs, value.settings
-        is_listed = is_small(x.shape, value.shape) or max(x.size, value.size) <= 4 * indices.size
+        is_listed = (
+            is_small(self.schedule, x.shape, value.shape)
+            or max(x.size, value.size) <= 4 * indices.size
+        )
         if is_known(indices) and is_listed:
             inputs = [as_addresses(self.schedule, self.place(x)).array, evaluate(indices)]
             return Addresses(moved("take", inputs, value.shape, (axis,)), value.shape, value.rows)

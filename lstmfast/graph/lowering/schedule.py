@@ -22,6 +22,8 @@ from .views import Buffer, View, dense_strides
 Prepared = TypeVar("Prepared")
 
 CACHE_LINE = 64
+# Fewer would not pay for the jobs, even where they fill a vector.
+MIN_STREAMS_IN_LANES = 8
 # Tables of addresses count in 32 bits.
 MAX_ELEMENTS = 2**31 - 1
 
@@ -52,6 +54,7 @@ class Target:
     ) -> None:
         self.precisions = precisions or {}
         self.dtype, self.isa, self.lanes = dtype, isa, vector_lanes(dtype, isa)
+        self.streams_in_lanes = max(self.lanes, MIN_STREAMS_IN_LANES)
         self.backend = load_backend(backend, isa)
         self.is_packed = backend_name(backend, isa) == "packed"
         self._prepared: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
