@@ -18,6 +18,10 @@ class PublishedCase(Work):
     name: str
     folded: Path
     interface: str = "session"
+    precision: str | None = None
+    # Those that `step_many` takes, and those that a peer takes as its batch. All get one input.
+    streams: int = 1
+    batch: int = 1
     builder: ClassVar = "published_variants"
     peers: ClassVar = ("ort", "openvino", "tract")
 
@@ -26,7 +30,7 @@ class PublishedCase(Work):
 
     @property
     def plain(self) -> "PublishedCase":
-        return replace(self, interface="session")
+        return replace(self, interface="session", precision=None, streams=1)
 
     @property
     def entry(self) -> dict[str, Any]:
@@ -36,7 +40,7 @@ class PublishedCase(Work):
     def file(self) -> Path:
         return self.manifest.parent / self.entry["file"]
 
-    def inputs(self) -> Arrays:
+    def one_input(self) -> Arrays:
         """In the file's order. The state is zero, as a new stream's is."""
         import onnx
 
@@ -48,6 +52,26 @@ class PublishedCase(Work):
             arrays[declared.name] = (scale * rng.standard_normal(shape)).astype(dtype)
         return arrays
 
+    def inputs(self) -> Arrays:
+        return {name: self.batched(name, x) for name, x in self.one_input().items()}
+
+    def batched(self, name: str, array: np.ndarray) -> np.ndarray:
+        """One stream's input or output, repeated for the batch."""
+        return array if self.batch == 1 else array.repeat(self.batch, self.batch_axis(name, array))
+
+    def batch_axis(self, name: str, array: np.ndarray) -> int | None:
+        """The first axis of size one that the file leaves free."""
+        import onnx
+
+        graph = onnx.load(self.file).graph
+        declared = next(own for own in (*graph.input, *graph.output) if own.name == name)
+        sizes = zip(declared.type.tensor_type.shape.dim, array.shape, strict=False)
+        return next((k for k, (own, n) in enumerate(sizes) if n == 1 and own.dim_value < 1), None)
+
+    def can_batch(self) -> bool:
+        entry = self.entry["inputs"]
+        return all(self.batch_axis(name, np.empty(entry[name])) is not None for name in entry)
+
     def write_folded(self) -> None:
         """The peers are at their best with the shapes fixed and the constants folded."""
         import onnx
@@ -58,7 +82,8 @@ class PublishedCase(Work):
         for declared in list(model.graph.input):
             kind = declared.type.tensor_type
             if declared.name in entry["inputs"]:
-                for axis, size in zip(kind.shape.dim, entry["inputs"][declared.name], strict=True):
+                shape = self.batched(declared.name, np.empty(entry["inputs"][declared.name])).shape
+                for axis, size in zip(kind.shape.dim, shape, strict=True):
                     axis.dim_value = size
                 continue
             if declared.name in entry["constants"]:
