@@ -173,6 +173,17 @@ typedef struct {
     const unsigned char *visible;
 } lf_attention;
 
+enum { LF_MEAN_OF_TAPS, LF_MAX_OF_TAPS, LF_WEIGHTED_TAPS };
+
+/* `rows` windows of time in include/taps.h, or their gradients. An absent tap has no data. The
+ * weights have a row for each tap, and then one for the bias. */
+typedef struct {
+    int kind;
+    ptrdiff_t rows, size, width;
+    const lf_rows *taps;
+    lf_rows y, weights;
+} lf_window;
+
 enum { LF_SQUARED, LF_ABSOLUTE, LF_HUBER, LF_QUANTILE, LF_LOGISTIC, LF_SOFTMAX };
 
 /* Contiguous arrays. LF_SOFTMAX has a label and a weight for each row of `classes` outputs, and the
@@ -279,6 +290,11 @@ typedef struct {
     void (*maximum_down)(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*sum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*maximum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
+    void (*combine_taps)(const lf_window *window, const lf_window *gradients);
+    void (*add_moments)(double *sums, lf_rows x, lf_rows d, const char *mean, ptrdiff_t rows,
+                        ptrdiff_t width);
+    void (*standardise)(lf_rows y, lf_rows x, lf_rows d, const char *factors, ptrdiff_t rows,
+                        ptrdiff_t width);
 
     double (*pointwise_loss)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
     double (*cross_entropy)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);

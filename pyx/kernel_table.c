@@ -1,5 +1,6 @@
 /* Compiled once for each instruction set (LF_ISA) and dtype (LF_BITS). */
 #include "attention.h"
+#include "batch_norm.h"
 #include "cells/gru.h"
 #include "cells/layer_norm.h"
 #include "cells/lstm.h"
@@ -19,6 +20,7 @@
 #include "product.h"
 #include "reductions.h"
 #include "rows.h"
+#include "taps.h"
 
 #define ENTRY(name) {#name, name##_forward, name##_backward}
 static const lf_equation equations[] = {
@@ -80,6 +82,9 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .maximum_down = maximum_down,
     .sum_along = sum_along,
     .maximum_along = maximum_along,
+    .combine_taps = combine_taps,
+    .add_moments = add_moments,
+    .standardise = standardise,
     .pointwise_loss = pointwise_loss,
     .cross_entropy = cross_entropy,
     .ctc = ctc,

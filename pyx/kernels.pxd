@@ -108,7 +108,14 @@ cdef extern from "kernels.h" nogil:
         char *score
         const unsigned char *visible
 
+    ctypedef struct lf_window:
+        int kind
+        ptrdiff_t rows, size, width
+        const lf_rows *taps
+        lf_rows y, weights
+
     enum:
+        LF_MEAN_OF_TAPS, LF_MAX_OF_TAPS, LF_WEIGHTED_TAPS
         LF_SQUARED, LF_ABSOLUTE, LF_HUBER, LF_QUANTILE, LF_LOGISTIC, LF_SOFTMAX
         LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, LF_ADAM
 
@@ -196,6 +203,13 @@ cdef extern from "kernels.h" nogil:
         void (*maximum_down)(char *, int64_t *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*sum_along)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*maximum_along)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*combine_taps)(const lf_window *, const lf_window *) noexcept nogil
+        void (*add_moments)(
+            double *, lf_rows, lf_rows, const char *, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
+        void (*standardise)(
+            lf_rows, lf_rows, lf_rows, const char *, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
 
         double (*pointwise_loss)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
         double (*cross_entropy)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil

@@ -4,6 +4,7 @@ Each is a function `make(library, **options)`, where the library is lstmfast or 
 the options (dtype, backend, dropout, layout) go to the layers that take them.
 """
 
+import reference_steps
 from support import generator
 
 
@@ -56,6 +57,7 @@ ACTIVATIONS = [
     ("linear", 0.6, 0.1),
     ("scaled_tanh", 1.7, 2 / 3),
 ]
+LAYER_ACTIVATIONS = ["elu", ("elu", 0.4), "selu", "gelu", "gelu_tanh", "silu", "softplus"]
 BOUNDED_GATES = ["sigmoid", "hard_sigmoid", ("hard_sigmoid", 0.7), "softsign"]
 PEEPHOLE_GATES = ["i", "f", "o", "if", "io", "fo", "ifo"]
 
@@ -143,19 +145,27 @@ def model(*layers):
         def taken_by(kind):
             if kind in ("LSTM", "GRU", "RNN"):
                 return options
-            names = {"Dense": ("dtype", "backend"), "Embedding": ("dtype",)}.get(kind, ())
-            return {name: options[name] for name in names if name in options}
+            names = dict.fromkeys(["Dense", "Conv1D"], ("dtype", "backend"))
+            names |= dict.fromkeys(["Embedding", "LayerNorm", "BatchNorm"], ("dtype",))
+            return {name: options[name] for name in names.get(kind, ()) if name in options}
 
         built = [
-            getattr(library, kind)(*arguments, **keywords, **taken_by(kind))
+            (getattr(library, kind, None) or getattr(reference_steps, kind))(
+                *arguments, **keywords, **taken_by(kind)
+            )
             for kind, arguments, keywords in layers
         ]
         return library.Sequential(*built) if len(built) > 1 else built[0]
 
     make.label = "+".join(
-        "-".join([kind, *map(str, arguments), *keywords]) for kind, arguments, keywords in layers
+        "-".join([kind, *map(str, arguments), *map(named, keywords.items())])
+        for kind, arguments, keywords in layers
     )
     return make
+
+
+def named(keyword):
+    return keyword[0] if isinstance(keyword[1], bool) else "{}={}".format(*keyword)
 
 
 def part(kind, *arguments, **keywords):
@@ -169,6 +179,9 @@ PLAIN_LAYERS = [
     model(part("Dense", 17, 67, bias=False)),
     model(part("Embedding", 4, 9)),
     *(model(part("Activation", spec)) for spec in ACTIVATIONS),
+    *(model(part("Activation", spec)) for spec in LAYER_ACTIVATIONS),
+    model(part("LayerNorm", 11, eps=1e-3)),
+    model(part("LayerNorm", 16, scale=False, bias=False)),
     *(model(part(pool)) for pool in POOLS),
 ]
 MODELS = [
@@ -187,6 +200,72 @@ MODELS = [
             part("Activation", "softsign"),
         )
         for pool in POOLS
+    ),
+]
+
+# Each gives as many steps as it takes, so it also takes resets and truncation.
+CAUSAL_WINDOWS = [
+    model(part("Conv1D", 3, 5, 3, padding="causal")),
+    model(part("Conv1D", 9, 2, 3, dilation=7, padding="causal", bias=False)),
+    model(part("Conv1D", 11, 11, 4, groups=11, dilation=2, padding="causal")),
+    model(part("Conv1D", 4, 12, 2, groups=4, padding="causal")),
+    model(part("Conv1D", 10, 14, 2, groups=2, padding="causal")),
+    model(
+        part("Embedding", 7, 4),
+        part("Conv1D", 4, 6, 2, padding="causal"),
+        part("Activation", "gelu"),
+        part("GRU", 6, 5),
+        part("LayerNorm", 5),
+        part("Conv1D", 5, 3, 3, padding="causal"),
+    ),
+]
+SAME_WINDOWS = [
+    *CAUSAL_WINDOWS,
+    model(part("Conv1D", 3, 5, 1)),
+    model(part("Conv1D", 1, 9, 4, padding="same")),
+    model(part("Conv1D", 6, 9, 3, groups=3, dilation=2, padding=2)),
+    model(part("Conv1D", 8, 8, 5, groups=8, padding="same", bias=False)),
+    model(part("MaxPool1D", 3, stride=1, padding="same")),
+    model(part("AveragePool1D", 4, stride=1, padding="causal")),
+    model(part("Conv1D", 2, 9, 3, padding="same"), part("LSTM", 9, 4, reverse=True)),
+]
+OTHER_WINDOWS = [
+    model(part("Conv1D", 3, 5, 3)),
+    model(part("Conv1D", 3, 5, 1, stride=2)),
+    model(part("Conv1D", 3, 17, 2, stride=3, padding=(3, 1))),
+    model(part("Conv1D", 5, 4, 4, stride=3, padding="same")),
+    model(part("Conv1D", 2, 4, 3, stride=2, dilation=2, padding="causal")),
+    model(part("Conv1D", 19, 19, 3, groups=19, stride=2)),
+    *(
+        model(part("Dense", 2, 11), part(pool, size, **options))
+        for pool in ("MaxPool1D", "AveragePool1D")
+        for size, options in [(2, {}), (3, {"stride": 2, "padding": "same"}), (2, {"stride": 3})]
+    ),
+    model(part("Upsample1D", 3)),
+    model(part("Pad1D", 2, 3)),
+    model(part("Crop1D", 2, 1)),
+    model(part("Reshape", (-1, 12), input_size=6)),
+    model(part("Reshape", (-1, 4), input_size=6)),
+    model(part("BatchNorm", 11, frozen=True, eps=0.01), part("MaxPool1D"), part("MeanPool")),
+    model(
+        part("Conv1D", 3, 8, 3),
+        part("Activation", "silu"),
+        part("MaxPool1D"),
+        part("LSTM", 8, 5, bidirectional=True),
+        part("Upsample1D"),
+        part("Conv1D", 10, 2, 2, padding="causal"),
+    ),
+    *(
+        model(part("LSTM", 3, 5, return_sequences=False), decoder, part("GRU", size, 4))
+        for decoder, size in [(part("Repeat"), 5), (part("Repeat", 3), 5)]
+    ),
+    model(
+        part("GRU", 2, 6, return_sequences=False),
+        part("Reshape", (3, 2)),
+        part("RNN", 2, 4),
+        part("Reshape", (2, 6)),
+        part("Reshape", (12,)),
+        part("Dense", 12, 2),
     ),
 ]
 

@@ -5,6 +5,8 @@ protocol, on batch-first padded arrays and without dropout. So `make(lstmfast)` 
 `make(reference)` give a layer and its check from one description.
 """
 
+import math
+
 import numpy as np
 from autodiff import Value, backpropagate, concatenate
 
@@ -30,7 +32,23 @@ def softsign(a):
     return a.pointwise(a.data / (1 + abs(a.data)), 1 / (1 + abs(a.data)) ** 2)
 
 
+def gelu(a):
+    below = (1 + np.vectorize(math.erf)(a.data / math.sqrt(2))) / 2
+    return a * a.pointwise(below, np.exp(-(a.data**2) / 2) / math.sqrt(2 * math.pi))
+
+
+def elu(a, alpha=1.0):
+    below = alpha * a.pointwise(np.expm1(a.data), np.exp(a.data))
+    return a * (a.data > 0) + below * (a.data <= 0)
+
+
 ACTIVATIONS = {
+    "elu": elu,
+    "selu": lambda a: 1.0507009873554805 * elu(a, 1.6732632423543772),
+    "gelu": gelu,
+    "gelu_tanh": lambda a: 0.5 * a * (1 + tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * a**3))),
+    "silu": lambda a: a * sigmoid(a),
+    "softplus": lambda a: a.pointwise(np.logaddexp(0, a.data), sigmoid(a).data),
     "sigmoid": sigmoid,
     "tanh": tanh,
     "softsign": softsign,
@@ -90,6 +108,9 @@ class Layer:
     def output_size(self, input_size):
         return input_size
 
+    def output_steps(self, length):
+        return length
+
     def load_parameters(self, weights):
         self.weights = {name: np.array(weights[name], np.float64) for name in self.shapes()}
 
@@ -115,7 +136,7 @@ class Layer:
             outputs += [(b, result)] if pooled else [((b, t), v) for t, v in enumerate(result)]
             finals.append(final)
 
-        y = np.zeros((batch, *([] if pooled else [time]), width))
+        y = np.zeros((batch, *([] if pooled else [self.output_steps(time)]), width))
         for index, vector in outputs:
             y[index] = vector.data
         final = map_state(lambda _, *rows: concatenate(_by_layer(rows)), zeros, *finals)
@@ -475,10 +496,20 @@ class Sequential(Layer):
             input_size = layer.output_size(input_size)
         return input_size
 
+    def output_steps(self, length):
+        steps = length
+        for layer in self.layers:
+            layer.input_length = length
+            steps = layer.output_steps(steps)
+        return steps
+
     def run(self, p, steps, state, resets, truncate):
         final = []
+        self.output_steps(len(steps))
         for k, (layer, own) in enumerate(zip(self.layers, state, strict=True)):
             weights = {name: p[f"{k}.{name}"] for name in layer.shapes()}
+            if not resets.any() and isinstance(steps, list):
+                resets = np.zeros(len(steps), bool)
             steps, own = layer.run(weights, steps, own, resets, truncate)
             final.append(own)
         return steps, final

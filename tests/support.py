@@ -95,6 +95,8 @@ def random_weights(shapes, rng, dtype):
             # With gains near 1 a normalised cell is chaotic: even in exact arithmetic, rounding
             # its weights to float32 moves the gradients by more than the tolerance.
             return rng.uniform(0.2, 0.5, shape)
+        if "running_var" in name:
+            return rng.uniform(0.5, 2, shape)
         return rng.uniform(-1, 1, shape) * (shape[1] ** -0.5 if len(shape) == 2 else 0.5)
 
     return {name: draw(name, shape).astype(dtype) for name, shape in shapes.items()}
@@ -149,7 +151,10 @@ class Problem:
         x, dy = self.x.copy(), self.dy.copy()
         x[self.padding()] = np.nan if x.ndim == 3 else -(10**9)
         if dy.ndim == 3:
-            dy[self.padding()] = np.nan
+            model = self.reference()
+            model.output_size(x.shape[-1])
+            for row, length in zip(dy, self.lengths, strict=True):
+                row[model.output_steps(length) :] = np.nan
         resets = None if self.resets is None else self.resets | self.padding()
         return self.but(x=x, dy=dy, resets=resets)
 
@@ -172,7 +177,9 @@ def problem(make, batch=3, time=5, *, dtype="float64", ragged=False, resets=Fals
     weights = random_weights(model.shapes(), rng, dtype)
     model.load_parameters(weights)
     pooled = model(np.zeros((1, 1, *x.shape[2:])))[0].ndim == 2
-    dy = normal((batch, *([] if pooled else [time]), model.output_size(x.shape[-1])))
+    dy = normal(
+        (batch, *([] if pooled else [model.output_steps(time)]), model.output_size(x.shape[-1]))
+    )
     state, dstate = (
         map_state(lambda a: normal(a.shape) / 2, model.zero_state(batch)) for _ in range(2)
     )

@@ -6,7 +6,17 @@ import cases
 import numpy as np
 import pytest
 import reference
-from cases import CELLS, COMBINATIONS, MODELS, PLAIN_LAYERS, SINGLE_OPTIONS, cell, label
+from cases import (
+    CELLS,
+    COMBINATIONS,
+    MODELS,
+    OTHER_WINDOWS,
+    PLAIN_LAYERS,
+    SAME_WINDOWS,
+    SINGLE_OPTIONS,
+    cell,
+    label,
+)
 from support import (
     BACKENDS,
     SERIAL,
@@ -68,6 +78,15 @@ def test_combined_options_match_the_reference(seed, dtype):
 def test_other_layers_and_models_match_the_reference(make, ragged, dtype):
     case = problem(make, 4, 5, dtype=dtype, ragged=ragged, resets=ragged and make in MODELS)
     assert_matches_reference(case, serial_and_one_team(make.label, ragged, dtype))
+
+
+@pytest.mark.parametrize("ragged", [False, True], ids=["full", "ragged"])
+@pytest.mark.parametrize("make", SAME_WINDOWS + OTHER_WINDOWS, ids=label)
+def test_windows_of_time_match_the_reference(make, ragged, dtype):
+    resets = ragged and make in SAME_WINDOWS and dtype == "float64"
+    batch, time = (4, 9) if ragged else (2, 41)
+    case = problem(make, batch, time, dtype=dtype, ragged=ragged, resets=resets)
+    assert_matches_reference(case, [SERIAL, (3, "rows")] if ragged else [SERIAL])
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -144,6 +163,6 @@ def test_a_team_gives_the_same_bits_every_time(name, split, backend):
 
 
 def test_parameters_have_the_documented_names_and_shapes():
-    for make in SINGLE_OPTIONS + COMBINATIONS + PLAIN_LAYERS + MODELS:
+    for make in SINGLE_OPTIONS + COMBINATIONS + PLAIN_LAYERS + MODELS + OTHER_WINDOWS:
         shapes = {name: weight.shape for name, weight in make(lf).parameters().items()}
         assert shapes == make(reference).shapes(), make.label

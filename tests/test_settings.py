@@ -17,6 +17,8 @@ LAYERS = [
     lf.MeanPool(), lf.MaxPool(), lf.LastPool(), lf.JoinedPool(3), lf.AttentionPool(3), lf.CRF(3),
     lf.SpatialPool(FRAME), lf.Flatten(FRAME), lf.Sequential(lf.GRU(3, 4), lf.MeanPool()),
     lf.Seq2Seq(lf.GRU(3, 4), lf.GRU(2, 4), 5), lf.Graph(x := lf.Input((None, 3)), lf.GRU(3, 4)(x)),
+    lf.Conv1D(3, 4, 2), lf.MaxPool1D(), lf.Pad1D(1), lf.Repeat(), lf.Reshape((2, 3)),
+    lf.LayerNorm(3), lf.BatchNorm(3),
 ]  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -69,17 +69,25 @@ ACTIVATIONS = {
 }
 
 
-def check_activation(argument: str, spec: Any) -> tuple[ActivationSpec, Curve]:
-    """The spec in plain Python values, and its curve."""
+def read_activation(
+    argument: str, spec: Any, known: Mapping[str, tuple[Any, tuple[str, ...]]]
+) -> tuple[ActivationSpec, str, dict[str, Any]]:
+    """The spec in plain Python values, its name, and its numbers under the fields' names."""
     name, *numbers = spec if isinstance(spec, list | tuple) and spec else [spec]
-    curve, fields = ACTIVATIONS[check_choice(argument, name, list(ACTIVATIONS))]
+    fields = known[name := check_choice(argument, name, list(known))][1]
     if len(numbers) > len(fields):
         raise ValueError(f"{argument} {name!r} takes {len(fields)} numbers at most, got {spec!r}")
     values: dict[str, Any] = {
         field: check_number(f"the {field} of {argument}", number)
         for field, number in zip(fields, numbers, strict=False)
     }
-    curve = curve._replace(**values)
+    return ((name, *values.values()) if numbers else name), name, values
+
+
+def check_activation(argument: str, spec: Any) -> tuple[ActivationSpec, Curve]:
+    """The spec in plain Python values, and its curve."""
+    plain, name, values = read_activation(argument, spec, ACTIVATIONS)
+    curve = ACTIVATIONS[name][0]._replace(**values)
     if curve.scale == 0 or (curve.curve == "linear" and curve.slope < 0):
         raise ValueError(f"{argument} must be monotonic and not constant, got {spec!r}")
-    return ((name, *values.values()) if numbers else name), curve
+    return plain, curve

@@ -67,13 +67,14 @@ def framed(array: Array, frame: Frame) -> Array:
 
 
 def as_matrix(weight: Array, folds: bool = False) -> Array:
-    """An (out, in, height, width) kernel as the matrix that takes patches, or else gives them."""
-    if weight.ndim < 4:
+    """An (out, in, taps…) kernel as the matrix that takes patches, or else gives a frame's."""
+    if weight.ndim < 3:
         return weight
     if folds:
         flipped = weight.transpose(2, 3, 0, 1)[::-1, ::-1]
         return np.ascontiguousarray(flipped).reshape(-1, weight.shape[1])
-    return np.ascontiguousarray(weight.transpose(0, 2, 3, 1)).reshape(len(weight), -1)
+    inputs_last = weight.transpose(0, *range(2, weight.ndim), 1)
+    return np.ascontiguousarray(inputs_last).reshape(len(weight), -1)
 
 
 def as_kernel(matrix: Array, grid: Grid | None, folds: bool = False) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 
 from .._program import MIXED_BLOCK, Program
 from ..checks import Array, Arrays, Shapes, as_floats, as_numbers, check_shape
+from .frames import as_matrix
 
 PRECISIONS = ("int16", "int8")
 ROW_SCALE, COLUMN_SCALE = SCALES = "_row_scale", "_column_scale"
@@ -27,6 +28,11 @@ MAX_NORM, AIMED_NORM = 46340, 46000
 
 # The name and the bytes of a level, for each matrix that is in integers.
 Integers: TypeAlias = tuple[tuple[str, int], ...]
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A Conv1D's weight is rounded as the matrix that multiplies a window."""
+    return (shape[0], shape[1] * shape[2]) if len(shape) == 3 else shape
 
 
 def can_round(shape: tuple[int, ...]) -> bool:
@@ -48,6 +54,7 @@ def precisions_for(shapes: Shapes, precision: str | None, given: Any = None) -> 
 
     If it is `given` some as levels, the choice has been made. Otherwise their sizes decide.
     """
+    shapes = {name: matrix_shape(own) if name == "weight" else own for name, own in shapes.items()}
     held = {
         name: np.asarray(given[name]).dtype.name
         for name, shape in shapes.items()
@@ -110,10 +117,10 @@ def read_matrix(
     name: str, parameters: Mapping[str, Any], shape: tuple[int, ...], precision: str
 ) -> Arrays:
     """A checked copy of a matrix's levels and scales, or of floats after rounding them."""
-    matrix = as_numbers(name, parameters[name])
+    matrix, shape = as_numbers(name, parameters[name]), matrix_shape(shape)
     has_scales = [name + scale in parameters for scale in SCALES]
     if matrix.dtype.kind == "f" and not any(has_scales):
-        floats = as_floats(name, check_shape(name, matrix, shape), np.dtype(np.float32))
+        floats = as_floats(name, check_shape(name, as_matrix(matrix), shape), np.dtype(np.float32))
         return rounded(name, floats, precision)
     if matrix.dtype != precision or not all(has_scales):
         raise ValueError(

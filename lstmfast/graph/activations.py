@@ -52,6 +52,14 @@ def softsign(x: Tensor) -> Tensor:
     return apply("divide", x, apply("add", apply("abs", x), 1))
 
 
+def silu(x: Tensor) -> Tensor:
+    return apply("multiply", x, apply("sigmoid", x))
+
+
+def selu(x: Tensor) -> Tensor:
+    return scaled(elu(x, 1.6732632423543772), 1.0507009873554805)
+
+
 def power(x: Tensor, exponent: float) -> Tensor:
     """The common exponents need no logarithm."""
     if exponent in (2, 3):

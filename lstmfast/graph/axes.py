@@ -56,11 +56,15 @@ class Rows(int):
         return self.rule.parent.root if self.rule else self
 
     def windowed(self, offset: int, stride: int) -> Rows:
-        """The axis with (n + offset) // stride steps. No steps give none, so offset < stride."""
+        """The axis with (n + offset) // stride steps.
+
+        Rules are merged, so that padding after a cut gives the first axis again. A sequence that
+        was too short for the cut then gets back only the steps that it had.
+        """
         rule = self.rule or Rule(self)
         if self.root == Rows.SEQUENCE:
             return Rows.fixed(max(0, (rule.scale + offset) // stride))
-        if offset >= 0 and rule.scale % stride == 0:
+        if 0 <= offset < stride and rule.scale % stride == 0:
             return _derived(rule._replace(scale=rule.scale // stride))
         if rule.scale == 1:
             return _derived(

@@ -17,6 +17,7 @@ from .scopes import Mode, Scope
 from .sections import Values
 from .stages import Stages
 from .states import Declaration, State, StateLayout
+from .statistics import Statistics
 from .steps import Flow
 from .traced import Traced
 from .values import Rows, Value, placeholder
@@ -253,6 +254,7 @@ class Runnable(Interface):
         section_backward = traced.section("", scope.mode.checkpoints).forward(values, batch)
         y, dtype, states = layout.results(traced.outputs, values), scope.mode.dtype, self._layout
         shapes = {name: own.shape for name, own in y.items()} if type(y) is dict else y.shape
+        measured = [(packing, values[tape]) for packing, tape in scope.statistics]
 
         def backward(
             dy: Any,
@@ -267,6 +269,7 @@ class Runnable(Interface):
             seeds.update(zip(traced.final, levels, strict=True))
             sums: Arrays = {}
             found = section_backward(seeds, traced.wanted(input_grad, state_grad, frozen), sums)
+            self._learn_statistics(measured, frozen)
             for level, value in zip(levels, scope.initial, strict=True) if state_grad else ():
                 level[...] = found.get(value, 0)
             # Weights that only a loss reads, such as a CRF's, have a gradient of zero here.
@@ -282,6 +285,16 @@ class Runnable(Interface):
             return dx, dstate if state_grad else None, grads
 
         return y, state, backward
+
+    def _learn_statistics(
+        self, measured: list[tuple[Statistics, Array]], frozen: Collection[str]
+    ) -> None:
+        """It empties the list, so that a batch counts once however often its backward runs."""
+        while measured:
+            with update_lock:
+                packing, tape = measured.pop(0)
+                moved = packing.moved(self._snapshot().weights, tape)
+                self._adopt({name: own for name, own in moved.items() if name not in frozen})
 
     def _stream_graph(self, folds: bool = False) -> Traced:
         if self.dtype is None or not (self.takes_tokens or self.input_size):

@@ -14,6 +14,7 @@ from . import steps
 from .lowering.schedule import Target
 from .primitives import BOOL
 from .states import StateLayout
+from .statistics import Statistics
 from .values import Rows, Shape, Value, placeholder
 from .weights import Owner, Row, Table
 
@@ -85,6 +86,8 @@ class Scope:
         # Inputs that come from another and the seed, before the plan runs.
         self.drawn: dict[Value, tuple[Value, Callable[[Array, int], Array]]] = {}
         self.is_random = False
+        # Each batch norm that trains, and the tape that has its batch's statistics.
+        self.statistics: list[tuple[Statistics, Value]] = []
         # Lists of values that a model's other methods ask for.
         self.named: dict[str, list[Value]] = {}
         # What each layer gave, by its prefix.

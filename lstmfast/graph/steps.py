@@ -22,6 +22,7 @@ from .weights import Matrices, Packing, Row, Table, Vector
 TOKENS = np.dtype(np.intp)
 # Of a tape and of a gradient of weights, which are Python objects that a job makes.
 OBJECT = np.dtype(object)
+NO_FLAGS = "resets and truncate count the input's steps, so they must be None where those change"
 
 
 class Flow(enum.Enum):
@@ -141,6 +142,8 @@ def recur(
 
     With a `mask`, `x` is compacted, and so is the output. `dropout` is a rate and its salt.
     """
+    if flags and flags.rows != x.rows:
+        raise ValueError(NO_FLAGS)
     kernel = Kernel(
         LoopJob, (program, reverse, *dropout), FLOWS[reverse], weights, has_tape=True,
         optional=(0,), carries=tuple((3 + k, 1 + k) for k in range(len(states))),

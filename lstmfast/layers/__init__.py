@@ -9,14 +9,18 @@ from .graph import Graph
 from .imported import ImportedGraph
 from .joined_pooling import AttentionPool, JoinedPool
 from .masking import Masking
+from .norms import BatchNorm, LayerNorm
 from .parameter import Parameter, Weight
 from .pointwise import Activation, Dense, Softmax
 from .pooling import LastPool, MaxPool, MeanPool
 from .rearranging import Flip, Merge
 from .recurrent import GRU, LSTM, RNN
+from .resampling import AveragePool1D, Crop1D, MaxPool1D, Pad1D, Upsample1D
+from .reshaping import Flatten, Repeat, Reshape
 from .seq2seq import Seq2Seq
 from .sequential import Sequential
-from .spatial import Flatten, SpatialPool
+from .spatial import SpatialPool
+from .temporal import Conv1D
 from .tying import TiedDense
 from .word_dropout import WordDropoutEmbedding
 
@@ -27,8 +31,12 @@ __all__ = [
     "RNN",
     "Activation",
     "AttentionPool",
+    "AveragePool1D",
+    "BatchNorm",
+    "Conv1D",
     "Conv2D",
     "ConvLSTM",
+    "Crop1D",
     "Dense",
     "Dropout",
     "Embedding",
@@ -39,16 +47,22 @@ __all__ = [
     "JoinedPool",
     "LastPool",
     "Layer",
+    "LayerNorm",
     "Masking",
     "MaxPool",
+    "MaxPool1D",
     "MeanPool",
     "Merge",
+    "Pad1D",
     "Parameter",
+    "Repeat",
+    "Reshape",
     "Seq2Seq",
     "Sequential",
     "Softmax",
     "SpatialPool",
     "TiedDense",
+    "Upsample1D",
     "Weight",
     "WordDropoutEmbedding",
 ]

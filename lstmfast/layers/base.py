@@ -23,6 +23,7 @@ from ..checks import (
     Arrays,
     Shapes,
     as_floats,
+    as_integers,
     check_choice,
     check_count,
     check_flag,
@@ -33,6 +34,7 @@ from ..graph.models import Backward as Backward
 from ..graph.models import Runnable
 from ..graph.states import State as State
 from ..graph.streams import Stream
+from ..graph.values import Rows
 from ..graph.weights import Weights
 from ..settings import ReadOnlySettings
 from ..symbols.calls import Composable
@@ -50,6 +52,8 @@ class Layer(Composable, ReadOnlySettings):
     can_quantize = False
     # Whether its weights get their gradients from the loss, and not from backward.
     _is_read_by_loss = False
+    # Whether it can make a sequence of a vector.
+    _starts_time = False
 
     def __init__(self, **config: Any) -> None:
         self._config = config
@@ -149,6 +153,22 @@ class Layer(Composable, ReadOnlySettings):
         """The type of each weight that has more than one axis, such as "float32" or "int8"."""
         weights = self._named_weights()
         return {name: array.dtype.name for name, array in weights.items() if array.ndim > 1}
+
+    def output_lengths(self, lengths: Any) -> Array:
+        """The output's own steps for inputs of these lengths, which strides and padding change.
+
+        >>> from lstmfast import Conv1D
+        >>> Conv1D(3, 8, 5, stride=2).output_lengths([11, 6, 2])
+        array([4, 1, 0])
+        """
+        rows = self._traced(self._usual_mode()).y.rows
+        if rows < Rows.STEP:
+            raise ValueError("the model's output has no time axis, and so no lengths")
+        if self.output_size and not (self.input_size or self.takes_tokens):
+            raise ValueError("the lengths depend on the input's width: give Reshape an input_size")
+        if ((lengths := as_integers("lengths", lengths)) < 0).any():
+            raise ValueError(f"lengths must not be negative, got {lengths.min()}")
+        return np.array(rows.count(lengths))
 
     def stream(self, state: State = None) -> Stream:
         """A state for one client, to be advanced step by step. The model must be causal."""

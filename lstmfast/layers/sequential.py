@@ -71,7 +71,7 @@ class Sequential(Layer):
                     raise ValueError(f"{name} gets token ids, which only an Embedding takes")
                 raise ValueError(f"{name} takes token ids, so it must come first")
             gets_tokens = leaf.gives_tokens
-            if leaf.uses_time and self.pools:
+            if leaf.uses_time and self.pools and not leaf._starts_time:
                 raise ValueError(f"{name} needs a time axis, which an earlier layer has removed")
             if self.output_size is None:
                 self.input_size, self.input_shape = leaf.input_size, leaf.input_shape
@@ -96,7 +96,7 @@ class Sequential(Layer):
                 raise ValueError(f"{name} {error}") from None
             if leaf.output_size:
                 self.output_size, self.output_shape = leaf.output_size, leaf.output_shape
-            self.pools |= leaf.pools
+            self.pools = leaf.pools or (self.pools and not leaf._starts_time)
             place = Place(
                 place.follows_time or leaf.uses_time,
                 bool(self.output_shape) if self.output_size else place.gets_frames,

@@ -1,4 +1,4 @@
-"""From frames to smaller frames, or to the vectors that the other layers take."""
+"""From frames to smaller frames, or to a vector of their channels."""
 
 from __future__ import annotations
 
@@ -57,20 +57,3 @@ class SpatialPool(Layer):
         y = steps.computed(reshape(y, self.output_shape or (channels,)))
         # The output is less to copy than the input.
         return steps.clear(y) if steps.is_raw(x) else y
-
-
-class Flatten(Layer):
-    """From (..., height, width, channels) to (..., height × width × channels).
-
-    >>> import numpy as np
-    >>> Flatten((12, 16, 8))(np.zeros((4, 10, 12, 16, 8)))[0].shape
-    (4, 10, 1536)
-    """
-
-    def __init__(self, input_shape: Sequence[int]) -> None:
-        self.input_shape = check_frame(input_shape)
-        self.input_size = self.output_size = math.prod(self.input_shape)
-        super().__init__(input_shape=self.input_shape)
-
-    def _build(self, x: Value, scope: Scope) -> Value:
-        return steps.computed(reshape(x, (x.size,)))

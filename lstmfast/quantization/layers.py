@@ -6,7 +6,14 @@ import inspect
 from typing import Any
 
 from .._snapshots import swap
-from ..cells.levels import fitting_precision, float_shapes, integers_among, precisions_for
+from ..cells.frames import as_matrix
+from ..cells.levels import (
+    fitting_precision,
+    float_shapes,
+    integers_among,
+    matrix_shape,
+    precisions_for,
+)
 from ..graph.weights import Weights
 from ..layers import Graph, Layer, Sequential, TiedDense
 from .choice import Candidate, Precisions
@@ -24,7 +31,7 @@ class LayerCopies:
         # Those of a part that was quantized before.
         self.settled = {name: levels[name].dtype.name for name, _ in integers_among(self.weights)}
         self.candidates = {
-            name: Candidate(self.weights[name], self.shapes[name])
+            name: Candidate(as_matrix(self.weights[name]), matrix_shape(self.shapes[name]))
             for name, _ in integers_among(levels)
             if name not in self.settled
         }

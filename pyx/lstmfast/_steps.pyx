@@ -6,10 +6,13 @@ number for each step, which is zero where the step is to be skipped.
 
 cimport cython
 cimport numpy as cnp
+from libc.math cimport sqrt
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from kernels cimport lf_attention, lf_should_stop
+from kernels cimport (
+    LF_MAX_OF_TAPS, LF_MEAN_OF_TAPS, LF_WEIGHTED_TAPS, lf_attention, lf_should_stop, lf_window
+)
 
 from ._executor cimport whole_lines
 from ._runtime cimport kernels_for, threads_for
@@ -97,5 +100,7 @@ cdef class RowJob(KernelJob):
 
 include "steps/maps.pxi"
 include "steps/moves.pxi"
+include "steps/windows.pxi"
 include "steps/pools.pxi"
+include "steps/batch_norm.pxi"
 include "steps/attention.pxi"

@@ -1,0 +1,171 @@
+"""Layer norm and batch norm."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._program import MAX_WIDTH, Program
+from ..cells.frames import Grid, check_frame
+from ..checks import Arrays, check_count, check_dtype, check_flag, check_number
+from ..config import load_backend
+from ..graph import steps
+from ..graph.scopes import Scope
+from ..graph.statistics import RUNNING, Statistics, batch_norm
+from ..graph.values import Value
+from ..graph.weights import Matrices
+from .base import Layer
+
+
+class Norm(Layer):
+    """y = (x − mean) / √(variance + eps) · weight + bias, with a weight for each feature.
+
+    size: the features of a step, or a frame's (height, width, channels), whose channels it takes.
+    scale, bias: whether it has the weight, which starts at 1, and the bias, which starts at 0.
+    """
+
+    dtype: np.dtype[Any]
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        eps: float,
+        scale: bool,
+        bias: bool,
+        dtype: DTypeLike,
+        parameters: Mapping[str, Any] | None,
+        running: Sequence[str] = (),
+        **config: Any,
+    ) -> None:
+        self.dtype = check_dtype(dtype)
+        self.input_shape = self.output_shape = check_frame(size) if np.iterable(size) else None
+        step = self.input_shape or (check_count("size", size, maximum=MAX_WIDTH),)
+        self.input_size = self.output_size = math.prod(step)
+        super().__init__(
+            size=self.input_shape or step[0],
+            eps=check_number("eps", eps, minimum=1e-30),
+            **config,
+            scale=check_flag("scale", scale),
+            bias=check_flag("bias", bias),
+            dtype=self.dtype.name,
+        )
+        names = [*["weight"] * bool(scale), *["bias"] * bool(bias), *running]
+
+        def initial() -> Arrays:
+            return {name: np.full(step[-1], name in ("weight", "running_var")) for name in names}
+
+        self._start(dict.fromkeys(names, step[-1:]), parameters, initial)
+
+
+class Gains(Matrices):
+    """The kernel always takes a weight, which is ones in a layer that has none."""
+
+    ones: np.ndarray[Any, Any]
+
+    def by_role(self, arrays: Arrays, suffix: str) -> Arrays:
+        return {"weight": self.ones} | super().by_role(arrays, suffix)
+
+
+class LayerNorm(Norm):
+    """Normalises each step by the mean and variance of its own features; see `Norm`.
+
+    >>> LayerNorm(2)([[1.0, 3.0], [5.0, 0.0]])[0].round(3)
+    array([[-1.,  1.],
+           [ 1., -1.]], dtype=float32)
+    """
+
+    mixes_features = True
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        *,
+        eps: float = 1e-5,
+        scale: bool = True,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(size, eps, scale, bias, dtype, parameters)
+
+    def _build(self, x: Value, scope: Scope) -> Value:
+        eps, width = self._config["eps"], x.shape[-1]
+        grid = Grid(x.size // width, 1, 1, 1) if x.size > width else None
+        program = _compile(width, self._config["bias"], eps, self.dtype, self._isa, grid)
+        backend = load_backend("packed", self._isa)
+        weights = Gains(scope.owner, program, backend, self._weights.arrays, grid=grid)
+        weights.ones = np.ones(width, self.dtype)
+        return steps.each_step("map layer-norm", x, program, weights, x.shape, eps)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(
+    width: int, bias: bool, eps: float, dtype: np.dtype[Any], isa: str, grid: Grid | None
+) -> Program:
+    p = Program(dtype, isa, width, 0, grid)
+    y, vectors = p.value(width), [p.vector(name, width) for name in ("weight", "bias")[: 1 + bias]]
+    p.phase(width)
+    p.equation("layer_norm", p.input, y, *vectors, limit=eps, whole_rows=True)
+    return p.finish(y)
+
+
+class BatchNorm(Norm):
+    """Normalises each feature by its mean and variance over many steps; see `Norm`.
+
+    `forward` takes those of its batch's own steps, without padding or masked steps. Calls and
+    streams take the parameters "running_mean" and "running_var". The first `backward` of each
+    `forward` moves those towards the batch's, unless they are among its `frozen`. Their gradient
+    is zero, and optimisers leave them alone.
+
+    momentum: the share of a batch in the running statistics, as in PyTorch. Keras's is 1 − this.
+    unbiased: whether a batch of n steps adds its variance times n / (n − 1), as in PyTorch.
+    frozen: training also takes the running statistics, and leaves them as they are.
+
+    >>> y, _, backward = (norm := BatchNorm(1)).forward([[[1.0], [3.0]]])
+    >>> grads = backward(y)[2]
+    >>> y.round(3).ravel(), norm.parameters()["running_mean"]
+    (array([-1.,  1.], dtype=float32), array([0.2], dtype=float32))
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        *,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        unbiased: bool = True,
+        frozen: bool = False,
+        scale: bool = True,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not 0 <= (momentum := check_number("momentum", momentum)) <= 1:
+            raise ValueError(f"momentum must be from 0 to 1, got {momentum}")
+        super().__init__(
+            size, eps, scale, bias, dtype, parameters, RUNNING, momentum=momentum,
+            unbiased=check_flag("unbiased", unbiased), frozen=check_flag("frozen", frozen),
+        )  # fmt: skip
+
+    def _build(self, x: Value, scope: Scope) -> Value:
+        config = self._config
+        weights = Statistics(
+            scope.owner, self._weights.arrays, config["momentum"], config["unbiased"]
+        )
+        # `scope.live` would count this as the use that `first_only` allows.
+        mask = scope.mask
+        has_ended = not mask or (mask.first_only and mask.first_user is not None)
+        live = mask.live if mask and not has_ended and mask.live.rows == x.rows else None
+        measures = scope.mode.trains and not config["frozen"]
+        node = batch_norm(x, live, weights, config["eps"], measures)
+        if node.tape:
+            scope.statistics.append((weights, node.tape))
+        return node.output
+
+    def _untrained(self) -> Collection[str]:
+        return RUNNING
