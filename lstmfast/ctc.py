@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _ctc
-from .checks import Array, check_count, live_steps
+from .checks import Array, check_count, check_flag, live_steps
 from .layers import Softmax
 from .losses import read_frames, refuse_probabilities
 
-__all__ = ["Reading", "beam_search", "greedy"]
+__all__ = ["Reading", "TimedLabels", "TimedReading", "beam_search", "greedy"]
 
 MAX_BEAM_WIDTH = 1 << 20
 
@@ -24,21 +24,47 @@ class Reading(NamedTuple):
     log_probability: float
 
 
+class TimedLabels(NamedTuple):
+    """A label sequence that `greedy` found, and the frame at which each label begins."""
+
+    labels: Array
+    frames: Array
+
+
+class TimedReading(NamedTuple):
+    """A `Reading`, and the frame at which each label begins in its likeliest alignment."""
+
+    labels: Array
+    log_probability: float
+    frames: Array
+
+
 def greedy(
-    logits: Any, lengths: Any = None, *, blank: int = 0, batch_first: bool = True
-) -> list[Array]:
+    logits: Any,
+    lengths: Any = None,
+    *,
+    blank: int = 0,
+    batch_first: bool = True,
+    return_frames: bool = False,
+) -> list[Any]:
     """Each sequence's likeliest class at each frame, with repeats merged and blanks dropped.
 
-    `logits` is (batch, time, classes), and the other arguments are those of `losses.ctc`.
+    `logits` is (batch, time, classes), and the other arguments are those of `losses.ctc`. With
+    `return_frames`, a sequence gives `TimedLabels` in place of an array of labels.
 
     >>> greedy([np.eye(3)[[1, 1, 0, 1, 2, 2]]])
     [array([1, 1, 2])]
+    >>> greedy([np.eye(3)[[1, 1, 0, 1, 2, 2]]], return_frames=True)[0].frames
+    array([0, 3, 4])
     """
     frames, lengths, blank = read_frames(logits, lengths, blank, batch_first)
     best, kept = _likeliest(frames, lengths)
     kept &= best != blank
     kept[:, 1:] &= best[:, 1:] != best[:, :-1]
-    return [labels[chosen] for labels, chosen in zip(best, kept, strict=True)]
+    found = [labels[chosen] for labels, chosen in zip(best, kept, strict=True)]
+    if check_flag("return_frames", return_frames):
+        return [*map(TimedLabels, found, map(np.flatnonzero, kept))]
+    return found
 
 
 def beam_search(
@@ -49,11 +75,12 @@ def beam_search(
     top: int = 1,
     blank: int = 0,
     batch_first: bool = True,
-) -> list[list[Reading]]:
+    return_frames: bool = False,
+) -> list[list[Any]]:
     """Prefix beam search: at most `top` readings of each sequence, the likeliest first.
 
     Unlike `greedy`, it adds up the alignments that spell the same labels. It refuses probabilities:
-    pass `np.log` of them.
+    pass `np.log` of them. Each is a `Reading`, or with `return_frames` a `TimedReading`.
 
     >>> logits = np.log([[[0.6, 0.4], [0.6, 0.4]]])
     >>> [(r.labels, round(r.log_probability, 2)) for r in beam_search(logits, top=2)[0]]
@@ -65,12 +92,17 @@ def beam_search(
     _likeliest(frames, lengths)
     refuse_probabilities(frames, lengths)
     scores = Softmax(log=True)(frames, None, lengths)[0]
-    labels, counts, totals = _ctc.beam_search(scores, lengths, blank, beam_width, top)
+    labels, counts, totals, *starts = _ctc.beam_search(
+        scores, lengths, blank, beam_width, top, check_flag("return_frames", return_frames)
+    )
+
+    def reading(row: int, rank: Any) -> Reading | TimedReading:
+        own = row, rank, slice(counts[row, rank])
+        found = labels[own].copy(), float(totals[row, rank])
+        return TimedReading(*found, starts[0][own].copy()) if starts else Reading(*found)
+
     return [
-        [
-            Reading(labels[row, rank, : counts[row, rank]].copy(), float(totals[row, rank]))
-            for rank in np.flatnonzero(counts[row] >= 0)
-        ]
+        [reading(row, rank) for rank in np.flatnonzero(counts[row] >= 0)]
         for row in range(len(frames))
     ]
 

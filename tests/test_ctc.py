@@ -260,3 +260,34 @@ def test_logits_that_resemble_probabilities_are_taken(logits):
     expected = log_softmax(logits, axis=1)[:, 0].sum()
     assert ctc([logits], [[]])[0] == pytest.approx(-expected)
     assert lf.ctc.beam_search([logits])[0]
+
+
+def starts_of(path, blank):
+    return [t for t, label in enumerate(path) if label != blank and (not t or label != path[t - 1])]
+
+
+@pytest.mark.parametrize("blank", [0, 2])
+def test_each_labels_frame_is_where_its_likeliest_alignment_begins_it(blank):
+    logits, lengths = 2 * generator(blank).normal(size=(4, 6, 3)), [6, 0, 5, 1]
+    options = {"blank": blank, "return_frames": True}
+    greedy = lf.ctc.greedy(logits, lengths, **options)
+    beams = lf.ctc.beam_search(logits, lengths, beam_width=200, top=200, **options)
+    for scores, length, timed, readings in zip(logits, lengths, greedy, beams, strict=True):
+        paths = itertools.product(range(3), repeat=length)
+        best = {}
+        for path in sorted(paths, key=lambda path: scores[range(length), list(path)].sum()):
+            starts = starts_of(path, blank)
+            best[tuple(path[t] for t in starts)] = starts
+        assert {tuple(own.labels): own.frames.tolist() for own in readings} == best
+        assert timed.frames.tolist() == starts and best[tuple(timed.labels)] == starts
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_narrow_beam_finds_the_same_readings_with_frames_that_can_spell_them(width):
+    logits, options = generator().normal(size=(8, 60, 4)), {"beam_width": width, "top": width}
+    plain = lf.ctc.beam_search(logits, **options)
+    timed = lf.ctc.beam_search(logits, return_frames=True, **options)
+    pairs = zip(itertools.chain(*plain), itertools.chain(*timed), strict=True)
+    for reading, (labels, total, frames) in pairs:
+        assert_same(list(reading), [labels, total])
+        assert (np.diff(frames) > (np.diff(labels) == 0)).all() and 0 <= frames[0] < frames[-1] < 60

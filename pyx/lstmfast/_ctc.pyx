@@ -107,12 +107,27 @@ cdef struct Beam:
     Prefix *prefixes
     Py_ssize_t count, width
 
+# The frame at which an alignment began a label, and the index of that mark for the label before.
+cdef struct Mark:
+    Py_ssize_t frame, before
+
+# One alignment: its log probability, and the index of its last label's mark.
+cdef struct Path:
+    double score
+    Py_ssize_t mark
+
+# A prefix's likeliest alignments that end in a blank and in a label.
+cdef struct Paths:
+    Path blank, labelled
+
 cdef struct SearchJob:
     lf_sequences scores
     Py_ssize_t itemsize, steps, classes, blank, width, top
     const Py_ssize_t *lengths
     Py_ssize_t *labels
     Py_ssize_t *counts
+    # NULL unless each label's frame is wanted.
+    Py_ssize_t *frames
     double *totals
     lf_watch *watch
     unsigned char *lacks_memory
@@ -196,6 +211,41 @@ cdef void propose(
                     offer(new, Prefix(prefix.node, label, labelled, -INFINITY, labelled))
 
 
+cdef inline Path likelier(Path a, Path b) noexcept nogil:
+    return a if a.score >= b.score else b
+
+
+cdef void align(
+    const SearchJob *job, const double *scores, const Node *tree, const Beam *new,
+    const Paths *old_paths, Paths *new_paths, Mark *marks, Py_ssize_t frame,
+) noexcept nogil:
+    """What `propose` does with sums, with maxima, for the prefixes that it kept.
+
+    Paths lie in their prefixes' slots, and each slot has room for one mark at each frame.
+    """
+    cdef Py_ssize_t slot, label, source, mark
+    cdef Paths own
+    cdef Path entering
+    for slot in range(new.count):
+        source, label = new.prefixes[slot].node, new.prefixes[slot].label
+        own = Paths(Path(-INFINITY, 0), Path(-INFINITY, 0))
+        if label < 0:
+            own = old_paths[tree[source].slot]
+            own.blank = likelier(own.blank, own.labelled)
+            own.blank.score += scores[job.blank]
+            source, label = tree[source].parent, tree[source].label
+        if label >= 0 and tree[source].slot >= 0:
+            entering = old_paths[tree[source].slot].blank
+            if label != tree[source].label:
+                entering = likelier(entering, old_paths[tree[source].slot].labelled)
+            if entering.score > own.labelled.score:
+                mark = frame * job.width + slot
+                marks[mark], own.labelled = Mark(frame, entering.mark), Path(entering.score, mark)
+        if label >= 0:
+            own.labelled.score += scores[label]
+        new_paths[slot] = own
+
+
 cdef Py_ssize_t settle(Node *tree, Py_ssize_t nodes, const Beam *old, Beam *new) noexcept nogil:
     """Gives each prefix of the new beam its node, and returns how many the tree then has."""
     cdef Py_ssize_t slot, parent
@@ -218,12 +268,15 @@ cdef Py_ssize_t settle(Node *tree, Py_ssize_t nodes, const Beam *old, Beam *new)
 
 
 cdef void search(
-    const SearchJob *job, Py_ssize_t row, Node *tree, Prefix *prefixes, double *scores
+    const SearchJob *job, Py_ssize_t row, Node *tree, Prefix *prefixes, double *scores,
+    Paths *paths, Mark *marks,
 ) noexcept nogil:
     cdef Beam old = Beam(prefixes, 1, job.width), new = Beam(prefixes + job.width, 0, job.width)
-    cdef Py_ssize_t t, label, node, rank, nodes = 1
+    cdef Py_ssize_t t, label, node, rank, place, mark = 0, nodes = 1
+    cdef Paths *new_paths = paths + job.width
     cdef const char *frame
     tree[0], prefixes[0] = Node(0, -1, 0, 0, 0, 0), Prefix(0, -1, 0, 0, -INFINITY)
+    paths[0] = Paths(Path(0, 0), Path(-INFINITY, 0))
     for t in range(job.lengths[row]):
         if lf_should_stop(job.watch, t):
             return
@@ -233,6 +286,9 @@ cdef void search(
                 (<double *>frame)[label]
             )
         propose(job, scores, tree, &old, &new)
+        if job.frames:
+            align(job, scores, tree, &new, paths, new_paths, marks, t)
+            paths, new_paths = new_paths, paths
         nodes = settle(tree, nodes, &old, &new)
         old, new = new, old
     while old.count:
@@ -240,9 +296,13 @@ cdef void search(
         if old.count < job.top:
             node, rank = old.prefixes[0].node, row * job.top + old.count
             job.totals[rank], job.counts[rank] = old.prefixes[0].total, tree[node].size
+            if job.frames:
+                mark = likelier(paths[tree[node].slot].blank, paths[tree[node].slot].labelled).mark
             while node:
-                job.labels[rank * job.steps + tree[node].size - 1] = tree[node].label
-                node = tree[node].parent
+                place = rank * job.steps + tree[node].size - 1
+                job.labels[place], node = tree[node].label, tree[node].parent
+                if job.frames:
+                    job.frames[place], mark = marks[mark].frame, marks[mark].before
         replace_least(&old, old.prefixes[old.count])
 
 
@@ -252,22 +312,28 @@ cdef void run_searches(void *argument, Py_ssize_t first, Py_ssize_t last) noexce
     cdef Node *tree = <Node *>malloc((job.steps * job.width + 1) * sizeof(Node))
     cdef Prefix *prefixes = <Prefix *>calloc(2 * job.width, sizeof(Prefix))
     cdef double *scores = <double *>calloc(job.classes, sizeof(double))
-    if tree and prefixes and scores:
+    cdef Paths *paths = <Paths *>calloc(2 * job.width, sizeof(Paths))
+    cdef Mark *marks = <Mark *>calloc(job.steps * job.width + 1 if job.frames else 1, sizeof(Mark))
+    if tree and prefixes and scores and paths and marks:
         for row in range(first, last):
-            search(job, row, tree, prefixes, scores)
+            search(job, row, tree, prefixes, scores, paths, marks)
     else:
         job.lacks_memory[first] = True
     free(tree)
     free(prefixes)
     free(scores)
+    free(paths)
+    free(marks)
 
 
 def beam_search(
-    scores, const Py_ssize_t[::1] lengths, Py_ssize_t blank, Py_ssize_t width, Py_ssize_t top
+    scores, const Py_ssize_t[::1] lengths, Py_ssize_t blank, Py_ssize_t width, Py_ssize_t top,
+    bint with_frames=False,
 ):
     """From log probabilities to (batch, top, time) labels, their counts and log probabilities.
 
-    The count is -1 where a sequence has fewer than `top` readings.
+    The count is -1 where a sequence has fewer than `top` readings. `with_frames` adds the frame
+    of each label.
     """
     cdef Py_ssize_t batch, steps, classes
     batch, steps, classes = scores.shape
@@ -284,6 +350,8 @@ def beam_search(
     job.width, job.top = width, top
     job.lengths, job.labels = &lengths[0], &labels[0, 0, 0]
     job.counts, job.totals = &counts[0, 0], &totals[0, 0]
+    cdef Py_ssize_t[:, :, ::1] frames = np.empty_like(found[0]) if with_frames else None
+    job.frames = &frames[0, 0, 0] if with_frames else NULL
     cdef bytearray lacks_memory = bytearray(batch + 1)
     cdef Interruption interruption = Interruption()
     cdef double frame_cycles = width * (200.0 + classes)
@@ -294,4 +362,4 @@ def beam_search(
     interruption.check()
     if True in lacks_memory:
         raise MemoryError(f"a beam of {width} over {steps} frames does not fit in memory")
-    return found
+    return (*found, frames.base) if with_frames else found
