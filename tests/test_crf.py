@@ -1,6 +1,7 @@
 """The CRF against a sum over every path."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -115,3 +116,56 @@ def test_many_tags_match_the_recursions_in_logarithms(spread):
         crf.marginals([scores])[0], np.exp(sums - logsumexp(sums[0])), atol=1e-9
     )
     np.testing.assert_array_equal(crf.decode([scores])[0], through_each_tag(np.max).argmax(1))
+
+
+def test_listed_bans_are_weights_of_minus_infinity_that_outlive_a_reload(tmp_path):
+    weights, scores, _ = problem()
+    crf = lf.CRF(TAGS, banned=[(0, 1), [2, 2], (None, 2), (np.int64(1), None)], dtype="float64")
+    crf.load_parameters(weights)
+    lf.save(crf, tmp_path / "crf")
+    crf = lf.load(tmp_path / "crf")
+    weights["transitions"][[0, 2], [1, 2]] = weights["start"][2] = weights["end"][1] = -np.inf
+    tags = crf.decode(scores, LENGTHS)
+    for method, given in [("decode", ()), ("marginals", ()), ("loss", (tags,))]:
+        found, expected = (
+            getattr(own, method)(scores, *given, LENGTHS) for own in (crf, crf_with(weights))
+        )
+        np.testing.assert_equal(found, expected)
+    with pytest.raises(ValueError, match="bans tag 1 at step 1 of sequence 0"):
+        crf.loss(scores[:1], [[0, 1, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    "banned", [[0, 1], [(0, 3)], [(0, 1, 2)], [(None, None)], "bio", [("O", "I")]]
+)
+def test_wrong_bans_are_refused(banned):
+    with pytest.raises((TypeError, ValueError), match="banned"):
+        lf.CRF(TAGS, banned=banned)
+
+
+@pytest.mark.parametrize(
+    ("tags", "grammar"),
+    [
+        (["I-A", "O", "B-A", "B_b", "i_b", "<pad>"], "(1|5|20*|34*)*"),
+        (["O", "B", "I"], "(0|12*)*"),
+        (["O", "B-A", "I-A", "E-A", "S-A", "U-B"], "(0|12*3|4|5)*"),
+    ],
+)
+def test_bio_bans_leave_just_the_paths_of_whole_spans(tags, grammar):
+    banned = set(lf.CRF.bio_bans(tags))
+    for path in itertools.product(range(len(tags)), repeat=3):
+        is_allowed = banned.isdisjoint(itertools.pairwise([None, *path, None]))
+        assert is_allowed == bool(re.fullmatch(grammar, "".join(map(str, path)))), path
+    with pytest.raises(ValueError, match='with a "B" tag'):
+        lf.CRF.bio_bans(["NOUN", "IN"])
+
+
+def test_a_tagger_with_bio_bans_trains_and_never_breaks_a_span(tmp_path):
+    estimators = pytest.importorskip("lstmfast.estimators")
+    X, y = [["in", "New", "York"], ["New", "York"]], [["O", "B-LOC", "I-LOC"], ["B-LOC", "I-LOC"]]
+    tagger = estimators.LSTMTagger(crf="bio", random_state=0).fit(X, y)
+    lf.save(tagger, tmp_path / "tagger")
+    whole, broken = lf.load(tmp_path / "tagger").predict([X[0], ["York", "in", "York"]])
+    assert whole.tolist() == y[0]
+    assert not {("O", "I-LOC")} & set(itertools.pairwise(["O", *broken]))
+    assert all(np.isfinite(weight).all() for weight in tagger.model_.parameters().values())

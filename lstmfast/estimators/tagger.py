@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import unique_labels
 
-from ..checks import Array, check_flag
+from ..checks import Array, check_choice
 from ..layers import CRF, Dense, Dropout, Layer, Sequential
 from ..losses import cross_entropy, softmax
 from ..training import Minibatch
@@ -33,6 +33,7 @@ class LSTMTagger(LabelEstimator):
 
     Predictions are one array if X is an array of numbers, and otherwise a list of arrays.
     With `crf`, the tagger also learns which tag follows which, and predicts the best whole path.
+    `crf="bio"` also rules out the paths that break a span of BIO tags.
 
     >>> X = [["the", "dog", "barks"], ["dogs", "bark"]]
     >>> y = [["DET", "NOUN", "VERB"], ["NOUN", "VERB"]]
@@ -41,7 +42,7 @@ class LSTMTagger(LabelEstimator):
     """
 
     dropout: float = 0.2
-    crf: bool = False
+    crf: bool | str = False
 
     def predict(self, X: Any) -> Any:
         """A label for each step of each sample."""
@@ -88,7 +89,9 @@ class LSTMTagger(LabelEstimator):
 
     def _check_options(self) -> None:
         super()._check_options()
-        if check_flag("crf", self.crf) and (self.class_weight is not None or callable(self.loss)):
+        if check_choice("crf", self.crf, (False, True, "bio")) and (
+            self.class_weight is not None or callable(self.loss)
+        ):
             raise ValueError("crf has its own loss over whole paths, so no class_weight or loss")
 
     def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
@@ -108,7 +111,9 @@ class LSTMTagger(LabelEstimator):
     def _head(self, width: int, data: Examples, rng: np.random.Generator) -> list[Layer]:
         tags = len(self.classes_)
         dense = Dense(width, self.patch_size_ * tags, dtype=self.dtype, seed=rng)
-        return [Dropout(self.dropout), dense, *([CRF(tags, dtype=self.dtype)] if self.crf else [])]
+        banned = CRF.bio_bans(self.classes_.tolist()) if self.crf == "bio" else ()
+        crf = [CRF(tags, banned=banned, dtype=self.dtype)] if self.crf else []
+        return [Dropout(self.dropout), dense, *crf]
 
     def _minibatch(self, data: Examples, rows: Array) -> Minibatch:
         x, lengths = self._inputs(data.x, rows)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,11 +27,20 @@ from ..graph.values import Value
 from ..losses import cross_entropy, target_weights
 from .base import Layer, LossFunction
 
+# A tag and the next. None stands before a sequence's first tag and after its last.
+Transition: TypeAlias = tuple[int | None, int | None]
+
+# A place in a span, and the span's kind. L and U are BILOU's letters for E and S.
+SPAN_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
+
 
 class CRF(Layer):
     """Scores a whole path of tags: each step's score, `transitions[i, j]` for tag j after tag i,
-    and `start` and `end` for the first tag and the last. All three start at zero. An entry of
-    -inf bans that transition, first tag or last tag, and training keeps it so.
+    and `start` and `end` for the first tag and the last. All three start at zero.
+
+    `banned` lists the pairs (i, j) that no path may have, with (None, j) for a first tag and
+    (i, None) for a last one. `bio_bans` gives those of BIO tags. A weight of -inf bans too, and
+    training keeps it so.
 
     Its methods take scores of shape (batch, time, tags). As the last layer of a Sequential it
     passes the scores on unchanged, so that one model holds and saves all the weights. The
@@ -42,19 +52,62 @@ class CRF(Layer):
     """
 
     _is_read_by_loss = True
+    # For an object that an earlier version pickled.
+    banned: tuple[Transition, ...] = ()
 
     def __init__(
         self,
         num_tags: int,
         *,
+        banned: Iterable[Sequence[int | None]] = (),
         dtype: DTypeLike = "float32",
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
         self.dtype, self.num_tags = check_dtype(dtype), check_count("num_tags", num_tags)
-        super().__init__(num_tags=self.num_tags, dtype=self.dtype.name)
+        self.banned = _check_banned(banned, self.num_tags)
+        super().__init__(num_tags=self.num_tags, banned=self.banned, dtype=self.dtype.name)
         each = (self.num_tags,)
         shapes: Shapes = {"transitions": each * 2, "start": each, "end": each}
         self._start(shapes, parameters, lambda: {k: np.zeros(shape) for k, shape in shapes.items()})
+        # The last row and the last column stand for None.
+        is_banned = np.zeros((self.num_tags + 1,) * 2, bool)
+        for pair in self.banned:
+            is_banned[tuple([-1 if tag is None else tag for tag in pair])] = True
+        self._bans = {
+            "transitions": is_banned[:-1, :-1],
+            "start": is_banned[-1, :-1],
+            "end": is_banned[:-1, -1],
+        }
+
+    @staticmethod
+    def bio_bans(tags: Iterable[str]) -> list[Transition]:
+        """The `banned` of BIO tags, from their names in order: "I-X" only follows "B-X" or "I-X".
+
+        Where a tag ends spans ("E-X" or "L-X"), each span must end in one. A tag of any other
+        form, such as "O" or "<pad>", is outside all spans.
+
+        >>> CRF.bio_bans(["O", "B-PER", "I-PER"])
+        [(None, 2), (0, 2)]
+        """
+        names = [] if isinstance(tags, str | Mapping | set) else list(tags)
+        found = [SPAN_TAG.fullmatch(name) if isinstance(name, str) else None for name in names]
+        spans = {k: (own[1].upper(), own[2]) for k, own in enumerate(found) if own}
+        places = {place for place, _ in spans.values()}
+        if places.isdisjoint("BSU"):
+            raise ValueError(
+                'tags must list the names in order, such as "O", "B-PER" and "I-PER", with a "B" '
+                f"tag to begin spans, got {tags!r:.200}"
+            )
+        is_closed = not places.isdisjoint("EL")
+
+        def is_allowed(before: Any, after: Any) -> bool:
+            (left, kind), (right, other) = (spans.get(tag, ("O", None)) for tag in (before, after))
+            if right in "IEL":
+                return left in "BI" and kind == other
+            return not (is_closed and left in "BI")
+
+        every = [None, *range(len(names))]
+        return [(i, j) for i in every for j in every if not is_allowed(i, j)]
 
     def loss(
         self, scores: Any, tags: Any, lengths: Any = None, *, sample_weight: Any = None
@@ -113,17 +166,26 @@ class CRF(Layer):
         return marginals.astype(self.dtype)
 
     def _refuse_banned(self, tags: Array, lengths: Array) -> None:
-        banned = {name: array == -np.inf for name, array in self.parameters().items()}
+        banned = {
+            name: array == -np.inf for name, array in self._with_bans(self.parameters()).items()
+        }
         wrong = np.zeros(tags.shape, bool)
         wrong[:, 1:] = banned["transitions"][tags[:, :-1], tags[:, 1:]]
         for place, name in zip(_ends(lengths), ("start", "end"), strict=True):
             wrong[place] |= banned[name][tags[place]]
+        cause = "it" if self.banned else "a weight of -inf"
         for sequence, step in np.argwhere(wrong & live_steps(lengths, tags.shape[1])):
             raise ValueError(
-                f"tags must follow a path that the CRF allows, but a weight of -inf bans tag "
+                f"tags must follow a path that the CRF allows, but {cause} bans tag "
                 f"{tags[sequence, step]} at step {step} of sequence {sequence}: correct the tags, "
-                "or make that weight finite"
+                "or allow that transition"
             )
+
+    def _with_bans(self, weights: Arrays) -> Arrays:
+        """Bans are settings and no weights, so that neither training nor a reload can lift one."""
+        if not self.banned:
+            return weights
+        return {name: np.where(self._bans[name], -np.inf, own) for name, own in weights.items()}
 
     def _read(self, scores: Any, lengths: Any) -> tuple[Array, Array, Array]:
         """A float64 copy of the scores that includes `start` and `end`, and the kernels' rest."""
@@ -135,7 +197,7 @@ class CRF(Layer):
         size, steps = scores.shape[:2]
         lengths = as_lengths(np.full(size, steps) if lengths is None else lengths, size, steps)
         scores[~live_steps(lengths, steps)] = 0
-        weights = self.parameters()
+        weights = self._with_bans(self.parameters())
         for place, name in zip(_ends(lengths), ("start", "end"), strict=True):
             scores[place] += weights[name]
         return scores, lengths, np.ascontiguousarray(weights["transitions"].T, np.float64)
@@ -156,6 +218,18 @@ class CRF(Layer):
         return loss, dscores.swapaxes(0, 1), grads
 
 
+def _check_banned(banned: Any, count: int) -> tuple[Transition, ...]:
+    pairs: dict[Any, None] = {}
+    for pair in banned if np.iterable(banned) else [banned]:
+        if isinstance(pair, str) or not np.iterable(pair) or len(tags := tuple(pair)) != 2:
+            raise ValueError(f"banned must list pairs of tags, (before, after), got {pair!r:.80}")
+        own = [None if k is None else check_count("a banned tag", k, 0, count - 1) for k in tags]
+        if own == [None, None]:
+            raise ValueError("banned must have a tag in each pair, got (None, None)")
+        pairs[tuple(own)] = None
+    return tuple(pairs)
+
+
 def _has_bans(scores: Array, into: Array) -> bool:
     return bool(min(into.min(), scores.min(initial=0)) == -np.inf)
 
@@ -169,7 +243,7 @@ def _best_paths(scores: Array, lengths: Array, into: Array) -> Array:
         for sequence, _ in np.argwhere(banned & live_steps(lengths, paths.shape[1])):
             raise ValueError(
                 f"sequence {sequence} has no allowed path: every path of {lengths[sequence]} "
-                "steps meets a score or a weight of -inf. Make some of those finite"
+                "steps meets a ban, or a score or a weight of -inf. Allow some of those"
             )
     return paths
 

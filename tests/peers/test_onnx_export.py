@@ -155,7 +155,8 @@ def test_cells_are_the_runtimes_own_nodes_and_the_nodes_alone_import(chain):
 
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_a_crf_adds_its_best_path(batch_first, dtype, tmp_path):
-    layers = lf.GRU(3, 5, batch_first=batch_first, dtype=dtype), lf.CRF(5, dtype=dtype)
+    bans = [(None, 0), (1, 1), (2, None)] if batch_first else []
+    layers = lf.GRU(3, 5, batch_first=batch_first, dtype=dtype), lf.CRF(5, banned=bans, dtype=dtype)
     model, rng = randomised(lf.Sequential(*layers)), generator()
     assert_round_trip(model, tmp_path / "model.onnx")
     banned = np.where(rng.random((5, 5)) < 0.3, -np.inf, rng.normal(size=(5, 5)))

@@ -87,7 +87,7 @@ class Exporter:
             outputs.append(self.op.named(f"{name}n{tag}", final, shape))
         prefix, last = self.model._leaves()[-1]
         if isinstance(last, CRF) and traced.y.rows >= Rows.STEP:
-            outputs.append(self._tags("tags", traced.y, prefix))
+            outputs.append(self._tags("tags", traced.y, prefix, last))
         return graph_of(self.op.nodes, self.inputs, outputs, graph.weights.arrays)
 
     def _axes(self, value: Value) -> list[Any]:
@@ -147,8 +147,11 @@ class Exporter:
             y = self._swapped(self.graph.axis(value.rows).cleared(y, value.ndim), value.ndim)
         return self.op.named(name, y, self._shape(value))
 
-    def _tags(self, name: str, scores: Value, prefix: str) -> onnx.ValueInfoProto:
+    def _tags(self, name: str, scores: Value, prefix: str, crf: CRF) -> onnx.ValueInfoProto:
         graph = self.graph
-        weights = [graph.weights.plain(prefix + role) for role in ("transitions", "start", "end")]
-        tags = best_path(graph.axis(scores.rows), graph.read(scores), *weights)
+        weights = {role: graph.weights.plain(prefix + role) for role in crf.parameters()}
+        for role in weights if crf.banned else ():
+            is_banned = self.op.cast(self.op("Identity", crf._bans[role]), bool)
+            weights[role] = self.op("Where", is_banned, -np.inf, weights[role])
+        tags = best_path(graph.axis(scores.rows), graph.read(scores), **weights)
         return self.op.named(name, self._swapped(tags, 0), self._axes(scores), np.int64)
