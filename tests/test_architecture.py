@@ -23,7 +23,8 @@ ORDER = [
     {"ctc", "optimizers", "plots", "quantization", "storage"},
     {"training"},
     {"conversion", "language"},
-    {"keras", "onnx", "torch"},
+    {"keras", "onnx"},
+    {"torch"},
     {"estimators", "__main__"},
 ]
 LEVELS = {part: level for level, parts in enumerate(ORDER, 1) for part in parts}

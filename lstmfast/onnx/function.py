@@ -165,6 +165,7 @@ class OnnxFunction:
     """Every name is given once in the whole function, branches included.
 
     `constants` are the stored tensors that are no weights: integers, and most single numbers.
+    `frozen` are the weights that the source itself does not train.
     """
 
     nodes: tuple[Node, ...]
@@ -173,6 +174,7 @@ class OnnxFunction:
     constants: dict[str, Array]
     weights: tuple[str, ...]
     opset: int
+    frozen: tuple[str, ...] = ()
     fixed: Collection[str] = dataclasses.field(init=False)
     untrained: Collection[str] = dataclasses.field(init=False)
 
@@ -192,7 +194,7 @@ class OnnxFunction:
             raise ValueError("its names must be text")
         settings = self._find_settings()
         self.fixed = settings.intersection(self.inputs)
-        self.untrained = (settings | statistics(self.nodes)).intersection(self.weights)
+        self.untrained = settings.union(statistics(self.nodes), self.frozen) & set(self.weights)
 
     def __repr__(self) -> str:
         return f"<ONNX function of {sum(1 for _ in every_node(self.nodes))} nodes>"
@@ -211,6 +213,7 @@ class OnnxFunction:
             "constants": self.constants,
             "weights": self.weights,
             "opset": self.opset,
+            "frozen": self.frozen,
         }
 
     @classmethod
@@ -229,6 +232,7 @@ class OnnxFunction:
             {name: as_numbers(name, array) for name, array in fields["constants"].items()},
             tuple(fields["weights"]),
             check_count("opset", fields["opset"]),
+            tuple(map(str, fields.get("frozen", ()))),
         )
 
     def _find_settings(self) -> frozenset[str]:

@@ -3,13 +3,15 @@
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..checks import check_choice
+from ..checks import check_choice, check_dtype
+from ..config import BACKENDS
 from ..conversion import quote
+from ..extras import require
 from ..layers import Layer
 from .live_modules import ModuleImporter
 from .weights import (
@@ -25,6 +27,9 @@ from .weights import (
 def from_torch(
     source: Any,
     *,
+    example: Any = None,
+    free: Mapping[str, Sequence[int]] | None = None,
+    state: Mapping[str, str] | None = None,
     prefix: str = "",
     batch_first: bool | None = None,
     nonlinearity: str | None = None,
@@ -34,9 +39,10 @@ def from_torch(
 ) -> Layer:
     """Build a layer with a copy of a PyTorch model's weights, giving its outputs on its inputs.
 
-    Whatever would compute something else (an unknown module, an overridden `forward`, hooks,
-    parametrizations, `max_norm`) raises an error that names it. What changes only training
-    (`padding_idx`, tied weights) is left behind with a warning.
+    With `example`, any module that PyTorch can export becomes a `Graph`, which is checked against
+    the module in evaluation mode, on the example and at other sizes. Without it, the modules below
+    become ordinary layers. Whatever would compute something else raises an error that names it.
+    What changes only training (`padding_idx`) is left behind with a warning.
 
     source: one of these. Only the first needs PyTorch, and no file is ever unpickled.
         - A module: `nn.LSTM`, `GRU`, `RNN` or their cells, `Linear`, `Embedding`, `Dropout`,
@@ -45,6 +51,12 @@ def from_torch(
           A cell becomes a layer that runs it over whole sequences.
         - A state dict of tensors or arrays. It gives one layer, without dropout.
         - The path of a safetensors file that holds a state dict.
+    example: a tuple of `forward`'s arguments, or a dict of them by name. Its tensors become the
+        graph's inputs, named as the arguments are, and its other values are fixed. The outputs are
+        "output", or "output_0" and so on, or the keys of a dict. It needs the `onnx` extra.
+    free: the axes of each input that may change in size, as in {"x": [0]}. By default, all those at
+        which the module runs with other sizes.
+    state: maps each output that is state to the input that it feeds in the next call.
     prefix: where the layer is in a larger model, such as "encoder.lstm".
     batch_first: the layout of `x`: (batch, time, features) if true, (time, batch, features) if
         false. Recurrent weights do not record it, so they require it. A module keeps its own, and a
@@ -69,14 +81,30 @@ def from_torch(
     prefix = path and f"{path}."
 
     torch = sys.modules.get("torch")  # whoever holds a module has imported it
-    if torch is not None and isinstance(source, torch.nn.Module):
+    is_module = torch is not None and isinstance(source, torch.nn.Module)
+    if example is None and (free is not None or state is not None):
+        raise ValueError("free and state need example=, the module's arguments in one call")
+    if example is not None and (not is_module or (batch_first, nonlinearity, kind) != (None,) * 3):
+        raise ValueError(
+            "example needs a torch.nn module, which settles batch_first, nonlinearity and kind"
+        )
+    if is_module:
         modules = dict(source.named_modules(remove_duplicate=False))
         if path not in modules:
             names = quote(filter(None, modules))
             raise ValueError(f"prefix must name a submodule, got {path!r}; found {names}")
-        importer = ModuleImporter(batch_first, nonlinearity, dtype, backend)
-        layer = importer.convert(modules[path], prefix)
-        for caveat in importer.caveats:
+        layer: Layer
+        if example is None:
+            importer = ModuleImporter(batch_first, nonlinearity, dtype, backend)
+            layer, caveats = importer.convert(modules[path], prefix), importer.caveats
+        else:
+            require("onnx", "onnx", "from_torch with an example")
+            from .graphs import import_module
+
+            dtype = None if dtype is None else check_dtype(dtype)
+            backend = check_choice("backend", backend, BACKENDS)
+            layer, caveats = import_module(modules[path], example, free, state, dtype, backend)
+        for caveat in caveats:
             warnings.warn(caveat, stacklevel=2)
         return layer
 

@@ -27,6 +27,7 @@ _SUPPORTED = (
     *("Sequential", "Linear", "Embedding", "Dropout", "LeakyReLU", "Softmax", "LogSoftmax"),
     *_ACTIVATIONS,
 )
+_EXAMPLE_ADVICE = "Pass example=(x,), its arguments in one call, to import it as a Graph"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -75,12 +76,7 @@ class ModuleImporter:
             raise ValueError(
                 f"cannot reproduce {where}: max_norm={module.max_norm} rescales the rows it reads"
             )
-        self.caveats += [
-            f"{where} has {name}={getattr(module, name)}: the outputs are the same, "
-            "but training here gives every row its plain gradient"
-            for name, unset in (("padding_idx", None), ("scale_grad_by_freq", False))
-            if getattr(module, name) is not unset
-        ]
+        self.caveats += embedding_caveats(module, where)
         return embedding_layer(self._weights(module, prefix, ("weight",)), self.dtype)
 
     def _recurrent(self, module: Any, prefix: str, where: str, is_cell: bool) -> Layer:
@@ -131,6 +127,15 @@ class ModuleImporter:
         return Weights(tensors, prefix)
 
 
+def embedding_caveats(module: Any, where: str) -> list[str]:
+    return [
+        f"{where} has {name}={getattr(module, name)}: the outputs are the same, "
+        "but training here gives every row its plain gradient"
+        for name, unset in (("padding_idx", None), ("scale_grad_by_freq", False))
+        if getattr(module, name) is not unset
+    ]
+
+
 def _supported_kind(module: Any, prefix: str, where: str) -> str:
     """The name of the `torch.nn` class whose computation `module` is sure to have."""
     from torch import jit, nn
@@ -138,8 +143,8 @@ def _supported_kind(module: Any, prefix: str, where: str) -> str:
 
     if isinstance(module, jit.ScriptModule):
         raise ValueError(
-            f"cannot reproduce {where}: it is TorchScript. Pass the whole model's state_dict(), "
-            "with prefix= and batch_first=, to take one layer's weights"
+            f"cannot reproduce {where}: it is TorchScript. {_EXAMPLE_ADVICE}. Or pass the whole "
+            "model's state_dict(), with prefix= and batch_first=, to take one layer's weights"
         )
     kind = next((name for name in _SUPPORTED if isinstance(module, getattr(nn, name))), None)
     if kind is None:
@@ -148,9 +153,10 @@ def _supported_kind(module: Any, prefix: str, where: str) -> str:
             for name, child in module.named_modules()
             if isinstance(child, nn.RNNBase | nn.RNNCellBase)
         ]
-        hint = f". Choose a recurrent layer inside it with prefix=: {quote(inside)}"
+        hint = f". Or choose a recurrent layer inside it with prefix=: {quote(inside)}"
         raise ValueError(
-            f"cannot reproduce {where}: the supported modules are {', '.join(_SUPPORTED)}"
+            f"cannot reproduce {where}: the supported modules are {', '.join(_SUPPORTED)}. "
+            + _EXAMPLE_ADVICE
             + (hint if inside else "")
         )
     # `accelerate` gives a module a class that computes what its old one did.
@@ -159,8 +165,8 @@ def _supported_kind(module: Any, prefix: str, where: str) -> str:
         inherited = getattr(own_class, method) is getattr(getattr(nn, kind), method)
         if not inherited or method in vars(module):
             raise ValueError(
-                f"cannot reproduce {where}: it overrides nn.{kind}.{method}. "
-                "Pass its state_dict() to take the weights alone"
+                f"cannot reproduce {where}: it overrides nn.{kind}.{method}. {_EXAMPLE_ADVICE}. "
+                "Or pass its state_dict() to take the weights alone"
             )
     if is_parametrized(module):
         raise ValueError(
