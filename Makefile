@@ -53,6 +53,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.accuracy "$(LSTMFAST_DATA)/data" BasicMotions --seeds 1)
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.published "$(LSTMFAST_DATA)/models/zoo.json" unitree --threads 1 $(QUICK))
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.streams "$(LSTMFAST_DATA)/models/zoo.json" silero --peers ort --streams 9 --counts 5 --threads 1 $(QUICK))
+	$(if $(LSTMFAST_DATA),$(RUN) -m bench.frames_of_clips "$(LSTMFAST_DATA)/models/zoo.json" deepfilternet_df --threads 1 $(QUICK))
 	$(RUN) -m bench.planner 3,7,20,17 $(QUICK)
 	$(RUN) -m bench.distributed mpi --shapes 4,7,5,9 --seconds 0.00001 --repeats 1
 	$(RUN) -m bench.distributed dask --samples 30 --epochs 1 --repeats 1

@@ -16,7 +16,9 @@ def published_variants(case: PublishedCase, threads: int) -> dict[str, Variant]:
         inputs |= {name: np.array(value) for name, value in entry["constants"].items()}
         return {"run": Variant(partial(session.run, None, inputs), numbered)}
 
-    graph = lf.from_onnx(case.file, state=entry["state"], constants=entry["constants"])
+    graph = lf.from_onnx(
+        case.file, **{key: entry.get(key) for key in ("state", "time", "constants")}
+    )
     graph = lf.quantize(graph, case.precision) if case.precision else graph
     streams = [graph.stream() for _ in range(case.streams)]
     x, call = {name: inputs[name] for name in graph.inputs}, streams[0].step

@@ -11,6 +11,7 @@ import numpy as np
 
 from .moves import expand, join, move_axis, pad, reshape, sliced, transpose, windows
 from .primitives import apply, product, reduce
+from .probing import is_probing
 from .values import Memo, Tensor, is_known, spend
 from .winograd import TAPS, TILE, filtered, pays
 
@@ -73,11 +74,11 @@ def convolve(
         count, (size, stride, dilation, before, _) = window.places(length), window
         first = max(0, -(((count - 1) * stride - before) // dilation))
         stop = min(size, (length - 1 + before) // dilation + 1)
-        if 0 < stop - first < size:
+        if 0 < stop - first < size and not is_probing():
             cuts[axis] = slice(first, stop)
             window = Window(stop - first, stride, dilation, before - first * dilation)
         used.append(window.ending(length, count))
-    if groups == 1 and is_known(weights):
+    if groups == 1 and is_known(weights) and not is_probing():
         places = [window.places(n) for window, n in zip(used, x.shape[2:], strict=True)]
         shape, positions = (outputs, channels, *[w.size for w in used]), math.prod(places)
         for axis, window in reversed(list(enumerate(used, 2))):

@@ -11,9 +11,10 @@ from ..checks import Array
 from .activations import clamp
 from .moves import check_axis, concat, expand, join, move_axis, pad, reshape, sliced, take
 from .primitives import apply, cast, reduce
+from .probing import is_probing
 from .reductions import positions
 from .reference import evaluate
-from .values import Tensor, is_known, spend
+from .values import Tensor, Value, is_known, spend
 
 # Integers are floats while a plan runs.
 MAX_EXACT_INTEGER = 1 << 24
@@ -77,6 +78,8 @@ def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
 
 def running_sum(x: Tensor, axis: int) -> Tensor:
     """Each pass doubles the count of terms that an element holds."""
+    if is_probing() and not is_known(x):
+        return Value("reduce", "running", (x,), x.shape, x.dtype, (check_axis(axis, x.ndim),))
     for doubling in range(max(x.shape[check_axis(axis, x.ndim)] - 1, 0).bit_length()):
         x = apply("add", x, shifted(x, axis, 1 << doubling))
     return x

@@ -13,6 +13,7 @@ from .._snapshots import Holder, Snapshot, swap
 from ..checks import FLOAT32, Array, Arrays, Shapes, as_floats, as_integers, check_tokens
 from . import steps, windows
 from .batches import Batch, Interface, Layout, dropout_key, read_gradients
+from .causal.pieces import Cutter
 from .scopes import Mode, Scope
 from .sections import Values
 from .stages import Stages
@@ -83,6 +84,8 @@ class Runnable(Interface):
 
     # How many of a scope's positions it takes.
     _positions = 1
+    # Only where time is one of the inputs' own axes, as in a graph imported with `time=`.
+    _cutter: Cutter | None = None
     _isa: str
     _holder: Holder
     _cache: Cache
@@ -318,6 +321,10 @@ class Runnable(Interface):
 
     def _stream_state(self, flat: Array, shapes: Shapes | None) -> State:
         return self._layout.public(flat)
+
+    def _read_call(self, name: str, x: Any, streams: int | None) -> Arrays:
+        """For the cutter: the inputs of one stream, or of so many, checked and by name."""
+        raise NotImplementedError
 
     def _read_step(self, name: str, x: Any, leading: tuple[int | str, ...]) -> Any:
         """`leading` are the axes of `x` in front of one step's. "time" stands for any size."""

@@ -9,7 +9,8 @@ import numpy as np
 
 from .._calls import Port, Signature
 from .._stream import Claim, StreamCore
-from ..checks import Array
+from ..checks import Array, Shapes
+from .causal.pieces import Pieces
 from .many import advance
 from .models import Runnable, Stepping
 from .states import State
@@ -21,7 +22,8 @@ class Stream(StreamCore):
     It uses the model's weights as they are at each call. A second thread that enters while one is
     inside gets a RuntimeError. A model that gives only its last step gives here, at each step, what
     it would give if the sequence ended there. A step of a `Graph` is one call of it, with a dict
-    for several inputs or outputs.
+    for several inputs or outputs. If it was imported with `time=`, `run` takes any number of steps
+    on those axes.
 
     >>> from lstmfast import LSTM
     >>> stream = LSTM(3, 8).stream()
@@ -72,6 +74,9 @@ class Stream(StreamCore):
 
     def _step_in_general(self, x: Any, out: Any) -> Any:
         with self:
+            if out is None and (cutter := self.model._cutter):
+                pieces = cutter.pieces(self.model._read_call("x", x, None), 0)
+                return _advance_by_pieces([self], pieces, (), self._shapes)
             stepping = self.model._stepping("x", x, (), self._shapes)
             if out is not None:
                 _check_out(out, stepping.signature)
@@ -85,12 +90,34 @@ class Stream(StreamCore):
         return out
 
     def _run_in_general(self, chunk: Any) -> Any:
+        if self.model._cutter is not None:
+            # Its inputs have their own time axes, so a step is a chunk of any length.
+            return self.step(chunk)
         with self:
             stepping = self.model._stepping("chunk", chunk, ("time",), self._shapes)
             state = self._state_for(stepping).copy()
             y = self.model._run_steps(stepping.signature, stepping.x, state)
             self._follow(stepping, state)
         return y
+
+
+def _advance_by_pieces(
+    streams: Sequence[Stream], pieces: Pieces, leading: tuple[int, ...], shapes: Shapes | None
+) -> Any:
+    """On copies of the states, as a later piece may fail."""
+    results, states = [], list[Array]()
+    for x in pieces.inputs:
+        stepping = streams[0].model._stepping("x", x, leading, shapes)
+        states = states or [stream._state_for(stepping).copy() for stream in streams]
+        if leading:
+            results.append(advance(stepping.signature, stepping.latest, stepping.x, states))
+        else:
+            results.append(stepping.signature.step(stepping.x, states[0]))
+        shapes = stepping.shapes
+    y = pieces.joined(results)
+    for stream, state in () if pieces.is_empty else zip(streams, states, strict=True):
+        stream._follow(stepping, state)
+    return y
 
 
 def _check_out(out: Any, signature: Signature) -> None:
@@ -147,6 +174,9 @@ def _step_many_in_general(streams: Sequence[Stream], X: Any) -> Any:
                 f"streams[{row}]"
             )
         shapes = shapes or stream._shapes
+    if model._cutter is not None:
+        pieces = model._cutter.pieces(model._read_call("X", X, len(streams)), 1)
+        return _advance_by_pieces(streams, pieces, (len(streams),), shapes)
     stepping = model._stepping("X", X, (len(streams),), shapes)
     states = [stream._state_for(stepping) for stream in streams]
     y = advance(stepping.signature, stepping.latest, stepping.x, states)

@@ -25,6 +25,18 @@ Trace: TypeAlias = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 Key: TypeAlias = tuple[tuple[Shape, bytes | None], ...]
 
 
+class Multiple(str):
+    """The name of a time axis whose steps must come so many at once."""
+
+    of: int
+
+    @classmethod
+    def named(cls, of: int) -> Multiple:
+        name = cls(f"a multiple of {of}")
+        name.of = of
+        return name
+
+
 class Declared(NamedTuple):
     """A free axis has a name or None for its size, and a shape of None has any axes."""
 
@@ -35,20 +47,27 @@ class Declared(NamedTuple):
         return self.shape is None or (
             len(shape) == len(self.shape)
             and all(
-                not isinstance(n, int) or n == m for n, m in zip(self.shape, shape, strict=True)
+                n == m if isinstance(n, int) else not m % _unit(n)
+                for n, m in zip(self.shape, shape, strict=True)
             )
         )
 
     def sized(self, free: int = 1, named: Mapping[Any, int] | None = None) -> Shape:
         """With sizes for the free axes: by their names, or else `free`."""
         known = named or {}
-        return tuple(n if isinstance(n, int) else known.get(n, free) for n in self.shape or ())
+        return tuple(
+            n if isinstance(n, int) else known.get(n, free * _unit(n)) for n in self.shape or ()
+        )
 
     def __str__(self) -> str:
         if self.shape is None:
             return f"{self.dtype} of any shape"
         sizes = ", ".join("any" if size is None else str(size) for size in self.shape)
         return f"{self.dtype} ({sizes}{',' * (len(self.shape) == 1)})"
+
+
+def _unit(size: object) -> int:
+    return size.of if isinstance(size, Multiple) else 1
 
 
 class Function(Protocol):
@@ -139,6 +158,9 @@ class Plans:
 
     def _find_state_shapes(self, arrays: Arrays) -> dict[str, Shape]:
         """A free axis of a state is as long as an input's of the same name, or else as any."""
+        if hasattr(self.trace, "state_shapes"):
+            # A function that has made its own state knows them.
+            return dict(self.trace.state_shapes(arrays))
         declared = self.function.inputs
         free = [
             (axis, size)

@@ -25,6 +25,8 @@ from ..checks import (
     check_shape,
 )
 from ..config import BACKENDS
+from ..graph.causal.function import Causal, check_time
+from ..graph.causal.pieces import Cutter
 from ..graph.lowering.schedule import Target
 from ..graph.matrices import Layout, as_floats_again, as_matrices, held_shapes, read_layouts
 from ..graph.models import Stepping
@@ -43,6 +45,9 @@ class ImportedGraph(Graph):
     that `inputs` and `outputs` declare. `state` maps each output that is state to the input that it
     feeds, and a state goes by that input's name. It starts at zero.
 
+    `time` has the time axes of a graph for whole clips. It then takes any number of steps along
+    them, and its state is all that the steps so far leave to the later ones.
+
     Printing a graph lists its nodes, and printing its `plan` lists the jobs that run them.
     """
 
@@ -54,6 +59,7 @@ class ImportedGraph(Graph):
         function: Function,
         *,
         state: Mapping[str, str] | None = None,
+        time: Mapping[str, int] | None = None,
         dtype: DTypeLike = "float32",
         backend: str = "auto",
         quantized: str | None = None,
@@ -63,9 +69,6 @@ class ImportedGraph(Graph):
         self.dtype, self.backend = check_dtype(dtype), check_choice("backend", backend, BACKENDS)
         pairs = _check_state(state, function)
         Layer.__init__(self, function=function, state=pairs, dtype=self.dtype.name, backend=backend)
-        self.inputs = {n: d for n, d in function.inputs.items() if n not in pairs.values()}
-        self.outputs = {n: d for n, d in function.outputs.items() if n not in pairs}
-        self.states = {name: function.inputs[name] for name in pairs.values()}
         self._take_precision(quantized)
         self._layouts = read_layouts(layouts)
         if self._layouts:
@@ -75,6 +78,16 @@ class ImportedGraph(Graph):
         if precisions.keys() != self._layouts.keys():
             raise ValueError("layouts must name the weights that are given as levels")
         self._holder = Holder(Weights(self._copies(parameters, shapes, precisions)))
+        if time is not None:
+            given = {n: d for n, d in function.inputs.items() if n not in pairs.values()}
+            self._config["time"] = time = check_time(time, given)
+            floats = as_floats_again(self._weights.arrays, self._layouts)
+            function = causal = Causal(function, time, pairs, floats)
+            self._cutter, pairs = Cutter(causal), causal.pairs
+        self._function, self._pairs = function, pairs
+        self.inputs = {n: d for n, d in function.inputs.items() if n not in pairs.values()}
+        self.outputs = {n: d for n, d in function.outputs.items() if n not in pairs}
+        self.states = {name: function.inputs[name] for name in pairs.values()}
 
     def load_parameters(self, parameters: Mapping[str, Any]) -> None:
         """Replace all the weights with copies of these. On an error, none is replaced.
@@ -89,6 +102,9 @@ class ImportedGraph(Graph):
         """Inference: returns the output and the next state."""
         if lengths is not None or resets is not None:
             _refuse_time("lengths and resets", lengths, resets)
+        if self._cutter is not None:
+            stream = self.stream(state)
+            return stream.run(x), stream.state
         plans, results = self._plans(), None
         if plans.latest is not None and (state is None) == (not self.states):
             given = _named("x", self.inputs, x)
@@ -185,8 +201,7 @@ class ImportedGraph(Graph):
         )
 
     def _untrained(self) -> Collection[str]:
-        names: Collection[str] = self._config["function"].untrained
-        return names
+        return self._function.untrained
 
     def _trained(self, frozen: Collection[str]) -> list[str]:
         return [name for name in self._weights.arrays if name not in frozen]
@@ -194,7 +209,7 @@ class ImportedGraph(Graph):
     def _unrolled(self, arrays: Arrays, shapes: Shapes | None, state: Arrays | None) -> Unrolled:
         """For calls on inputs like these and on a state of these shapes, or else on zeros."""
         self._refuse_if_quantized("be trained")
-        snapshot, fixed = self._snapshot(), self._config["function"].fixed
+        snapshot, fixed = self._snapshot(), self._function.fixed
         (weights,), cache = snapshot.weights, self._cache.stages
         key = (
             *[(x.shape, x.tobytes() if name in fixed else None) for name, x in arrays.items()],
@@ -207,7 +222,7 @@ class ImportedGraph(Graph):
                 cache.clear()
             target = Target(self.dtype, self._isa, self.backend)
             stages = cache[key] = staged(self._plans(snapshot), target, arrays, shapes)
-        return Unrolled(stages, weights, self._config["state"], state)
+        return Unrolled(stages, weights, self._pairs, state)
 
     def _read_gradients(self, argument: str, given: Any, like: Arrays) -> Arrays:
         named = {} if given is None else _named(argument, like, given)
@@ -235,9 +250,9 @@ class ImportedGraph(Graph):
         (weights,) = (snapshot or self._snapshot()).weights
         if Plans not in weights.made:
             precisions = {name: weights.arrays[name].dtype.name for name in self._layouts}
-            target, config = Target(self.dtype, self._isa, self.backend, precisions), self._config
+            target = Target(self.dtype, self._isa, self.backend, precisions)
             floats = as_floats_again(weights.arrays, self._layouts)
-            weights.made[Plans] = Plans(config["function"], floats, config["state"], target)
+            weights.made[Plans] = Plans(self._function, floats, self._pairs, target)
         plans: Plans = weights.made[Plans]
         return plans
 
@@ -277,13 +292,22 @@ class ImportedGraph(Graph):
 
     def _stream_state(self, flat: Array, shapes: Shapes | None) -> State:
         if shapes is None:
-            zeros = [np.zeros(own.sized(), own.dtype) for own in self.states.values()]
+            first = {} if self._cutter is None else self._cutter.function.first_state
+            zeros = [
+                np.zeros(first.get(n, own.sized()), own.dtype) for n, own in self.states.items()
+            ]
             return _public(self.states, zeros)
         end, parts = 0, []
         for name, shape in shapes.items():
             part = flat[end : (end := end + math.prod(shape))]
             parts.append(part.reshape(shape).astype(self.states[name].dtype))
         return _public(self.states, parts)
+
+    def _read_call(self, name: str, x: Any, streams: int | None) -> Arrays:
+        named = _named(name, self.inputs, x)
+        if streams is None:
+            return read_inputs(named, self.inputs)
+        return self._read_stacked(name, named, streams, self._plans())
 
     def _stepping(
         self, name: str, x: Any, leading: tuple[int | str, ...], shapes: Shapes | None

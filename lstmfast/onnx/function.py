@@ -6,27 +6,24 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..checks import MALFORMED, Array, as_numbers, check_choice, check_count
 from ..conversion import CELLS, Unsupported, listing, quote
+from ..graph.limits import within_limits
 from ..graph.moves import reshape
 from ..graph.primitives import apply, cast
+from ..graph.probing import note_origin
 from ..graph.reference import evaluate
 from ..graph.tracing import Declared, Trace
-from ..graph.values import Allowance, Tensor, Value, is_known, spend, spending
+from ..graph.values import Tensor, Value, is_known, spend
 from .loops import LOOPS, check_loop, run_loop
 from .nodes import Body, Node, every_node, lines_of
 from .operators import DTYPES, OPERATORS, SHAPE_READERS
 from .roles import statistics
-
-# What any file may make in one trace: nodes, elements of constants, and elements of data.
-FREE_NODES, FREE_CONSTANTS, FREE_DATA = 1 << 15, 1 << 23, 1 << 25
-# What it may make besides, for each of its nodes, stored numbers and elements of input.
-NODES_PER_NODE, CONSTANTS_PER_STORED, CONSTANTS_PER_INPUT, DATA_PER_INPUT = 64, 32, 256, 4096
 
 QUANTIZED_ADVICE = "The file is quantized: import the float model that it was made from"
 OPTIMIZED_ADVICE = (
@@ -34,19 +31,6 @@ OPTIMIZED_ADVICE = (
     "from, or save it with ORT_ENABLE_EXTENDED"
 )
 PART_ADVICE = "To import a part without them, name its ends with inputs= and outputs="
-
-
-def within_limits(nodes: int, stored: int, inputs: int = 0) -> AbstractContextManager[None]:
-    """For a file of this many nodes and numbers, on this many elements of input."""
-    earned = CONSTANTS_PER_STORED * stored
-    return spending(
-        Allowance(
-            FREE_NODES + NODES_PER_NODE * nodes + inputs,
-            FREE_CONSTANTS + earned + CONSTANTS_PER_INPUT * inputs,
-            # Each element of input may meet each weight, in a window and in a product.
-            FREE_DATA + earned + (DATA_PER_INPUT + 2 * stored) * inputs,
-        )
-    )
 
 
 class Step(NamedTuple):
@@ -65,6 +49,7 @@ def run(steps: Sequence[Step], tensors: dict[str, Tensor]) -> None:
                 tensors[node.outputs[0]], results = results, ()
             if len(node.outputs) > 1 and any(node.outputs[len(results) or 1 :]):
                 raise ValueError("not all of its outputs are supported")
+            note_origin(node, map(tensors.get, node.outputs))
         except MALFORMED as error:
             cause = error if isinstance(error, ValueError) else repr(error)
             raise ValueError(f"{node.title}: {cause!s:.600}") from error

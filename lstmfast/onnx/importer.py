@@ -52,10 +52,11 @@ class OnnxImporter:
         constants: Mapping[str, Any] | None = None,
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
+        time: Mapping[str, int] | None = None,
     ) -> ImportedGraph:
         function, weights, dtype = self.file.function(constants, inputs, outputs, self.dtype)
         return ImportedGraph(
-            function, state=state, dtype=dtype, backend=self.backend, parameters=weights
+            function, state=state, time=time, dtype=dtype, backend=self.backend, parameters=weights
         )
 
     def node(self, which: str | int) -> Recurrent:

@@ -24,6 +24,7 @@ def from_onnx(
     node: str | int | None = None,
     *,
     state: Mapping[str, str] | None = None,
+    time: Mapping[str, int] | None = None,
     constants: Mapping[str, Any] | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
@@ -34,9 +35,9 @@ def from_onnx(
     """Build a model that computes what an ONNX file does.
 
     That is a `Graph` with the file's own inputs and outputs. But a plain chain of embedding,
-    recurrent, dense, activation and pooling steps becomes ordinary layers,
-    unless `state`, `constants`, `inputs` or `outputs` is given. A chain's lengths and initial
-    states become the `lengths` and `state` of a call, and its final states the returned state.
+    recurrent, dense, activation and pooling steps becomes ordinary layers, unless `state`, `time`,
+    `constants`, `inputs` or `outputs` is given. A chain's lengths and initial states become the
+    `lengths` and `state` of a call, and its final states the returned state.
     Operators that are not supported raise one error that lists them all.
 
     source: a path, the bytes of a file, or an `onnx.ModelProto`.
@@ -44,6 +45,8 @@ def from_onnx(
         one of its outputs, or its index among the recurrent nodes. The layer takes the node's X,
         joins the directions on the last axis of `y`, and has states of (directions, batch, hidden).
     state: maps each output that is state to the input that it feeds in the next call.
+    time: the time axis of each input that has one, in a causal graph for whole clips. Its streams
+        then take chunks of any length along those axes, and carry all that they need as state.
     constants: values for inputs that never change, such as a sample rate.
     inputs, outputs: names of values inside the file, to import only the part between them.
     weights_only: accept a node whose lengths or non-zero initial state are constants of the graph.
@@ -61,7 +64,7 @@ def from_onnx(
 
     if isinstance(node, bool) or not (node is None or isinstance(node, str | int)):
         raise TypeError(f"node must be a name or an index, got {node!r}")
-    for argument, mapping in (("state", state), ("constants", constants)):
+    for argument, mapping in (("state", state), ("time", time), ("constants", constants)):
         if not isinstance(mapping, Mapping | None):
             raise TypeError(f"{argument} must be a dict by name, got {type(mapping).__name__}")
     for argument, names in (("inputs", inputs), ("outputs", outputs)):
@@ -69,10 +72,10 @@ def from_onnx(
             raise TypeError(f"{argument} must be a list of names, got {names!r:.80}")
     if outputs is not None and not outputs:
         raise ValueError("outputs must name at least one value, or be None for the file's own")
-    is_graph = any(option is not None for option in (state, constants, inputs, outputs))
+    is_graph = any(option is not None for option in (state, time, constants, inputs, outputs))
     if is_graph and node is not None:
         raise ValueError(
-            "node gives a layer, so it cannot go with state, constants, inputs or outputs"
+            "node gives a layer, so it cannot go with state, time, constants, inputs or outputs"
         )
     options = (
         check_flag("weights_only", weights_only),
@@ -83,7 +86,7 @@ def from_onnx(
     with blaming_the_file():
         importer = OnnxImporter(model, *options)
         if is_graph:
-            return importer.graph(state, constants, inputs, outputs)
+            return importer.graph(state, constants, inputs, outputs, time)
         layer = importer.whole() if node is None else importer.node(node)
     for caveat in importer.caveats:
         warnings.warn(caveat, stacklevel=2)

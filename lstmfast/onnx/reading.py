@@ -16,9 +16,10 @@ from onnx import helper, numpy_helper
 
 from ..checks import Array, Arrays
 from ..conversion import CELLS, Unsupported, quote
+from ..graph.limits import within_limits
 from ..graph.tracing import Declared, read_input
 from ..graph.values import spend
-from .function import OnnxFunction, bind_node, is_true, needed, run, within_limits
+from .function import OnnxFunction, bind_node, is_true, needed, run
 from .fused import unfused
 from .nodes import Body, Node, every_node
 from .operators import DTYPES, OPERATORS

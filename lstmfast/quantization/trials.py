@@ -119,7 +119,7 @@ def _sized(declared: Declared, size: int) -> tuple[int, ...]:
     shape = list(declared.sized())
     free = [axis for axis, own in enumerate(declared.shape or ()) if not isinstance(own, int)]
     if free and (free[-1] or len(shape) == 1):
-        shape[free[-1]] = size
+        shape[free[-1]] *= size
     return tuple(shape)
 
 

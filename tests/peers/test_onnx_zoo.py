@@ -112,6 +112,30 @@ def test_a_graph_gives_onnx_runtimes_outputs(name, each_isa, backend):
     assert_calls_match(named, name)
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in ZOO if name.startswith(("nsnet2", "deepfilter"))]
+)
+def test_a_graph_for_clips_streams_to_the_clips_outputs(name):
+    time = {key: shape.index(1000) for key, shape in ZOO[name]["inputs"].items()}
+    stream, clip = lf.from_onnx(MODELS / ZOO[name]["file"], time=time).stream(), calls_of(name)[-1]
+    found = []
+    for steps in np.split(np.arange(CLIP_FRAMES[-1]), [1, 2, 3, 10, 11]):
+        y = stream.run({key: x.take(steps, time[key]) for key, x in clip.items()})
+        found.append(y if isinstance(y, dict) else dict.fromkeys(stream.model.outputs, y))
+    for key, expected in expected_of(name)[-1].items():
+        axis = expected.shape.index(CLIP_FRAMES[-1])
+        assert_close(np.concatenate([y[key] for y in found], axis), expected, 1e-4, key)
+
+
+@pytest.mark.parametrize(
+    ("name", "time", "cause"),
+    [("pyannote", {"input_values": 2}, "pools"), ("resemblyzer", {"mels": 1}, "final state")],
+)
+def test_a_graph_that_needs_the_whole_clip_is_refused(name, time, cause):
+    with pytest.raises(ValueError, match=f"node '.+' .*{cause}"):
+        lf.from_onnx(MODELS / ZOO[name]["file"], time=time)
+
+
 @pytest.mark.parametrize("name", ZOO)
 def test_a_session_gives_onnx_runtimes_outputs_and_states(name):
     assert_calls_match(list(run_all(InferenceSession(MODELS / ZOO[name]["file"]), name)), name)

@@ -12,6 +12,7 @@ from ...checks import Array
 from ...graph import indexing, moves
 from ...graph.moves import check_axis, reshape, sliced, transpose
 from ...graph.primitives import apply, cast
+from ...graph.probing import noted_range
 from ...graph.reductions import positions
 from ...graph.reference import evaluate
 from ...graph.values import Tensor, Value
@@ -35,7 +36,7 @@ def _filled(shape: Ints, *, value: Array | None = None) -> Tensor:
 def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Tensor:
     first, stop, step = start.item(), limit.item(), delta.item()
     steps = evaluate(positions(max(math.ceil((stop - first) / step), 0)))
-    return np.asarray(first + steps * step, start.dtype)
+    return noted_range(np.asarray(first + steps * step, start.dtype), first, step)
 
 
 @operator("Reshape")
