@@ -29,6 +29,7 @@ from ..checks import (
     check_flag,
     check_shape,
 )
+from ..graph import summary
 from ..graph.batches import Batch, Layout, read_batch, read_checkpoint
 from ..graph.models import Backward as Backward
 from ..graph.models import Runnable
@@ -139,6 +140,34 @@ class Layer(Composable, ReadOnlySettings):
         given, batch, _ = self._read_batch(x, None, None)
         given |= dict.fromkeys(self._usual_mode().inputs[1:], given["x"])
         return self._graph_for(given, batch).whole.signature.plan
+
+    def summary(self, x: Any = None) -> None:
+        """Print each layer's output shape, its count of weights and its multiply-adds.
+
+        Those are the products' own, for each step of the input, or once for a sequence. `x` is an
+        example, for a model that takes any width.
+
+        >>> from lstmfast import GRU, Dense, Sequential
+        >>> Sequential(GRU(3, 8), Dense(8, 2)).summary()
+        layer      output            weights  multiply-adds / step
+        ---------  ----------------  -------  --------------------
+        x (input)  (batch, time, 3)
+        0 (GRU)    (batch, time, 8)      296                   264
+        1 (Dense)  (batch, time, 2)       18                    16
+        ---------  ----------------  -------  --------------------
+        total                            314                   280
+        """
+        print(summary.table(self._summary_lines(x), self.parameters()))
+
+    def _summary_lines(self, x: Any) -> list[summary.Line]:
+        mode = self._usual_mode()
+        if x is not None:
+            mode = mode._replace(shape=self._read_batch(x, None, None)[0]["x"].shape[2:])
+        kinds = {prefix: type(leaf).__name__ for prefix, leaf in self._leaves()}
+        lines = summary.lines_of_layers(self._traced(mode), kinds, self.parameters())
+        if x is None and not (self.takes_tokens or self.input_size):
+            return [line._replace(shape=line.shape.replace(" 2)", " features)")) for line in lines]
+        return lines
 
     @property
     def quantized(self) -> str | None:

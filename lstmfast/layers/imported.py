@@ -25,6 +25,7 @@ from ..checks import (
     check_shape,
 )
 from ..config import BACKENDS
+from ..graph import summary
 from ..graph.causal.function import Causal, check_time
 from ..graph.causal.pieces import Cutter
 from ..graph.lowering.schedule import Target
@@ -124,11 +125,16 @@ class ImportedGraph(Graph):
 
     def plan(self, x: Any = None, state: State = None) -> Plan:
         """The plan for inputs like these. In place of an array, a tuple gives just its shape."""
+        return self._prepare(self._plans(), self._example(x), state)[0].plan
+
+    def _summary_lines(self, x: Any) -> list[summary.Line]:
+        return summary.lines_of_values(self._outputs_for(self._example(x)).values())
+
+    def _example(self, x: Any) -> dict[str, Any]:
         if x is None:
             x = {name: declared.sized() for name, declared in self.inputs.items()}
         named = _named("x", self.inputs, x)
-        arrays = {n: np.zeros(v, bool) if type(v) is tuple else v for n, v in named.items()}
-        return self._prepare(self._plans(), arrays, state)[0].plan
+        return {n: np.zeros(v, bool) if type(v) is tuple else v for n, v in named.items()}
 
     def forward(
         self,

@@ -45,7 +45,7 @@ def _along_time(entry: Any) -> Operations:
     if entry == slice(None, None, -1):
         yield "flip", {}
     elif isinstance(entry, int) and entry in (0, -1):
-        yield "end", {"which": "last" if entry else "first"}
+        yield "end", {"kind": "last" if entry else "first"}
     else:
         raise IndexError(f"the index of time must be ':', '::-1', 0 or -1, got {entry}")
 

@@ -105,11 +105,11 @@ def _pool(scope: Scope, x: Value, kind: str) -> Tensor:
     return steps.pool(check_choice("kind", kind, ("sum", "max", "mean")), x, _live(scope))
 
 
-def _end(scope: Scope, x: Value, which: str) -> Tensor:
+def _end(scope: Scope, x: Value, kind: str) -> Tensor:
     # In a stream, each step in turn is the last one.
-    if check_choice("which", which, ("first", "last")) == "last" and scope.mode.streams:
+    if check_choice("kind", kind, ("first", "last")) == "last" and scope.mode.streams:
         return x
-    return steps.end(which, x, _live(scope))
+    return steps.end(kind, x, _live(scope))
 
 
 def _flip(scope: Scope, x: Value) -> Tensor:

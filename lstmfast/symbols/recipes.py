@@ -32,7 +32,8 @@ class Recipe(NamedTuple):
         counts: dict[str, int] = {}
         prefixes = []
         for node in self.nodes:
-            name = node.settings["name"] if node.operation == LAYER else f"@{node.operation}"
+            kind = node.settings.get("kind", node.operation)
+            name = node.settings["name"] if node.operation == LAYER else f"@{kind}"
             counts[name] = count = counts.get(name, 0) + 1
             prefixes.append(f"{name}." if count == 1 else f"{name}@{count}.")
         return prefixes
