@@ -21,6 +21,7 @@ from .checks import check_count, check_flag, check_number
 from .graph.moves import check_axis
 from .symbols.symbol import Symbol, aligned, check_symbol, elementwise, operate, step_axis
 from .symbols.symbol import matmul as matmul
+from .symbols.symbol import repeat as repeat
 
 __all__ = [
     "abs", "attention", "clip", "concatenate", "cos", "elu", "erf", "exp", "expand_dims", "expm1",
@@ -89,13 +90,6 @@ def squeeze(x: Symbol, axis: int) -> Symbol:
     """Without this axis of size 1."""
     own = step_axis(check_symbol("x", x), axis)
     return reshape(x, x._step[:own] + x._step[own + 1 :])
-
-
-def repeat(x: Symbol, like: Symbol) -> Symbol:
-    """A symbol without time, at each step of `like`."""
-    if check_symbol("x", x)._has_time:
-        raise ValueError(f"x must have no time axis, got shape {x.shape}")
-    return operate("repeat", x, like)
 
 
 def sum(x: Symbol, axis: Axes, keepdims: bool = False) -> Symbol:

@@ -16,6 +16,8 @@ MATRIX = generator("matrix").normal(size=(4, 2))
 AS_IN_NUMPY = """
     x[..., 1:3]; x[:, :, -1]; x[:, :, ::-2, None, 0]; x[:, -1, 1]; x[:, 0]; x[:, ::-1, :2]
     x[..., [3, 0, 0]]; x[:, :, None, [1, -1]]; s[:, None]; s[:, 1, 2]; x[:, np.int64(-1)]
+    x[:, 1:] - x[:, :-1]; x[:, 2:-3:2]; x[:, 3]; x[:, -4]; x[:, 1:6:2]; x[:, :20]; x[:, -3:]
+    x[:, -7:-2:3]; x[:, -20:]; x[:, 6:1:-2]; x[:, -2::-3]; x[:, :-4:-1]; x[:, :4] * x[:, 5:]
     x - s[:, None]; 2 / (3 + abs(x)); -x * MATRIX[:, 0]; MATRIX[:, 0] - s; x ** 3; 2 ** x
     abs(x) ** s[:, None]; (x > 0) * x; (x <= s[:, None]) * 1.0; (x != x[:, ::-1]) * 1.0
     x * np.ones((1, 1, 3, 1)); x @ MATRIX; MATRIX[:3].T @ x; x[:, :, 0, :3] @ s; s @ MATRIX[:, 0]
@@ -144,6 +146,13 @@ MISTAKES = {
     "x[..., 2:2]": "would be empty",
     "x[:, :, :, :]": "no index for 3 axes",
     "x[..., [True, False, True]]": "list of numbers",
+    "x[:, -3:5]": "also stop from the end",
+    "x[:, [0, 1]]": "a number or a slice",
+    "x[:, 4:2]": "at least 1",
+    "x[:, :2] + x[:, :3]": "different counts of steps",
+    "lf.Graph(x, lf.Masking()(x)[:, 1:])": "masked sequence cannot be cut",
+    "lf.Graph(x, x + x[:, 1:])(good['x'])": "steps",
+    "lf.Repeat()(s)": "comes from 0 sequences",
     "x.T": "batch must stay",
     "ops.sum(x, 0)": "is the batch",
     "ops.concatenate([x, x], 1)": "is time",
@@ -172,7 +181,7 @@ MISTAKES = {
     "model.stream().step({'x': [0] * 3, 's': [0] * 5, 'ids': -1})": "ids must hold token ids",
     "model.stream().run({'x': [[0] * 3], 's': [0] * 5, 'ids': [0, 1]})": "one count of steps",
     "apart([good['x'], good['x']], lengths=[1, 1])": "lengths must be a dict",
-    "apart([good['x'], good['x']], resets=np.ones((2, 7)))": "one time axis",
+    "apart([good['x'], good['x']], resets=np.ones((2, 7)))": "count the input's steps",
     "lookup(np.array([0, -1]))": "x must hold token ids from 0 to 4",
 }
 
@@ -216,7 +225,8 @@ def test_a_file_with_wrong_nodes_is_refused(old, new, tmp_path):
     x, path = lf.Input((None, 3)), tmp_path / "model"
     lf.save(lf.Graph(x, ops.tanh(lf.GRU(3, 4)(x))), path)
     description, arrays = read_file(path, "model")
-    assert old in (text := json.dumps(description))
+    text = json.dumps(description)
+    assert old in text
     write_file(path, "model", json.loads(text.replace(old, new)), arrays)
     with refusing("damaged"):
         lf.load(path)

@@ -40,7 +40,7 @@ def read_named(
 ) -> tuple[Arrays, Batch, Layout]:
     """As `read_batch`. `inputs` has the placeholder for each key of the arrays."""
     named = by_name("x", [value.kind for value in inputs.values()], x)
-    given_lengths = _lengths_by_name(inputs.values(), lengths)
+    given_lengths = lengths_by_name({x.kind: x.rows for x in inputs.values()}, lengths)
     arrays: Arrays = {}
     extents: dict[Rows, Extent] = {}
     sizes: dict[str, int | None] = {}
@@ -78,8 +78,8 @@ def _read_array(value: Value, given: Any) -> Array:
     return np.array(as_floats(value.kind, given, value.dtype), order="C", copy=None)
 
 
-def _lengths_by_name(inputs: Collection[Value], lengths: Any) -> Mapping[str, Any]:
-    axes = {value.kind: value.rows for value in inputs if value.rows >= Rows.STEP}
+def lengths_by_name(inputs: Mapping[str, Rows], lengths: Any) -> Mapping[str, Any]:
+    axes = {name: rows for name, rows in inputs.items() if rows >= Rows.STEP}
     if lengths is None:
         return {}
     if not axes:

@@ -196,7 +196,7 @@ def parameter(row: Row, dtype: np.dtype[Any]) -> Value:
 
 def as_numbers(tokens: Value, count: int, dtype: np.dtype[Any]) -> Value:
     """Ids below `count` as floats, which is how the time loop takes them."""
-    kernel = Kernel(LookUpJob, (count, False, False))
+    kernel = Kernel(LookUpJob, (count, False, tokens.rows < Rows.STEP))
     return Node("map cast", kernel, [tokens], [((1,), dtype, tokens.rows)], tokens.rows).output
 
 

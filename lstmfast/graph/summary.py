@@ -40,7 +40,9 @@ def lines_of_layers(traced: Traced, kinds: Mapping[str, str], weights: Arrays) -
         made = in_order([] if y is None else [y], into_known=False, given=seen)
         seen.update(made)
         for value in made:
-            if value.primitive == "input" or not batched.isdisjoint(filter(_is_value, value.inputs)):
+            if value.primitive == "input" or not batched.isdisjoint(
+                filter(_is_value, value.inputs)
+            ):
                 batched.add(value)
             rows, count = _multiply_adds(value, shapes)
             if rows.root >= Rows.STEP:

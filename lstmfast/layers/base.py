@@ -53,8 +53,6 @@ class Layer(Composable, ReadOnlySettings):
     can_quantize = False
     # Whether its weights get their gradients from the loss, and not from backward.
     _is_read_by_loss = False
-    # Whether it can make a sequence of a vector.
-    _starts_time = False
 
     def __init__(self, **config: Any) -> None:
         self._config = config

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..checks import FLOAT32, Arrays, check_dtype, check_flag
+from ..checks import FLOAT32, Arrays, as_integers, check_dtype, check_flag
 from ..graph import steps
 from ..graph.batches import Batch, Layout
-from ..graph.named import by_name, read_named, read_steps
+from ..graph.named import by_name, lengths_by_name, read_named, read_steps
 from ..graph.scopes import Mode, Scope
 from ..graph.states import Declaration
 from ..graph.tracing import Declared
@@ -50,6 +50,7 @@ class Graph(Layer):
     layers: Mapping[str, Layer] = MappingProxyType({})
     _uses: Sequence[tuple[str, Layer]] = ()
     _states: Sequence[Declaration] = ()
+    _output_rows: Mapping[str, Rows] = MappingProxyType({})
     # The prefix and the layer of each output that comes straight from one.
     _output_layers: Mapping[str, tuple[str, Layer]] = MappingProxyType({})
 
@@ -90,9 +91,29 @@ class Graph(Layer):
         self.input_size, self.input_shape = (None, None) if x._is_tokens else _sizes(x)
         self.output_size, self.output_shape = _sizes(y)
         self.pools, self._direction = self.uses_time and not y._has_time, y._timing.direction
+        self._starts_time = y._has_time and not self.uses_time
         self._ends_in_softmax = y._call.operation == "softmax" or type(y._call.layer) is Softmax
         traced = self._traced(self._usual_mode())
         self._output_rows = {name: value.rows for name, value in traced.outputs.items()}
+
+    def output_lengths(self, lengths: Any) -> Any:
+        """As for any layer. With several outputs, a dict has those of each that has time."""
+        axes = {name: rows for name, rows in self._output_rows.items() if rows >= Rows.STEP}
+        if not axes:
+            raise ValueError("the model's output has no time axis, and so no lengths")
+        given = {
+            self._input_rows[name]: as_integers("lengths", own)
+            for name, own in lengths_by_name(self._input_rows, lengths).items()
+        }
+        if not given or any(rows.root not in (*given, Rows.SEQUENCE) for rows in axes.values()):
+            raise ValueError("lengths must be given for each input whose steps an output follows")
+        if (least := min(own.min(initial=0) for own in given.values())) < 0:
+            raise ValueError(f"lengths must not be negative, got {least}")
+        first = next(iter(given.values()))
+        found = {
+            name: np.array(own.count(given.get(own.root, first))) for name, own in axes.items()
+        }
+        return found if len(self.outputs) > 1 else found.popitem()[1]
 
     def config(self) -> dict[str, Any]:
         return self._replayed(self._recipe, self._new_inputs(self.dtype))

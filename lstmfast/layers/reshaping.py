@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from ..graph import resampling, steps
 from ..graph.moves import reshape
 from ..graph.scopes import Scope
 from ..graph.values import Rows, Value
-from .base import Layer
+from ..symbols.recipes import sequence_behind
+from ..symbols.symbol import check_symbol, repeat
+from .base import Layer, State
 from .resampling import AlongTime
 
 
@@ -39,15 +42,22 @@ class Repeat(AlongTime):
     def _direction_after(self, direction: str | None) -> None:
         return None
 
-    def _build(self, x: Value, scope: Scope, like: Value | None = None) -> Value:
+    def _on_symbols(self, x: Any, state: State, name: str | None) -> tuple[Any, State]:
+        """A call's second argument is the sequence to be as long as."""
+        if self.steps is None:
+            like = sequence_behind(x) if state is None else check_symbol("like", state)
+            return repeat(x, like), None
+        if state is not None:
+            raise ValueError("Repeat takes either steps, or a sequence to be as long as")
+        return super()._on_symbols(x, None, name)
+
+    def _build(self, x: Value, scope: Scope) -> Value:
         if x.rows >= Rows.STEP:
             raise ValueError(
                 "Repeat takes a vector, but gets a sequence: put a pool or a layer with "
                 "return_sequences=False before it, or give it an Input without time in a Graph"
             )
-        if like and (self.steps or like.rows < Rows.STEP):
-            raise ValueError("Repeat takes either steps, or a sequence to be as long as")
-        rows = like.rows if like else Rows.fixed(self.steps) if self.steps else Rows.STEP
+        rows = Rows.fixed(self.steps) if self.steps else Rows.STEP
         if scope.mask and not (scope.mask.everywhere and scope.mask.live.rows == rows):
             scope.mask = None
         return resampling.repeat(x, rows)

@@ -13,6 +13,7 @@ from ..symbols.calls import parts_of
 from .base import Layer, LossFunction, Place
 from .embedding import Embedding
 from .graph import Graph
+from .reshaping import Repeat
 from .tying import NEEDS_EMBEDDING, TiedDense
 
 
@@ -142,10 +143,19 @@ class Sequential(Layer):
             x = layer._compose(x, scope, prefix + own)
         return x
 
-    def _on_symbols(self, x: Any, state: State, name: str | None) -> tuple[Any, State]:
-        final = []
+    def _on_symbols(
+        self, x: Any, state: State, name: str | None, first: Any = None
+    ) -> tuple[Any, State]:
+        """`first` is the input of the outermost chain, whose length a `Repeat` takes."""
+        final, first = [], x if first is None else first
         for index, own in enumerate(parts_of(state, len(self), "layers")):
-            x, own = self[index]._on_symbols(x, own, name and f"{name}.{index}")
+            layer, label = self[index], name and f"{name}.{index}"
+            if isinstance(layer, Sequential):
+                x, own = layer._on_symbols(x, own, label, first)
+            elif isinstance(layer, Repeat) and layer.steps is None and first._has_time:
+                x, own = layer._on_symbols(x, first, label)
+            else:
+                x, own = layer._on_symbols(x, own, label)
             final.append(own)
         return x, final
 

@@ -9,6 +9,7 @@ from ..checks import FLOAT32
 from ..graph.models import Runnable
 from ..graph.scopes import Mode
 from ..graph.states import State
+from ..graph.values import Rows
 from .nodes import LAYER, Carried, add_layer
 from .symbol import Symbol, check_name, check_symbol, new_call, timing_of
 
@@ -27,6 +28,8 @@ class Composable(Runnable):
 
     # Whether a feature of the output draws on several of the input.
     mixes_features = False
+    # Whether it can make a sequence of a vector.
+    _starts_time = False
 
     def _placed(self, place: Place) -> Composable:
         """The layer to run at this place. A ValueError continues the sentence "layer 1 ..."."""
@@ -57,6 +60,8 @@ def call_layer(
     example = x._example(mode.dtype)
     scope = layer._new_scope(mode, {"x": example.value})
     y, *final = add_layer(scope, layer, "", [example])
+    if y.value.rows.root >= Rows.STEP and not x._timing.clocks:
+        raise ValueError(f"{type(layer).__name__} must say how many steps it makes")
     operands = [x, *levels] if any(level is not None for level in levels) else [x]
     call = new_call(LAYER, operands, {"name": check_name(name)}, layer)
     direction = layer._direction_after(x._timing.direction)
@@ -75,7 +80,7 @@ def _check_input(layer: Composable, x: Symbol) -> None:
         if x._is_tokens:
             raise ValueError("gets token ids, which only an Embedding takes")
         raise ValueError(f'takes token ids, from an Input with dtype="int64", but gets {x}')
-    if layer.uses_time and not x._has_time:
+    if layer.uses_time and not (x._has_time or layer._starts_time):
         raise ValueError(f"needs a time axis, but gets shape {x.shape}")
     step = layer.input_shape or (layer.input_size and (layer.input_size,))
     if step and step != x._step:

@@ -14,13 +14,13 @@ from ..graph.values import Shape
 Operations = Iterator[tuple[str, dict[str, Any]]]
 
 
-def operations_for(key: Any, step: Shape, leading: int) -> Operations:
-    """`leading` counts the axes in front of a step's: the batch, and then time."""
+def operations_for(key: Any, step: Shape, leading: int, steps: int | None) -> Operations:
+    """`leading` counts the axes in front of a step: the batch, and any time of so many `steps`."""
     entries = _one_for_each_axis(key, leading + len(step))
     if leading and not _is_whole(entries[0]):
         raise IndexError(f"the first axis is the batch, so its index must be ':', got {entries[0]}")
     if leading == 2:
-        yield from _along_time(entries[1])
+        yield from _along_time(entries[1], steps)
     yield from _within_step(entries[leading:], step)
 
 
@@ -39,15 +39,45 @@ def _one_for_each_axis(key: Any, ndim: int) -> list[Any]:
     return entries
 
 
-def _along_time(entry: Any) -> Operations:
-    if _is_whole(entry):
+def _along_time(entry: Any, steps: int | None) -> Operations:
+    """Each sequence is cut by its own length."""
+    if not isinstance(entry, slice):
+        if isinstance(entry, bool) or not hasattr(entry, "__index__") or np.ndim(entry):
+            raise IndexError(f"the index of time must be a number or a slice, got {entry!r:.60}")
+        index = operator.index(entry)
+        if steps is not None and not -steps <= index < steps:
+            raise IndexError(f"index {index} is out of range for {steps} steps")
+        yield from _cut(max(index, 0), max(-index - 1, 0))
+        yield "end", {"kind": "last" if index < 0 else "first"}
         return
-    if entry == slice(None, None, -1):
+    start, stop, stride = (None if n is None else operator.index(n) for n in _ends(entry))
+    if stride is not None and stride < 0:
+        # From the end, the same steps have these indices.
         yield "flip", {}
-    elif isinstance(entry, int) and entry in (0, -1):
-        yield "end", {"kind": "last" if entry else "first"}
+        start, stop, stride = *[None if n is None else ~n for n in (start, stop)], -stride
+    start, stride = start or 0, 1 if stride is None else stride
+    if steps is not None:
+        start, stop = max(start, -steps), None if stop is None or stop >= steps else stop
+    if start >= 0 and (stop is None or stop < 0):
+        yield from _cut(start, -(stop or 0), stride)
+    elif start >= 0:
+        yield from _cut(start, 0, stride, len(range(start, stop or 0, stride or 1)))
+    elif stop is None or stop < 0:
+        yield "flip", {}
+        yield from _cut(-(stop or 0), 0, 1, (stop or 0) - start)
+        yield "flip", {}
+        yield from _cut(0, 0, stride)
     else:
-        raise IndexError(f"the index of time must be ':', '::-1', 0 or -1, got {entry}")
+        raise IndexError("a slice of time that starts from the end must also stop from the end")
+
+
+def _cut(before: int, after: int, stride: int = 1, count: int | None = None) -> Operations:
+    if (before, after, stride, count) != (0, 0, 1, None):
+        yield "cut", {"before": before, "after": after, "stride": stride, "count": count}
+
+
+def _ends(entry: slice) -> tuple[Any, Any, Any]:
+    return entry.start, entry.stop, entry.step
 
 
 def _within_step(entries: list[Any], step: Shape) -> Operations:
@@ -60,8 +90,7 @@ def _within_step(entries: list[Any], step: Shape) -> Operations:
             continue
         size = step[len(cuts)]
         if isinstance(entry, slice):
-            ends = entry.start, entry.stop, entry.step
-            cuts.append([None if end is None else operator.index(end) for end in ends])
+            cuts.append([None if end is None else operator.index(end) for end in _ends(entry)])
             shape.append(len(range(size)[entry]))
             continue
         indices = as_integers("an index", entry)

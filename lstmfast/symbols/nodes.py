@@ -13,6 +13,7 @@ from ..graph import steps
 from ..graph.models import Runnable
 from ..graph.moves import reshape
 from ..graph.primitives import apply
+from ..graph.resampling import on_one_axis
 from ..graph.scopes import Mask, Scope
 from ..graph.states import Declaration, StateArray
 from ..graph.steps import computed
@@ -59,13 +60,18 @@ def add_operation(
     scope: Scope, name: str, operands: Sequence[Operand], settings: dict[str, Any]
 ) -> Carried:
     carried = [x for x in operands if isinstance(x, Carried)]
+    # Attention's queries keep their own steps and their own mask.
+    is_attention, values = name == "attention", [_as_floats(scope, x.value) for x in carried]
+    values[is_attention:] = on_one_axis(values[is_attention:])
+    if any(x.mask and x.value.rows != own.rows for x, own in zip(carried, values, strict=True)):
+        raise ValueError("a masked sequence cannot be combined with one on another time axis")
+    each, rows = iter(values), max(x.rows for x in values[is_attention:])
     tensors: list[Tensor] = [
-        _as_floats(scope, x.value) if isinstance(x, Carried) else np.asarray(x, scope.mode.dtype)
-        for x in operands
+        next(each) if isinstance(x, Carried) else np.asarray(x, scope.mode.dtype) for x in operands
     ]
-    # Attention hides masked keys, and its result is masked where its queries are.
-    is_attention = name == "attention"
-    scope.mask = _common_mask(carried[is_attention:])
+    # A summary keeps the mask of its steps, which comes back only if it is repeated along them.
+    masked = [x for x in carried[is_attention:] if x.value.rows == rows or name == "repeat"]
+    scope.mask = _common_mask(masked, rows)
     y = operate(scope, name, tensors, settings)
     tables = tuple(dict.fromkeys(table for x in carried for table in x.tables))
     return _carry(y, carried[0].mask if is_attention else scope.mask, tables)
@@ -78,7 +84,7 @@ def add_layer(
     if not isinstance(x, Carried):
         # A parameter reads nothing.
         return [Carried(layer._compose(scope.inputs["x"], scope, prefix))]
-    scope.mask, scope.tables = _common_mask([x]), x.tables
+    scope.mask, scope.tables = x.mask and dataclasses.replace(x.mask), x.tables
     started = _start_from(scope, layer, given) if given else None
     first = len(scope.final)
     y = layer._compose(x.value, scope, prefix)
@@ -88,13 +94,15 @@ def add_layer(
 
 
 def _carry(y: Value, mask: Mask | None, tables: tuple[Table, ...]) -> Carried:
-    return Carried(y, mask if mask and mask.live.rows == y.rows else None, tables)
+    is_kept = mask and (y.rows < Rows.STEP or mask.live.rows == y.rows)
+    return Carried(y, mask if is_kept else None, tables)
 
 
-def _common_mask(operands: Sequence[Carried]) -> Mask | None:
+def _common_mask(operands: Sequence[Carried], rows: Rows) -> Mask | None:
     """A step is live if it is in all of them. It is a copy, as a layer may change it."""
-    masks = [x.mask for x in operands if x.mask]
-    if not masks:
+    own = [x for x in operands if x.value.rows >= Rows.STEP or (x.mask and x.mask.everywhere)]
+    masks = [x.mask for x in own if x.mask]
+    if not (masks := [m for m in masks if m.live.rows == rows] if rows >= Rows.STEP else masks[:1]):
         return None
     live, *others = dict.fromkeys(mask.live for mask in masks)
     for other in others:

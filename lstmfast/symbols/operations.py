@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from .._program import MAX_WIDTH
 from ..cells.wiring import compile_dense
-from ..checks import check_choice, check_number
+from ..checks import check_choice, check_count, check_number
 from ..config import load_backend
 from ..graph import activations, contractions, moves, reductions, steps
 from ..graph.primitives import BOOL, COMPARISONS, apply, cast, reduce
+from ..graph.resampling import Taps, slide
 from ..graph.scopes import Mask, Scope
 from ..graph.steps import Node, computed
-from ..graph.values import Tensor, Value
+from ..graph.values import Rows, Tensor, Value
 from ..graph.weights import Matrices, Row, Transposed
 
 UNARY = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
@@ -120,6 +122,22 @@ def _flip(scope: Scope, x: Value) -> Tensor:
     return steps.flip(x)
 
 
+def _cut(
+    scope: Scope, x: Value, before: int, after: int, stride: int, count: int | None = None
+) -> Tensor:
+    """Without so many steps at each end. With a `count`, it has that many, filled up with zeros."""
+    if scope.mask:
+        raise ValueError("a masked sequence cannot be cut, as that changes its count of steps")
+    if "resets" in scope.inputs:
+        raise ValueError(steps.NO_FLAGS)
+    before, after = (check_count("an index of time", n, 0, MAX_WIDTH) for n in (before, after))
+    taps = Taps(1, check_count("the step of time", stride, 1, MAX_WIDTH), 1, -before, -after)
+    if count is None:
+        return slide(x, taps, taps.rows_after(x.rows), x.shape).output
+    rows = Rows.fixed(check_count("the count of steps", count, 1, MAX_WIDTH))
+    return slide(x, taps, rows, x.shape).output
+
+
 def _softmax_over_time(scope: Scope, x: Value, log: bool) -> Tensor:
     """A masked step gets a weight of zero, or a logarithm of zero as padding does."""
     live = _live(scope)
@@ -136,8 +154,6 @@ def _attention(scope: Scope, queries: Value, keys: Value, values: Value) -> Tens
             "queries and keys must be vectors of one size, and values vectors, got steps of shapes "
             f"{queries.shape}, {keys.shape} and {values.shape}"
         )
-    if keys.rows != values.rows:
-        raise ValueError("keys and values must be on one time axis")
     return steps.attend(keys, _live(scope), None, values=values, queries=queries).output
 
 
@@ -164,6 +180,7 @@ SCOPED: dict[str, Callable[..., Tensor]] = {
     "pool": _pool,
     "end": _end,
     "flip": _flip,
+    "cut": _cut,
     "softmax_over_time": _softmax_over_time,
     "attention": _attention,
     "with_mask": _with_mask,

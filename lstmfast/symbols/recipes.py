@@ -12,7 +12,7 @@ from ..graph.states import State
 from ..graph.values import Rows
 from .calls import Composable, call_layer, levels_of, nested, parts_of
 from .nodes import LAYER, Carried, Node, add_layer, add_operation
-from .symbol import FIRST_CLOCK, Call, Input, Symbol, operate
+from .symbol import Call, Input, Symbol, operate
 
 Result = TypeVar("Result")
 
@@ -48,6 +48,18 @@ def calls_behind(outputs: Iterable[Symbol]) -> list[Call]:
             found[call.serial] = call
             pending += [x._call for x in call.operands if isinstance(x, Symbol)]
     return [found[serial] for serial in sorted(found)]
+
+
+def sequence_behind(x: Symbol) -> Symbol:
+    """The one input with time that it comes from."""
+    operands = [own for call in calls_behind([x]) for own in call.operands]
+    found = {id(own): own for own in operands if isinstance(own, Input) and own._has_time}
+    if len(found) != 1:
+        raise ValueError(
+            f"Repeat needs steps, or as a second argument the sequence to be as long as, since its "
+            f"input comes from {len(found)} sequences"
+        )
+    return found.popitem()[1]
 
 
 def record(inputs: Sequence[Input], outputs: Mapping[str, Symbol]) -> Recipe:
@@ -135,20 +147,18 @@ def build(recipe: Recipe, inputs: Sequence[Carried], scope: Scope, prefix: str) 
 
 def time_axes(inputs: Sequence[Input], outputs: Iterable[Symbol]) -> list[Rows]:
     """Each input's. Those whose steps meet anywhere share one."""
-    outputs, serials = [*outputs], [x._call.serial for x in inputs if x._has_time]
-    meetings = [y._timing.clocks for y in outputs]
+    serials = [x._call.serial for x in inputs if x._has_time]
+    meetings = set()
     for call in calls_behind(outputs):
         # Attention's queries need not have the steps of its keys.
         symbols = [x for x in call.operands if isinstance(x, Symbol)]
         clocks = [x._timing.clocks for x in symbols]
-        meetings += [*clocks, frozenset().union(*clocks[call.operation == "attention" :])]
-    if not serials and any(meetings):
-        raise ValueError("a model that has no input with time must say how many steps it repeats")
-    groups = [frozenset([serial, *[FIRST_CLOCK] * (serial == serials[0])]) for serial in serials]
-    for meeting in filter(None, set(meetings)):
+        meetings.add(frozenset[int]().union(*clocks[call.operation == "attention" :]))
+    groups = [frozenset([serial]) for serial in serials]
+    for meeting in filter(None, meetings):
         apart = [group for group in groups if not group & meeting]
         groups = [*apart, meeting.union(*[group for group in groups if group & meeting])]
-    groups.sort(key=lambda group: min(serials.index(own) for own in group - {FIRST_CLOCK}))
+    groups.sort(key=lambda group: min(map(serials.index, group)))
     axes = {serial: Rows.given(index) for index, group in enumerate(groups) for serial in group}
     return [axes.get(x._call.serial, Rows.SEQUENCE) for x in inputs]
 

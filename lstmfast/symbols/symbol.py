@@ -78,9 +78,12 @@ class Symbol:
 
     @property
     def shape(self) -> tuple[int | None, ...]:
+        return (*(None, self._steps)[: self._leading], *self._step)
+
+    @property
+    def _steps(self) -> int | None:
         steps = self._timing.steps if self._timing.clocks else 1
-        time = None if steps is None else self._rows.count(steps)
-        return (*(None, time)[: self._leading], *self._step)
+        return self._rows.count(steps) if steps and self._has_time else None
 
     @property
     def ndim(self) -> int:
@@ -95,7 +98,7 @@ class Symbol:
 
     def __getitem__(self, key: Any) -> Symbol:
         y = self
-        for name, settings in operations_for(key, self._step, self._leading):
+        for name, settings in operations_for(key, self._step, self._leading, self._steps):
             y = operate(name, y, **settings)
         return y
 
@@ -274,6 +277,8 @@ def operate(operation: str, /, *given: Any, **settings: Any) -> Symbol:
     mode = Mode(FLOAT32, _runtime.current_isa(), ())
     scope = Scope(mode, {}, StateLayout(operation, FLOAT32), {})
     try:
+        if len({x._steps for x in symbols[operation == "attention" :]} - {None}) > 1:
+            raise ValueError("they have different counts of steps")
         y = add_operation(scope, operation, examples_of(operands, FLOAT32), settings)
     except ValueError as error:
         shapes = " and ".join(str(x.shape) for x in operands)
@@ -290,11 +295,7 @@ def timing_of(y: Value, sources: Sequence[Symbol]) -> Timing:
         return Timing()
     clocks = frozenset().union(*[x._timing.clocks for x in sources])
     steps = next((x._timing.steps for x in sources if x._timing.steps), None)
-    return Timing(clocks or frozenset([FIRST_CLOCK]), steps)
-
-
-# Stands for the model's first input that has time.
-FIRST_CLOCK = -1
+    return Timing(clocks, steps)
 
 
 def _direction_after(
@@ -351,6 +352,13 @@ def matmul(left: Any, right: Any) -> Symbol:
             "ops.attention, or ops.sum(a * b, axis)"
         )
     return operate("matmul", left, right)
+
+
+def repeat(x: Symbol, like: Symbol) -> Symbol:
+    """A symbol without time, at each step of `like`."""
+    if check_symbol("x", x)._has_time:
+        raise ValueError(f"x must have no time axis, got shape {x.shape}")
+    return operate("repeat", x, like)
 
 
 def step_axis(x: Symbol, axis: int, more: int = 0) -> int:
