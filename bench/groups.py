@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from bench import part_cases
+from bench import networks, part_cases
 from bench.cases import CELLS, Case, Shape, Work
 from bench.estimator_cases import KINDS, SAMPLES, Job, estimator_cases
 from bench.frames import FrameCase, FrameShape
 from bench.language_cases import CtcCase, GenerationCase, PerplexityCase
+from bench.networks import NetworkCase
 from bench.pairs import PairsCase
 from bench.part_cases import PartCase
 from bench.pretrained import pretrained_cases
@@ -49,6 +50,10 @@ class Draw:
     def parts(self, names: Any, *widths: int) -> Cases:
         for name in names:
             yield PartCase(name, *self.sizes((1, 5), (8, 30), (64, 100)), self.size(*widths))
+
+    def network(self, name: str, mode: Any) -> NetworkCase:
+        sizes = self.sizes((2, 16, 1, 8), (16, 50, 16, 64), (64, 200, 64, 256))
+        return NetworkCase(name, mode, *sizes, kernel=int(self.rng.choice([3, 5, 7])))
 
 
 def layers(draw: Draw) -> Cases:
@@ -89,6 +94,15 @@ def stateless(draw: Draw) -> Cases:
         yield draw.case(mode, layers=0, tokens=draw.size(20, 500, 20_000))
         yield from (draw.case(mode, layers=0, pools=(kind,)) for kind in ("mean", "max"))
     yield from draw.parts(part_cases.LAYERS, 4, 64, 400)
+
+
+def models(draw: Draw) -> Cases:
+    return (draw.network(name, "update") for name in networks.MODELS for _ in range(2))
+
+
+def temporal(draw: Draw) -> Cases:
+    yield from (draw.network(name, "inference") for name in networks.MODELS)
+    yield from (draw.network(name, mode) for name, mode in product(networks.LAYERS, _MODES))
 
 
 def streams(draw: Draw) -> Cases:
@@ -198,5 +212,6 @@ GROUPS: dict[str, Callable[[Draw], Cases]] = {
     for group in (
         layers, options, sequential, stateless, streams, fit, estimators, drop_in, imported,
         quantized, losses, optimizers, crf, ctc, language, seq2seq, convlstm, deepbench, pretrained,
+        models, temporal,
     )
 }  # fmt: skip

@@ -8,6 +8,7 @@ import onnxruntime
 
 from bench.cases import Arrays, Case
 from bench.contestants import Variant, numbered, onnx_graph
+from bench.networks import NetworkCase
 from bench.published_cases import PublishedCase
 
 
@@ -24,6 +25,16 @@ def published_variants(case: PublishedCase, threads: int) -> dict[str, Variant]:
     trial = onnxruntime.InferenceSession(model)
     outputs = zip(trial.get_outputs(), trial.run(None, inputs), strict=True)
     return session_variants(numbered, threads, model, inputs, {k.name: y.shape for k, y in outputs})
+
+
+def network_variants(case: NetworkCase, threads: int) -> dict[str, Variant]:
+    # Only these cases load PyTorch, which writes their files.
+    from bench.contestants.pytorch_networks import exported
+
+    model, inputs, shape, network = exported(case)
+    return session_variants(
+        lambda outputs: {"y": network.given(outputs[0], -1)}, threads, model, inputs, {"y": shape}
+    )
 
 
 def session_variants(

@@ -15,6 +15,7 @@ from bench.contestants.ours_language import ctc_variants as ctc_variants
 from bench.contestants.ours_language import generation_variants as generation_variants
 from bench.contestants.ours_language import perplexity_variants as perplexity_variants
 from bench.contestants.ours_models import case_names, model_of, recurrent_layer, with_weights
+from bench.contestants.ours_networks import network_variants as network_variants
 from bench.contestants.ours_parts import part_variants as part_variants
 from bench.contestants.ours_published import published_variants as published_variants
 from bench.estimator_cases import EstimatorCase

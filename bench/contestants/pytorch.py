@@ -34,6 +34,7 @@ from bench.contestants.pytorch_models import (
     trainable,
     values_of,
 )
+from bench.contestants.pytorch_networks import network_variants as network_variants
 from bench.contestants.pytorch_parts import part_variants as part_variants
 from bench.contestants.pytorch_seq2seq import seq2seq_variants as seq2seq_variants
 from bench.language_cases import GenerationCase, PerplexityCase
