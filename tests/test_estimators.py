@@ -281,16 +281,16 @@ def test_saving_names_what_it_cannot_hold(tmp_path):
         lf.save(classifier(schedule=lambda step: 0.01).fit(X, Y), tmp_path / "model")
 
 
-def with_nan():
+def with_infinity():
     broken = X.copy()
-    broken[3, 5, 1] = np.nan
+    broken[3, 5, 1] = np.inf
     return broken
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: classifier().fit(with_nan(), Y), "NaN in sample 3 at step 5, channel 1"),
+        (lambda: classifier().fit(with_infinity(), Y), "inf in sample 3 at step 5, channel 1"),
         (lambda: classifier().fit([X[0], X[1].T], Y[:2]), r"X\[1\] must have shape \(time, 2\)"),
         (lambda: classifier().fit(X, Y[1:]), "each of the 64 samples, got 63"),
         (lambda: classifier().fit(X, Y).predict(X[0]), r"2 channels.*pass one sample as \[x\]"),

@@ -13,7 +13,9 @@ from .sequences import Sequences
 
 # In a series this short, each step means something of its own.
 SHORT = 24
-PROBED_SAMPLES = 128
+PROBED_SAMPLES, LABELLED_SAMPLES = 128, 512
+# A label is tied to a step that explains this many times as much of it as any other.
+STANDS_OUT = 2
 # A shift may change a series by at most this much, against the difference between two samples.
 LARGEST_CHANGE = 1.3
 
@@ -35,6 +37,38 @@ def usable_warp(x: Sequences, limit: float) -> float:
     return float(usable / steps)
 
 
+def is_tied_to_a_step(x: Sequences, y: Array) -> bool:
+    """Whether one step, such as the last, tells much more of the labels than any other does.
+
+    A warp would move another step into its place, and teach the network to ignore it.
+    """
+    rows = np.flatnonzero(x.lengths)
+    rows = rows[:: -(-len(rows) // LABELLED_SAMPLES)]
+    labels = y[rows] if y.ndim == 2 else y[rows, None] == np.unique(y[rows])
+    directions, sizes, _ = np.linalg.svd(labels - labels.mean(axis=0), full_matrices=False)
+    directions = directions[:, sizes > 1e-6].astype(x.values.dtype)
+    steps, freedom = int(np.median(x.lengths[rows])), directions.shape[1]
+    # What the best of so many unrelated values reaches once in a hundred times.
+    surprise = np.log(100 * steps * x.values.shape[1])
+    chance = (freedom + 2 * np.sqrt(freedom * surprise) + 2 * surprise) / len(rows)
+    ends = x.lengths[rows, None] - 1
+    for places in (np.arange(steps), ends - np.arange(steps))[: 2 if np.ptp(ends) else 1]:
+        chosen = x.starts[rows, None] + places.clip(0, ends)
+        # The share of each step's variance that the labels explain: (channels, steps).
+        explained = np.array([_explained(column[chosen], directions) for column in x.values.T])
+        channel, step = np.unravel_index(explained.argmax(), explained.shape)
+        others = explained[channel, np.abs(np.arange(steps) - step) > 1]
+        if explained[channel, step] > max(chance, STANDS_OUT * others.max(initial=0)):
+            return True
+    return False
+
+
+def _explained(values: Array, directions: Array) -> Array:
+    centred = values - values.mean(axis=0)
+    total = np.square(centred).sum(axis=0)
+    return np.asarray(np.square(directions.T @ centred).sum(axis=0) / np.where(total > 0, total, 1))
+
+
 def warped_steps(lengths: Array, warp: float, rng: np.random.Generator) -> Array:
     """(samples, longest) steps that move each end by up to `warp` of the sample's length."""
     start, end = rng.uniform(-warp, warp, (2, len(lengths), 1))
@@ -43,10 +77,14 @@ def warped_steps(lengths: Array, warp: float, rng: np.random.Generator) -> Array
 
 
 def mix(batch: Minibatch, strength: float, rng: np.random.Generator) -> Minibatch:
-    """Mixup: blend each sample with another. y becomes rows of (label, other label, its share)."""
+    """Mixup: blend each sample with another. Indicators are blended too, and labels become rows of
+    (label, other label, its share).
+    """
     shares = rng.beta(strength, strength, len(batch.y))
     shares = np.minimum(shares, 1 - shares)
     x = batch.x + shares.astype(batch.x.dtype)[:, None, None] * (batch.x[::-1] - batch.x)
+    if batch.y.ndim == 2:
+        return batch._replace(x=x, y=batch.y + shares[:, None] * (batch.y[::-1] - batch.y))
     return batch._replace(x=x, y=np.column_stack([batch.y, batch.y[::-1], shares]))
 
 

@@ -126,11 +126,11 @@ class RecurrentEstimator(SavableEstimator):
 
     def _recurrent(self, input_size: int, rng: np.random.Generator, **options: Any) -> Layer:
         """The recurrent body. `options` go to its constructor."""
+        options.setdefault("bidirectional", self.bidirectional)
         layer: Layer = CELLS[self.cell](
             input_size,
             self.hidden_size,
             self.num_layers,
-            bidirectional=self.bidirectional,
             dropout=self.dropout if self.num_layers > 1 else 0.0,
             dtype=self.dtype,
             seed=rng,
@@ -186,7 +186,7 @@ class RecurrentEstimator(SavableEstimator):
 
 def with_inherited_options(cls: type[Estimator]) -> type[Estimator]:
     """Append the options that the bases document, so that `help` shows them all."""
-    bases = [base for base in cls.__mro__ if issubclass(base, RecurrentEstimator)]
+    bases = [base for base in cls.__mro__ if issubclass(base, RecurrentEstimator) and base.__doc__]
     cls.__doc__ = "\n\n".join(inspect.cleandoc(base.__doc__ or "") for base in bases)
     return cls
 

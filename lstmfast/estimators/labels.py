@@ -10,16 +10,19 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, column_or_1d
 
 from ..checks import Array, check_number
-from .sequences import check_unmasked
+from .sequences import Examples, check_unmasked, has_several, one_each
 from .supervised import SupervisedEstimator
+
+SEVERAL = "give a column of 0 and 1 for each label, as MultiLabelBinarizer does"
 
 
 def as_labels(name: str, value: Any) -> Array:
     """NumPy alone would make text of a NaN or a number among strings, and so a class of it."""
     check_unmasked(name, value)
-    labels = np.asarray(value)
+    labels = np.asarray(value, object if has_several(value) else None)
     if labels.dtype.kind != "O" and (labels.dtype.kind != "U" or isinstance(value, np.ndarray)):
         return labels
     items = np.asarray(value, object).ravel().tolist()
@@ -28,6 +31,8 @@ def as_labels(name: str, value: Any) -> Array:
         return labels
     for index, (item, is_text) in enumerate(zip(items, are_text, strict=True)):
         if not is_text and (not isinstance(item, numbers.Real | np.bool_) or math.isnan(item)):
+            if isinstance(item, list | tuple | set | np.ndarray):
+                raise ValueError(f"{name} has several labels at index {index}; {SEVERAL}")
             raise ValueError(
                 f"{name} must have a string or a number as each label, got {item!r:.60} at index "
                 f"{index}; leave out what has no label"
@@ -38,6 +43,20 @@ def as_labels(name: str, value: Any) -> Array:
             f"and {items[are_text.index(False)]!r}"
         )
     return np.array(items).reshape(labels.shape)
+
+
+def as_indicators(y: Any) -> Array | None:
+    """y as (samples, labels) of 0 and 1 if it has several columns, and otherwise None."""
+    y = y.toarray() if hasattr(y, "toarray") else y
+    if has_several(y) or (given := np.asarray(y)).ndim != 2 or given.shape[1] < 2:
+        return None
+    check_unmasked("y", y)
+    if (wrong := (given != 0) & (given != 1)).any():
+        raise ValueError(
+            f"y of shape {given.shape} must hold only 0 and 1, got {given[wrong].tolist()[0]!r}; "
+            f"for several labels, {SEVERAL}; for a label at each step, use LSTMTagger"
+        )
+    return given.astype(np.int64) if given.dtype == object else given
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -65,6 +84,16 @@ class LabelEstimator(SupervisedEstimator):
             self.classes_: Array = np.unique(classes)
         elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise ValueError(f"classes must stay {self.classes_}, got {np.unique(classes)}")
+
+    def _read_labels(self, y: Any, weights: Array) -> tuple[Array, Array]:
+        """One for each weight, as indices, and the weights with those of their classes."""
+        labels = column_or_1d(as_labels("y", y), warn=True)
+        labels = check_array(labels, dtype=None, ensure_2d=False, input_name="y")
+        indices = self._encode(one_each(labels, weights))
+        return indices, weights * self._class_weights(indices, weights)[indices]
+
+    def _output_size(self, data: Examples) -> int:
+        return len(self.classes_)
 
     def _encode(self, labels: Array) -> Array:
         check_classification_targets(labels)

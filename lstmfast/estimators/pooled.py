@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import (
     ClassifierMixin,
     ClassNamePrefixFeaturesOutMixin,
@@ -15,20 +17,22 @@ from sklearn.base import (
     RegressorMixin,
     TransformerMixin,
 )
-from sklearn.utils.validation import check_array, column_or_1d
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils.validation import check_array
 
-from ..checks import Array, check_choices, check_number
+from ..checks import Array, check_choices, check_flag, check_number
 from ..layers import Dense, Dropout, JoinedPool, Layer, Sequential
 from ..layers.joined_pooling import POOLINGS
-from ..losses import cross_entropy, softmax
+from ..losses import binary_cross_entropy, softmax
 from ..training import Minibatch
 from ..training.objective import Loss
-from .augmentation import mix, mixed_loss, usable_warp, warped_steps
+from .augmentation import is_tied_to_a_step, mix, mixed_loss, usable_warp, warped_steps
 from .base import with_inherited_options
-from .labels import LabelEstimator, as_labels
-from .scaling import moments
-from .sequences import Sequences, check_unmasked
-from .supervised import Examples, SupervisedEstimator
+from .custom_losses import Function
+from .labels import LabelEstimator, as_indicators
+from .scaling import moments, wild_targets
+from .sequences import Examples, Sequences, check_unmasked, has_several, one_each
+from .supervised import SupervisedEstimator
 
 # What automatic patching brings a sample of the mean length down to.
 PATCHES = 24
@@ -42,24 +46,57 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
 
     pooling: str | Sequence[str] = ("mean", "max")
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: Any) -> Any:
         """An embedding of each sample, as the output layer gets it: (samples, features)."""
         x = self._read_fitted(X)
-        return self._pooled(Sequential(*self._layers()[:-2]), x)
+        found = self._answers(X, x, Sequential(*self._layers()[:-2]), lambda outputs: outputs)
+        chosen = getattr(self, "_sklearn_output_config", {}).get("transform")
+        if (
+            x.table
+            and not self._per_row
+            and (chosen or get_config()["transform_output"]) == "pandas"
+        ):
+            import pandas as pd
+
+            # scikit-learn would give it the index of the table's rows.
+            return pd.DataFrame(found, x.table.ids)
+        return found
+
+    def _aligned(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """Predictions, y and weights in one order, which a long table's need not have."""
+        x = self._read_fitted(X)
+        if x.table is None:
+            return y, self._predict(X, x), sample_weight
+        y, per_row = x.table.align("y", y)
+        if per_row != self._per_row:
+            raise ValueError(
+                f"y must have a value for each {'series' if per_row else 'row'}, as in training"
+            )
+        predicted = self._predict(None, Sequences(x.values, x.lengths))
+        predicted = np.concatenate(predicted) if per_row else predicted
+        return y, predicted, self._like_y("sample_weight", sample_weight, x)
 
     @property
     def _n_features_out(self) -> int | None:
         return self._layers()[-1].input_size
 
-    def _pooled(self, model: Layer, x: Sequences) -> Array:
+    def _answers(self, X: Any, x: Sequences, model: Layer, finish: Callable[[Array], Array]) -> Any:
+        """What `finish` makes of the model's outputs, for each sample or else each step."""
+        if self._per_row:
+            groups = ((rows, finish(outputs)) for rows, outputs in self._outputs(model, x))
+            return self._each_step(X, x, groups)
+        if x.table is not None:
+            x.table.warn_if_reordered()
         result = np.empty((len(x), model.output_size or 0), model.dtype)
         for rows, outputs in self._outputs(model, x):
             result[rows] = outputs
-        return result
+        return finish(result)
 
-    def _scores(self, X: Any) -> Array:
-        x = self._read_fitted(X)
-        return self._pooled(self.model_, x).astype(np.float64)
+    def _predict(self, X: Any, x: Sequences) -> Any:
+        return self._answers(X, x, self.model_, self._from_outputs)
+
+    def _from_outputs(self, outputs: Array) -> Array:
+        raise NotImplementedError
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -68,7 +105,7 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
     def _automatic_patch_size(self, lengths: Array) -> int:
         return math.ceil(float(lengths.mean()) / PATCHES)
 
-    def _pool_and_dense(self, width: int, outputs: int, rng: np.random.Generator) -> list[Layer]:
+    def _head(self, width: int, outputs: int, rng: np.random.Generator) -> list[Layer]:
         direction = "both" if self.bidirectional else "forward"
         pool = JoinedPool(width, self.pooling, direction=direction, dtype=self.dtype)
         dense = Dense(pool.output_size or 0, outputs, dtype=self.dtype, seed=rng)
@@ -77,9 +114,6 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
     def _minibatch(self, data: Examples, rows: Array, steps: Array | None = None) -> Minibatch:
         x, lengths = self._inputs(data.x, rows, steps)
         return Minibatch(x, self._training_targets(data.y[rows]), lengths)
-
-    def _training_targets(self, y: Array) -> Array:
-        return y
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -90,7 +124,8 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
 @with_inherited_options
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type: ignore[misc]
-    """A label for each sequence or text. y is (samples,), with labels of any one type.
+    """A label for each sequence or text. y is (samples,), with labels of any one type, or
+    (samples, labels) of 0 and 1 where a sample may have several.
 
     Two options vary the series in training, less often with more samples, and 0 turns each off:
 
@@ -107,21 +142,41 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
     time_warp: float = 0.08
     mixup: float = 0.4
 
-    def predict(self, X: Any) -> Array:
-        """The most likely of `classes_` for each sample: (samples,)."""
-        indices = self._scores(X).argmax(axis=1)
-        labels: Array = self.classes_[indices]
-        return labels
+    def predict(self, X: Any) -> Any:
+        """The most likely of `classes_` for each sample, or 0 and 1 for each of several labels."""
+        return self._predict(X, self._read_fitted(X))
 
-    def predict_proba(self, X: Any) -> Array:
+    def predict_proba(self, X: Any) -> Any:
         """(samples, classes), in the order of `classes_`."""
-        return softmax(self._scores(X))
+        x, link = self._read_fitted(X), _sigmoid if self._has_several_labels else softmax
+        return self._answers(X, x, self.model_, lambda outputs: link(outputs.astype(np.float64)))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of samples that get the right label, or all their labels right."""
+        y, predicted, weights = self._aligned(X, y, sample_weight)
+        return float(accuracy_score(y, predicted, sample_weight=weights))
+
+    @property
+    def _has_several_labels(self) -> bool:
+        return hasattr(self, "indicator_dtype_")
+
+    def _from_outputs(self, outputs: Array) -> Array:
+        if self._has_several_labels:
+            return (outputs > 0).astype(self.indicator_dtype_)
+        return np.asarray(self.classes_[outputs.argmax(axis=-1)])
 
     def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
-        labels = column_or_1d(as_labels("y", y), warn=True)
-        labels = check_array(labels, dtype=None, ensure_2d=False, input_name="y")
-        indices = self._encode(_one_each(labels, x))
-        return indices, weights * self._class_weights(indices, weights)[indices]
+        indicators = as_indicators(y)
+        if first and indicators is not None:
+            if self.class_weight is not None:
+                raise ValueError("class_weight needs one label for each sample; use sample_weight")
+            self.classes_ = np.arange(indicators.shape[1])
+            self.indicator_dtype_: str = indicators.dtype.name
+        if not self._has_several_labels:
+            return self._read_labels(y, weights)
+        if indicators is None or indicators.shape[1] != len(self.classes_):
+            raise ValueError(f"y must have {len(self.classes_)} columns of 0 and 1, as before")
+        return one_each(indicators, weights).astype(np.float64), weights
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -134,6 +189,8 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
         if self.input_kind_ != "numbers":
             return super()._training_batches(data, rng)
         warp, share = usable_warp(data.x, self.time_warp), FEW_SAMPLES / len(data.x)
+        if warp and is_tied_to_a_step(data.x, data.y):
+            warp = 0
 
         def minibatch(rows: Array) -> Minibatch:
             if rng.random() > share:
@@ -144,14 +201,21 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
 
         return minibatch
 
+    def _sample_loss(self) -> Function:
+        if self._has_several_labels and not callable(self.loss):
+            return binary_cross_entropy
+        return super()._sample_loss()
+
     def _loss(self, model: Layer) -> Loss:
-        return mixed_loss(self.loss if callable(self.loss) else cross_entropy)
+        return self._sample_loss() if self._has_several_labels else mixed_loss(self._sample_loss())
 
     def _strata(self, data: Examples) -> Array:
-        return np.asarray(data.y)
+        return super()._strata(data) if self._has_several_labels else np.asarray(data.y)
 
-    def _head(self, width: int, data: Examples, rng: np.random.Generator) -> list[Layer]:
-        return self._pool_and_dense(width, len(self.classes_), rng)
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
 
 
 @with_inherited_options
@@ -161,6 +225,8 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
 
     The loss ("mse", "mae" or "huber") sees targets standardised by `target_mean_` and
     `target_scale_`. Early stopping is on, and weight_decay="auto" is stronger with fewer samples.
+
+    drop_wild_targets: leaves out, with a warning, a stray value such as -9999 in y.
 
     >>> X = np.random.default_rng(0).standard_normal((60, 20, 3))
     >>> LSTMRegressor(random_state=0).fit(X, X[:, -1, :2]).predict(X[:5]).shape
@@ -173,38 +239,78 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
     early_stopping: bool = True
     validation_fraction: float = 0.15
     patience: int = 50
+    drop_wild_targets: bool = True
 
     _LOSSES: ClassVar[tuple[str, ...]] = ("mse", "mae", "huber")
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any) -> Any:
         """(samples,) or (samples, outputs), like y in training."""
-        values: Array = self._scores(X) * self.target_scale_ + self.target_mean_
-        return values.reshape(-1, *self.target_shape_)
+        return self._predict(X, self._read_fitted(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², the share of the variance that is explained. Rows without a target do not count."""
+        y, predicted, weights = self._aligned(X, y, sample_weight)
+        if self._per_row:
+            y = self._as_targets(y)
+            known = ~np.isnan(y.reshape(len(y), -1)).any(axis=1)
+            y, predicted, weights = (
+                y[known],
+                predicted[known],
+                None if weights is None else weights[known],
+            )
+        return float(r2_score(y, predicted, sample_weight=weights))
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any:  # type: ignore[override]
         """One epoch at a constant rate. The first call fixes the scales and the vocabulary."""
         return super().partial_fit(X, y, sample_weight=sample_weight)
 
-    def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
+    def _check_options(self) -> None:
+        super()._check_options()
+        check_flag("drop_wild_targets", self.drop_wild_targets)
+
+    def _from_outputs(self, outputs: Array) -> Array:
+        values: Array = outputs * self.target_scale_ + self.target_mean_
+        return values.reshape(*outputs.shape[:-1], *self.target_shape_)
+
+    def _as_targets(self, y: Any) -> Array:
         check_unmasked("y", y)
-        values = check_array(y, dtype=np.float64, ensure_2d=False, allow_nd=True, input_name="y")
-        if _one_each(values, x).ndim > 2:
+        if has_several(y):
+            raise ValueError(
+                "y must have equally many numbers for each sample; for a number at each step, "
+                "pass X as a long table, with id_column, and y with a value for each row"
+            )
+        options = {"ensure_2d": False, "allow_nd": True, "input_name": "y"}
+        finite = "allow-nan" if self._per_row else True
+        return np.asarray(check_array(y, dtype=np.float64, ensure_all_finite=finite, **options))
+
+    def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
+        values = self._as_targets(y)
+        if one_each(values, weights).ndim > 2:
             raise ValueError(
                 f"y must be (samples,) or (samples, outputs), got shape {values.shape}"
             )
         if first:
             self.target_shape_ = values.shape[1:]
-        elif values[0].size != len(self.target_mean_):
-            raise ValueError(
-                f"y must have {len(self.target_mean_)} outputs as before, got shape {values.shape}"
+        elif values[0].size != (outputs := math.prod(self.target_shape_)):
+            raise ValueError(f"y must have {outputs} outputs as before, got shape {values.shape}")
+        values = values.reshape(len(values), -1)
+        counts = (weights > 0) & ~np.isnan(values).any(axis=1)
+        if self.drop_wild_targets and (wild := wild_targets(values, counts)).any():
+            sample = int(wild.any(axis=1).argmax())
+            place = x.table.order[sample] if x.table and self._per_row else sample
+            warnings.warn(
+                f"y has {values[wild][0]:g} at index {place}, so far from the other values that it "
+                f"is left out ({wild.sum()} in all); set drop_wild_targets=False if it is real",
+                stacklevel=4,
             )
-        return values.reshape(len(x), -1), weights
+            counts &= ~wild.any(axis=1)
+        return np.where(counts[:, None], values, 0), weights * counts
 
-    def _head(self, width: int, data: Examples, rng: np.random.Generator) -> list[Layer]:
-        mean, scale = moments(data.y)
+    def _output_size(self, data: Examples) -> int:
+        mean, scale = moments(data.y[data.weights > 0])
         self.target_mean_: Array = mean
         self.target_scale_: Array = scale
-        return self._pool_and_dense(width, len(mean), rng)
+        return len(mean)
 
     def _weight_decay(self, samples: int) -> float:
         if self.weight_decay == "auto":
@@ -215,7 +321,5 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
         return np.asarray((y - self.target_mean_) / self.target_scale_)
 
 
-def _one_each(y: Array, x: Sequences) -> Array:
-    if len(y) != len(x):
-        raise ValueError(f"y must have an entry for each of the {len(x)} samples, got {len(y)}")
-    return y
+def _sigmoid(logits: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))

@@ -27,10 +27,13 @@ class SavableEstimator(BaseEstimator):  # type: ignore[misc]
     def _try_out(self) -> None:
         """Predict a little, so that fitted attributes that do not fit together raise on loading."""
 
+    def _saved_options(self) -> dict[str, Any]:
+        return dict(self.get_params(deep=False))
+
     def _saved_fields(self) -> dict[str, Any]:
         if self._saves_only_fitted:
             check_is_fitted(self)
-        options = self.get_params(deep=False)
+        options = self._saved_options()
         if isinstance(options.get("random_state"), np.random.RandomState | np.random.Generator):
             options["random_state"] = None
         if "dtype" in options:

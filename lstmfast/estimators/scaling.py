@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +14,8 @@ from .sequences import Sequences
 LARGEST = 1e15
 # A value is wild this many times beyond the reach of nine samples in ten.
 WILD = 20
+# Wild targets lie this many times beyond all others, and are at most this share of them.
+WILD_GAP, WILD_SHARE = 5, 0.005
 
 
 def moments(values: Array) -> tuple[Array, Array]:
@@ -38,6 +41,26 @@ def tame_moments(values: Array, starts: Array) -> tuple[Array, Array]:
         tame = np.abs(values[:, index] - centre[index]) <= limit[index]
         (mean[index],), (scale[index],) = moments(values[tame, index, None])
     return mean, scale
+
+
+def wild_targets(y: Array, counts: Array) -> Array:
+    """A mask of the few values in (samples, outputs) that a wide gap parts from all the others.
+
+    A heavy tail has no such gap. Many far values are real, unless they are a code such as -9999.
+    """
+    wild, rows = np.zeros(y.shape, bool), np.flatnonzero(counts)
+    for column, values in enumerate(y[rows].T if len(rows) >= 10 else ()):
+        distances = np.abs(values - np.median(values))
+        tail = np.sort(distances)[(len(rows) - 1) * 4 // 5 :]
+        for tame in tail[:-1][(tail[1:] > WILD_GAP * tail[:-1]) & (tail[1:] > WILD * tail[0])]:
+            far = distances > tame
+            is_code = all(
+                re.fullmatch(r"-?999+(\.9*|\.0)", str(v)) for v in set(values[far].tolist())
+            )
+            if is_code or (tame > 0 and far.sum() <= max(WILD_SHARE * len(rows), 1)):
+                wild[rows[far], column] = True
+                break
+    return wild
 
 
 def standardize(values: Array, mean: Array, scale: Array, out: Array) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..checks import Array, as_integers, as_numbers, is_ragged
 from .vocabulary import TokenIds
+
+if TYPE_CHECKING:
+    from .tables.long import LongTable
 
 # A padded batch in inference holds about this many steps at most, unless one sample has more.
 CHUNK_STEPS = 1 << 14
@@ -17,8 +20,13 @@ CHUNK_STEPS = 1 << 14
 class Sequences:
     """All samples' steps end to end, so that one long sample does not pad the others."""
 
-    def __init__(self, values: Array, lengths: Array) -> None:
+    def __init__(self, values: Array, lengths: Array, table: LongTable | None = None) -> None:
         self.values, self.lengths, self.starts = values, lengths, lengths.cumsum() - lengths
+        # The long table that they were read from.
+        self.table = table
+
+    def with_values(self, values: Array) -> Sequences:
+        return Sequences(values, self.lengths, self.table)
 
     @classmethod
     def from_array(cls, array: Array) -> Sequences:
@@ -59,16 +67,44 @@ class Sequences:
         return f"in sample {sample} at step {position - self.starts[sample]}"
 
 
+class Examples(NamedTuple):
+    x: Sequences
+    y: Any
+    weights: Array
+
+    def subset(self, rows: Array) -> Examples:
+        return Examples(self.x[rows], self.y[rows], self.weights[rows])
+
+
 def check_unmasked(name: str, targets: Any) -> None:
     """scikit-learn's checks drop a mask, and take what it hides as data."""
     if np.ma.is_masked(targets):
         raise ValueError(f"{name} has masked values; fill them, or leave out their samples")
 
 
+def one_each(y: Array, weights: Array) -> Array:
+    if len(y) != len(weights):
+        raise ValueError(
+            f"y must have an entry for each of the {len(weights)} samples, got {len(y)}; a value "
+            "for each step needs X as a long table, with id_column"
+        )
+    return y
+
+
+def has_several(y: Any) -> bool:
+    """Whether this is a list of sequences that differ in length."""
+    return is_ragged(y) and not any(isinstance(item, str | bytes) for item in y)
+
+
+def column_names(table: Any) -> list[Any]:
+    """Of a pandas, polars or Arrow frame, and none of anything else."""
+    return list(getattr(table, "column_names" if hasattr(table, "num_rows") else "columns", ()))
+
+
 def channel_names(samples: list[Any]) -> list[str] | None:
     """Those of the first sample that is a frame with named columns."""
     for sample in samples:
-        if (names := list(getattr(sample, "columns", ()))) and isinstance(names[0], str):
+        if (names := column_names(sample)) and isinstance(names[0], str):
             return list(map(str, names))
     return None
 
@@ -80,7 +116,9 @@ def in_order(samples: list[Any], names: list[str]) -> list[Any]:
         own = channel_names([sample]) or names
         if sorted(own) != sorted(names):
             raise ValueError(f"X[{index}] must have the columns {names}, got {own}")
-        ordered.append(sample if own == names else sample[names])
+        if own != names:
+            sample = sample.select(names) if hasattr(sample, "num_rows") else sample[names]
+        ordered.append(sample)
     return ordered
 
 
@@ -90,7 +128,7 @@ def as_list(X: Any) -> list[Any] | None:
         if not X:
             return None
         nested = isinstance(X[0], list | tuple) and any(isinstance(v, list) for v in X[0][:1])
-        separate = nested or getattr(X[0], "ndim", 0) > 0 or is_ragged(X) or _is_text(X)
+        separate = nested or len(getattr(X[0], "shape", ())) or is_ragged(X) or _is_text(X)
         return list(X) if separate else None
     if hasattr(X, "columns") and X.shape[1:] == (1,) and np.asarray(X).dtype.kind in "OUT":
         return as_list(np.asarray(X)[:, 0].tolist())
@@ -129,7 +167,7 @@ def read_ids(samples: Any) -> Sequences:
 
 
 def read_series(samples: Array | list[Any], channels_first: bool) -> Sequences:
-    """Finite numbers, with values of shape (steps, channels)."""
+    """Finite numbers or NaN, with values of shape (steps, channels)."""
     if isinstance(samples, list):
         series = Sequences.from_list(_each_series(samples, channels_first))
     elif samples.ndim == 2:
@@ -141,12 +179,11 @@ def read_series(samples: Array | list[Any], channels_first: bool) -> Sequences:
         raise ValueError(
             f"X must have shape (samples, {axes}) or (samples, time), got {samples.shape}"
         )
-    if not (finite := np.isfinite(series.values)).all():
-        position, channel = np.argwhere(~finite)[0]
-        value = str(series.values[position, channel]).replace("nan", "NaN")
+    if (infinite := np.isinf(series.values)).any():
+        position, channel = np.argwhere(infinite)[0]
         raise ValueError(
-            f"X must be finite, got {value} {series.locate(position)}, channel {channel}. Fill in "
-            "missing values; for samples of different lengths, pass a list of arrays"
+            f"X must hold finite numbers, or NaN for a missing one, got "
+            f"{series.values[position, channel]} {series.locate(position)}, channel {channel}"
         )
     return series
 
@@ -154,7 +191,7 @@ def read_series(samples: Array | list[Any], channels_first: bool) -> Sequences:
 def _each_series(samples: list[Any], channels_first: bool) -> list[Array]:
     arrays, width = [], None
     for index, sample in enumerate(samples):
-        given = as_numbers(f"X[{index}]", sample)
+        given = _as_numbers(f"X[{index}]", sample)
         array = given[:, None] if given.ndim == 1 else given.T if channels_first else given
         if array.ndim == 2 and len(array):
             width = width or array.shape[1]
@@ -166,3 +203,30 @@ def _each_series(samples: list[Any], channels_first: bool) -> list[Array]:
             )
         arrays.append(array)
     return arrays
+
+
+def _as_numbers(name: str, sample: Any) -> Array:
+    """With NaN for whatever marks a missing value: None, a mask, or pandas' NA."""
+    if np.ma.is_masked(sample):
+        return np.asarray(sample.astype(np.float64).filled(np.nan))
+    try:
+        return as_numbers(name, sample)
+    except (TypeError, ValueError):
+        for column in column_names(sample):
+            if _as_floats(sample[column]) is None:
+                raise TypeError(
+                    f"{name} must hold numbers, but has text or dates in column {column!r}; leave "
+                    "it out, or join the frames into a long table, which may have categories"
+                ) from None
+        if (floats := _as_floats(sample)) is None:
+            raise
+        return floats
+
+
+def _as_floats(values: Any) -> Array | None:
+    try:
+        is_pandas = hasattr(values, "iloc")
+        items = values.to_numpy(object, na_value=np.nan) if is_pandas else np.asarray(values)
+        return None if items.dtype.kind in "Mmc" or not items.ndim else items.astype(np.float64)
+    except (ValueError, TypeError):
+        return None

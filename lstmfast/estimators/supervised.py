@@ -6,20 +6,23 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from .. import losses
 from ..checks import Array, check_choice, check_count, check_flag, check_shape
-from ..layers import Layer, Sequential
-from ..losses import target_weights
+from ..layers import Dense, Dropout, Layer, Sequential
 from ..training import Minibatch
 from ..training.objective import Loss
+from . import rowwise
 from .base import count_or_auto, patch
-from .inputs import KINDS, SequenceInputs
-from .sequences import Sequences
+from .custom_losses import Function, over_steps, with_weights
+from .examples import ExampleReader
+from .reading import KINDS
+from .sequences import Examples, Sequences, as_list
 
 # The options that a warm start cannot change.
 ARCHITECTURE = (
@@ -31,17 +34,17 @@ UPDATES = 800
 INPUT_WORK = 2.5e10
 
 
-class Examples(NamedTuple):
-    x: Sequences
-    y: Any
-    weights: Array
-
-    def subset(self, rows: Array) -> Examples:
-        return Examples(self.x[rows], self.y[rows], self.weights[rows])
+class Plan(NamedTuple):
+    # Gives an epoch's batches, of which there are so many.
+    draw: Callable[[], Iterator[Minibatch]]
+    batches: int
+    # In a fit with automatic epochs.
+    updates: float
+    validation: list[Minibatch] | None
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class SupervisedEstimator(SequenceInputs):
+class SupervisedEstimator(ExampleReader):
     """loss: a name from `lstmfast.losses`, or a function like those.
     warm_start: `fit` goes on from the fitted weights and scales, with a new schedule.
     """
@@ -55,18 +58,32 @@ class SupervisedEstimator(SequenceInputs):
 
     _LOSSES: ClassVar[tuple[str, ...]] = ("cross_entropy",)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train on X and y. Samples are drawn in proportion to `sample_weight`, (samples,)."""
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        validation_data: Any = None,
+    ) -> Self:
+        """Train on X and y. Samples count in proportion to `sample_weight`, which is like y.
+
+        groups: like y. Early stopping holds out whole groups, such as the windows of one machine.
+        validation_data: (X, y) or (X, y, sample_weight), to score each epoch in place of that.
+        """
         self._check_options()
         first = not (self.warm_start and self.__sklearn_is_fitted__())
         if first:
             self._forget()
-        rng, data = self._generator(), self._examples(X, y, sample_weight, first)
-        held_out = None
-        if self.early_stopping:
-            data, held_out = self._split(data, rng)
+        rng, held_out = self._generator(), None
+        data, groups = self._examples(X, y, sample_weight, groups, first)
+        if validation_data is not None:
+            held_out = self._validation_examples(validation_data)
+        elif self.early_stopping:
+            data, held_out = self._split(data, groups, rng)
         model = self._start(data, rng) if first else self._resume()
-        self._optimizer = self._new_optimizer(model, len(data.x))
+        self._optimizer = self._new_optimizer(model, len(data.weights))
         self._run(model, data, held_out, rng, partial=False)
         return self
 
@@ -79,7 +96,7 @@ class SupervisedEstimator(SequenceInputs):
         if first:
             self._forget()
         self._expect_classes(classes, first)
-        data = self._examples(X, y, sample_weight, first)
+        data, _ = self._examples(X, y, sample_weight, None, first)
         # Each call has its own order and dropout, also with an integer as the seed.
         seeds = int(self._generator().integers(2**63)), 0 if first else self.n_iter_
         rng = np.random.default_rng(seeds)
@@ -109,41 +126,22 @@ class SupervisedEstimator(SequenceInputs):
         if hasattr(self, "predict_proba"):
             check_shape("classes_", self.classes_, self.predict_proba([sample])[0].shape[-1:])
 
-    def _examples(self, X: Any, y: Any, sample_weight: Any, first: bool) -> Examples:
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None"
-            )
-        x = self._read(X, first)
-        given = target_weights((len(x),), None, sample_weight, True)
-        weights = np.ones(len(x)) if given is None else given
-        data = Examples(x, *self._read_targets(y, x, weights, first))
-        if not data.weights.any():
-            raise ValueError("a sample must have a weight above zero, but all weights are zero")
-        return data if data.weights.all() else data.subset(np.flatnonzero(data.weights))
-
-    def _split(self, data: Examples, rng: np.random.Generator) -> tuple[Examples, Examples]:
-        """Hold out the same share of each stratum, and never a stratum's only sample."""
-        order, strata = rng.permutation(len(data.x)), self._strata(data)
-        order = order[np.argsort(strata[order], kind="stable")]
-        spare = order[1:][np.diff(strata[order]) == 0]
-        if not len(spare):
-            raise ValueError(
-                f"early_stopping needs samples to hold out, got {len(order)} sample(s)"
-            )
-        count = min(math.ceil(self.validation_fraction * len(order)), len(spare))
-        held = spare[((np.arange(count) + 0.5) * len(spare) / count).astype(int)]
-        return data.subset(np.setdiff1d(order, held)), data.subset(held)
-
     def _start(self, data: Examples, rng: np.random.Generator) -> Layer:
         layers, width = self._input_layers(data.x, rng)
-        automatic = 1 if layers else self._automatic_patch_size(data.x.lengths)
+        is_stepwise = bool(layers) or self._per_row
+        automatic = 1 if is_stepwise else self._automatic_patch_size(data.x.lengths)
         self.patch_size_ = count_or_auto("patch_size", self.patch_size, automatic)
-        if layers and self.patch_size_ > 1:
-            raise ValueError(f"patch_size must be 1 or 'auto' for tokens, got {self.patch_size}")
-        body = self._recurrent(width * self.patch_size_, rng)
+        if is_stepwise and self.patch_size_ > 1:
+            given = "tokens" if layers else "a y with a value for each row"
+            raise ValueError(f"patch_size must be 1 or 'auto' for {given}, got {self.patch_size}")
         self.architecture_ = self._architecture()
-        return Sequential(*layers, body, *self._head(body.output_size or 0, data, rng))
+        outputs = self._output_size(data)
+        if self._per_row:
+            body = self._recurrent(width, rng, bidirectional=False)
+            dense = Dense(self.hidden_size, outputs, dtype=self.dtype, seed=rng)
+            return Sequential(body, Dropout(self.dropout), dense)
+        body = self._recurrent(width * self.patch_size_, rng)
+        return Sequential(*layers, body, *self._head(body.output_size or 0, outputs, rng))
 
     def _architecture(self) -> dict[str, Any]:
         options = vars(self) | {"dtype": np.dtype(self.dtype)}
@@ -166,29 +164,48 @@ class SupervisedEstimator(SequenceInputs):
         rng: np.random.Generator,
         partial: bool,
     ) -> None:
-        count, data = (
-            len(data.x),
-            data._replace(x=self._prepare(data.x, model.dtype, training=True)),
+        data = data._replace(x=self._prepare(data.x, model.dtype, training=True))
+        if held_out is not None:
+            held_out = held_out._replace(x=self._prepare(held_out.x, model.dtype))
+        plan = self._plan_rows if self._per_row else self._plan_samples
+        draw, batches, updates, validation = plan(data, held_out, rng)
+        epochs = (
+            1 if partial else count_or_auto("epochs", self.epochs, math.ceil(updates / batches))
         )
-        size = count_or_auto("batch_size", self.batch_size, self._automatic_batch_size(data.x))
-        batches = math.ceil(count / size)
-        automatic = math.ceil(self._automatic_updates(data.x, count / batches) / batches)
-        epochs = 1 if partial else count_or_auto("epochs", self.epochs, automatic)
+        loss = over_steps(self._sample_loss()) if self._per_row else self._loss(model)
+        is_frozen = vars(self).get("pretrained_") and not self.tune_word_vectors
+        self._train(
+            model, draw, loss=loss, optimizer=self._optimizer, rng=rng, epochs=epochs,
+            steps_per_epoch=batches, updates=None if partial else epochs * batches,
+            validation_data=validation, frozen=[0] if is_frozen else (),
+        )  # fmt: skip
 
-        minibatch = self._training_batches(data, rng)
+    def _plan_samples(
+        self, data: Examples, held_out: Examples | None, rng: np.random.Generator
+    ) -> Plan:
+        size = count_or_auto("batch_size", self.batch_size, self._automatic_batch_size(data.x))
+        batches, minibatch = math.ceil(len(data.x) / size), self._training_batches(data, rng)
 
         def draw() -> Iterator[Minibatch]:
             return map(minibatch, np.array_split(_draw_rows(data.weights, rng), batches))
 
-        validation = None
+        updates = self._automatic_updates(data.x, len(data.x) / batches)
+        return Plan(
+            draw, batches, updates, None if held_out is None else self._validation(held_out)
+        )
+
+    def _plan_rows(
+        self, data: Examples, held_out: Examples | None, rng: np.random.Generator
+    ) -> Plan:
+        stretches = rowwise.Stretches(data._replace(y=self._training_targets(data.y)))
+        size = count_or_auto("batch_size", self.batch_size, stretches.automatic_batch_size())
+        batches, validation = math.ceil(len(stretches) / size), None
         if held_out is not None:
-            held_out = held_out._replace(x=self._prepare(held_out.x, model.dtype))
-            validation = self._validation(held_out)
-        self._train(
-            model, draw, loss=self._loss(model), optimizer=self._optimizer, rng=rng,
-            epochs=epochs, updates=None if partial else epochs * batches, steps_per_epoch=batches,
-            validation_data=validation,
-        )  # fmt: skip
+            validation = rowwise.whole_series(
+                held_out._replace(y=self._training_targets(held_out.y))
+            )
+        updates = stretches.automatic_updates(len(stretches) / batches)
+        return Plan(lambda: stretches.draw(batches, rng), batches, updates, validation)
 
     def _automatic_batch_size(self, x: Sequences) -> int:
         return 16 if len(x) <= 1000 else 32 if len(x) <= 20_000 else 64
@@ -220,37 +237,58 @@ class SupervisedEstimator(SequenceInputs):
             batch, lengths = self._inputs(x, rows)
             yield rows, model(batch, None, lengths)[0]
 
+    def _each_step(self, X: Any, x: Sequences, groups: Iterable[tuple[Array, Array]]) -> Any:
+        """From groups of samples with their padded answers to the form of X.
+
+        That is a row for each of a long table's, one array for an array, and otherwise a list.
+        """
+        results: list[Any] = [None] * len(x)
+        for rows, padded in groups:
+            for row, result in zip(rows, padded, strict=True):
+                results[row] = result[: x.lengths[row]]
+        if x.table is not None:
+            return x.table.to_rows(np.concatenate(results))
+        is_array = len(getattr(X, "shape", ())) > 1 and not (X.shape[1] == 1 and as_list(X))
+        return np.stack(results) if is_array and not np.ptp(x.lengths) else results
+
     def _expect_classes(self, classes: Any, first: bool) -> None:
         if classes is not None:
             raise ValueError(f"classes must be None for {type(self).__name__}")
 
-    def _strata(self, data: Examples) -> Array:
-        return np.zeros(len(data.x), int)
+    def _sample_loss(self) -> Function:
+        """Of outputs and targets with a row for each sample, and maybe a `sample_weight`."""
+        return with_weights(self.loss if callable(self.loss) else getattr(losses, self.loss))
 
     def _loss(self, model: Layer) -> Loss:
-        return self.loss
+        return self._sample_loss()
+
+    def _training_targets(self, y: Array) -> Array:
+        return y
 
     def _training_batches(
         self, data: Examples, rng: np.random.Generator
     ) -> Callable[[Array], Minibatch]:
         return functools.partial(self._minibatch, data)
 
-    def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
-        """The targets, and the samples' weights in the light of them."""
-        raise NotImplementedError
-
     def _automatic_patch_size(self, lengths: Array) -> int:
         raise NotImplementedError
 
-    def _head(self, width: int, data: Examples, rng: np.random.Generator) -> list[Layer]:
+    def _output_size(self, data: Examples) -> int:
+        """For each sample or step. It also learns what it needs of the targets."""
+        raise NotImplementedError
+
+    def _head(self, width: int, outputs: int, rng: np.random.Generator) -> list[Layer]:
         raise NotImplementedError
 
     def _minibatch(self, data: Examples, rows: Array) -> Minibatch:
         raise NotImplementedError
 
     def _validation(self, data: Examples) -> list[Minibatch]:
+        varies = np.ptp(data.weights) > 0
         return [
-            self._minibatch(data, rows)._replace(sample_weight=data.weights[rows])
+            self._minibatch(data, rows)._replace(
+                sample_weight=data.weights[rows] if varies else None
+            )
             for rows in data.x.chunks()
         ]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 from sklearn.metrics import accuracy_score
@@ -17,9 +17,9 @@ from ..losses import cross_entropy, softmax
 from ..training import Minibatch
 from ..training.objective import Loss
 from .base import patch, with_inherited_options
+from .custom_losses import over_steps, takes
 from .labels import LabelEstimator, as_labels
-from .sequences import Sequences, as_list
-from .supervised import Examples
+from .sequences import Examples, Sequences
 
 # What automatic patching brings a sample of the mean length down to, and its largest patch.
 PATCHES, LARGEST_PATCH = 128, 16
@@ -52,7 +52,7 @@ class LSTMTagger(LabelEstimator):
             indices = crf.decode(scores, lengths) if isinstance(crf, CRF) else scores.argmax(axis=2)
             return np.asarray(self.classes_[indices])
 
-        return self._each_step(X, best)
+        return self._answers(X, best)
 
     def predict_proba(self, X: Any) -> Any:
         """(time, classes) for each sample, in the order of `classes_`."""
@@ -61,27 +61,36 @@ class LSTMTagger(LabelEstimator):
             crf = self._layers()[-1]
             return crf.marginals(scores, lengths) if isinstance(crf, CRF) else softmax(scores)
 
-        return self._each_step(X, probabilities)
+        return self._answers(X, probabilities)
 
     def transform(self, X: Any) -> Any:
         """Embeddings, (time, features) for each sample. The steps of a patch share one."""
         x, layers = self._read_fitted(X), self._layers()
         body = Sequential(*layers[: -3 if isinstance(layers[-1], CRF) else -2])
-        return _collect(X, x, ((rows, outputs.repeat(self.patch_size_, axis=1))
-                               for rows, outputs in self._outputs(body, x)))  # fmt: skip
+        return self._each_step(X, x, ((rows, outputs.repeat(self.patch_size_, axis=1))
+                                      for rows, outputs in self._outputs(body, x)))  # fmt: skip
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of all steps that get the right label."""
+        if self._per_row and (x := self._read_fitted(X)).table is not None:
+            weights = self._like_y("sample_weight", sample_weight, x)
+            y, found = x.table.align("y", y)[0], self.predict(X)[x.table.order]
+            return float(accuracy_score(y, found, sample_weight=weights))
         predicted = Sequences.from_list(list(self.predict(X)))
         tags = _read_tags(y, predicted.lengths)
         unique_labels(tags.values, predicted.values)  # scikit-learn 1.6 would score a mix as 0.
         weights = None if sample_weight is None else np.repeat(sample_weight, predicted.lengths)
         return float(accuracy_score(tags.values, predicted.values, sample_weight=weights))
 
-    def _each_step(self, X: Any, answer: Callable[[Array, Array], Array]) -> Any:
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """For pipelines. Embeddings of each step make no frame, so the output stays as it is."""
+        return self
+
+    def _answers(self, X: Any, answer: Callable[[Array, Array], Array]) -> Any:
         x = self._read_fitted(X)
-        return _collect(X, x, ((rows, answer(self._unpatch(outputs), x.lengths[rows]))
-                               for rows, outputs in self._outputs(self.model_, x)))  # fmt: skip
+        groups = self._outputs(self.model_, x)
+        answers = ((rows, answer(self._unpatch(out), x.lengths[rows])) for rows, out in groups)
+        return self._each_step(X, x, answers)
 
     def _unpatch(self, outputs: Array) -> Array:
         size, patches, _ = outputs.shape
@@ -95,6 +104,13 @@ class LSTMTagger(LabelEstimator):
             raise ValueError("crf has its own loss over whole paths, so no class_weight or loss")
 
     def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
+        if self._per_row and self.crf:
+            raise ValueError(
+                "crf tags a step from later ones too, but the rows of a long table are predicted "
+                "from earlier ones only; pass X and y as lists, with an item for each series"
+            )
+        if self._per_row:
+            return self._read_labels(y, weights)
         indices = self._encode(_read_tags(y, x.lengths).values)
         self.class_weight_ = self._class_weights(indices, weights.repeat(x.lengths))
         return Sequences(indices, x.lengths), np.where(x.lengths > 0, weights, 0)
@@ -108,11 +124,10 @@ class LSTMTagger(LabelEstimator):
         patches = x.lengths.mean() / self.patch_size_
         return min(super()._automatic_batch_size(x), math.ceil(4 * PATCHES / patches))
 
-    def _head(self, width: int, data: Examples, rng: np.random.Generator) -> list[Layer]:
-        tags = len(self.classes_)
-        dense = Dense(width, self.patch_size_ * tags, dtype=self.dtype, seed=rng)
+    def _head(self, width: int, outputs: int, rng: np.random.Generator) -> list[Layer]:
+        dense = Dense(width, self.patch_size_ * outputs, dtype=self.dtype, seed=rng)
         banned = CRF.bio_bans(self.classes_.tolist()) if self.crf == "bio" else ()
-        crf = [CRF(tags, banned=banned, dtype=self.dtype)] if self.crf else []
+        crf = [CRF(outputs, banned=banned, dtype=self.dtype)] if self.crf else []
         return [Dropout(self.dropout), dense, *crf]
 
     def _minibatch(self, data: Examples, rows: Array) -> Minibatch:
@@ -122,6 +137,8 @@ class LSTMTagger(LabelEstimator):
 
     def _loss(self, model: Layer) -> Loss:
         function = self.loss if callable(self.loss) else cross_entropy
+        if not takes(function, "lengths"):
+            function = over_steps(self._sample_loss())
         if isinstance(last := model._leaves()[-1][1], CRF):
             function = last.loss
 
@@ -153,12 +170,3 @@ def _read_tags(y: Any, lengths: Array) -> Sequences:
                 f"y[{index}] must have a tag for each of its {length} steps, got shape {row.shape}"
             )
     return Sequences.from_list(rows)
-
-
-def _collect(X: Any, x: Sequences, groups: Iterable[tuple[Array, Array]]) -> Any:
-    results: list[Any] = [None] * len(x)
-    for rows, padded in groups:
-        for row, result in zip(rows, padded, strict=True):
-            results[row] = result[: x.lengths[row]]
-    is_table = len(getattr(X, "shape", ())) > 1 and not (X.shape[1] == 1 and as_list(X))
-    return np.stack(results) if is_table else results

@@ -64,6 +64,20 @@ class Vocabulary(TransformerMixin, SavableEstimator, auto_wrap_output_keys=None)
             for words in self._split(X)
         ]
 
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """For pipelines. Samples of any lengths make no frame, so the output stays a list."""
+        return self
+
+    def _add(self, words: Iterable[str]) -> None:
+        """Number further words, as far as `max_size` allows."""
+        for word in words:
+            if len(self.ids_) == self.max_size:
+                return
+            self.ids_.setdefault(self._normal(word), UNKNOWN + 1 + len(self.ids_))
+
+    def _normal(self, word: str) -> str:
+        return word.lower() if self.lowercase else word
+
     def _check_options(self) -> None:
         check_count("min_count", self.min_count)
         check_flag("lowercase", self.lowercase)

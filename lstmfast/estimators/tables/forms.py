@@ -17,6 +17,12 @@ def require_frames() -> None:
         require(module, "forecast", "reading frames")
 
 
+def check_keys(id_column: Any, time_column: Any) -> None:
+    for name, given in (("id_column", id_column), ("time_column", time_column)):
+        if isinstance(given, list):
+            raise TypeError(f"{name} must name one column, got {given}; join them into one")
+
+
 def read(name: str, data: Any, reading: Reading) -> tuple[list[Series], Form]:
     if (
         isinstance(data, list | tuple)

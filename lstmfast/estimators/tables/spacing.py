@@ -126,7 +126,7 @@ def _find_freq(one: Series, allows_gaps: bool, *likely: Any) -> Any:
         if not _is_dense(times, calendars.step_size(times, freq), len(times)):
             continue
         grid = calendars.between(times, calendar | {"freq": freq})
-        shared = np.count_nonzero(calendars.find(times, grid) >= 0)
+        shared = int((calendars.find(times, grid) >= 0).sum())
         faults = len(grid) - shared + (len(times) - shared) * (FEW_STEPS if allows_gaps else STRAY)
         if not faults:
             return freq
