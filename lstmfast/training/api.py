@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import as_generator, check_count, check_flag, check_number
-from ..layers import ImportedGraph, Layer, Sequential
+from ..layers import Graph, ImportedGraph, Layer, Sequential
 from ..layers.base import Seed, check_model
 from ..optimizers import Adam, Optimizer
 from .batches import Minibatch, as_minibatch
@@ -25,7 +25,7 @@ from .progress import ProgressBar
 from .ranks import Ranks
 from .sources import ArraySource, IterableSource, Source
 from .sweep import Sweep
-from .trainees import Trainee
+from .trainees import GraphTrainee, Trainee
 
 BATCH_SIZE = 32
 
@@ -208,10 +208,14 @@ def _optional_count(name: str, value: int | None) -> int | None:
     return None if value is None else check_count(name, value)
 
 
+def _trainee(model: Layer) -> Trainee:
+    if isinstance(model, ImportedGraph):
+        return ImportedTrainee(model)
+    return GraphTrainee(model) if isinstance(model, Graph) else Trainee(model)
+
+
 def _sweep(model: Layer, truncate: int | None, stateful: bool, *scoring: Any) -> Sweep:
-    trainee = (
-        ImportedTrainee(model) if isinstance(model, ImportedGraph) else Trainee(check_model(model))
-    )
+    trainee = _trainee(check_model(model))
     truncate = _optional_count("truncate", truncate)
     return Sweep(trainee, Objective(trainee, *scoring), truncate, check_flag("stateful", stateful))
 

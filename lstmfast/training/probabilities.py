@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import losses
 from ..checks import Array
+from ..graph.steps import Node
 from ..graph.values import Tensor, Value
 from ..layers import Activation, Layer, Softmax
 
@@ -29,8 +30,13 @@ def gives_probabilities(last: Layer | None, y: Tensor | None = None) -> bool:
         return not last.config()["log"]
     if isinstance(last, Activation):
         return bool(last.config()["activation"] == "sigmoid")
-    while isinstance(y, Value) and y.primitive == "move" and y.kind != "join":
+    # A sequence's padding is cleared last.
+    while isinstance(y, Value) and (
+        y.kind == "clear" or (y.primitive == "move" and y.kind != "join")
+    ):
         y = y.inputs[0]
+    if isinstance(y, Value) and isinstance(node := [*y.inputs, None][0], Node):
+        return node.kind == "softmax" and not node.kernel.formula
     if not isinstance(y, Value) or y.primitive != "map":
         return False
     return y.kind == "sigmoid" or (y.kind == "multiply" and _is_softmax(*y.inputs))

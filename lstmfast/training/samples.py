@@ -196,6 +196,8 @@ class Samples:
         name, timed = f"{self.prefix}lengths", [key for key in ports if ports[key].has_time]
         if given is not None and not timed:
             raise ValueError(f"{name} must be None, as x has no time axis")
+        if len(self.leaders) > 1 and not isinstance(given, Mapping | None):
+            raise ValueError(f"{name} must be a dict by input, as {timed} do not share their steps")
         named = for_each(name, given, timed)
         for axis in self.leaders:
             columns = {key: self.inputs[key] for key in timed if ports[key].axis == axis}

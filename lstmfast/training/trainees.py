@@ -10,7 +10,7 @@ from ..graph.axes import Rows
 from ..graph.batches import step_axes
 from ..graph.steps import Flow
 from ..graph.values import Tensor
-from ..layers import Layer
+from ..layers import Graph, Layer
 from ..layers.base import State
 from .batches import Window
 
@@ -117,6 +117,35 @@ class Trainee:
 
     def _named(self, y: Any) -> Arrays:
         return y if isinstance(y, dict) else dict.fromkeys(self.outputs, y)
+
+
+class GraphTrainee(Trainee):
+    """A branching model."""
+
+    model: Graph
+
+    def __init__(self, model: Graph) -> None:
+        self.model, self.inputs, self.outputs = model, model.inputs, model.outputs
+
+    def ports(
+        self, x: Mapping[str, Any], has_lengths: bool
+    ) -> tuple[dict[str, Port], dict[str, Rows]]:
+        values = self.model._traced(self.model._usual_mode()).inputs
+        return {name: Port(x.rows, x.shape) for name, x in values.items()}, self.model._output_rows
+
+    def last_layer(self, output: str) -> tuple[str, Layer] | None:
+        return self.model._output_layers.get(output)
+
+    def value_of(self, output: str) -> Tensor | None:
+        return self.model._traced(self.model._usual_mode()).outputs[output]
+
+    def takes_windows(self, stateful: bool) -> bool:
+        is_causal = super().takes_windows(stateful) and not self.model._obstacle
+        axes = {*self.model._input_rows.values()} - {Rows.SEQUENCE}
+        return is_causal and {*axes, *self.model._output_rows.values()} == {Rows.STEP}
+
+    def _arguments(self, batch: Window) -> tuple[Any, Any, dict[str, Any]]:
+        return batch.x, batch.lengths or None, {"resets": batch.resets}
 
 
 def _rows_of(state: State) -> int:
