@@ -49,6 +49,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(
 	$(RUN) -m bench.overheads --seconds 0.01
 	$(RUN) -m bench.characters bench/cases.py --steps 4 --every 2 --threads 1
 	$(RUN) -m bench.serving all --shapes 3,7,5,9 $(QUICK)
+	$(RUN) -m bench.scaling --seconds 0.01 --repeats 1
 	$(RUN) -m bench.architectures bench/cases.py --seconds 0.1 --widths 8 32
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.accuracy "$(LSTMFAST_DATA)/data" BasicMotions --seeds 1)
 	$(if $(LSTMFAST_DATA),$(RUN) -m bench.published "$(LSTMFAST_DATA)/models/zoo.json" unitree --threads 1 $(QUICK))

@@ -9,6 +9,7 @@ the right worker.
 
 import asyncio
 import gc
+import math
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -59,38 +60,95 @@ class Served:
                 f"{path} holds {type(model).__name__}(...). This service takes layers, Sequential, "
                 "Seq2Seq and Graph. An estimator needs its own predict around its network"
             )
-        self.takes = step_inputs(model, shapes)
-        try:
-            (y,) = self.predict([[unpacked(np.zeros((), self.takes))]], max_length=1)
-        except ValueError as error:
-            raise SystemExit(
-                f"{path} cannot take a step of {described(self.takes)}: {error}. Where a graph "
-                "leaves sizes free, give them as in create_app(path, shapes={'input': (1, 576)})"
-            ) from error
-        self.gives = record_of(y if model.pools or model.takes_targets else step_of(y, 0))
-        self.numbers = sum(np.prod(self.gives[name].shape, dtype=int) for name in self.gives.names)
+        self.is_imported = isinstance(model, ImportedGraph)
+        # The names of the inputs and of the outputs that a whole sequence has only one of.
+        self.static_inputs, self.static_outputs = set(), {"y"} if model.pools else set()
+        if isinstance(model, lf.Graph) and not self.is_imported and model.uses_time:
+            self.static_inputs, self.static_outputs = (
+                {name for name, own in side.items() if "time" not in own.shape}
+                for side in (model.inputs, model.outputs)
+            )
+        self.takes = self._record(shapes)
         # Under --preload the weights are packed and the plans made here, for all the workers.
-        self.why_no_streams = None
+        self.gives, self.why_no_streams = self._outputs(path), None
+        if len(self.takes.names) == 1:
+            # A model may refuse so short a sequence, and still take others.
+            with suppress(ValueError):
+                self.predict([np.zeros(1, self.takes)[self.takes.names[0]]], max_length=1)
         try:
             frames = np.zeros(FRAMES_AT_ONCE, self.takes)
             lf.step_many([model.stream() for _ in frames], unpacked(frames))
         except (TypeError, ValueError) as error:
             self.why_no_streams = str(error)
 
-    def predict(self, sequences: list[list[Any]], max_length: int) -> list[Any]:
-        model, lengths = self.model, [len(sequence) for sequence in sequences]
-        if isinstance(model, ImportedGraph):
+    def _record(self, shapes: Mapping[str, Sequence[int]]) -> np.dtype:
+        model = self.model
+        if isinstance(model, lf.Graph):
+            fields = {name: (own.dtype, self._step(own)) for name, own in model.inputs.items()}
+        elif model.takes_tokens:
+            fields = {"x": (np.int64, ())}
+        elif model.input_size and model.dtype:
+            fields = {"x": (model.dtype, model.input_shape or (model.input_size,))}
+        else:
+            raise SystemExit(f"{model} has no weights that fix its width, which this service needs")
+        if not shapes.keys() <= fields.keys():
+            raise SystemExit(f"shapes must name inputs among {list(fields)}, got {list(shapes)}")
+        return np.dtype([(n, kind, tuple(shapes.get(n, own))) for n, (kind, own) in fields.items()])
+
+    def _step(self, declared: Any) -> tuple[int, ...]:
+        if self.is_imported:
+            return declared.sized()
+        return tuple(size for size in declared.shape if isinstance(size, int))
+
+    def _outputs(self, path: str) -> np.dtype:
+        model = self.model
+        if model.takes_targets:
+            return np.dtype([("y", np.int64)])
+        if not isinstance(model, lf.Graph):
+            return np.dtype([("y", model.dtype, model.output_shape or (model.output_size,))])
+        if not self.is_imported:
+            return np.dtype([(n, own.dtype, self._step(own)) for n, own in model.outputs.items()])
+        try:
+            y = model.stream().step(unpacked(np.zeros((), self.takes)))
+        except ValueError as error:
+            raise SystemExit(
+                f"{path} cannot take a step of {described(self.takes)}: {error}. Where a graph "
+                "leaves sizes free, give them as in create_app(path, shapes={'input': (1, 576)})"
+            ) from error
+        named = y if isinstance(y, dict) else dict.fromkeys(model.outputs, y)
+        return np.dtype([(name, array.dtype, array.shape) for name, array in named.items()])
+
+    def sequence_type(self) -> Any:
+        """A list of steps. But each input of a model written on symbols has steps of its own."""
+        if self.is_imported or len(self.takes.names) == 1:
+            return Annotated[list[json_type(self.takes)], Field(min_length=1)]
+        fields = {name: json_type(self.takes[[name]]) for name in self.takes.names}
+        for name in fields.keys() - self.static_inputs:
+            fields[name] = Annotated[list[fields[name]], Field(min_length=1)]
+        return TypedDict("Sequence", fields)
+
+    def length(self, sequence: Any) -> int:
+        if not isinstance(sequence, dict):
+            return len(sequence)
+        return max(len(steps) for name, steps in sequence.items() if name not in self.static_inputs)
+
+    def predict(self, sequences: list[Any], max_length: int) -> list[Any]:
+        model = self.model
+        if self.is_imported:
             return [self.run(model.stream(), sequence) for sequence in sequences]
+        if isinstance(model, lf.Graph):
+            return [model(sequence)[0] for sequence in sequences]
         if model.takes_targets:
             return model.decode(sequences, max_length=max_length).tokens
         y, _ = model(sequences)
         if model.pools:
             return list(y)
+        lengths = model.output_lengths([*map(len, sequences)])
         rows = y if model.batch_first else y.swapaxes(0, 1)
         return [row[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def run(self, stream: lf.Stream, steps: list[Any]) -> Any:
-        if isinstance(self.model, ImportedGraph):
+        if isinstance(self.model, lf.Graph):
             return [stream.step(step) for step in steps]
         return stream.run(steps)
 
@@ -99,36 +157,22 @@ class Served:
             raise ValueError(f"only /predict is served, since {self.why_no_streams}")
         return self.model.stream(state)
 
-    def check_reply(self, steps: int) -> None:
+    def check_reply(self, sequences: int, steps: int, *, is_stream: bool = False) -> None:
         """Before any work, since a few tokens can ask for many times their size."""
-        most = max(MAX_REPLY_NUMBERS // max(self.numbers, 1), 1)
-        if steps > most:
+        model, names = self.model, self.gives.names
+        counts = {n: 1 if n in self.static_outputs and not is_stream else steps for n in names}
+        has_steps = model.uses_time and not (self.is_imported or model.takes_targets)
+        if has_steps and (timed := [name for name in names if name not in self.static_outputs]):
+            # Strides and upsampling change the count.
+            own = model.output_lengths([steps] if len(self.takes.names) == 1 else {
+                name: [steps] for name in self.takes.names if name not in self.static_inputs
+            })  # fmt: skip
+            counts |= {n: int((own[n] if isinstance(own, dict) else own)[0]) for n in timed}
+        numbers = sequences * sum(counts[n] * math.prod(self.gives[n].shape) for n in names)
+        if numbers > MAX_REPLY_NUMBERS and sequences * steps > 1:
             raise HTTPException(
-                413, f"a reply holds at most {most} steps of this model, got {steps}"
+                413, f"a reply holds at most {MAX_REPLY_NUMBERS} numbers, and this needs {numbers}"
             )
-
-
-def step_inputs(model: lf.Layer, shapes: Mapping[str, Sequence[int]]) -> np.dtype:
-    if isinstance(model, ImportedGraph):
-        fields = {name: (own.dtype, own.sized()) for name, own in model.inputs.items()}
-    elif model.takes_tokens:
-        fields = {"x": (np.int64, ())}
-    elif model.input_size:
-        fields = {"x": (model.dtype, model.input_shape or (model.input_size,))}
-    else:
-        raise SystemExit(f"{model} has no weights that fix its width, which this service needs")
-    if not shapes.keys() <= fields.keys():
-        raise SystemExit(f"shapes must name inputs among {list(fields)}, got {list(shapes)}")
-    return np.dtype([(n, kind, tuple(shapes.get(n, own))) for n, (kind, own) in fields.items()])
-
-
-def record_of(y: Any) -> np.dtype:
-    named = y if isinstance(y, dict) else {"y": y}
-    return np.dtype([(name, array.dtype, array.shape) for name, array in named.items()])
-
-
-def step_of(y: Any, step: int) -> Any:
-    return {name: array[step] for name, array in y.items()} if isinstance(y, dict) else y[step]
 
 
 def unpacked(records: np.ndarray) -> Any:
@@ -216,10 +260,11 @@ def create_app(
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> FastAPI:
     served = Served(path, shapes or {})
-    batcher, Step = Batcher(served, max_wait), json_type(served.takes)
+    batcher = Batcher(served, max_wait)
+    Step, OneSequence = json_type(served.takes), served.sequence_type()
 
     class Batch(BaseModel, extra="forbid"):
-        sequences: list[Annotated[list[Step], Field(min_length=1)]] = Field(min_length=1)
+        sequences: list[OneSequence] = Field(min_length=1)
         max_length: StrictInt = Field(100, ge=1)  # Of what a Seq2Seq decodes.
 
     class Opening(BaseModel, extra="forbid"):
@@ -263,12 +308,12 @@ def create_app(
     # Not async, so it runs in FastAPI's threads, which all share the model.
     @app.post("/predict")
     def predict(batch: Batch):
-        count, longest = len(batch.sequences), max(map(len, batch.sequences))
+        count, longest = len(batch.sequences), max(map(served.length, batch.sequences))
         if served.model.takes_targets:
             longest = max(longest, batch.max_length)
         if count * longest > MAX_BATCH_STEPS:
             raise HTTPException(413, f"sequences × the longest must be at most {MAX_BATCH_STEPS}")
-        served.check_reply(count if served.model.pools else count * longest)
+        served.check_reply(count, longest)
         outputs = []
         for start in range(0, count, SEQUENCES_AT_ONCE):
             sequences = batch.sequences[start : start + SEQUENCES_AT_ONCE]
@@ -290,7 +335,7 @@ def create_app(
         stream = streams.get(name)
         if stream is None:
             raise HTTPException(404, "no such stream in this worker: open one from its last state")
-        served.check_reply(len(chunk.steps))
+        served.check_reply(1, len(chunk.steps), is_stream=True)
         stream = stream.copy()  # A refused chunk must leave the stream as it was.
         reply = {"outputs": as_json(served.run(stream, chunk.steps))}
         if chunk.return_state:

@@ -3,8 +3,11 @@
 import contextlib
 import dataclasses
 import itertools
+import sysconfig
+import threading
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from lstmfast import _runtime
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11}
 DTYPES = tuple(TOLERANCE)
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 BACKENDS = ("packed", "blas")
 SERIAL = (1, None)
 TEAMS = tuple(itertools.product((2, 3, 4), ("rows", "units")))
@@ -80,6 +84,13 @@ def refusing(cause, megabytes=10, error=ValueError):
         assert tracemalloc.get_traced_memory()[1] < megabytes * 1e6
     finally:
         tracemalloc.stop()
+
+
+def in_threads(count, work):
+    """Start together, and pass on any error."""
+    gate = threading.Barrier(count)
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda index: (gate.wait(), work(index))[1], range(count)))
 
 
 def generator(*labels):

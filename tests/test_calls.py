@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import arrays, assert_same, generator
+from support import IS_FREE_THREADED, arrays, assert_same, generator
 
 import lstmfast as lf
 
@@ -152,6 +152,7 @@ def test_a_step_never_writes_to_a_result_that_is_still_in_use():
             y.setflags(write=False)
         elif step == 13:
             y.resize(2, 2)
-    assert weak() is None and addresses[-1] == addresses[-3]
+    # Only with a GIL is a dropped result used again.
+    assert weak() is None and (IS_FREE_THREADED or addresses[-1] == addresses[-3])
     for step, y in kept.items():
         np.testing.assert_allclose(y, wanted[step], atol=1e-6)

@@ -11,7 +11,7 @@ import interrupts
 import numpy as np
 import pytest
 from processes import needs_linux, run
-from support import TOLERANCE, assert_close, engine, generator, needs_openmp
+from support import TOLERANCE, assert_close, engine, generator, in_threads, needs_openmp
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import lstmfast as lf
@@ -19,13 +19,6 @@ from lstmfast import threads
 
 # Without BLAS's own pools, any thread but the first is a team's.
 ONLY_TEAMS = {"OPENBLAS_NUM_THREADS": "1"}
-
-
-def in_threads(count, work):
-    """Start together, and pass on any error."""
-    gate = threading.Barrier(count)
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lambda index: (gate.wait(), work(index))[1], range(count)))
 
 
 def make_model(backend, seed=0):

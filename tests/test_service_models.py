@@ -27,8 +27,24 @@ def predict(client, sequences, **more):
         (lf.Dense(3, 2, seed=0), (3,), True),
         (lf.Sequential(lf.GRU(3, 4, seed=0), lf.LastPool()), (3,), True),
         (lf.Sequential(lf.LSTM(3, 4, bidirectional=True, seed=0), lf.MeanPool()), (3,), False),
+        (
+            lf.Sequential(
+                lf.Upsample1D(3), lf.GRU(3, 4, seed=0), lf.MaxPool1D(2, padding="same"), lf.Flip()
+            ),
+            (3,),
+            False,
+        ),
+        (lf.Graph(x := lf.Input((None, 3)), x + lf.GRU(3, 3, seed=0)(x)), (3,), True),
     ],
-    ids=["frames", "time first", "no state", "last step", "bidirectional"],
+    ids=[
+        "frames",
+        "time first",
+        "no state",
+        "last step",
+        "bidirectional",
+        "other steps",
+        "symbols",
+    ],
 )
 def test_layers_are_served(model, shape, streams, tmp_path):
     sequences = [RNG.normal(size=(length, *shape)).astype(model.dtype) for length in LENGTHS]
@@ -81,6 +97,24 @@ def test_a_graph_is_served_with_its_names_and_the_shapes_given(tmp_path):
             assert socket.recv() == np.float32([1, 2, 3]).tobytes() + np.int64(8).tobytes()
 
 
+def test_a_branching_model_takes_and_gives_each_array_by_name(tmp_path):
+    x, s = lf.Input((None, 3), name="x"), lf.Input(2, name="s")
+    h = lf.GRU(5, 4, seed=0)(lf.ops.concatenate([x, s]))
+    model = lf.Graph([x, s], {"steps": h, "last": h[:, -1]})
+    given = {"x": RNG.normal(size=(3, 3)).astype("f"), "s": np.float32([1, 2])}
+    sequence, expected = {name: own.tolist() for name, own in given.items()}, model(given)[0]
+    with client_of(model, tmp_path) as client:
+        (found,) = post(client, "/predict", {"sequences": [sequence]})["outputs"]
+        for name, own in expected.items():
+            assert_outputs(found[name], own)
+        steps = [sequence | {"x": step} for step in sequence["x"]]
+        reply = post(client, open_stream(client), {"steps": steps})
+        assert_outputs(reply["outputs"][-1]["last"], expected["last"])
+        with live(client) as socket:
+            socket.send(given["x"][0].tobytes() + given["s"].tobytes())
+            assert_outputs(np.frombuffer(socket.recv(), "f")[:4], expected["steps"][0])
+
+
 def test_what_cannot_be_served_stops_the_start(tmp_path):
     with pytest.raises(SystemExit, match="no weights"):
         app_of(lf.Softmax(), tmp_path)
@@ -95,7 +129,9 @@ def test_what_cannot_be_served_stops_the_start(tmp_path):
 def test_a_small_request_cannot_ask_for_a_huge_reply(tmp_path):
     model = lf.Sequential(lf.Embedding(9, 2), lf.GRU(2, 2), lf.Dense(2, 50_000))
     with client_of(model, tmp_path) as client:
-        assert "10 steps" in post(client, "/predict", {"sequences": [[1] * 11]}, 413)["detail"]
+        assert "needs 550000" in post(client, "/predict", {"sequences": [[1] * 11]}, 413)["detail"]
         post(client, "/predict", {"sequences": [[1]] * 11}, 413)
         post(client, path := open_stream(client), {"steps": [1] * 11}, 413)
         assert_outputs(post(client, path, {"steps": [1]})["outputs"], model([1])[0])
+    with client_of(lf.Sequential(lf.GRU(1, 100), lf.Upsample1D(1000)), tmp_path) as client:
+        post(client, "/predict", {"sequences": [[[0]] * 6]}, 413)

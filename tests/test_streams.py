@@ -286,7 +286,8 @@ def test_an_output_can_be_fed_back_in_place(layer):
 def test_a_step_with_out_allocates_nothing(name):
     model, (x,) = model_and_sequences(name, backend="packed")
     step, x_t = model.stream().step, 3 if model.takes_tokens else x[0]
-    out, calls = step(x_t), iter(range(100))
+    # The first step makes the plan, and without a GIL the second makes this thread's copy of it.
+    out, calls = step(x_t, out=step(x_t)), iter(range(100))
     tracemalloc.start()
     try:
         for _ in calls:

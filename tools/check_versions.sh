@@ -7,26 +7,10 @@ source "$(dirname "$0")/distributions.sh"
 #       Python  built with  run with
 CELLS=("3.11    newest      oldest"
        "3.12    oldest      newest"
-       "3.13    newest      newest")
+       "3.13    newest      newest"
+       "3.14    newest      newest")
 # The tests that need PyTorch, JAX or Keras itself skip.
 EXTRAS=(test serve mpich dask keras onnx)
-
-# find_python VERSION: on PATH, from pyenv, or else from conda-forge.
-find_python() {
-    local candidate prefix="$checkout/build/python$1"
-    for candidate in "$python" "python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python \
-        "$prefix/bin/python"; do
-        "$candidate" -c "import sys; assert sys.version.startswith('$1.'); print(sys.executable)" \
-            2> /dev/null && return
-    done
-    if command -v micromamba > /dev/null &&
-        quietly micromamba create --yes --prefix "$prefix" --channel conda-forge "python=$1"; then
-        echo "$prefix/bin/python"
-    else
-        echo "Python $1 is not on PATH or in pyenv, and micromamba is missing or failed." >&2
-        return 1
-    fi
-}
 
 # versions oldest|newest GROUP...
 versions() {

@@ -29,6 +29,24 @@ uv() { "$toolbox/bin/uv" --no-config --no-python-downloads "$@"; }
 
 requirements() { "$python" "$checkout/tools/requirements.py" "$@"; }
 
+# find_python VERSION: on PATH, from pyenv, or else from conda-forge. 3.14t is free-threaded 3.14.
+find_python() {
+    local candidate prefix="$checkout/build/python$1" package="python=$1"
+    [[ $1 == *t ]] && package="python-freethreading=${1%t}"
+    local asked="import sys, sysconfig; assert sysconfig.get_config_var('LDVERSION') == '$1'"
+    for candidate in "$python" "python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/${1%t}".*/bin/python \
+        "$prefix/bin/python"; do
+        "$candidate" -c "$asked; print(sys.executable)" 2> /dev/null && return
+    done
+    if command -v micromamba > /dev/null &&
+        quietly micromamba create --yes --prefix "$prefix" --channel conda-forge "$package"; then
+        echo "$prefix/bin/python"
+    else
+        echo "Python $1 is not on PATH or in pyenv, and micromamba is missing or failed." >&2
+        return 1
+    fi
+}
+
 # The files that a commit of everything would hold, as an archive that depends only on their content.
 source_archive() (
     cd "$checkout"

@@ -32,14 +32,17 @@ def continued(chunk: Chunk, constant: Tensor, axis: int, like: Signal) -> Signal
     """One that settles, or that grows evenly, or the reciprocal of that."""
     array = evaluate(constant)
     length, rate, lead = array.shape[axis], like.rate, like.lead
-    core = np.moveaxis(without_repeats(array), axis, 0)[: max(like.exact, 2)]
-    changes = np.flatnonzero((core[1:] != core[:-1]).reshape(len(core) - 1, core[0].size).any(1))
-    settled = int(changes[-1]) + 2 if len(changes) else 1
+    steps = np.moveaxis(without_repeats(array), axis, 0)
+    differs = (steps[1:] != steps[:-1]).reshape(len(steps) - 1, steps[0].size).any(1)
+    changes, core = np.flatnonzero(differs) + 1, steps[: max(like.exact, 2)]
+    settled = int(changes[changes < len(core)].max(initial=0)) + 1
     if settled == 1 or settled < len(core):
         table = cut(constant, axis, 0, settled)
         body = chunk.looked_up(table, axis, rate, lead)
         head = cut(constant, axis, 0, lead) if lead > 0 else None
-        return Signal(body, axis, rate, lead, head, length if len(core) == 1 else len(core))
+        return Signal(
+            body, axis, rate, lead, head, int(changes[changes >= len(core)].min(initial=length))
+        )
     for is_reciprocal in (False, True)[: 1 + (array.dtype.kind == "f")]:
         with np.errstate(all="ignore"):
             exact = core.astype(float) ** (-1 if is_reciprocal else 1)
