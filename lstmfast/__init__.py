@@ -58,7 +58,8 @@ from .onnx.models import from_onnx, to_onnx
 from .optimizers import SGD, Adam
 from .quantization import quantize
 from .storage import load, save
-from .symbols.symbol import Input, Symbol
+from .symbols.inputs import Input
+from .symbols.symbol import Symbol
 from .threads import get_num_threads, set_num_threads
 from .torch.export import to_torch_state_dict
 from .torch.importer import from_torch

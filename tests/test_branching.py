@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -189,6 +190,17 @@ def test_calls_of_any_size_run_one_plan_without_python(make, dtype):
 
 
 @each_model
+@pytest.mark.parametrize(("batch", "steps"), [(0, 3), (2, 0)])
+def test_an_empty_call_has_empty_outputs_and_finite_gradients(make, batch, steps):
+    model = make()
+    x = inputs_for(model, batch, steps)
+    y, state, gradients = trained(model, x, None)
+    assert_same(model(x), (y, state), 1e-6)
+    assert all(len(own) == batch for own in flat(y))
+    assert all(np.isfinite(own).all() for own in flat(gradients))
+
+
+@each_model
 def test_windows_and_checkpoints_change_nothing(make):
     model = make(**F64)
     x, lengths = inputs_for(model, steps=40), lengths_for(model)
@@ -200,6 +212,20 @@ def test_windows_and_checkpoints_change_nothing(make):
     assert not model.uses_time or any(
         ("", True) in g._sections for g in model._cache.graphs.values()
     )
+
+
+def test_long_inference_holds_only_a_window_of_what_passes_between_branches():
+    x, s = lf.Input((None, 2)), lf.Input(2)
+    h = lf.GRU(4, 32)(ops.concatenate([x, s]))
+    h = h * lf.Parameter(np.ones(32)) + lf.GRU(32, 32)(h, state=lf.Dense(2, 32)(s))
+    model = lf.Graph([x, s], lf.Dense(34, 1)(ops.concatenate([h, x])))
+    steps = np.ones((1, 200_000, 2), np.float32)
+    model([steps[:, :20_000], steps[:, 0]])
+    tracemalloc.start()
+    model([steps, steps[:, 0]])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200_000 * 32 * 4 / 3
 
 
 @pytest.mark.parametrize("make", CAUSAL)
@@ -307,6 +333,62 @@ def test_models_nest_both_ways_and_keep_sharing_their_weights(tmp_path):
     expected = inner(head(first)[0], None, LENGTHS)[0]
     assert_same(lf.load(tmp_path / "outer")(ids, None, LENGTHS)[0], expected)
     assert_same(trained(lf.load(tmp_path / "outer"), ids, None), trained(outer, ids, None), 0)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [
+            lf.Masking(),
+            lf.GRU(3, 4, **F64),
+            lf.LastPool(),
+            lf.Repeat(),
+            lf.GRU(4, 2, **F64),
+        ],
+        lambda: [
+            lf.Conv1D(3, 4, 2, stride=2, **F64),
+            lf.MeanPool(),
+            lf.Repeat(3),
+            lf.Reshape([12]),
+        ],
+        lambda: [lf.GRU(3, 2, bidirectional=True, **F64), lf.BatchNorm(4, **F64), lf.LastPool()],
+        lambda: [lf.Conv1D(3, 2, 3, padding="causal", **F64), lf.Upsample1D(), lf.CRF(2, **F64)],
+    ],
+)
+def test_a_chain_gives_the_same_on_symbols_and_with_a_part_as_a_graph(layers):
+    *first, last = own = layers()
+    chain, x = lf.Sequential(own), lf.Input((None, 3))
+    steps = generator("steps").normal(size=(4, 7, 3))
+    steps[:, 1] = 0
+
+    def results(model):
+        y, state, (dx, dstate, grads) = trained(model, steps, LENGTHS)
+        return y, state, dx, dstate, [*grads.values()]
+
+    h = lf.Sequential(first)(x)
+    rest = lf.Input(h.shape[1:])
+    twins = [
+        lf.Graph(x, chain(x)),
+        lf.Sequential(lf.Graph(x, h), last),
+        lf.Sequential(*first, lf.Graph(rest, last(rest))),
+    ]
+    for twin in twins:
+        assert_same(results(twin), results(chain))
+        if not chain.pools:
+            assert_same(twin.output_lengths(LENGTHS), chain.output_lengths(LENGTHS))
+
+
+def test_a_graph_is_a_language_model_and_an_encoder():
+    ids, embedding, gru = lf.Input((None,), dtype=int), lf.Embedding(5, 4), lf.GRU(4, 4)
+    h = embedding(ids)
+    logits = lf.TiedDense(4, 5)(h + gru(h))
+    plain, soft = lf.Graph(ids, logits), lf.Graph(ids, ops.softmax(logits))
+    text = lf.generate(plain, [1], 6, temperature=0)
+    assert (plain(np.r_[1, text[:-1]])[0].argmax(1) == text).all()
+    assert lf.perplexity(soft, text) == lf.perplexity(plain, text)
+    chains = lf.Sequential(embedding, gru), lf.Graph(ids, gru(h))
+    models = [lf.Seq2Seq(own, lf.GRU(3, 4, seed=0), 5, seed=0) for own in chains]
+    assert_same(*[model([text], targets=[[1, 2]]) for model in models], 0)
 
 
 def test_a_mask_follows_its_own_branch():

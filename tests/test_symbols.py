@@ -153,6 +153,7 @@ MISTAKES = {
     "lf.Graph(x, lf.Masking()(x)[:, 1:])": "masked sequence cannot be cut",
     "lf.Graph(x, x + x[:, 1:])(good['x'])": "steps",
     "lf.Repeat()(s)": "comes from 0 sequences",
+    "lf.Masking()(s)": "needs a time axis",
     "x.T": "batch must stay",
     "ops.sum(x, 0)": "is the batch",
     "ops.concatenate([x, x], 1)": "is time",
@@ -229,6 +230,16 @@ def test_a_file_with_wrong_nodes_is_refused(old, new, tmp_path):
     assert old in text
     write_file(path, "model", json.loads(text.replace(old, new)), arrays)
     with refusing("damaged"):
+        lf.load(path)
+
+
+def test_a_small_file_cannot_ask_for_a_huge_graph(tmp_path):
+    x, path = lf.Input((None, 1)), tmp_path / "model"
+    lf.save(lf.Graph(x, lf.RNN(1, 1, 100)(x)), path)
+    description, arrays = read_file(path, "model")
+    description["config"]["nodes"] *= 300
+    write_file(path, "model", description, arrays)
+    with refusing("calls must be at most"):
         lf.load(path)
 
 

@@ -131,7 +131,7 @@ class Layout:
     def to_caller(self, array: Array, pooled: bool = False) -> Array:
         if len(self.leading) == 2:
             return array.swapaxes(0, 1) if self.time_major and not pooled else array
-        single: Array = array[0]
+        single: Array = array[0, ...]
         return single if self.is_single else array.reshape((*self.leading, *array.shape[2:]))
 
     def results(self, named: Mapping[str, Value], arrays: Mapping[Any, Array]) -> Any:

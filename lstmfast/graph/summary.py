@@ -40,9 +40,8 @@ def lines_of_layers(traced: Traced, kinds: Mapping[str, str], weights: Arrays) -
         made = in_order([] if y is None else [y], into_known=False, given=seen)
         seen.update(made)
         for value in made:
-            if value.primitive == "input" or not batched.isdisjoint(
-                filter(_is_value, value.inputs)
-            ):
+            sources = [x for x in value.inputs if isinstance(x, Value)]
+            if value.primitive == "input" or not batched.isdisjoint(sources):
                 batched.add(value)
             rows, count = _multiply_adds(value, shapes)
             if rows.root >= Rows.STEP:
@@ -57,10 +56,6 @@ def lines_of_layers(traced: Traced, kinds: Mapping[str, str], weights: Arrays) -
         output = "" if y is None else _shape(y) if y in batched else str(y.shape)
         lines.append(Line(name or str(kind), output, owned[prefix], costs))
     return lines
-
-
-def _is_value(tensor: Tensor) -> bool:
-    return isinstance(tensor, Value)
 
 
 def _shape(value: Value) -> str:

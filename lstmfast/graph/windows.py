@@ -170,7 +170,17 @@ def _flow_of(value: Value, merging: bool) -> Flow:
     if isinstance(value, Node):
         return Flow.FORWARD if merging and value.kernel.merges_windows else value.kernel.flow
     # A join stands alone, so that what it joins need not be kept for backward.
-    return Flow.ALL_STEPS if value.kind == "join" else Flow.SAME_STEP
+    return Flow.ALL_STEPS if value.kind == "join" and not merging else Flow.SAME_STEP
+
+
+def _timeless_first(order: list[Value]) -> list[Value]:
+    """What depends on no step, such as a parameter, then cuts no run of steps in two."""
+    along_time: set[Value] = set()
+    for value in order:
+        own = [value, *_values_of(value)]
+        if any(x.rows >= Rows.STEP or x in along_time for x in own):
+            along_time.add(value)
+    return sorted(order, key=along_time.__contains__)
 
 
 def _groups(order: list[Value], merging: bool) -> list[tuple[dict[Value, None], Flow]]:
@@ -179,7 +189,7 @@ def _groups(order: list[Value], merging: bool) -> list[tuple[dict[Value, None], 
     With `merging`, a pooling that can go on from window to window counts as going forward.
     """
     groups: list[tuple[dict[Value, None], Flow]] = []
-    for value in order:
+    for value in _timeless_first(order):
         if value.primitive == "result":
             next(group for group, _ in reversed(groups) if value.inputs[0] in group)[value] = None
             continue

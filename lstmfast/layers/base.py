@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, overload
 
 import numpy as np
 
@@ -29,12 +29,12 @@ from ..checks import (
     check_flag,
     check_shape,
 )
-from ..graph import summary
 from ..graph.batches import Batch, Layout, read_batch, read_checkpoint
 from ..graph.models import Backward as Backward
 from ..graph.models import Runnable
 from ..graph.states import State as State
 from ..graph.streams import Stream
+from ..graph.summary import Line, lines_of_layers, table
 from ..graph.values import Rows
 from ..graph.weights import Weights
 from ..settings import ReadOnlySettings
@@ -58,6 +58,16 @@ class Layer(Composable, ReadOnlySettings):
         self._config = config
         super().__init__()
 
+    @overload
+    def __call__(
+        self, x: Symbol, state: State = ..., *, return_state: Literal[True], name: str | None = ...
+    ) -> tuple[Symbol, State]: ...
+    @overload
+    def __call__(self, x: Symbol, state: State = ..., *, name: str | None = ...) -> Symbol: ...
+    @overload
+    def __call__(
+        self, x: Any, state: State = ..., lengths: Any = ..., *, resets: Any = ...
+    ) -> tuple[Any, State]: ...
     def __call__(
         self,
         x: Any,
@@ -155,14 +165,14 @@ class Layer(Composable, ReadOnlySettings):
         ---------  ----------------  -------  --------------------
         total                            314                   280
         """
-        print(summary.table(self._summary_lines(x), self.parameters()))
+        print(table(self._summary_lines(x), self.parameters()))
 
-    def _summary_lines(self, x: Any) -> list[summary.Line]:
+    def _summary_lines(self, x: Any) -> list[Line]:
         mode = self._usual_mode()
         if x is not None:
             mode = mode._replace(shape=self._read_batch(x, None, None)[0]["x"].shape[2:])
         kinds = {prefix: type(leaf).__name__ for prefix, leaf in self._leaves()}
-        lines = summary.lines_of_layers(self._traced(mode), kinds, self.parameters())
+        lines = lines_of_layers(self._traced(mode), kinds, self.parameters())
         if x is None and not (self.takes_tokens or self.input_size):
             return [line._replace(shape=line.shape.replace(" 2)", " features)")) for line in lines]
         return lines

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,11 @@ from ..graph.states import Declaration
 from ..graph.tracing import Declared
 from ..graph.values import Rows, Value, placeholder
 from ..symbols import recipes
+from ..symbols.inputs import Input, Symbols, named_inputs, named_outputs
 from ..symbols.nodes import LAYER, Carried, Node, state_of_call
-from ..symbols.symbol import Input, Symbol, check_name, check_symbol
+from ..symbols.symbol import Symbol, check_name, check_symbol
 from .base import Layer, LossFunction, Place, State, check_model
 from .pointwise import Softmax
-
-Symbols: TypeAlias = Symbol | Sequence[Symbol] | Mapping[str, Symbol]
 
 
 class Graph(Layer):
@@ -56,11 +55,13 @@ class Graph(Layer):
 
     def __init__(self, inputs: Symbols, outputs: Symbols) -> None:
         super().__init__()
-        xs, ys = _named_inputs(inputs), _named_outputs(outputs)
+        xs, ys = named_inputs(inputs), named_outputs(outputs)
         self._recipe = recipe = recipes.record([*xs.values()], ys)
         self.layers = {name: check_model(layer) for name, layer in recipe.layers.items()}
         self.dtype = _shared_dtype(xs, self.layers)
-        self._given = {name: {"shape": x.shape[1:], "time": x._has_time} for name, x in xs.items()}
+        self._given: dict[str, dict[str, Any]] = {
+            name: {"shape": x.shape[1:], "time": x._has_time} for name, x in xs.items()
+        }
         self.inputs = {name: _declared(x, self.dtype) for name, x in xs.items()}
         self.outputs = {name: _declared(y, self.dtype) for name, y in ys.items()}
         self._input_rows = dict(
@@ -251,46 +252,12 @@ class Graph(Layer):
             for name, own in fields["inputs"].items()
         }
         layers = {name: check_model(layer) for name, layer in fields["layers"].items()}
+        if any(own._leaves()[0][1] is not own or isinstance(own, Graph) for own in layers.values()):
+            raise ValueError("a graph's layers must not be models of several layers")
         nodes = [Node(name, tuple(operands), own) for name, operands, own in fields["nodes"]]
         return Graph(
             **Graph._replayed(recipes.Recipe({**layers}, nodes, fields["outputs"]), inputs)
         )
-
-
-def _named(side: str, given: Any, usual: str) -> dict[str, Symbol]:
-    """Without a dict, a symbol goes by its own name or its layer's, or else by its place."""
-    if not isinstance(given, Mapping):
-        listed = given if isinstance(given, list | tuple) else [given]
-        names = [
-            getattr(check_symbol(f"each of the {side}", x), "name", x._call.settings.get("name"))
-            or (f"{usual}{index}" if len(listed) > 1 else usual)
-            for index, x in enumerate(listed)
-        ]
-        if len(set(names)) < len(names):
-            raise ValueError(f"{side} must have different names, got {names}: give them as a dict")
-        given = dict(zip(names, listed, strict=True))
-    if not given or not all(isinstance(name, str) for name in given):
-        raise ValueError(f"{side} must be one or more symbols, with strings for any names")
-    return {name: check_symbol(f"{side}[{name!r}]", x) for name, x in given.items()}
-
-
-def _named_inputs(given: Symbols) -> dict[str, Input]:
-    inputs = {}
-    for name, x in _named("inputs", given, "x").items():
-        if not isinstance(x, Input):
-            raise TypeError(f"input {name!r} must be an lf.Input, got a symbol made from one")
-        inputs[name] = x
-    if len(set(map(id, inputs.values()))) < len(inputs):
-        raise ValueError("inputs must have each Input once")
-    return inputs
-
-
-def _named_outputs(given: Symbols) -> dict[str, Symbol]:
-    outputs = _named("outputs", given, "y")
-    for name, y in outputs.items():
-        if y._is_tokens or not y._has_batch:
-            raise ValueError(f"output {name!r} must be floats that come from an input, got {y}")
-    return outputs
 
 
 def _shared_dtype(inputs: Mapping[str, Input], layers: Mapping[str, Layer]) -> np.dtype[Any]:

@@ -25,12 +25,12 @@ from ..checks import (
     check_shape,
 )
 from ..config import BACKENDS
-from ..graph import summary
 from ..graph.causal.function import Causal, check_time
 from ..graph.causal.pieces import Cutter
 from ..graph.lowering.schedule import Target
 from ..graph.matrices import Layout, as_floats_again, as_matrices, held_shapes, read_layouts
 from ..graph.models import Stepping
+from ..graph.summary import Line, lines_of_values
 from ..graph.tracing import MAX_PLANS, Declared, Function, Plans, read_input, read_inputs
 from ..graph.unrolling import Unrolled, staged
 from ..graph.values import Tensor
@@ -97,7 +97,7 @@ class ImportedGraph(Graph):
         """
         super().load_parameters(as_matrices(parameters, self._layouts))
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, x: Any, state: State = None, lengths: Any = None, *, resets: Any = None
     ) -> tuple[Any, State]:
         """Inference: returns the output and the next state."""
@@ -127,8 +127,8 @@ class ImportedGraph(Graph):
         """The plan for inputs like these. In place of an array, a tuple gives just its shape."""
         return self._prepare(self._plans(), self._example(x), state)[0].plan
 
-    def _summary_lines(self, x: Any) -> list[summary.Line]:
-        return summary.lines_of_values(self._outputs_for(self._example(x)).values())
+    def _summary_lines(self, x: Any) -> list[Line]:
+        return lines_of_values(self._outputs_for(self._example(x)).values())
 
     def _example(self, x: Any) -> dict[str, Any]:
         if x is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..checks import check_choice, check_flag, check_number
 from ..graph import steps
 from ..graph.scopes import Mask, Scope
-from ..graph.values import Value
+from ..graph.values import Rows, Value
 from .base import Layer, Place
 
 
@@ -51,6 +51,8 @@ class Masking(Layer):
         return self
 
     def _build(self, x: Value, scope: Scope) -> Value:
+        if x.rows < Rows.STEP:
+            raise ValueError("Masking needs a time axis, and gets a value without one")
         if scope.flags:
             raise ValueError("resets and truncate must be None in a model with Masking")
         config = self._config

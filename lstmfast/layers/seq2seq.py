@@ -172,7 +172,7 @@ class Seq2Seq(Layer):
         parts["tanh"] = Activation("tanh")
         return parts | ({"memory": Dropout(rate), "drop": Dropout(rate)} if rate else {})
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         x: Any,
         state: State = None,

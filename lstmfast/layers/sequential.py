@@ -51,7 +51,10 @@ class Sequential(Layer):
         ]
         self.takes_tokens = layers[0].takes_tokens
         self.uses_time = any(layer.uses_time for layer in layers)
-        self.dtype = _shared("dtype", [(prefix, leaf.dtype) for prefix, leaf in leaves])
+        # A Graph without weights, like an Activation, runs in any dtype.
+        uses = [(p + own, leaf) for p, link in leaves for own, leaf in link._leaves()]
+        dtypes = [(prefix, leaf.dtype) for prefix, leaf in uses if not isinstance(leaf, Graph)]
+        self.dtype = _shared("dtype", dtypes)
         layouts = [(prefix, leaf._config.get("batch_first")) for prefix, leaf in leaves]
         self.batch_first = _shared("batch_first", layouts) is not False
         self._flat = list(self._connect(leaves))

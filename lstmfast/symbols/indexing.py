@@ -57,7 +57,7 @@ def _along_time(entry: Any, steps: int | None) -> Operations:
         start, stop, stride = *[None if n is None else ~n for n in (start, stop)], -stride
     start, stride = start or 0, 1 if stride is None else stride
     if steps is not None:
-        start, stop = max(start, -steps), None if stop is None or stop >= steps else stop
+        start, stop = max(start, -steps), stop and min(stop, steps)
     if start >= 0 and (stop is None or stop < 0):
         yield from _cut(start, -(stop or 0), stride)
     elif start >= 0:

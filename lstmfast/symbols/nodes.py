@@ -73,7 +73,7 @@ def add_operation(
     masked = [x for x in carried[is_attention:] if x.value.rows == rows or name == "repeat"]
     scope.mask = _common_mask(masked, rows)
     y = operate(scope, name, tensors, settings)
-    tables = tuple(dict.fromkeys(table for x in carried for table in x.tables))
+    tables = tuple({(t.names, t.shape): t for x in carried for t in x.tables}.values())
     return _carry(y, carried[0].mask if is_attention else scope.mask, tables)
 
 

@@ -11,10 +11,14 @@ from ..graph.scopes import Scope
 from ..graph.states import State
 from ..graph.values import Rows
 from .calls import Composable, call_layer, levels_of, nested, parts_of
+from .inputs import Input
 from .nodes import LAYER, Carried, Node, add_layer, add_operation
-from .symbol import Call, Input, Symbol, operate
+from .symbol import Call, Symbol, operate
 
 Result = TypeVar("Result")
+
+# So that a small file cannot ask for a huge graph. Each level of a stack counts as a call.
+MAX_INPUTS, MAX_CALLS = 1000, 20_000
 
 
 class Recipe(NamedTuple):
@@ -26,6 +30,13 @@ class Recipe(NamedTuple):
 
     def layer_of(self, node: Node) -> Composable | None:
         return self.layers[node.settings["name"]] if node.operation == LAYER else None
+
+    def check_size(self, inputs: int) -> None:
+        check_count("the count of a graph's inputs", inputs, maximum=MAX_INPUTS)
+        calls = sum(
+            1 if layer is None else layer._positions for layer in map(self.layer_of, self.nodes)
+        )
+        check_count("the count of a graph's calls", calls, 0, MAX_CALLS)
 
     def prefixes(self) -> list[str]:
         """One for each node. That of a layer's first call starts the names of its parameters."""
@@ -85,6 +96,7 @@ def record(inputs: Sequence[Input], outputs: Mapping[str, Symbol]) -> Recipe:
         recipe.nodes.append(Node(call.operation, tuple(map(number, call.operands)), settings))
         firsts[call.serial], count = count, count + results
     recipe.outputs.update({name: number(y) for name, y in outputs.items()})
+    recipe.check_size(len(inputs))
     return recipe
 
 
@@ -110,6 +122,7 @@ def replay(
 
     A state has an entry for each call of a layer that has one.
     """
+    recipe.check_size(len(inputs))
     results, final = [*inputs], []
     layers = [*map(recipe.layer_of, recipe.nodes)]
     count = sum(bool(layer and layer._layout.shapes) for layer in layers)

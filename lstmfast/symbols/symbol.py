@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from .. import _runtime
 from .._program import MAX_WIDTH
-from ..checks import FLOAT32, Array, as_numbers, check_choice, check_count, check_dtype
+from ..checks import FLOAT32, Array, as_numbers, check_count
 from ..graph.models import Runnable
 from ..graph.moves import check_axis
 from ..graph.scopes import Mode, Scope
@@ -53,6 +52,7 @@ class Symbol:
     `shape` is as in Keras, with None for the batch and for a free time axis. A symbol without time
     is the same at every step of one that has it. A comparison gives 0 or 1.
 
+    >>> from lstmfast import Input
     >>> x = Input((None, 8))
     >>> (2 * x[..., :3] + 1).shape, x[:, -1].shape
     ((None, None, 3), (None, 8))
@@ -160,7 +160,7 @@ class Symbol:
         return elementwise("equal", self, other)
 
     def __ne__(self, other: Any) -> Symbol:  # type: ignore[override]
-        return 1 - (self == other)
+        return elementwise("subtract", 1, self == other)
 
     __hash__ = object.__hash__
 
@@ -185,50 +185,6 @@ class Symbol:
         """A stand-in, on which a call finds the shape of its result, or its error."""
         value = placeholder("x", self._step, TOKENS if self._is_tokens else dtype, self._rows)
         return Carried(value, None, self._tables)
-
-
-class Input(Symbol):
-    """An input of a `Graph`. As in Keras, `shape` leaves out the batch.
-
-    (None, 8) is a sequence of 8 features, and so is (30, 8). (5,) is static: one row for each
-    sequence. With an integer `dtype` it holds token ids, (None,) or (30,) in a sequence and () one
-    alone. `time` overrules that guess about the first size. Floats take the layers' dtype.
-
-    >>> Input((None, 8)).shape, Input(5).shape, Input((None,), dtype="int64")
-    ((None, None, 8), (None, 5), Input((None, None), tokens))
-    """
-
-    def __init__(
-        self,
-        shape: int | Sequence[int | None],
-        *,
-        name: str | None = None,
-        dtype: DTypeLike | None = None,
-        time: bool | None = None,
-    ) -> None:
-        sizes: list[Any] = [*shape] if isinstance(shape, Sequence) else [shape]
-        is_tokens = dtype is not None and np.dtype(dtype).kind in "iu"
-        if check_choice("time", time, (None, True, False)) is None:
-            time = len(sizes) > 1 - is_tokens or sizes[:1] == [None]
-        if None in sizes[bool(time) :] or (time and not sizes):
-            raise ValueError(
-                f"shape must leave out the batch, and only time, the first size, may be None: got "
-                f"{shape}"
-            )
-        steps = sizes.pop(0) if time else None
-        steps = None if steps is None else check_count("the size of time", steps)
-        step = tuple([check_count("each size in shape", size) for size in sizes])
-        if is_tokens and step:
-            raise ValueError(
-                f"shape must be (None,) for a sequence of token ids, or () for one, got {shape}: "
-                "give each column of ids an Input of its own"
-            )
-        self.name = check_name(name)
-        self._dtype = None if is_tokens or dtype is None else check_dtype(dtype)
-        call, rows = new_call("input", (), {}), Rows.STEP if time else Rows.SEQUENCE
-        value = placeholder("x", step, TOKENS if is_tokens else FLOAT32, rows)
-        timing = Timing(frozenset([call.serial]), steps) if time else Timing()
-        super().__init__(call, 0, Carried(value), timing, has_batch=True)
 
 
 def check_name(name: object) -> str | None:
