@@ -25,7 +25,7 @@ def floats_per_unit_and_step(work, outputs=0):
     """How `work(x)` grows with length, apart from `outputs` floats for each unit and step."""
     # Both span at least two of the windows in which a stack runs.
     short, long = (np.ones((BATCH, time, INPUT), np.float32) for time in (9_000, 13_000))
-    work(short[:, :2])  # packs the weights
+    work(short)  # packs the weights, and plans the windows
     growth = peak_bytes(lambda: work(long)) - peak_bytes(lambda: work(short))
     return growth / (4_000 * BATCH * HIDDEN * FLOAT) - outputs
 
