@@ -60,6 +60,19 @@ class TimeAxis:
         counts = reduced(self.op, "sum", self.op.cast(self.live_among(mask), np.int64), [0])
         return TimeAxis(self.op, self.batch, self.steps, counts)
 
+    def derived(self, offset: int = 0, stride: int = 1, scale: int = 1) -> TimeAxis:
+        """The axis with scale × max(0, (n + offset) // stride) steps where this one has n."""
+        op = self.op
+
+        def count(steps: str) -> str:
+            steps = op("Max", op("Add", steps, offset), 0) if offset else steps
+            steps = op("Div", steps, stride) if stride > 1 else steps
+            return op("Mul", steps, scale) if scale > 1 else steps
+
+        return TimeAxis(
+            op, self.batch, count(self.steps), self.given_lengths and count(self.lengths)
+        )
+
     def at(self, x: str, steps: str) -> str:
         """Each sequence's own `steps` of `x`. Their last axis is the batch."""
         op = self.op

@@ -71,8 +71,6 @@ def _operator(
     lengths = "" if axis.given_lengths is None else op.cast(axis.given_lengths, np.int32)
     inputs = [graph.read(x), stored["W"], stored["R"], stored.get("B", ""), lengths]
     inputs += [*states, stored.get("P", "")]
-    while not inputs[-1]:
-        inputs.pop()
     if any(other.name == name for other in op.nodes):
         name = f"{name}_{next(op.counter)}"
     kind, attributes = type(layer).__name__, _attributes(layer)

@@ -21,7 +21,7 @@ from ..function import OnnxFunction
 from ..nodes import Body, Node, every_node
 from ..reading import LISTED
 from .description import described
-from .writer import declared, graph_of
+from .writer import declared, graph_of, trimmed
 
 # The values of Cast's `to` that are floats.
 FLOAT_TYPES = (1, 10, 11, 16)
@@ -122,7 +122,7 @@ class Rewriter:
                 inputs[place] = scales
             name = self._new_name(node.name) if node.name in self.node_names else node.name
             self.node_names.add(name)
-            yield helper.make_node(node.operator, inputs, outputs, name, **attributes)
+            yield helper.make_node(node.operator, trimmed(inputs), outputs, name, **attributes)
 
     def _standard(self, node: Node) -> list[Node]:
         """The readers of fused operators use some that the file's opset may lack."""

@@ -7,19 +7,26 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...graph.filters import ChannelFilters, Filters
 from ...graph.primitives import BOOL
+from ...graph.statistics import Statistics
 from ...graph.steps import TOKENS, Node
 from ...graph.values import Rows, Value
 from ...graph.weights import Matrices, Parameter
+from . import windows
 from .cells import recur
 from .products import Products
 from .translation import Translation
-from .values import no_rule, reduced
+from .values import Held, no_rule, reduced
 
 
 def add_kernel(graph: Translation, node: Node) -> None:
     if node.primitive == "recur":
         recur(graph, node)
+    elif node.kind == "parameter":
+        graph.held[node.output] = Held(_parameter(graph, node), 0, graph.op.dtype)
+    elif isinstance(node.kernel.weights, Filters | ChannelFilters):
+        graph.hold(node.output, windows.convolution(graph, node))
     elif rule := RULES.get(f"{node.primitive} {node.kind}"):
         graph.hold(node.output, rule(graph, node), BOOL if node.kind == "differs" else None)
     else:
@@ -49,6 +56,28 @@ def _activation(graph: Translation, node: Node) -> str:
 def _softmax(graph: Translation, node: Node) -> str:
     kind = "LogSoftmax" if node.kernel.formula else "Softmax"
     return graph.op(kind, graph.read(_first(node)), axis=-1)
+
+
+def _layer_norm(graph: Translation, node: Node) -> str:
+    assert isinstance(node.kernel.weights, Matrices)
+    x, weights = _first(node), Products(graph.weights, node.kernel.weights)
+    scale, bias = weights.vector("weight") or np.ones(x.shape[-1]), weights.vector("bias") or ""
+    return graph.op("LayerNormalization", graph.read(x), scale, bias, epsilon=node.kernel.formula)
+
+
+def _batch_norm(graph: Translation, node: Node) -> str:
+    op, packing = graph.op, node.kernel.weights
+    assert isinstance(packing, Statistics)
+    mean, variance = map(graph.weights.plain, packing.running)
+    own = dict(zip(packing.roles, map(graph.weights.plain, packing.names), strict=True))
+    deviation = op("Sqrt", op("Add", variance, float(node.kernel.settings[0])))
+    factor = op("Div", own.get("weight", 1.0), deviation)
+    y = op("Mul", op("Sub", graph.read(_first(node)), mean), factor)
+    return op("Add", y, own["bias"]) if "bias" in own else y
+
+
+def _as_numbers(graph: Translation, node: Node) -> str:
+    return graph.op.unsqueezed(graph.read(_first(node)), -1)
 
 
 def _look_up(graph: Translation, node: Node) -> str:
@@ -167,6 +196,9 @@ def _attention(graph: Translation, node: Node) -> str:
 
 RULES: dict[str, Callable[[Translation, Node], str]] = {
     "map activation": _activation,
+    "map batch-norm": _batch_norm,
+    "map cast": _as_numbers,
+    "map layer-norm": _layer_norm,
     "map softmax": _softmax,
     "move clear": _clear,
     "move compact": _compact,
@@ -175,6 +207,7 @@ RULES: dict[str, Callable[[Translation, Node], str]] = {
     "move last": _end,
     "move look-up": _look_up,
     "move spread": _spread,
+    "move windows": windows.side_by_side,
     "product attention": _attention,
     "product convolution": _dense,
     "product dense": _dense,
@@ -182,4 +215,6 @@ RULES: dict[str, Callable[[Translation, Node], str]] = {
     "reduce max": _pool,
     "reduce mean": _pool,
     "reduce sum": _pool,
+    "reduce window-max": windows.pool,
+    "reduce window-mean": windows.pool,
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +12,12 @@ import onnx
 
 from ...checks import Arrays
 from ...graph.scopes import Mode
-from ...graph.states import StateArray
+from ...graph.states import Declaration, StateArray
 from ...graph.steps import TOKENS, Node
 from ...graph.values import Rows, Value, is_known
-from ...layers import CRF, Layer, Seq2Seq
+from ...layers import CRF, Graph, Layer, Seq2Seq
 from ...storage.models import describe_model
+from ...symbols.nodes import STARTED
 from .axes import TimeAxis
 from .crf import best_path
 from .description import describe_arrays, described
@@ -61,11 +64,11 @@ class Exporter:
         self.op = self.graph.op
         self.inputs: list[onnx.ValueInfoProto] = []
         # The name of each time axis in the file's shapes.
-        self.axis_names = {Rows.STEP: "time", Rows.TARGET: "labels"}
+        self.axis_names = {Rows.TARGET: "labels"} if model.takes_targets else {}
 
     def convert(self) -> onnx.GraphProto:
         graph, traced = self.graph, self.traced
-        self._take_input("x", traced.x)
+        self._take_inputs()
         if isinstance(self.model, Seq2Seq):
             self._take_targets(self.model.end_token)
         states = list(self._states())
@@ -81,20 +84,27 @@ class Exporter:
                 add_kernel(graph, value)
             elif value.primitive != "result" and not is_known(value):
                 graph.add(value)
-        outputs = [self._output("y", traced.y)]
+        outputs = [*itertools.starmap(self._output, traced.outputs.items())]
         for name, tag, levels, shape in states if self.has_state else ():
             final = graph.stacked(traced.final[levels])
             outputs.append(self.op.named(f"{name}n{tag}", final, shape))
-        prefix, last = self.model._leaves()[-1]
-        if isinstance(last, CRF) and traced.y.rows >= Rows.STEP:
-            outputs.append(self._tags("tags", traced.y, prefix, last))
+        outputs += itertools.starmap(self._tags, self._crfs())
+        names = Counter(entry.name for entry in (*self.inputs, *outputs))
+        if twice := [
+            name for name, count in names.items() if count > 1 or name in graph.weights.arrays
+        ]:
+            raise ValueError(
+                f"cannot export the model: the file would have two values named {twice[0]!r}, so "
+                "give that input or output another name"
+            )
         return graph_of(self.op.nodes, self.inputs, outputs, graph.weights.arrays)
 
     def _axes(self, value: Value) -> list[Any]:
         """The free axes as callers have them."""
         if value.rows < Rows.STEP:
             return ["batch"]
-        time = self.axis_names.setdefault(value.rows, f"time_{len(self.axis_names) - 1}")
+        time: int | str = self.axis_names.setdefault(value.rows, f"time_{len(self.axis_names)}")
+        time = value.rows.count(1) if value.rows.root == Rows.SEQUENCE else time
         return ["batch", time] if self.model.batch_first else [time, "batch"]
 
     def _shape(self, value: Value) -> list[Any]:
@@ -106,14 +116,24 @@ class Exporter:
             return x
         return self.op("Transpose", x, perm=[1, 0, *range(2, 2 + ndim)])
 
-    def _take_input(self, name: str, value: Value) -> None:
-        op, graph = self.op, self.graph
-        self.inputs.append(declared(name, value.dtype, self._shape(value)))
-        x = self._swapped(name, value.ndim)
-        graph.hold(value, x, value.dtype)
-        graph.batch = op("Shape", x, start=1, end=2)
-        lengths = self._take_lengths("lengths")
-        graph.axes[value.rows] = TimeAxis(op, graph.batch, op("Shape", x, end=1), lengths)
+    def _take_inputs(self) -> None:
+        """With several time axes, each one's lengths are named after its first input."""
+        op, graph, timed = self.op, self.graph, {}
+        for name, value in self.traced.inputs.items():
+            if value.rows >= Rows.STEP:
+                timed.setdefault(value.rows, name)
+        prefixes = {rows: f"{name}_" * (len(timed) > 1) for rows, name in timed.items()}
+        self.axis_names |= {rows: f"{prefix}time" for rows, prefix in prefixes.items()}
+        for name, value in self.traced.inputs.items():
+            self.inputs.append(declared(name, value.dtype, self._shape(value)))
+            has_time = value.rows >= Rows.STEP
+            graph.hold(value, self._swapped(name, value.ndim) if has_time else name, value.dtype)
+        first = graph.held[self.traced.x]
+        graph.batch = op("Shape", first.name, start=first.free_axes - 1, end=first.free_axes)
+        for rows, name in timed.items():
+            steps = op("Shape", graph.held[self.traced.inputs[name]].name, end=1)
+            lengths = self._take_lengths(f"{prefixes[rows]}lengths")
+            graph.axes[rows] = TimeAxis(op, graph.batch, steps, lengths)
 
     def _take_lengths(self, name: str) -> str | None:
         if not self.has_lengths:
@@ -133,13 +153,22 @@ class Exporter:
 
     def _states(self) -> Iterator[tuple[str, str, slice, list[Any]]]:
         """Each array's letter, the rest of its name, its place among the levels, and its shape."""
-        places = iter(self.model._layout.arrays)
-        for prefix, layer in self.model._leaves():
-            own: Any = layer._declare_state()
-            arrays = [] if isinstance(own, str) else [own] if isinstance(own, StateArray) else own
-            tag = prefix and "_" + prefix[:-1].replace(".", "_")
-            for name, array, levels in zip("hc", arrays, places, strict=False):
-                yield name, tag, levels, [array.levels, "batch", *array.shape]
+        prefixes = (
+            prefix for prefix, leaf in self.model._leaves() for _ in _arrays(leaf._declare_state())
+        )
+        arrays, tag = _arrays(self.model._declare_state()), ""
+        for array, levels in zip(arrays, self.model._layout.arrays, strict=True):
+            if array.name != STARTED:
+                tag = (prefix := next(prefixes)) and "_" + prefix[:-1].replace(".", "_")
+            yield array.name, tag, levels, [array.levels, "batch", *array.shape]
+
+    def _crfs(self) -> Iterator[tuple[str, Value, str, CRF]]:
+        """For each output of a CRF: its path's name, its scores, and the layer with its prefix."""
+        model, outputs = self.model, self.traced.outputs
+        layers = model._output_layers if isinstance(model, Graph) else {"y": model._leaves()[-1]}
+        for name, (prefix, layer) in layers.items():
+            if isinstance(layer, CRF) and outputs[name].rows >= Rows.STEP:
+                yield f"{name}_" * (len(outputs) > 1) + "tags", outputs[name], prefix, layer
 
     def _output(self, name: str, value: Value) -> onnx.ValueInfoProto:
         y = self.graph.read(value)
@@ -155,3 +184,11 @@ class Exporter:
             weights[role] = self.op("Where", is_banned, -np.inf, weights[role])
         tags = best_path(graph.axis(scores.rows), graph.read(scores), **weights)
         return self.op.named(name, self._swapped(tags, 0), self._axes(scores), np.int64)
+
+
+def _arrays(state: Declaration) -> Iterator[StateArray]:
+    if isinstance(state, StateArray):
+        yield state
+    elif not isinstance(state, str):
+        for part in state:
+            yield from _arrays(part)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from ...checks import FLOAT32
-from ...graph.weights import Matrices
+from ...graph.weights import Matrices, Transposed
 from .writer import Initializers, Writer
 
 
@@ -15,6 +15,7 @@ class Products:
     def __init__(self, stored: Initializers, packing: Matrices, way: int = 0) -> None:
         self.stored, self.grid = stored, packing.grid
         self.names = {role: name for name, (own, role) in packing.places.items() if own == way}
+        self._is_transposed = isinstance(packing, Transposed)
         if packing.table:
             self.names["weight"] = packing.table.names[0]
 
@@ -23,7 +24,9 @@ class Products:
 
     def matrix(self, role: str) -> str:
         """(inputs, outputs)"""
-        return self.stored.transposed(self.names[role])
+        return (self.stored.plain if self._is_transposed else self.stored.transposed)(
+            self.names[role]
+        )
 
     def plus(self, op: Writer, x: str, role: str) -> str:
         return x if role not in self.names else op("Add", x, self.vector(role))

@@ -34,10 +34,19 @@ class Translation(Tensors):
         self.layers = [layer for _, layer in model._leaves()]
         self.weights = Initializers(self.op, parameters)
         self.axes: dict[Rows, TimeAxis] = {}
+        # The Conv that takes the place of each node of windows, and of the products after it.
+        self.convolved: dict[Value, str] = {}
         self._levels: dict[Value, Level] = {}
         self._zeros: set[Value] = set()
 
     def axis(self, rows: Rows) -> TimeAxis:
+        """A value without time counts as one step."""
+        if rows not in self.axes:
+            self.axes[rows] = (
+                self.axis(rows.rule.parent).derived(*rows.rule[1:])
+                if rows.rule
+                else TimeAxis(self.op, self.batch, self.op("Identity", [1]), None)
+            )
         return self.axes[rows]
 
     def read(self, x: Value, dtype: Any = None) -> str:

@@ -31,7 +31,7 @@ class Writer:
     def several(self, count: int, kind: str, *operands: Any, **attributes: Any) -> list[str]:
         inputs = [item if isinstance(item, str) else self._constant(item) for item in operands]
         outputs = [f"{kind}_{next(self.counter)}" for _ in range(count)]
-        self.nodes.append(helper.make_node(kind, inputs, outputs, **attributes))
+        self.nodes.append(helper.make_node(kind, trimmed(inputs), outputs, **attributes))
         return outputs
 
     def __call__(self, kind: str, *operands: Any, **attributes: Any) -> str:
@@ -99,6 +99,11 @@ class Writer:
         if math.isfinite(curve.low) or math.isfinite(curve.high):
             y = self("Clip", y, curve.low, curve.high)
         return y
+
+
+def trimmed(inputs: list[str]) -> list[str]:
+    """Without the absent ones at the end, on which ONNX Runtime may crash."""
+    return trimmed(inputs[:-1]) if inputs[-1:] == [""] else inputs
 
 
 def declared(name: str, dtype: Any, shape: Sequence[Any] | None) -> onnx.ValueInfoProto:
