@@ -16,7 +16,7 @@ import numpy as np
 from bench.cases import Arrays, Work
 
 # Relative to the largest value of each array. These catch different work, not lost digits.
-_TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "int16": 2e-3, "int8": 8e-2}
+_TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "int16": 2e-3, "int8": 8e-2, "mixed": 8e-2}
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _WAKING_SECONDS = 0.02  # The first few calls after a pause are slow, unless each is this long.
 

@@ -93,7 +93,7 @@ class Case(Work):
     checkpoint: bool = False
     signal: Literal["ordinary", "decaying", "denormal"] = "ordinary"
     weights_file: str | None = None  # An .npz file of trained weights, in place of random ones.
-    precision: Literal["int16", "int8"] | None = None
+    precision: Literal["int16", "int8", "mixed"] | None = None
     interface: Interface = "default"
     projection: int = 0
     reset_before: bool = False

@@ -24,16 +24,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=positive, default=2500, help="the most steps to take (%(default)s)")
     add("--every", type=positive, default=50, help="steps between validations (%(default)s)")
     add("--peers", nargs="*", choices=["pytorch"], default=["pytorch"])
+    add("--precision", choices=["mixed"], help="for lstmfast")
     add_run_arguments(parser)
     return parser.parse_args()
 
 
 def train(
-    arena: Arena, text: Text, target: float, steps: int, every: int
+    arena: Arena, text: Text, target: float, steps: int, every: int, precision: str | None
 ) -> dict[str, list[Point]]:
     """Train the models in turns, until all have reached the target."""
     for worker in arena.workers.values():
-        worker.request("adopt", "model", "character_model", text)
+        worker.request("adopt", "model", "character_model", text, precision)
     curves: dict[str, list[Point]] = {name: [] for name in arena.workers}
     for done in range(0, steps, every):
         count = min(every, steps - done)
@@ -80,7 +81,9 @@ def main() -> None:
         with Arena(entrants(arguments.peers, [TEXT_CASE]), threads) as arena:
             machine = describe_machine(arena)
             print_row(f"{threads} thread(s), validation loss", *arena.workers, width=20)
-            curves = train(arena, text, arguments.target, arguments.steps, arguments.every)
+            curves = train(
+                arena, text, arguments.target, arguments.steps, arguments.every, arguments.precision
+            )
         summarize(curves, arguments.target)
         points = {name: [point._asdict() for point in curve] for name, curve in curves.items()}
         runs.append({"threads": threads, "curves": points})

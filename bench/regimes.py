@@ -96,16 +96,20 @@ def _is_wide(shape: Shape) -> bool:
 _ANY, _INTEGERS, _BOTH = [NARROW, SEQUENCE, WIDE], [WIDE, WIDE_SEQUENCE], ("inference", "train")
 REGIMES = {
     "step": Regime("one streaming step, hidden ≤ 128", 10, 4, None, [STEP], {}, _is_step),
-    "sequence": Regime("one sequence", 2.2, 1.2, None, [SEQUENCE], {}, _is_sequence),
+    "sequence": Regime("one sequence", 2.4, 1.4, None, [SEQUENCE], {}, _is_sequence),
     "narrow": Regime(
-        "batches, hidden ≤ 64", 2, 1.3, None, [NARROW], {},
+        "batches, hidden ≤ 64", 2.4, 1.45, None, [NARROW], {},
         lambda shape: _is_batch(shape) and shape.hidden <= 64,
     ),
     "wide": Regime(
-        "batches, hidden ≥ 96", 1.2, 1.0, None, [WIDE, MIDDLING], {},
+        "batches, hidden ≥ 96", 1.75, 1.1, None, [WIDE, MIDDLING], {},
         lambda shape: _is_batch(shape) and shape.hidden >= 96,
     ),
-    "train": Regime("forward + backward", 2.5, 1.2, None, _ANY, {}, modes=("train",)),
+    "train": Regime("forward + backward", 3, 1.3, None, _ANY, {}, modes=("train",)),
+    "mixed": Regime(
+        "forward + backward, mixed, hidden ≥ 128", 1.8, 1.15, None, [WIDE], {"precision": "mixed"},
+        lambda shape: _is_batch(shape) and _is_wide(shape), ("train",),
+    ),
     "ragged": Regime(
         "forward + backward, ragged", 4, 2.5, "pytorch", [NARROW, WIDE], {"shortest": 1},
         modes=("train",),

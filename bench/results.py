@@ -64,12 +64,18 @@ def _entries(case: Work, peers: list[str]) -> dict[str, Entry]:
     entries = {UNQUANTIZED: Entry(OURS, case.plain)} if case.precision else {}
     entries[OURS] = Entry(our_contestant(case), case)
     able = [name for name in peers if name in case.peers]
-    return entries | {name: Entry(name, case if name == ORT_INT8 else case.plain) for name in able}
+    # These peers have a low precision of their own.
+    low = (ORT_INT8, "pytorch") if case.precision == "mixed" else (ORT_INT8,)
+    return entries | {name: Entry(name, case if name in low else case.plain) for name in able}
+
+
+def _arithmetic(case: Work) -> str:
+    return "int16" if case.precision == "mixed" else case.precision or case.dtype
 
 
 def _measure_limits(arena: Arena, heat: Heat, limits: dict[str, float]) -> None:
     """A shared core's speed drifts, so the limit is the highest that the run has seen."""
-    for kind in {case.precision or case.dtype for case in heat.cases if case.flops()}:
+    for kind in {_arithmetic(case) for case in heat.cases if case.flops()}:
         limit = arena.workers[OURS].request("ask", "multiply_add_limit", kind)
         limits[kind] = max(limit, limits.get(kind, 0))
 
@@ -88,7 +94,7 @@ def _race(arena: Arena, scales: Arena, heat: Heat, run: Run) -> None:
             print(mismatch)
             continue
         if flops := case.flops():
-            limit = 1e9 * run.limits[case.precision or case.dtype] * arena.threads
+            limit = 1e9 * run.limits[_arithmetic(case)] * arena.threads
             share = flops / timings[OURS].median / limit
         peaks = {
             label: scales.workers[contestant].request("weigh", own, timings[label].variant)

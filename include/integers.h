@@ -264,11 +264,11 @@ INLINE void quantize_rows(const int bytes, const int split, const lf_rounding *r
             const real *from = row_of(q.source, first + r);
             real *to = row_of(scaled, r);
             ptrdiff_t k = 0;
-            for (; k + LANES <= q.width; k += LANES)
-                v_store(to + k, v_load(from + k) * v_load(scales + k));
+#define SCALED(x) (scales ? (x) * v_load(scales + k) : (x))
+            for (; k + LANES <= q.width; k += LANES) v_store(to + k, SCALED(v_load(from + k)));
             for (; k < padded; k += LANES)
-                v_store(to + k, k < q.width ? v_load_first(from + k, q.width - k) * v_load(scales + k)
-                                            : v_zero());
+                v_store(to + k, k < q.width ? SCALED(v_load_first(from + k, q.width - k)) : v_zero());
+#undef SCALED
         }
         for (ptrdiff_t r = 0; r < count && bytes == 1; r++) mix(row_of(scaled, r), padded);
         for (ptrdiff_t r = 0; r < count; r++)

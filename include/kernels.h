@@ -72,7 +72,7 @@ typedef struct {
     int widest;
 } lf_product;
 
-/* Rows of `width` floats, times the column scales, to the left side of an integer product. Each row
+/* Rows of `width` floats, times any column scales, to the left side of an integer product. Each row
  * of `target` has room for its words, twice over in int8, and for a vector more. `spare` has room for
  * LF_ROUNDED_TOGETHER padded rows of floats. */
 typedef struct {
@@ -254,6 +254,10 @@ typedef struct {
     void (*look_up)(const lf_product *product);
     void (*add_to_hot_rows)(const lf_product *product);
     void (*quantize)(const lf_rounding *rounding);
+    /* For mixed precision (mixed.h). They are NULL where int16 is no faster than floats. */
+    void (*measure_inputs)(char *sizes, char *inverses, lf_matrix weights);
+    void (*round_columns)(lf_strips to, lf_strips from, ptrdiff_t depth, ptrdiff_t strips,
+                          const char *factors);
     /* Runs multiply-adds in registers alone, and returns how many lanes' worth. */
     double (*saturate)(int kind, ptrdiff_t rounds);
 

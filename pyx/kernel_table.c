@@ -14,6 +14,7 @@
 #include "one_hot.h"
 #include "losses.h"
 #include "maps.h"
+#include "mixed.h"
 #include "optimizers.h"
 #include "packing.h"
 #include "patches.h"
@@ -59,6 +60,10 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .look_up = look_up,
     .add_to_hot_rows = add_to_hot_rows,
     .quantize = BY_DTYPE(quantize, NULL),
+#ifdef HAS_MIXED_PRECISION
+    .measure_inputs = measure_inputs,
+    .round_columns = round_columns,
+#endif
     .saturate = saturate,
     .pack = pack,
     .pack_transposed = pack_transposed,

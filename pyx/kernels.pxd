@@ -170,6 +170,10 @@ cdef extern from "kernels.h" nogil:
         void (*look_up)(const lf_product *) noexcept nogil
         void (*add_to_hot_rows)(const lf_product *) noexcept nogil
         void (*quantize)(const lf_rounding *) noexcept nogil
+        void (*measure_inputs)(char *, char *, lf_matrix) noexcept nogil
+        void (*round_columns)(
+            lf_strips, lf_strips, ptrdiff_t, ptrdiff_t, const char *
+        ) noexcept nogil
         double (*saturate)(int, ptrdiff_t) noexcept nogil
 
         void (*pack)(lf_strips, lf_matrix, ptrdiff_t, ptrdiff_t) noexcept nogil

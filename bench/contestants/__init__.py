@@ -4,7 +4,8 @@
 - `version()`;
 - for each other kind of case that it enters, the function that the case's `builder` names.
 
-lstmfast and PyTorch also have `character_model(text, threads)`, whose call is a training step.
+lstmfast and PyTorch also have `character_model(text, precision, threads)`, whose call is a
+training step. PyTorch's stays in float32.
 """
 
 from collections.abc import Callable, Iterable

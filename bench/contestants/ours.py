@@ -94,7 +94,9 @@ def _train(case: Case, model: Any, data: Arrays) -> Variant:
     dy = data["dy"][:, 0] if case.pools else data["dy"]
 
     def call() -> Any:
-        y, _, backward = model.forward(x, None, lengths, rng, checkpoint=case.checkpoint)
+        y, _, backward = model.forward(
+            x, None, lengths, rng, checkpoint=case.checkpoint, precision=case.precision
+        )
         dx, _, grads = backward(dy)
         return y, dx, grads
 
@@ -148,7 +150,7 @@ def frame_variants(case: FrameCase, threads: int) -> dict[str, Variant]:
     return {"auto": Variant(call, dict)}
 
 
-def character_model(text: Text, threads: int) -> Variant:
+def character_model(text: Text, precision: str | None, threads: int) -> Variant:
     lf.set_num_threads(threads)
     embedding, head = lf.Embedding(*text.embedding.shape), lf.Dense(*text.head.shape[::-1])
     embedding.load_parameters({"weight": text.embedding})
@@ -160,7 +162,7 @@ def character_model(text: Text, threads: int) -> Variant:
     def step() -> None:
         nonlocal state
         position, (x, y) = next(batches)
-        logits, state, backward = model.forward(x, state if position else None)
+        logits, state, backward = model.forward(x, state if position else None, precision=precision)
         _, dlogits = lf.losses.cross_entropy(logits, y)
         optimizer.step(backward(dlogits, input_grad=False)[2])
 

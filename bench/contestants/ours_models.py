@@ -61,7 +61,7 @@ def _network(case: Case) -> lf.Layer:
 
 def model_of(case: Case) -> lf.Layer:
     model = _network(case) if case.is_network else recurrent_layer(case)
-    model = lf.quantize(model, case.precision) if case.precision else model
+    model = lf.quantize(model, case.precision) if case.precision in ("int16", "int8") else model
     if case.interface != "loaded":
         return model
     with tempfile.TemporaryDirectory() as folder:

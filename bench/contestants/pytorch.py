@@ -63,7 +63,7 @@ def _sequence(case: Case, values: np.ndarray) -> Any:
 def _batch_first(like: Any, values: torch.Tensor) -> np.ndarray:
     if isinstance(like, PackedSequence):
         values, _ = pad_packed_sequence(like._replace(data=values))
-    return values.detach().numpy().swapaxes(0, 1)
+    return values.detach().to(values_of(like).dtype).numpy().swapaxes(0, 1)
 
 
 def _step(case: Case, data: Arrays, module: torch.nn.Module) -> dict[str, Variant]:
@@ -203,7 +203,16 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
         # oneDNN reorders the weights on every call, which short or wide calls do not repay.
         plain = module_variants(case, model_of(case), onednn=False)
         found["module without oneDNN"] = plain["module"]
+    if case.precision == "mixed" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        found["bfloat16"] = found["module"]._replace(context=partial(_in_bfloat16, case))
     return found
+
+
+@contextmanager
+def _in_bfloat16(case: Case) -> Iterator[None]:
+    # The weights change between real training steps, so their casts cannot be kept.
+    with _settings(case, True), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        yield
 
 
 def _either_way(found: dict[str, Variant], case: Case) -> dict[str, Variant]:
@@ -222,7 +231,7 @@ def perplexity_variants(case: PerplexityCase, threads: int) -> dict[str, Variant
     return _either_way(found, case.recurrent)
 
 
-def character_model(text: Text, threads: int) -> Variant:
+def character_model(text: Text, _: str | None, threads: int) -> Variant:
     torch.set_num_threads(threads)
     module = recurrent_module(TEXT_CASE)
     others = [

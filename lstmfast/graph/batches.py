@@ -20,6 +20,7 @@ from ..checks import (
     as_integers,
     as_lengths,
     as_numbers,
+    check_choice,
     check_count,
     check_shape,
     is_ragged,
@@ -69,6 +70,8 @@ class Batch(NamedTuple):
     checkpoint: bool | int = False
     window_rows: int = 0
     first_step: int = 0
+    # Whether products may be taken in int16.
+    is_mixed: bool = False
 
     def steps_on(self, axis: Rows) -> int:
         return self.extent(axis).steps
@@ -221,6 +224,13 @@ def read_gradients(
 
 def read_checkpoint(value: bool | int) -> bool | int:
     return value if isinstance(value, bool) else check_count("checkpoint", value)
+
+
+def read_precision(value: str | None, dtype: np.dtype[Any] | None) -> bool:
+    """Whether it is mixed."""
+    if check_choice("precision", value, (None, "mixed")) and dtype == np.float64:
+        raise ValueError('precision must be None for a float64 model: "mixed" is for float32')
+    return value is not None
 
 
 def dropout_key(rng: Any) -> int:

@@ -29,7 +29,7 @@ from ..checks import (
     check_flag,
     check_shape,
 )
-from ..graph.batches import Batch, Layout, read_batch, read_checkpoint
+from ..graph.batches import Batch, Layout, read_batch, read_checkpoint, read_precision
 from ..graph.models import Backward as Backward
 from ..graph.models import Runnable
 from ..graph.states import State as State
@@ -117,19 +117,22 @@ class Layer(Composable, ReadOnlySettings):
         resets: Any = None,
         truncate: int | None = None,
         checkpoint: bool | int = False,
+        precision: str | None = None,
     ) -> tuple[Any, State, Backward]:
         """Training: applies dropout, seeded by `rng`, and also returns the backward function.
 
         With `truncate=k`, no gradient flows through the state across multiples of k steps. With
         `checkpoint`, backward recomputes windows of that many steps (about √time for True) in place
-        of keeping every step.
+        of keeping every step. With `precision="mixed"`, the large products of this call and of its
+        backward are taken in 16 bits, and all else in float32.
         """
         self._refuse_if_quantized("be trained")
         if truncate is not None:
             truncate = check_count("truncate", truncate)
-        checkpoint = read_checkpoint(checkpoint)
+        checkpoint, is_mixed = read_checkpoint(checkpoint), read_precision(precision, self.dtype)
         given, batch, layout = self._read_batch(x, lengths, resets, truncate)
-        batch = batch._replace(checkpoint=checkpoint) if checkpoint else batch
+        if checkpoint or is_mixed:
+            batch = batch._replace(checkpoint=checkpoint, is_mixed=is_mixed)
         return self._train(given, state, batch, layout, rng)
 
     def plan(self, x: Any = None) -> Plan:

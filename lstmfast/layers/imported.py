@@ -25,6 +25,7 @@ from ..checks import (
     check_shape,
 )
 from ..config import BACKENDS
+from ..graph.batches import read_precision
 from ..graph.causal.function import Causal, check_time
 from ..graph.causal.pieces import Cutter
 from ..graph.lowering.schedule import Target
@@ -146,6 +147,7 @@ class ImportedGraph(Graph):
         resets: Any = None,
         truncate: int | None = None,
         checkpoint: bool | int = False,
+        precision: str | None = None,
     ) -> tuple[Any, State, Backward]:
         """Training: a call that also returns the backward function.
 
@@ -160,6 +162,7 @@ class ImportedGraph(Graph):
             truncate,
             checkpoint or None,
         )
+        read_precision(precision, self.dtype)
         arrays = read_inputs(_named("x", self.inputs, x), self.inputs)
         states = None if state is None else self._read_state(state)
         shapes = {name: h.shape for name, h in states.items()} if states else None

@@ -35,7 +35,7 @@ from ..checks import (
 )
 from ..graph import steps
 from ..graph.axes import Extent, Rows
-from ..graph.batches import Batch, Layout, read_batch, read_checkpoint
+from ..graph.batches import Batch, Layout, read_batch, read_checkpoint, read_precision
 from ..graph.models import Backward
 from ..graph.moves import concat, sliced
 from ..graph.primitives import apply
@@ -202,6 +202,7 @@ class Seq2Seq(Layer):
         resets: Any = None,
         truncate: int | None = None,
         checkpoint: bool | int = False,
+        precision: str | None = None,
         targets: Any = None,
         target_lengths: Any = None,
         mask: Any = None,
@@ -209,9 +210,9 @@ class Seq2Seq(Layer):
         """As a call, but with dropout, and also returns the backward function."""
         self._refuse_if_quantized("be trained")
         _refuse(state=state, resets=resets, truncate=truncate)
-        checkpoint = read_checkpoint(checkpoint)
+        checkpoint, is_mixed = read_checkpoint(checkpoint), read_precision(precision, self.dtype)
         given, batch, layout = self._read(x, lengths, mask, targets, target_lengths)
-        batch = batch._replace(checkpoint=checkpoint)
+        batch = batch._replace(checkpoint=checkpoint, is_mixed=is_mixed)
         logits, _, with_state = self._train(given, None, batch, layout, rng)
 
         def backward(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import as_generator, check_count, check_flag, check_number
+from ..graph.batches import read_precision
 from ..layers import Graph, ImportedGraph, Layer, Sequential
 from ..layers.base import Seed, check_model
 from ..optimizers import Adam, Optimizer
@@ -55,6 +56,7 @@ def fit(
     truncate: int | None = None,
     stateful: bool = False,
     checkpoint: bool | int = False,
+    precision: str | None = None,
     callbacks: Iterable[Callback | Callable[[Run, dict[str, float]], object]] | None = (),
     checkpoint_path: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -92,6 +94,7 @@ def fit(
         that pools or runs in reverse gets one update a batch, with the gradient cut at the windows.
     stateful: each row of a batch starts from the state in which that row of the last batch ended.
     checkpoint: recompute activations in backward to save memory, as in `Layer.forward`.
+    precision: "mixed" takes the large products of training in 16 bits, as in `Layer.forward`.
     callbacks: `Callback` objects, or functions of (run, logs) to call after each epoch.
     checkpoint_path: a file to resume from if it exists, and to save the run to after each epoch and
         each `checkpoint_every` updates.
@@ -123,6 +126,7 @@ def fit(
                 f"checkpoint must be a flag or a number of steps to recompute, got {checkpoint!r}; "
                 "a file to resume from goes in checkpoint_path"
             )
+        read_precision(precision, model.dtype)
         if y is not None and shuffle is None:
             shuffle = not stateful
         data = Minibatch(x, y, lengths, sample_weight, resets, target_lengths)
@@ -145,6 +149,7 @@ def fit(
             epochs,
             _frozen_names(model, () if frozen is None else frozen),
             checkpoint,
+            precision,
             [
                 *_callbacks(() if callbacks is None else callbacks),
                 *([bar] if check_flag("progress", progress) and not ranks.rank else []),

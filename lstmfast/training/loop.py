@@ -127,6 +127,7 @@ class Run:
     epochs: int
     frozen: Collection[str]
     recompute: bool | int
+    precision: str | None
     callbacks: Sequence[Callback]
     position: Position
     ranks: Ranks
@@ -272,7 +273,12 @@ class Run:
     def _differentiate(self, batch: Window, state: State, windows: int) -> tuple[Step, State]:
         objective = self.sweep.objective
         outputs, state, backward = self.sweep.trainee.forward(
-            batch, state, rng=self._dropout, truncate=self.sweep.truncate, checkpoint=self.recompute
+            batch,
+            state,
+            rng=self._dropout,
+            truncate=self.sweep.truncate,
+            checkpoint=self.recompute,
+            precision=self.precision,
         )
         scores = objective(outputs, batch, self.position.cursor.sums)
         step = self.sweep.step_of(scores, windows)

@@ -57,6 +57,7 @@ cdef int use_weights(Job *job, Program program, weights) except -1:
             raise ValueError("the weights were packed for another program")
         job.directions[way].weights = packed.forward
         job.directions[way].transposed = packed.transposed
+        job.directions[way].rounded = packed.rounded
         job.multiply, job.by_strips = packed.backend.multiply, packed.backend.by_strips
     job.has_dot = has_dot(job.graph.kernels)
     return 0

@@ -36,6 +36,8 @@ cdef struct Call:
     char *scratch
     # Whether it has one thread, as the others are busy with other rows of the caller's.
     bint is_alone
+    # Whether the products of the time loop may be taken in int16.
+    bint is_mixed
     # Flips at each call, so that products can start with the weights that were read last.
     bint is_odd
     # A job that meets a number that it cannot take puts itself and the number here.

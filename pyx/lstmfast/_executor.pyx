@@ -266,6 +266,7 @@ cdef class Plan:
         cdef Call *call = &workspace.call
         call.batch, call.steps, call.first_step = batch, steps, 0
         call.lengths, call.owners, call.time_major, call.is_alone = NULL, NULL, False, False
+        call.is_mixed = False
         if last > PER_STEP:
             self.size_axes(workspace, None)
         return workspace
@@ -353,7 +354,8 @@ cdef class Plan:
         self, Workspace workspace, dict objects, Py_ssize_t spare_bytes, Py_ssize_t serial
     ) except -1:
         """For a call that has only sizes. `serial` is above 0, and stands for the objects."""
-        cdef long settings = <int>forced_split() + (0 if workspace.call.is_alone else 4 * thread_limit())
+        cdef long threads = 0 if workspace.call.is_alone else thread_limit()
+        cdef long settings = <int>forced_split() + 4 * threads
         if (
             workspace.serial != serial or workspace.settings != settings
             or workspace.batch != workspace.call.batch or workspace.steps != workspace.call.steps

@@ -5,7 +5,7 @@ from kernels cimport lf_sequences, lf_strips, lf_watch
 from ._planner cimport Plan
 from ._program cimport MAX_FIELDS, MAX_PARAMETERS, MAX_STATES, Graph
 from ._runtime cimport lf_barrier
-from ._weights cimport multiply_function
+from ._weights cimport Rounded, multiply_function
 
 
 cdef struct Sequence:
@@ -25,6 +25,7 @@ cdef struct Direction:
     bint reverse
     const lf_strips *weights
     const lf_strips *transposed
+    const Rounded *rounded
     lf_sequences inputs, outputs, resets, dropout_mask
     # Read at the start and overwritten as the steps go by.
     lf_sequences states[MAX_STATES]
@@ -36,7 +37,7 @@ cdef struct Direction:
 cdef struct Job:
     const Graph *graph
     multiply_function multiply
-    bint by_strips, has_dot
+    bint by_strips, has_dot, is_mixed
     Plan plan
     int direction_count
     Direction directions[2]
@@ -54,7 +55,9 @@ cdef struct Job:
     Py_ssize_t gradient_offsets[MAX_FIELDS]
     Py_ssize_t total_offsets[MAX_PARAMETERS]
     # Each slice has room of its own for a convolution's patches, and for rounded rows.
-    Py_ssize_t patches_offset, words_offset
+    Py_ssize_t patches_offset, words_offset, words_bytes
+    # In mixed precision, that room has areas of this size (loop/mixed.pxi).
+    Py_ssize_t rounded_bytes
     lf_barrier *barriers
 
     # NULL unless the job is long enough to be interrupted.

@@ -13,8 +13,8 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_ROUNDED_TOGETHER, lf_block, lf_kernels, lf_place, lf_product, lf_rounding,
-    lf_rows, lf_sequences, lf_should_stop,
+    LF_DOT, LF_FLOATS, LF_INT16, LF_ROUNDED_TOGETHER, lf_block, lf_kernels, lf_place, lf_product,
+    lf_rounding, lf_rows, lf_sequences, lf_should_stop,
 )
 
 from ._planner cimport MAX_CHUNK_ROWS
@@ -22,10 +22,11 @@ from ._program cimport (
     PREVIOUS, SEQUENCE, STATE, STEP, VECTOR, Equation, Field, Parameter, Phase, Product
 )
 from ._runtime cimport (
-    LF_DISBANDING, LF_LANES, LF_LOOK_UP, LF_OVERLAP, LF_RERUN, LF_SLICES, LF_UNIT_BLOCKS, disband,
-    fix_last_round, forced_disbanding, lf_seat, meet, nanoseconds, record_path, run_team,
+    LF_DISBANDING, LF_LANES, LF_LOOK_UP, LF_MIXED, LF_OVERLAP, LF_RERUN, LF_SLICES, LF_UNIT_BLOCKS,
+    disband, fix_last_round, forced_disbanding, lf_seat, meet, nanoseconds, record_path, run_team,
 )
 from ._seeds cimport mixed
+from ._weights cimport MIN_ROUNDED_DEPTH, pays_to_round
 
 
 cdef extern from * nogil:
@@ -37,6 +38,8 @@ cdef enum:
     FETCHED_ROWS = 8
     # The sums of a block of units should still be near when their epilogue runs.
     BLOCK_BYTES = 32 << 10
+    # In mixed precision, rounded gradients are multiplied in blocks of about this size.
+    ROUNDED_BLOCK_BYTES = 128 << 10
     # A convolution unfolds this many at a time: whole tiles, and few enough to stay in cache.
     PATCHES = 96
     # Rows on their way to being rounded are floats, each as long as four rows of words.
@@ -59,6 +62,8 @@ cdef struct Worker:
     char *scratch
     lf_seat seat
     bint totals_started
+    # The gradient whose columns were rounded last, in this piece of this chunk.
+    const char *rounded_gradient
     # The slices that this thread does.
     int first_slice, last_slice
     Chunk chunk
@@ -76,6 +81,7 @@ include "loop/layout.pxi"
 include "loop/chunks.pxi"
 include "loop/moves.pxi"
 include "loop/convolution.pxi"
+include "loop/mixed.pxi"
 include "loop/forward.pxi"
 include "loop/overlap.pxi"
 include "loop/backward.pxi"

@@ -17,12 +17,24 @@ from ._seeds cimport mixed
 from ._steps cimport (
     KernelJob, Operand, array_of, count_live, length_in, number_at, rows_at, set_number
 )
-from ._weights cimport PackedWeights
+from ._weights cimport PackedWeights, pays_to_round
 
 from ._weights import PACKED
 
 cdef enum:
     X, MASK, FLAGS, FIRST_STATE
+
+cdef enum:
+    # Fewer rows would not win back the rounding of the weights.
+    MIN_MIXED_ROWS = 64
+
+
+cdef bint gains_from_mixed(Pass forward) noexcept:
+    cdef const Graph *graph = forward.job.graph
+    return (
+        graph.kernels.round_columns != NULL and graph.taps == 1 and not graph.words_stride
+        and forward.rows * graph.pixels >= MIN_MIXED_ROWS
+    )
 
 
 @cython.final
@@ -95,6 +107,16 @@ cdef class LoopJob(KernelJob):
         self.current, self.loop, self.is_regrouped = <void *>forward, &forward.job, False
         use_weights(self.loop, self.program, weights)
         forward.plan(batch, steps, lengths, self.tape_key is not None, call.is_alone)
+        self.loop.is_mixed = call.is_mixed and gains_from_mixed(forward)
+        if self.loop.is_mixed:
+            for packed in weights:
+                (<PackedWeights>packed).prepare_mixed()
+            # Overlapping steps is for floats. Words are as little to read.
+            if graph.can_overlap and pays_to_round(
+                graph.phases[0].products[0].depth,
+                graph.fields[graph.phases[0].products[0].target].columns,
+            ):
+                self.loop.plan.overlaps = False
         if graph.dropout_mask:
             self.extra_bytes = whole_lines(batch * self.outputs[0].width * self.kernels.itemsize)
         return Needs(
@@ -119,7 +141,7 @@ cdef class LoopJob(KernelJob):
         self.current, self.loop = <void *>forward, loop
         cdef list gradients = []
         for way in range(loop.direction_count):
-            (<PackedWeights?>weights[way]).prepare_backward(dx.slot >= 0)
+            (<PackedWeights?>weights[way]).prepare_backward(dx.slot >= 0, loop.is_mixed)
             if loop.weight_gradients:
                 self.reductions[way].job, self.reductions[way].direction = loop, way
                 gradients.append(start_reduction(&self.reductions[way], forward, weights[way]))

@@ -31,7 +31,7 @@ cdef extern from "watch.h" nogil:
 cdef extern from "paths.h" nogil:
     ctypedef enum lf_path:
         LF_RANGES, LF_LANES, LF_SLICES, LF_DISBANDING, LF_RERUN, LF_OVERLAP, LF_UNIT_BLOCKS
-        LF_BLAS_BLOCKS, LF_BLAS_ROWS, LF_LOOK_UP
+        LF_BLAS_BLOCKS, LF_BLAS_ROWS, LF_LOOK_UP, LF_MIXED
 
 
 # Handles the items [first, last) of a job.

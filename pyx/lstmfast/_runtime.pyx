@@ -72,6 +72,7 @@ PATHS = (
     "blas blocks",  # A product was cut to the size that OpenBLAS does not repack.
     "blas rows",  # A product went through gemv, row by row.
     "look-up",  # The sums of a folded embedding were looked up.
+    "mixed",  # A product of training was taken in int16.
 )
 
 

@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 
 from ._memory cimport Block, take_block
-from ._program cimport Graph, Phase
+from ._program cimport Field, Graph, Phase, Product
 from ._runtime cimport run_ranges
 
 cnp.import_array()
@@ -62,8 +62,30 @@ cdef void pack_range(void *job, Py_ssize_t first, Py_ssize_t last) noexcept nogi
     packing.pack(packing.target, packing.source, first, last)
 
 
+cdef struct Rounding:
+    const lf_kernels *kernels
+    lf_strips target, source
+    Py_ssize_t depth
+    const char *factors
+
+
+cdef void round_range(void *job, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+    cdef Rounding own = (<Rounding *>job)[0]
+    own.target.data += first * own.target.strip_stride
+    own.source.data += first * own.source.strip_stride
+    own.kernels.round_columns(own.target, own.source, own.depth, last - first, own.factors)
+
+
+cdef inline const Phase *phase_at(const Graph *graph, int number) noexcept:
+    """The input's products come first, as number -1."""
+    return &graph.hoisted if number < 0 else &graph.phases[number]
+
+
 cdef class PackedWeights:
-    """A copy of `arrays`, which must not change while it lives. Backward's copy is made on use."""
+    """A copy of `arrays`, which must not change while it lives.
+
+    The copies for backward and for mixed precision are made when they are first used.
+    """
 
     def __cinit__(self, Program program not None, dict arrays not None, Backend backend not None):
         if program.graph.words_stride:
@@ -96,19 +118,75 @@ cdef class PackedWeights:
         run_ranges(pack_range, &packing, vectors, 5.0 * depth * strips)
         return packing.target
 
+    cdef lf_strips round(
+        self, lf_strips source, Py_ssize_t depth, Py_ssize_t strips, const char *factors
+    ) except *:
+        """An int16 copy of packed weights, always strip after strip."""
+        cdef Py_ssize_t vector = self.program.graph.vector_bytes
+        cdef Py_ssize_t strip_bytes = ((depth + 1) // 2 + 1 | 1) * vector
+        cdef Block block = take_block(strips * strip_bytes)
+        cdef lf_strips target = lf_strips(block.data, vector, strip_bytes)
+        cdef Rounding job
+        job.kernels, job.depth, job.factors = self.program.graph.kernels, depth, factors
+        job.target, job.source = target, source
+        self.blocks.append(block)
+        run_ranges(round_range, &job, strips, 3.0 * depth * strips)
+        return target
+
     @cython.critical_section
-    cdef int prepare_backward(self, bint input_gradient) except -1:
+    cdef int prepare_mixed(self) except -1:
         cdef Graph *graph = &self.program.graph
-        cdef Phase *phase
+        cdef const Product *product
+        cdef const Field *target
+        cdef Rounded *rounded
+        cdef lf_strips words
+        cdef Block scales
+        cdef Py_ssize_t size
+        cdef int number, position
+        for number in range(-1, graph.phase_count):
+            for position in range(phase_at(graph, number).product_count):
+                product = &phase_at(graph, number).products[position]
+                rounded, target = &self.rounded[product.parameter], &graph.fields[product.target]
+                if rounded.forward.data or product.one_hot:
+                    continue
+                if not pays_to_round(product.depth, target.columns):
+                    continue
+                size = product.depth * graph.kernels.itemsize + graph.vector_bytes
+                self.blocks.append(scales := take_block(2 * size))
+                graph.kernels.measure_inputs(
+                    scales.data, scales.data + size,
+                    matrix_of(self.program, product.parameter, self.arrays),
+                )
+                words = self.round(
+                    self.forward[product.parameter], product.depth, target.strips,
+                    scales.data + size,
+                )
+                if rounded.forward.data == NULL:
+                    rounded.column_scales = scales.data
+                    rounded.forward = words
+        return 0
+
+    @cython.critical_section
+    cdef int prepare_backward(self, bint input_gradient, bint is_mixed) except -1:
+        cdef Graph *graph = &self.program.graph
+        cdef const Product *product
         cdef lf_strips packed
+        cdef Py_ssize_t depth, strips
         cdef int number, position, index
         for number in range(-1 if input_gradient else 0, graph.phase_count):
-            phase = &graph.hoisted if number < 0 else &graph.phases[number]
-            for position in range(phase.product_count):
-                index = phase.products[position].parameter
+            for position in range(phase_at(graph, number).product_count):
+                product = &phase_at(graph, number).products[position]
+                index, depth = product.parameter, graph.fields[product.target].columns
                 if self.transposed[index].data == NULL:
                     packed = self.pack(index, True)
                     # Waiting for the pool lets other threads in, and one may be using its own.
                     if self.transposed[index].data == NULL:
                         self.transposed[index] = packed
+                if not (is_mixed and pays_to_round(depth, product.depth)):
+                    continue
+                if self.rounded[index].transposed.data == NULL:
+                    strips = graph.fields[product.source].vectors
+                    packed = self.round(self.transposed[index], depth, strips, NULL)
+                    if self.rounded[index].transposed.data == NULL:
+                        self.rounded[index].transposed = packed
         return 0

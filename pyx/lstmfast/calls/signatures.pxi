@@ -9,7 +9,7 @@ cdef int describe(Plan plan, Workspace workspace, batch) except -1:
     cdef Call *call = &workspace.call
     call.batch, call.steps = batch.size, batch.steps
     call.time_major, call.key, call.first_step = batch.time_major, batch.key, batch.first_step
-    call.lengths = lengths_of(batch.lengths, call.batch)
+    call.lengths, call.is_mixed = lengths_of(batch.lengths, call.batch), batch.is_mixed
     return plan.size_axes(workspace, batch.others)
 
 

@@ -23,6 +23,8 @@ cdef inline void multiply_backward(
     p.widest = w.job.plan.widest
     if w.graph.taps > 1:
         convolve(w, product, p, True)
+    elif w.job.is_mixed and rounded_weights(w, product).transposed.data:
+        multiply_back_rounded(w, p, rounded_weights(w, product).transposed, vectors.first)
     else:
         w.job.multiply(w.graph.kernels, &p)
 
@@ -169,7 +171,7 @@ cdef void add_weight_gradients(Worker *w, const Phase *phase, int piece) noexcep
             graph.kernels.add_to_hot_rows(&p)
         elif graph.taps > 1:
             add_kernel_gradient(w, product, p)
-        else:
+        elif not add_rounded_gradient(w, p):
             w.job.multiply(graph.kernels, &p)
         if graph.fields[product.start].kind == VECTOR:
             p.rows, p.left, p.left_depth_stride = 1, lf_rows(<char *>graph.kernels.one, 0), 0
@@ -225,6 +227,7 @@ cdef void backward_chunk(Worker *w) noexcept nogil:
     meet_crew(w)
     for piece in range(w.first_slice, w.last_slice):
         if w.job.weight_gradients:
+            w.rounded_gradient = NULL
             add_weight_gradients(w, &graph.hoisted, piece)
             for number in range(graph.phase_count):
                 add_weight_gradients(w, &graph.phases[number], piece)

@@ -5,7 +5,7 @@ cdef inline int kind_of(const Worker *w, const Product *integer_product) noexcep
 
 
 cdef inline Py_ssize_t mirror_of(const Worker *w, const Product *product) noexcept nogil:
-    return product.mirrored if w.job.by_strips else 0
+    return product.mirrored if w.job.by_strips and not is_rounded_forward(w, product) else 0
 
 
 cdef inline void multiply_forward(
@@ -37,6 +37,10 @@ cdef inline void multiply_forward(
         w.graph.kernels.look_up(&p)
     elif w.graph.taps > 1:
         convolve(w, product, p, False)
+    elif is_rounded_forward(w, product):
+        multiply_rounded_rows(
+            w, p, product - phase.products, rounded_weights(w, product).forward, strips.first
+        )
     else:
         w.job.multiply(w.graph.kernels, &p)
     if product.loosens and vectors.last == target.vectors and depth.last == product.depth:
@@ -81,7 +85,12 @@ cdef void round_sources(
     cdef int index
     for index in range(phase.product_count):
         product = &phase.products[index]
-        if product.kind != LF_FLOATS:
+        if is_rounded_forward(w, product):
+            round_rows(
+                w, index, fields[product.source], rows, product.depth,
+                rounded_weights(w, product).column_scales,
+            )
+        elif product.kind != LF_FLOATS:
             rounding.kind, rounding.rows = kind_of(w, product), rows
             rounding.width, rounding.words = w.graph.fields[product.source].units, product.depth
             rounding.target, rounding.source = words_of(w, phase, product), fields[product.source]
@@ -98,7 +107,7 @@ cdef inline void run_phase(
     cdef int index
     if size == 0:
         return
-    if phase.words_stride:
+    if phase.words_stride or w.job.is_mixed:
         round_sources(w, phase, fields, rows)
     if w.job.by_strips and phase.product_count and phase.epilogue_count and not phase.norm_count:
         gates = w.graph.fields[phase.products[0].target].gates
@@ -128,7 +137,7 @@ cdef inline void multiply_input(Worker *w) noexcept nogil:
     cdef const Product *product
     cdef Span own
     cdef int index, piece
-    if phase.words_stride and w.first_slice < w.last_slice:
+    if (phase.words_stride or w.job.is_mixed) and w.first_slice < w.last_slice:
         round_sources(w, phase, w.chunk_values, w.chunk.rows)
     for piece in range(w.first_slice, w.last_slice):
         for index in range(phase.product_count):

@@ -39,10 +39,6 @@ cdef inline Py_ssize_t patches_bytes(const Graph *graph) noexcept nogil:
     return PATCHES * patch_stride(graph, graph.patch_channels) if graph.taps > 1 else 0
 
 
-cdef inline Py_ssize_t words_bytes(const Job *job) noexcept nogil:
-    return (SPARE_ROWS + job.plan.chunk_rows) * job.graph.words_stride
-
-
 cdef inline bint has_private_fields(const Job *job) noexcept nogil:
     return job.plan.slices > 1 and job.directions[0].tape == NULL
 
@@ -105,7 +101,10 @@ cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
         parameter = &graph.parameters[index]
         job.total_offsets[index] = reserve(&end, parameter.depth * totals_stride(graph, parameter))
     job.patches_offset = reserve(&end, job.plan.slices * patches_bytes(graph))
-    job.words_offset = reserve(&end, job.plan.slices * words_bytes(job))
+    job.words_bytes = (SPARE_ROWS + job.plan.chunk_rows) * graph.words_stride
+    if job.is_mixed:
+        job.words_bytes = lay_out_rounding(job)
+    job.words_offset = reserve(&end, job.plan.slices * job.words_bytes)
     # Neighbouring lines are fetched in pairs, so lanes keep one apart.
     job.lane_bytes = end + CACHE_LINE
     return job.lane_bytes * job.direction_count * job.plan.parts
@@ -121,7 +120,7 @@ cdef lf_strips gradient_totals(const Job *job, int lane, int parameter) noexcept
 
 
 cdef inline char *own_words(const Worker *w) noexcept nogil:
-    return w.scratch + w.job.words_offset + w.first_slice * words_bytes(w.job)
+    return w.scratch + w.job.words_offset + w.first_slice * w.job.words_bytes
 
 
 cdef inline lf_rows words_of(
