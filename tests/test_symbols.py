@@ -97,6 +97,20 @@ def test_a_parameter_on_the_right_of_a_product_is_packed():
     assert jobs.count("product dense") == len(jobs.splitlines()) == 2
 
 
+def test_dense_layers_and_parameters_take_the_last_axis_of_any_step():
+    x, dense = lf.Input((None, 2, 3, 4)), lf.Dense(4, 2, dtype="float64")
+    matrix = lf.Parameter(MATRIX, dtype="float64")
+    flat = lf.Input((None, 4))
+    models = [lf.Graph(own, dense(own) * (own @ matrix)) for own in (x, flat)]
+    steps = generator("steps").normal(size=(2, 5, 2, 3, 4))
+    results = []
+    for model, given in zip(models, (steps, steps.reshape(2, -1, 4)), strict=True):
+        y, _, backward = model.forward(given)
+        dx, _, grads = backward(y)
+        results.append(np.concatenate([y, dx, *grads.values()], axis=None))
+    np.testing.assert_allclose(*results, 1e-11, 1e-11)
+
+
 def test_inputs_outputs_and_layers_get_their_names():
     x, s = lf.Input((None, 3), name="load"), lf.Input(3)
     heads = [lf.Dense(3, 1)(x, name="peak"), lf.Dense(3, 1)(s), lf.Dense(3, 1)(s) + 1]

@@ -7,7 +7,7 @@ maps and moves do read it: they must give zero for zero, and not pass on a calle
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from .._program import Program
 from .._recurrence import LoopJob
 from .._steps import AttendJob, DropJob, KernelJob, LookUpJob, MarkJob, MoveJob, PoolJob
+from .moves import concat, reshape, sliced
 from .primitives import BOOL
 from .values import Rows, Shape, Tensor, Value
 from .weights import Matrices, Packing, Row, Table, Vector
@@ -22,6 +23,8 @@ from .weights import Matrices, Packing, Row, Table, Vector
 TOKENS = np.dtype(np.intp)
 # Of a tape and of a gradient of weights, which are Python objects that a job makes.
 OBJECT = np.dtype(object)
+# Each row of a step takes a job of its own.
+MAX_STEP_ROWS = 256
 NO_FLAGS = "resets and truncate count the input's steps, so they must be None where those change"
 
 
@@ -167,6 +170,22 @@ def each_step(
         pixels=weights.grid.pixels if weights and weights.grid else 1, formula=formula,
     )  # fmt: skip
     return Node(name, kernel, [x], [(shape, x.dtype, x.rows)], x.rows).output
+
+
+def each_row(x: Value, of_vector: Callable[[Value], Value]) -> Value:
+    """A kernel that takes vectors, on the last axis of a step that may have more."""
+    if x.ndim == 1:
+        return of_vector(x)
+    if (count := x.size // x.shape[-1]) > MAX_STEP_ROWS:
+        raise ValueError(
+            f"a step must have at most {MAX_STEP_ROWS} rows for a product on its last axis, got "
+            f"shape {x.shape}: Conv2D with kernel_size=1 takes any frame"
+        )
+    rows = reshape(x, (count, -1))
+    vectors = [reshape(sliced(rows, {0: slice(k, k + 1)}), (-1,)) for k in range(count)]
+    return computed(
+        reshape(concat([of_vector(computed(v)) for v in vectors], 0), (*x.shape[:-1], -1))
+    )
 
 
 def drop(x: Value, rate: float, variational: bool, salt: int) -> Value:

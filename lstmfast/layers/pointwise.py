@@ -106,7 +106,7 @@ class Dense(Affine):
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(input_size, output_size, bias, dtype, backend, quantized)
-        kernel = self._grid.kernel if self._grid else ()
+        kernel, self._takes_last_axis = self._grid.kernel if self._grid else (), not self._grid
         shapes: Shapes = {"weight": (self.output_size, self.input_size, *kernel)}
         if bias:
             shapes["bias"] = (self.output_size,)
@@ -118,7 +118,9 @@ class Dense(Affine):
         self._start(shapes, parameters, initial)
 
     def _build(self, x: Value, scope: Scope) -> Value:
-        return self._product(x, scope)
+        if self._grid:
+            return self._product(x, scope)
+        return steps.each_row(x, lambda row: self._product(row, scope))
 
 
 # The activations that cells do not have, and the numbers that each may take.

@@ -30,6 +30,8 @@ class Composable(Runnable):
     mixes_features = False
     # Whether it can make a sequence of a vector.
     _starts_time = False
+    # Whether `input_size` is that of a step's last axis, which others may stand before.
+    _takes_last_axis = False
 
     def _placed(self, place: Place) -> Composable:
         """The layer to run at this place. A ValueError continues the sentence "layer 1 ..."."""
@@ -83,7 +85,7 @@ def _check_input(layer: Composable, x: Symbol) -> None:
     if layer.uses_time and not (x._has_time or layer._starts_time):
         raise ValueError(f"needs a time axis, but gets shape {x.shape}")
     step = layer.input_shape or (layer.input_size and (layer.input_size,))
-    if step and step != x._step:
+    if step and step != (x._step[-1:] if layer._takes_last_axis else x._step):
         takes = f"frames of shape {step}" if layer.input_shape else f"{step[0]} features"
         raise ValueError(f"takes {takes}, but gets shape {x.shape}")
 

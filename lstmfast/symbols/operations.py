@@ -90,13 +90,22 @@ def _matmul(scope: Scope, left: Tensor, right: Tensor) -> Tensor:
         source = right.inputs[0]
     node = source.inputs[0] if isinstance(source, Value) and source.inputs else None
     row = node.kernel.weights if isinstance(node, Node) else None
-    if not (isinstance(row, Row) and right.ndim == 2 and left.shape == right.shape[:1]):
+    if not (
+        isinstance(row, Row)
+        and isinstance(left, Value)
+        and right.ndim == 2
+        and left.shape[-1:] == right.shape[:1]
+    ):
         return contractions.matmul(left, right)
     dtype, isa = scope.mode.dtype, scope.mode.isa
     program = compile_dense(*right.shape, False, dtype, isa, None, False, ())
     packing = Transposed if source is right else Matrices
-    weights = packing(row.owner, program, load_backend("auto", isa), [row.name])
-    return steps.each_step("product dense", computed(left), program, weights, right.shape[1:])
+
+    def multiply(x: Value) -> Value:
+        weights = packing(row.owner, program, load_backend("auto", isa), [row.name])
+        return steps.each_step("product dense", x, program, weights, right.shape[1:])
+
+    return steps.each_row(computed(left), multiply)
 
 
 def _live(scope: Scope) -> Value | None:
