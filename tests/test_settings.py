@@ -1,6 +1,7 @@
 """A layer's settings: they cannot change, and one that would do nothing is refused."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -26,7 +27,7 @@ LAYERS = [
 def test_every_setting_is_read_only(layer):
     for own in (layer, copy.copy(layer), pickle.loads(pickle.dumps(layer))):
         public = [name for name in dir(own) if not name.startswith("_")]
-        names = [name for name in public if not hasattr(getattr(own, name), "__func__")]
+        names = [name for name in public if not inspect.isroutine(getattr(own, name))]
         for name in [*names, *own.config()]:
             with pytest.raises(AttributeError, match=f"{name} is read-only.*load_parameters"):
                 setattr(own, name, False)

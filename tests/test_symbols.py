@@ -1,6 +1,7 @@
 """Operations on symbols mean what they do in NumPy, and mistakes are named where they are made."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import lstmfast as lf
 from lstmfast import ops
 from lstmfast.storage import read_file, write_file
 
+SAVED = Path(__file__).parent / "saved/graph_0.2.0/branching.safetensors"
 MATRIX = generator("matrix").normal(size=(4, 2))
 # Each is written once, for a sequence x of (batch, time, 3, 4) and a static s of (batch, 3, 4).
 AS_IN_NUMPY = """
@@ -67,6 +69,23 @@ def test_an_expression_means_what_it_does_in_numpy(text, tmp_path):
     np.testing.assert_allclose(
         lf.load(tmp_path / "model")(arrays)[0], expected, 1e-11, 1e-11, strict=True
     )
+
+
+def test_each_operation_in_a_file_of_0_2_0_keeps_its_meaning():
+    """An output of that file is named by its expression, or by its formula."""
+    model, arrays = lf.load(SAVED), symbols_and_arrays()[1]
+    x, weights = arrays["x"], model.parameters()
+    layers = {
+        "layers": lambda x: np.tanh(x @ weights["dense.weight"].T) @ weights["matrix.weight"],
+        "attention": lambda x: special.softmax(x @ x.swapaxes(1, 2), -1) @ x,
+        "softmax over time": lambda x: special.softmax(x, 1),
+        "mask": lambda x: 1.0 * (x[..., 0] > 0),
+    }
+    assert len(model.outputs) > 50
+    for name, y in model(arrays)[0].items():
+        formula = (OTHERS | layers).get(name)
+        expected = formula(x[:, :, 0]) if formula else eval(name, globals(), arrays | {"xp": np})
+        np.testing.assert_allclose(y, expected, 1e-11, 1e-11, err_msg=name)
 
 
 @pytest.mark.parametrize("name", OTHERS)
