@@ -47,6 +47,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(
 		--peers openvino jax --threads 1 $(QUICK) --chart build/smoke.png
 	$(RUN) -m bench.costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
 	$(RUN) -m bench.overheads --seconds 0.01
+	$(RUN) -m bench.own_cells --seconds 0.01 --shapes 1
 	$(RUN) -m bench.characters bench/cases.py --steps 4 --every 2 --threads 1
 	$(RUN) -m bench.serving all --shapes 3,7,5,9 $(QUICK)
 	$(RUN) -m bench.scaling --seconds 0.01 --repeats 1

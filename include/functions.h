@@ -47,6 +47,9 @@ INLINE vec v_log_of(vec x, vec u) {
 INLINE vec v_log1p(vec u) { return v_log_of(1 + u, u); }
 INLINE vec v_log(vec x) { return v_log_of(x, x - 1); }
 
+/* The exponent is never positive, so it cannot overflow. */
+INLINE vec v_softplus(vec x) { return v_keep(x > 0, x) + v_log1p(v_exp(-v_abs(x))); }
+
 /* v_log_of for any x. */
 INLINE vec v_any_log_of(vec x, vec u) {
     const vec special = v_select(x == 0, v_splat(-INFINITY), v_select(x < 0, v_splat(NAN), x));

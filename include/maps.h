@@ -77,6 +77,7 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
     f(log1p, 1, v_any_log_of(1 + a, a))                  \
     f(tanh, 1, v_tanh(a))                                \
     f(sigmoid, 1, v_sigmoid(a))                          \
+    f(softplus, 1, v_softplus(a))                        \
     f(erf, 1, v_erf(a))                                  \
     f(sin, 1, v_each(BY_DTYPE(sinf, sin), a))            \
     f(cos, 1, v_each(BY_DTYPE(cosf, cos), a))            \
@@ -91,7 +92,9 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
     f(tanh_slope, 3, a * b * (1 - c * c))                 \
     f(subtract_product, 3, c - a * b)                     \
     f(unless_zero, 2, v_keep(a != 0, b))                  \
-    f(if_less, 3, v_keep(a < b, c))
+    f(times_unless_zero, 2, v_keep(a != 0, a * b))        \
+    f(if_less, 3, v_keep(a < b, c))                       \
+    f(share_if_less, 3, v_select(a < b, c, v_keep(a == b, c * (real)0.5)))
 
 /* Not INLINE: without optimisation, a call through a pointer cannot be inlined. */
 #define DEFINE_FUNCTION(name, arity, result)                                           \

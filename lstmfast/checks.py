@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -101,9 +103,22 @@ def as_flags(name: str, value: object) -> Array:
     return flags.astype(bool, copy=False)
 
 
+_unseeded: ContextVar[np.random.Generator | None] = ContextVar("unseeded", default=None)
+
+
+@contextlib.contextmanager
+def drawing_from(rng: np.random.Generator) -> Iterator[None]:
+    """Within it, a seed of None stands for this generator."""
+    token = _unseeded.set(rng)
+    try:
+        yield
+    finally:
+        _unseeded.reset(token)
+
+
 def as_generator(name: str, value: Any) -> np.random.Generator:
     try:
-        return np.random.default_rng(value)
+        return np.random.default_rng(_unseeded.get() if value is None else value)
     except (ValueError, TypeError) as error:
         raise type(error)(
             f"{name} must be an integer from 0 up, a NumPy Generator or None, got {value!r:.60}"

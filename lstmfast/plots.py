@@ -46,7 +46,8 @@ def gates(model: Layer, x: Any, *, index: int = -1, resets: Any = None) -> Figur
         if isinstance(layer, Recurrent):
             trace = layer.trace(x, resets=resets)
             trace = {k: flattened(v, layer.output_shape) for k, v in trace.items()}
-            traces += [{k: v[row] for k, v in trace.items()} for row in range(len(trace["h"]))]
+            levels = layer.num_layers * (1 + layer.bidirectional)
+            traces += [{k: v[row] for k, v in trace.items()} for row in range(levels)]
         if layer.pools:
             break
         _refuse_masked(layer, x)
@@ -61,7 +62,7 @@ def gates(model: Layer, x: Any, *, index: int = -1, resets: Any = None) -> Figur
         if name in _GATES:
             label, colours, lowest = f"{_GATES[name]} gate", "viridis", 0
         else:
-            label, colours, lowest = _VALUES[name], "RdBu_r", -largest
+            label, colours, lowest = _VALUES.get(name, "state"), "RdBu_r", -largest
         image = axes.imshow(values.T, cmap=colours, vmin=lowest, vmax=largest, aspect="auto")
         figure.colorbar(image, ax=axes, pad=0.01, aspect=8)
         axes.set_title(f"{label} {name}", loc="left", fontsize="medium", pad=3)

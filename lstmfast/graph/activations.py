@@ -43,9 +43,7 @@ def hard_sigmoid(x: Tensor, slope: float, offset: float) -> Tensor:
 
 
 def softplus(x: Tensor) -> Tensor:
-    """The exponent is never positive, so it cannot overflow. `abs` would lose the slope at 0."""
-    exponent = apply("where", apply("less", 0, x), scaled(x, -1), x)
-    return apply("add", relu(x), apply("log1p", apply("exp", exponent)))
+    return apply("softplus", x)
 
 
 def softsign(x: Tensor) -> Tensor:

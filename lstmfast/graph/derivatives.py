@@ -106,6 +106,7 @@ MAPS: dict[str, list[Callable[..., Tensor] | None]] = {
     "log1p": [lambda dy, y, x: _over(dy, apply("add", x, 1))],
     "tanh": [lambda dy, y, x: _times(dy, apply("subtract", 1, _times(y, y)))],
     "sigmoid": [lambda dy, y, x: _times(_times(dy, y), apply("subtract", 1, y))],
+    "softplus": [lambda dy, y, x: _times(dy, apply("sigmoid", x))],
     "erf": [_of_erf],
     "sin": [lambda dy, y, x: _times(dy, apply("cos", x))],
     "cos": [lambda dy, y, x: _times(scaled(dy, -1), apply("sin", x))],

@@ -3,6 +3,7 @@
 from .base import Layer
 from .convolutional import Conv2D, ConvLSTM
 from .crf import CRF
+from .custom import CustomRNN
 from .dropout import Dropout
 from .embedding import Embedding
 from .graph import Graph
@@ -37,6 +38,7 @@ __all__ = [
     "Conv2D",
     "ConvLSTM",
     "Crop1D",
+    "CustomRNN",
     "Dense",
     "Dropout",
     "Embedding",

@@ -3,7 +3,8 @@ from kernels cimport lf_kernels, lf_rows, lf_sequences
 from ._executor cimport Call, Job, Needs, Rows, length_of, lengths_in, steps_in
 
 cdef enum:
-    MAX_OPERANDS = 8
+    # A cell has three, and then up to 32 states in each direction.
+    MAX_OPERANDS = 67
 
 
 # `width` adjacent elements in each row of a slot. An operand that is absent has slot -1.

@@ -216,9 +216,10 @@ class _Reader:
         blocks: list[Tensor] = []
         tensor = self.nodes[next(filter(None, parts)).node].tensor
         assert tensor is not None
-        for key, same in itertools.groupby(parts, lambda part: part and (part.node, part.columns)):
+        for _, group in itertools.groupby(parts, lambda own: own and (own.node, own.columns)):
+            first = (same := [*group])[0]
             rows = np.concatenate([p.rows if p else np.zeros(width, tensor.dtype) for p in same])
-            blocks.append(self._cut(Part(key[0], rows, key[1])) if key else rows)
+            blocks.append(self._cut(first._replace(rows=rows)) if first else rows)
         return concat(blocks, 0)
 
     def _group_gates(self) -> None:

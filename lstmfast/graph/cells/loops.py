@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from .units import NotACell
 
 # A count of trips is looked for among this many first, and then among eight times as many.
 FIRST_TRIPS = 256
+# For some values, the number that each is on every trip.
+Counts: TypeAlias = dict[Any, Array]
 
 
 class Carry(NamedTuple):
@@ -163,7 +165,7 @@ def _steps_of(source: Tensor, indices: Array, axis: int) -> Tensor:
 
 def _count(
     counters: Sequence[Carry], inside: Collection[Value], goes_on: Tensor, most: int
-) -> tuple[dict[Value, Array], int]:
+) -> tuple[Counts, int]:
     """All that the counters alone decide, on each trip and one more; and the count of trips.
 
     Each counter must go in even steps, so that all trips can be worked out at once.
@@ -195,9 +197,9 @@ def _count(
 
 
 @np.errstate(all="ignore")
-def _from_counters(given: Mapping[Value, Array], order: Collection[Value]) -> dict[Tensor, Array]:
+def _from_counters(given: Mapping[Value, Array], order: Collection[Value]) -> Counts:
     """The single numbers that follow from these, for each of their entries."""
-    found: dict[Value, Array] = dict(given)
+    found: Counts = dict(given)
     for value in order:
         keeps_number = value.primitive == "move" and value.kind not in ("take", "join")
         operands = value.inputs

@@ -29,6 +29,7 @@ Pattern: TypeAlias = "str | float | tuple[Any, ...]"
 
 _SIGMOID, _PRODUCT = ("sigmoid", "a"), ("multiply", "a", "b")
 _COMPLEMENT, _TANH_SLOPE = ("subtract", 1.0, "c"), ("subtract", 1.0, ("multiply", "c", "c"))
+_TIE = ("where", ("equal", "a", "b"), ("multiply", "c", 0.5), 0.0)
 # Each function is a pass over a tile, so these save time. A "b" that a pattern lacks is 1.
 FUSED: list[tuple[str, str, Pattern]] = [
     ("gated_tanh", "ab", ("multiply", _SIGMOID, ("tanh", "b"))),
@@ -40,11 +41,11 @@ FUSED: list[tuple[str, str, Pattern]] = [
     ("sigmoid_slope", "abc", ("multiply", ("multiply", "a", "c"), _COMPLEMENT)),
     ("tanh_slope", "abc", ("multiply", _PRODUCT, _TANH_SLOPE)),
     ("tanh_slope", "abc", ("multiply", "a", _TANH_SLOPE)),
+    ("times_unless_zero", "ab", ("where", ("equal", "a", 0.0), 0.0, _PRODUCT)),
     ("unless_zero", "ab", ("where", ("equal", "a", 0.0), 0.0, "b")),
+    ("share_if_less", "abc", ("where", ("less", "a", "b"), "c", _TIE)),
     ("if_less", "abc", ("where", ("less", "a", "b"), "c", 0.0)),
 ]
-# These cost nothing inside another function, however many read them.
-FREE = ("equal", "less")
 
 
 class Code:
@@ -117,8 +118,9 @@ class Code:
         computed = [k for k in self.needed(results, given) if self.operands(k) and k not in given]
         readers = Counter(operand for k in computed for operand in set(self.operands(k)))
         inner = {k for k in computed if readers[k] == 1 and k not in results}
-        inner |= {k for k in computed if self.expressions[k][0] in FREE}
-        steps, wanted = {}, set(results)
+        inner |= {k for k in computed if self._is_free(k)}
+        steps: dict[int, tuple[Any, ...]] = {}
+        wanted = set(results)
         for index in reversed(computed):
             if index in wanted:
                 matches = (
@@ -129,6 +131,12 @@ class Code:
                 steps[index] = next(matches, self.expressions[index])
                 wanted.update(steps[index][1:])
         return steps
+
+    def _is_free(self, index: int) -> bool:
+        """A comparison or a scaling costs nothing inside another function, however many read it."""
+        function, *_, last = self.expressions[index]
+        is_scaling = function == "multiply" and isinstance(self.expressions[last], float)
+        return is_scaling or function in ("equal", "less")
 
     def _matches(
         self,
@@ -147,7 +155,7 @@ class Code:
             if own == pattern:
                 yield found
         elif (is_root or index in inner) and own[0] == pattern[0]:
-            commutes = own[0] in ("add", "multiply")
+            commutes = own[0] in ("add", "multiply", "equal")
             for operands in itertools.permutations(own[1:]) if commutes else [own[1:]]:
                 ways = [found]
                 for part, k in zip(pattern[1:], operands, strict=True):

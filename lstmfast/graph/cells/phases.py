@@ -20,7 +20,7 @@ from .terms import FIRST_STATE, INPUT, Group, Term
 MAX_MAPS = 40
 # Backward reads these from the tape. The others are quicker to compute again.
 SLOW = {"divide", "power", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"}
-SLOW |= {"sin", "cos", "atan"}
+SLOW |= {"softplus", "sin", "cos", "atan"}
 FLOAT = np.dtype(np.float64)
 
 

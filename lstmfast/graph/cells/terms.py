@@ -53,12 +53,10 @@ Runs: TypeAlias = tuple[tuple[int, int, int, int, int], ...]
 
 def runs_between(sources: Array, targets: Array) -> Runs:
     """The runs that bring each of these source units to its target unit."""
-    steps = [*zip(np.diff(sources).tolist(), np.diff(targets).tolist(), strict=True), None]
+    steps = [*zip(np.diff(sources).tolist(), np.diff(targets).tolist(), strict=True), (0, 0)]
     runs, first = [], 0
     while first < len(steps):
-        step, last = steps[first], first
-        if step is None or step not in ((1, 1), (0, 1), (1, 0)):
-            step = 1, 1
+        step, last = steps[first] if steps[first] in ((0, 1), (1, 0)) else (1, 1), first
         while steps[last] == step:
             last += 1
         runs.append((int(sources[first]), int(targets[first]), last + 1 - first, *step))

@@ -20,6 +20,7 @@ CYCLES_PER_BLOCK, MAX_BLOCKS = 200_000, 32
 # Cycles for a vector. The other functions take about one.
 CYCLES = {"divide": 4, "sqrt": 5, "tanh": 10, "sigmoid": 10, "exp": 10, "expm1": 20, "log": 15}
 CYCLES |= {"log1p": 20, "erf": 25, "power": 30, "sin": 200, "cos": 200, "atan": 200}
+CYCLES |= {"softplus": 25}
 
 
 def store_map(schedule: Schedule, expression: Expression, target: View) -> None:

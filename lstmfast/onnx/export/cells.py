@@ -27,10 +27,10 @@ def recur(graph: Translation, node: Node) -> None:
     assert x and y and isinstance(packing, Matrices)
     layer = graph.layers[packing.owner.place]
     assert isinstance(layer, Recurrent)
-    cell, reverse = layer._cell, node.kernel.settings[1]
+    cell, reverse = layer._cell_for(x.size), node.kernel.settings[1]
     count = len(cell.state_sizes)
     axis = graph.axis(x.rows).compacted(graph.mask(mask))
-    # For h, and for any c: each direction's.
+    # For h, and for any other state: each direction's.
     initial, final = (
         [[*filter(None, own[k::count])] for k in range(count)] for own in (states, finals)
     )

@@ -13,7 +13,7 @@ class Products:
     """A packing's parameters by their roles. The methods take a writer, for a Scan's body."""
 
     def __init__(self, stored: Initializers, packing: Matrices, way: int = 0) -> None:
-        self.stored, self.grid = stored, packing.grid
+        self.stored, self.packing, self.grid = stored, packing, packing.grid
         self.names = {role: name for name, (own, role) in packing.places.items() if own == way}
         self._is_transposed = isinstance(packing, Transposed)
         if packing.table:

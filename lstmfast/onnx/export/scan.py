@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from ...cells.wiring import Cell, GruCell, LstmCell, RnnCell
+from ...graph.cells.cell import EquationCell
+from ...graph.cells.derived import Derived
+from ...graph.values import in_order, is_known, placeholder
 from .axes import TimeAxis
 from .products import Products
+from .values import Tensors
 from .writer import Writer
 
 LAYER_NORM_EPSILON = 1e-5
@@ -14,15 +18,19 @@ def scan(
     axis: TimeAxis, cell: Cell, weights: Products, x: str, state: list[str], reverse: bool
 ) -> list[str]:
     """One direction's final states, and then its output."""
-    op = axis.op
-    sums = _normalised(op, weights.times(op, x, "weight_ih"), weights.vector("gain_ih"))
-    inputs = [weights.plus(op, sums, "bias")]
+    op, inputs = axis.op, [x]
+    if not isinstance(cell, EquationCell):
+        sums = _normalised(op, weights.times(op, x, "weight_ih"), weights.vector("gain_ih"))
+        inputs = [weights.plus(op, sums, "bias")]
     if axis.given_lengths:
         inputs.append(op.unsqueezed(axis.live, 2, 3 if cell.grid else 1))
 
     def step(op: Writer, *given: str) -> list[str]:
         before, (sums, *live) = given[: len(state)], given[len(state) :]
-        after = _step(op, cell, weights, sums, *before)
+        if isinstance(cell, EquationCell):
+            after = _own_step(axis.op, op, cell, weights, sums, *before)
+        else:
+            after = _step(op, cell, weights, sums, *before)
         for place, rate in enumerate(cell.zoneout):
             after[place] = op(
                 "Add", op("Mul", before[place], rate), op("Mul", after[place], 1 - rate)
@@ -42,6 +50,27 @@ def _step(op: Writer, cell: Cell, weights: Products, sums: str, *before: str) ->
         return [_gru_step(op, cell, weights, sums, *before)]
     assert isinstance(cell, RnnCell)
     return [op.curve(op("Add", sums, weights.times(op, before[0], "weight_hh")), cell.activation)]
+
+
+def _own_step(
+    outer: Writer, op: Writer, cell: EquationCell, weights: Products, *given: str
+) -> list[str]:
+    """It takes the input itself. What comes from parameters alone is written outside the Scan."""
+    assert isinstance(weights.packing, Derived)
+    derivation, outside, inside = weights.packing.derivation, Tensors(outer), Tensors(op)
+    inside.held = outside.held
+    x, *states = [placeholder("given", (own.width,), op.dtype) for own in cell.terms[: len(given)]]
+    for value, name in zip((x, *states), given, strict=True):
+        inside.hold(value, name)
+    for role, value in derivation.parameters.items():
+        outside.hold(value, weights.stored.plain(weights.names[role]))
+    updates = cell.step(x, states, derivation.weights)
+    for value in in_order(updates, given=inside.held):
+        (outside if is_known(value) else inside).add(value)
+    return [
+        y.name if y.free_axes else op("Expand", y.name, op("Shape", before))
+        for y, before in zip(map(inside.get, updates), given[1:], strict=True)
+    ]
 
 
 def _normalised(op: Writer, x: str, gain: str | None) -> str:

@@ -203,6 +203,9 @@ def function(op: Writer, name: str, x: str, *others: str) -> str:
             return op("Sub", op("Exp", x), 1.0)
         case "log1p":
             return op("Log", op("Add", x, 1.0))
+        case "softplus":
+            excess = function(op, "log1p", op("Exp", op("Neg", op("Abs", x))))
+            return op("Add", op("Max", x, 0.0), excess)
         case "erf" if op.dtype != FLOAT32:
             # erf(x) = x / √π · ∫ exp(−x²t²) dt, over t from −1 to 1.
             points, weights = np.polynomial.legendre.leggauss(2 * ERF_POINTS)
