@@ -94,7 +94,7 @@ class CustomRNN(Recurrent):
 
     def _compiled(self, size: int) -> Compiled:
         equations: Equations = self._config["step"]
-        return equations.compiled(size, self._sizes, self.dtype)
+        return equations.compiled(size, self._sizes, self.dtype, self._isa)
 
     def _cell_for(self, size: int) -> Cell:
         return self._with_zoneout(self._compiled(size).cell)

@@ -14,6 +14,7 @@ from ..graph import contractions, reductions
 from ..graph.cells.cell import EquationCell
 from ..graph.cells.derived import Derivation
 from ..graph.cells.equations import cell_of
+from ..graph.lowering.schedule import Target
 from ..graph.values import Allowance, Rows, Tensor, placeholder, spending
 from .nodes import Node
 from .operations import STEPWISE
@@ -79,15 +80,19 @@ class Equations:
             raise ValueError(f"{self} was recorded for {[*self.steps]} inputs, and gets {size}")
         return self.steps[size]
 
-    def compiled(self, size: int, state_sizes: tuple[int, ...], dtype: np.dtype[Any]) -> Compiled:
-        if (found := self._compiled.get(key := (size, state_sizes, dtype))) is None:
+    def compiled(
+        self, size: int, state_sizes: tuple[int, ...], dtype: np.dtype[Any], isa: str
+    ) -> Compiled:
+        if (found := self._compiled.get(key := (size, state_sizes, dtype, isa))) is None:
             stored = sum(map(math.prod, self.step_for(size).shapes.values()))
             elements = MAX_ELEMENTS + ELEMENTS_PER_PARAMETER * stored
             with spending(Allowance(MAX_NODES, elements, elements)):
                 found = self._compiled.setdefault(key, self._compile(*key))
         return found
 
-    def _compile(self, size: int, state_sizes: tuple[int, ...], dtype: np.dtype[Any]) -> Compiled:
+    def _compile(
+        self, size: int, state_sizes: tuple[int, ...], dtype: np.dtype[Any], isa: str
+    ) -> Compiled:
         step = self.step_for(size)
         parameters = {k: placeholder(k, s, dtype, Rows.SHARED) for k, s in step.shapes.items()}
         x, *states = [placeholder("given", (n,), dtype) for n in (size, *state_sizes)]
@@ -104,7 +109,7 @@ class Equations:
         if [y.shape for y in updates] != [h.shape for h in states]:
             raise ValueError(f"{self} does not give states of the sizes {state_sizes}")
         cell, weights = cell_of([x], states, updates, self.states)
-        return Compiled(cell, Derivation(parameters, weights))
+        return Compiled(cell, Derivation(parameters, weights, Target(dtype, isa, "packed")))
 
     def _saved_fields(self) -> dict[str, Any]:
         steps = [

@@ -25,8 +25,8 @@ from .operations import operate
 LAYER = "layer"
 # Arithmetic takes token ids as floats, and a float32 holds every integer below this.
 MAX_EXACT_ID = 1 << 24
-# The name of the flag that follows a state that is given.
-STARTED = "started"
+# The flag that follows a state that is given.
+STARTED = StateArray(1, (1,), "started")
 
 
 class Node(NamedTuple):
@@ -55,7 +55,7 @@ Operand = Carried | Array | None
 def state_of_call(layer: Runnable, is_given_state: bool) -> Declaration:
     """A state that is given serves only at the start, so a flag says whether that has passed."""
     own = layer._declare_state()
-    return [own, StateArray(1, (1,), STARTED)] if is_given_state else own
+    return [own, STARTED] if is_given_state else own
 
 
 def add_operation(

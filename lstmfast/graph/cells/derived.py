@@ -7,7 +7,7 @@ each update, and their gradient goes back the same way.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,50 +25,73 @@ from ...cells.levels import (
 )
 from ...checks import Array, Arrays
 from ..gradients import gradients
-from ..reference import compute
+from ..lowering.schedule import Target
+from ..plans import plan
+from ..primitives import cast
+from ..sections import distinct
 from ..values import Rows, Tensor, Value, in_order, placeholder
 from ..weights import Matrices, Owner
 
+# No parameter has a space in its name.
+GRADIENT = "gradient of "
+
 
 class Formulas:
-    """Tensors by name, each a function of the values that are `given`."""
+    """Tensors by name, as one plan on the values that are `given`."""
 
-    def __init__(self, given: Sequence[Value], results: Mapping[str, Tensor]) -> None:
-        self.results, self.order = results, in_order(results.values(), given=given)
+    def __init__(
+        self, given: Mapping[str, Value], results: Mapping[str, Tensor], target: Target
+    ) -> None:
+        # Each given array that is a result as it is serves once without a copy.
+        names = {x: name for name, x in given.items()}
+        self.handed_on = {
+            name: names.pop(y) for name, y in results.items() if isinstance(y, Value) and y in names
+        }
+        outputs = {name: y for name, y in results.items() if name not in self.handed_on}
+        # A plan would hold what is known, so the same graph is made on inputs.
+        made: dict[Value, Value] = {}
 
-    def evaluate(self, given: Mapping[Value, Array]) -> tuple[Arrays, dict[Value, Array]]:
-        """The results, and all the values on the way."""
-        found = dict(given)
-        for value in self.order:
-            found[value] = compute(value, [_array_of(x, found) for x in value.inputs])
-        return {name: _array_of(y, found) for name, y in self.results.items()}, found
+        def new(x: Tensor) -> Tensor:
+            return made[x] if isinstance(x, Value) else x
 
+        for old in in_order(outputs.values()):
+            outline = old.shape, old.dtype, old.settings, Rows.SEQUENCE
+            made[old] = Value(old.primitive, old.kind, (*map(new, old.inputs),), *outline)
+        inputs = {name: made[x] for name, x in given.items() if x in made}
+        self.inputs, self.outputs = [*inputs], [*outputs]
+        self.signature = plan(inputs, {name: new(y) for name, y in outputs.items()}, target)
 
-def _array_of(x: Tensor, found: Mapping[Value, Array]) -> Array:
-    return found[x] if isinstance(x, Value) else x
+    def __call__(self, arrays: Arrays) -> Arrays:
+        """No two of the results share memory."""
+        results = {name: arrays[source] for name, source in self.handed_on.items()}
+        if self.outputs:
+            computed = self.signature.call({name: arrays[name] for name in self.inputs})
+            assert computed is not None
+            results.update(zip(self.outputs, computed, strict=True))
+        return results
 
 
 class Derivation:
-    """From the values of the `parameters` to the `weights` of a cell."""
+    """From the `parameters` to the `weights` of a cell, and back from the gradients of those."""
 
-    def __init__(self, parameters: Mapping[str, Value], weights: Mapping[str, Tensor]) -> None:
-        self.parameters, self.weights = parameters, weights
-        self.forward = Formulas([*parameters.values()], weights)
+    def __init__(
+        self, parameters: Mapping[str, Value], weights: Mapping[str, Tensor], target: Target
+    ) -> None:
+        self.parameters, self.weights, self.target = parameters, weights, target
+        typed = {name: cast(y, target.dtype) for name, y in weights.items()}
+        self.forward = Formulas(parameters, typed, target)
 
     @functools.cached_property
-    def backward(self) -> tuple[dict[str, Value], Formulas]:
-        """What stands for each weight's gradient, and the parameters' gradients from those."""
-        seeds: dict[str, Value] = {}
-        # Two weights can be one value, so each gets a node of its own.
-        ends: dict[Value, Value] = {}
+    def backward(self) -> Formulas:
+        """It takes the parameters, and the gradient of each weight under GRADIENT and its name."""
+        given, seeds = dict(self.parameters), {}
         for name, y in self.weights.items():
             if isinstance(y, Value):
-                seeds[name] = placeholder(name, y.shape, y.dtype, Rows.SHARED)
-                ends[Value("move", "reshape", (y,), y.shape, y.dtype)] = seeds[name]
-        found = gradients(in_order(ends), ends, self.parameters.values())
+                seed = placeholder(name, y.shape, self.target.dtype, Rows.SHARED)
+                given[GRADIENT + name] = seeds[distinct(y)] = seed
+        found = gradients(in_order(seeds), seeds, self.parameters.values())
         results = {name: found[x] for name, x in self.parameters.items() if x in found}
-        given = [*self.parameters.values(), *self.forward.order, *seeds.values()]
-        return seeds, Formulas(given, results)
+        return Formulas(given, results, self.target)
 
     def integers(self, arrays: Arrays) -> Integers:
         """A matrix is rounded like the finest of the parameters that it comes from."""
@@ -84,9 +107,9 @@ class Derivation:
 
 
 class DerivedWeights(list[Any]):
-    """Each direction's packed weights, and the `values` from which they were made."""
+    """Each direction's packed weights, and the `parameters` that they were made from."""
 
-    values: list[dict[Value, Array]]
+    parameters: list[Arrays]
 
 
 class Derived(Matrices):
@@ -105,41 +128,31 @@ class Derived(Matrices):
         self.derivation, self.integers = derivation, integers
 
     def pack(self, arrays: Arrays, table: Array | None) -> DerivedWeights:
-        packed, parameters = DerivedWeights(), self.derivation.parameters
-        packed.values = []
-        for suffix in self.suffixes:
-            own = self.by_role(arrays, suffix)
-            levels = {
-                name: [own[name + k] for k in ("", *SCALES)] for name, _ in integers_among(own)
-            }
-            own |= {name: restored(*parts) for name, parts in levels.items()}
-            made, values = self.derivation.forward.evaluate(
-                {x: own[k] for k, x in parameters.items()}
-            )
-            made = {name: np.require(x, self.program.dtype, ["C", "A"]) for name, x in made.items()}
-            for name, itemsize in self.integers:
-                weight = self.derivation.weights[name]
-                parts = (
-                    levels.get(weight.kind)
-                    if isinstance(weight, Value) and not weight.inputs
-                    else None
-                )
-                if parts and parts[0].itemsize == itemsize:
-                    made |= {name + k: part for k, part in zip(("", *SCALES), parts, strict=True)}
-                else:
-                    made |= rounded(name, made[name], f"int{8 * itemsize}")
-            packed.append(self._packed(made))
-            packed.values.append(values)
+        directions = [self.by_role(arrays, suffix) for suffix in self.suffixes]
+        packed = DerivedWeights([self._packed(self._weights_from(own)) for own in directions])
+        packed.parameters = directions
         return packed
 
+    def _weights_from(self, parameters: Arrays) -> Arrays:
+        formulas, parts = self.derivation.forward, ("", *SCALES)
+        levels = {
+            k: [parameters[k + part] for part in parts] for k, _ in integers_among(parameters)
+        }
+        weights = formulas(parameters | {name: restored(*own) for name, own in levels.items()})
+        for name, itemsize in self.integers:
+            own = levels.get(formulas.handed_on.get(name, ""))
+            if own and own[0].itemsize == itemsize:
+                weights |= {name + part: array for part, array in zip(parts, own, strict=True)}
+            else:
+                weights |= rounded(name, weights[name], f"int{8 * itemsize}")
+        return weights
+
     def pull_back(self, prepared: DerivedWeights, gradient: list[Arrays]) -> Arrays:
-        (seeds, formulas), grads = self.derivation.backward, {}
-        for suffix, values, own in zip(self.suffixes, prepared.values, gradient, strict=True):
-            found, _ = formulas.evaluate(values | {x: own[name] for name, x in seeds.items()})
-            # Callers change gradients in place, so each needs memory of its own.
-            unused = {id(array) for array in own.values()}
-            for name, array in found.items():
-                is_own = id(array) in unused
-                unused.discard(id(array))
-                grads[self.owner.prefix + name + suffix] = array if is_own else array.copy()
+        grads = {}
+        for suffix, parameters, own in zip(
+            self.suffixes, prepared.parameters, gradient, strict=True
+        ):
+            given = parameters | {GRADIENT + name: array for name, array in own.items()}
+            for name, array in self.derivation.backward(given).items():
+                grads[self.owner.prefix + name + suffix] = array
         return grads

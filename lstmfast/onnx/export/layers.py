@@ -158,7 +158,7 @@ class Exporter:
         )
         arrays, tag = _arrays(self.model._declare_state()), ""
         for array, levels in zip(arrays, self.model._layout.arrays, strict=True):
-            if array.name != STARTED:
+            if array is not STARTED:
                 tag = (prefix := next(prefixes)) and "_" + prefix[:-1].replace(".", "_")
             yield array.name, tag, levels, [array.levels, "batch", *array.shape]
 
