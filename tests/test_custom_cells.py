@@ -8,12 +8,13 @@ import pickle
 import numpy as np
 import pytest
 from cases import cell
-from own_cells import LIKE_BUILT_IN, OTHERS, lstm, on_symbols, random_cell
+from own_cells import LIKE_BUILT_IN, OTHERS, linear, lstm, on_symbols, random_cell
 from support import (
     BACKENDS,
     DTYPES,
     TOLERANCE,
     Problem,
+    arrays,
     assert_close,
     assert_gradients_match_differences,
     assert_same,
@@ -236,10 +237,10 @@ def test_a_file_and_a_copy_need_none_of_the_user_s_code(name, tmp_path):
 )
 def test_a_damaged_file_is_refused_quickly(old, new, tmp_path):
     lf.save(lf.CustomRNN(gated, 5, (32, 1)), tmp_path / "model")
-    description, arrays = read_file(tmp_path / "model", "model")
+    description, stored = read_file(tmp_path / "model", "model")
     text = json.dumps(description)
     assert old in text
-    write_file(tmp_path / "model", "model", json.loads(text.replace(old, new)), arrays)
+    write_file(tmp_path / "model", "model", json.loads(text.replace(old, new)), stored)
     with refusing("damaged"):
         lf.load(tmp_path / "model")
 
@@ -291,3 +292,34 @@ def test_options_that_do_not_fit_are_refused():
         lf.CustomRNN(lambda x, h: x + h, 4, 4, recurrent_dropout=0.1)
     with pytest.raises(TypeError, match="step must be a function"):
         lf.CustomRNN(SHARED, 4, 4)
+
+
+@pytest.mark.parametrize("name", ["lstm-diagonal", "gru-reset-before", "lstm-norm"])
+def test_it_trains_in_mixed_precision(name):
+    case, make = like_built_in(name, 64, 80, batch=24, time=3, dtype="float32")
+    layer = make(backend="packed")
+    with taking("mixed"):
+        assert_close(case.train(layer, precision="mixed"), case.train(layer), 2e-2)
+
+
+def test_a_dense_layer_in_a_step_multiplies_the_last_axis():
+    def heads(x, h):
+        return ops.reshape(lf.Dense(3, 3)(ops.reshape(x + h, (2, 3)), name="each"), (6,))
+
+    layer, x = lf.CustomRNN(heads, 6, 6, seed=0), generator().standard_normal((4, 1, 6))
+    weight, bias = layer.parameters().values()
+    expected = (x.reshape(4, 2, 3) @ weight.T + bias).reshape(x.shape)
+    assert_close(layer(x)[0], expected, TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("units", [3, 7, 9, 15])
+def test_nan_in_the_padding_of_a_vector_reaches_no_result(units, backend):
+    def equations(op, w, x, h):
+        a, b, c = op.split(linear(w, "x", x, 3 * units) + linear(w, "h", h, 3 * units), 3)
+        return op.tanh(a * op.log(op.abs(b)) + c * op.log(op.abs(linear(w, "alone", h, units))))
+
+    case = problem_for(equations, [units])
+    for dtype in DTYPES:
+        result = case.train(case.but(dtype=dtype).layer(backend=backend))
+        assert all(np.isfinite(array).all() for array in arrays(result).values())
