@@ -91,6 +91,8 @@ typedef struct {
 } lf_matrix;
 
 enum { LF_TANH, LF_LINEAR, LF_SOFTSIGN, LF_SIGMOID };
+/* Only include/curves.h has these. LF_ELU is scale · (x, or below zero slope · (exp x − 1)). */
+enum { LF_ELU = LF_SIGMOID + 1, LF_GELU, LF_GELU_TANH, LF_SILU, LF_SOFTPLUS };
 
 /* clamp(scale · curve(slope · x) + offset, low, high); LF_LINEAR uses `slope` below zero only.
  * LF_SIGMOID is only clamped, and by bounds that add up to 1. */
@@ -183,6 +185,16 @@ typedef struct {
     const lf_rows *taps;
     lf_rows y, weights;
 } lf_window;
+
+/* Layer norm gives y, or for a `dy` with data, dx if `out` has data. The weights are a row for the
+ * weight and one for the bias. Their gradient is added to such rows, each a vector longer. */
+typedef struct {
+    ptrdiff_t rows, width;
+    lf_rows x, dy, out;
+    const char *weights;
+    char *d_weights;
+    double epsilon;
+} lf_norm;
 
 enum { LF_SQUARED, LF_ABSOLUTE, LF_HUBER, LF_QUANTILE, LF_LOGISTIC, LF_SOFTMAX };
 
@@ -295,6 +307,9 @@ typedef struct {
     void (*sum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*maximum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*combine_taps)(const lf_window *window, const lf_window *gradients);
+    void (*apply_curve)(const lf_activation *curve, lf_rows out, lf_rows x, lf_rows dy,
+                        ptrdiff_t rows, ptrdiff_t width);
+    void (*layer_norm)(const lf_norm *norm);
     void (*add_moments)(double *sums, lf_rows x, lf_rows d, const char *mean, ptrdiff_t rows,
                         ptrdiff_t width);
     void (*standardise)(lf_rows y, lf_rows x, lf_rows d, const char *factors, ptrdiff_t rows,

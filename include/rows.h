@@ -7,6 +7,32 @@
 
 INLINE real *row_of(lf_rows rows, ptrdiff_t row) { return (real *)(rows.data + row * rows.stride); }
 
+/* `lanes` elements of row r, from k on. */
+INLINE vec load_at(lf_rows rows, ptrdiff_t r, ptrdiff_t k, ptrdiff_t lanes) {
+    return v_load_first(row_of(rows, r) + k, lanes);
+}
+INLINE void store_at(lf_rows rows, ptrdiff_t r, ptrdiff_t k, ptrdiff_t lanes, vec value) {
+    v_store_first(row_of(rows, r) + k, value, lanes);
+}
+
+/* Calls work(…, k, count, lanes) for `count` vectors of `lanes` elements from k on: blocks that
+ * hide each other's latency, then single vectors, and then what is left of the row. */
+#define ROW_BLOCK 4
+#define WALK_ROW(may_overlap, width, work, ...)                                                  \
+    do {                                                                                         \
+        ptrdiff_t k_ = 0;                                                                        \
+        for (; k_ + ROW_BLOCK * LANES <= (width); k_ += ROW_BLOCK * LANES)                       \
+            work(__VA_ARGS__, k_, ROW_BLOCK, LANES);                                             \
+        for (; (width) >= LANES && k_ + (may_overlap ? 1 : LANES) <= (width); k_ += LANES)       \
+            work(__VA_ARGS__, smaller(k_, (width) - LANES), 1, LANES);                           \
+        if (k_ < (width)) work(__VA_ARGS__, k_, 1, ((width) - k_) % LANES);                      \
+    } while (0)
+#define ALONG_ROW(...) WALK_ROW(0, __VA_ARGS__)
+/* For work that may be done twice: the last vector overlaps the one before, and so is whole. */
+#define COVERING_ROW(...) WALK_ROW(1, __VA_ARGS__)
+#define EACH_OF_BLOCK(v, at, k, count) \
+    UNROLLED for (ptrdiff_t v = 0, at = k; v < count; v++, at += LANES)
+
 /* Without places, the rows are the first sequence's, in order. */
 INLINE real *row_at(lf_sequences sequences, const lf_place *places, ptrdiff_t row) {
     const lf_place place = places ? places[row] : (lf_place){0, row};
@@ -14,15 +40,23 @@ INLINE real *row_at(lf_sequences sequences, const lf_place *places, ptrdiff_t ro
                     place.time * sequences.time_stride);
 }
 
+/* A source that is NULL is zeros. Its vectors lie `spacing` vectors apart. */
+INLINE void copy_block(real *target, const real *source, ptrdiff_t spacing, const int add,
+                       ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    EACH_OF_BLOCK(v, at, k, count) {
+        vec value = source ? v_load_first(source + at * spacing, lanes) : v_zero();
+        if (add) value += v_load_first(target + at, lanes);
+        v_store_first(target + at, value, lanes);
+    }
+}
+
 /* Neither side need be padded. A source without data is zeros. */
 static void copy(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int add) {
     for (ptrdiff_t r = 0; r < rows; r++) {
         real *target = row_of(to, r);
-        for (ptrdiff_t k = 0; k < width; k += LANES) {
-            vec value = from.data ? v_load_first(row_of(from, r) + k, width - k) : v_zero();
-            if (add) value += v_load_first(target + k, width - k);
-            v_store_first(target + k, value, width - k);
-        }
+        if (!from.data && !add) COVERING_ROW(width, copy_block, target, NULL, 1, 0);
+        else if (!add) COVERING_ROW(width, copy_block, target, row_of(from, r), 1, 0);
+        else if (from.data) ALONG_ROW(width, copy_block, target, row_of(from, r), 1, 1);
     }
 }
 
@@ -32,7 +66,9 @@ static void gather(lf_rows to, const lf_sequences *array, const lf_place *places
     for (ptrdiff_t r = 0; r < rows; r++) {
         const real *source = row_at(from, places, r);
         real *target = row_of(to, r);
-        for (ptrdiff_t k = 0; k < width; k += LANES) {
+        ptrdiff_t k = add ? 0 : width / LANES * LANES;
+        if (k) ALONG_ROW(k, copy_block, target, source, 1, 0);
+        for (; k < width; k += LANES) {
             vec value = v_load_first(source + k, width - k);
             v_store(target + k, add ? value + v_load(target + k) : value);
         }
@@ -46,8 +82,8 @@ static void scatter(const lf_sequences *array, lf_rows from, const lf_place *pla
     for (ptrdiff_t r = 0; r < rows; r++) {
         const real *source = row_of(from, r);
         real *target = row_at(to, places, r);
-        for (ptrdiff_t k = 0; k < width; k += LANES)
-            v_store_first(target + k, v_load(source + k * gates), width - k);
+        if (gates == 1) COVERING_ROW(width, copy_block, target, source, 1, 0);
+        else ALONG_ROW(width, copy_block, target, source, gates, 0);
     }
 }
 

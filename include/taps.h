@@ -7,101 +7,85 @@
 #define EACH_PRESENT(tap, window) \
     for (ptrdiff_t tap = 0; tap < (window)->size; tap++) if ((window)->taps[tap].data)
 
-INLINE ptrdiff_t count_present(const lf_window *window) {
-    ptrdiff_t count = 0;
-    EACH_PRESENT(tap, window) count++;
-    return count;
-}
-
-INLINE vec load_at(lf_rows rows, ptrdiff_t r, ptrdiff_t k, ptrdiff_t lanes) {
-    return v_load_first(row_of(rows, r) + k, lanes);
-}
-
 INLINE void add_at(lf_rows rows, ptrdiff_t r, ptrdiff_t k, ptrdiff_t lanes, vec term) {
-    if (rows.data) v_store_first(row_of(rows, r) + k, load_at(rows, r, k, lanes) + term, lanes);
+    store_at(rows, r, k, lanes, load_at(rows, r, k, lanes) + term);
 }
 
-/* NaN wins. */
-INLINE vec largest_tap(const lf_window *window, ptrdiff_t r, ptrdiff_t k, ptrdiff_t lanes) {
-    vec best = v_splat(-INFINITY);
+/* A NaN wins a maximum. */
+INLINE void combine_block(const int kind, const lf_window *window, real share, ptrdiff_t r,
+                          vec y[ROW_BLOCK], ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    const lf_rows weights = window->weights;
+    EACH_OF_BLOCK(v, at, k, count)
+        y[v] = kind == LF_WEIGHTED_TAPS ? load_at(weights, window->size, at, lanes)
+                                        : v_splat(kind == LF_MAX_OF_TAPS ? -INFINITY : 0);
     EACH_PRESENT(tap, window) {
-        const vec x = load_at(window->taps[tap], r, k, lanes);
-        best = v_select(x != x, x, v_at_least(best, x));
-    }
-    return best;
-}
-
-/* These take `lanes` channels from k on, in every row. */
-INLINE void combine_column(const lf_window *restrict window, ptrdiff_t present, ptrdiff_t k,
-                           ptrdiff_t lanes) {
-    for (ptrdiff_t r = 0; r < window->rows; r++) {
-        vec y = v_zero();
-        if (window->kind == LF_WEIGHTED_TAPS) {
-            y = load_at(window->weights, window->size, k, lanes);
-            EACH_PRESENT(tap, window)
-                y = v_fma(load_at(window->taps[tap], r, k, lanes),
-                          load_at(window->weights, tap, k, lanes), y);
-        } else if (present && window->kind == LF_MEAN_OF_TAPS) {
-            EACH_PRESENT(tap, window) y += load_at(window->taps[tap], r, k, lanes);
-            y /= (real)present;
-        } else if (present) {
-            y = largest_tap(window, r, k, lanes);
-        }
-        v_store_first(row_of(window->y, r) + k, y, lanes);
-    }
-}
-
-INLINE void pool_column_backward(const lf_window *restrict window, const lf_window *restrict d,
-                                 ptrdiff_t present, ptrdiff_t k, ptrdiff_t lanes) {
-    for (ptrdiff_t r = 0; r < window->rows; r++) {
-        vec dy = load_at(d->y, r, k, lanes);
-        if (window->kind == LF_MEAN_OF_TAPS) {
-            dy /= (real)present;
-            EACH_PRESENT(tap, window) add_at(d->taps[tap], r, k, lanes, dy);
-            continue;
-        }
-        /* The first tap that has the maximum gets it all. */
-        const vec best = largest_tap(window, r, k, lanes);
-        EACH_PRESENT(tap, window) {
-            const vec x = load_at(window->taps[tap], r, k, lanes);
-            const ivec wins = (x == best) | (x != x);
-            add_at(d->taps[tap], r, k, lanes, v_keep(wins, dy));
-            dy = v_keep(~wins, dy);
+        const lf_rows own = window->taps[tap];
+        EACH_OF_BLOCK(v, at, k, count) {
+            const vec x = load_at(own, r, at, lanes);
+            if (kind == LF_WEIGHTED_TAPS) y[v] = v_fma(x, load_at(weights, tap, at, lanes), y[v]);
+            else if (kind == LF_MEAN_OF_TAPS) y[v] += x;
+            else y[v] = (vec)((ivec)v_at_least(y[v], x) | (x != x));
         }
     }
+    if (kind == LF_MEAN_OF_TAPS) EACH_OF_BLOCK(v, at, k, count) y[v] *= share;
 }
 
-INLINE void weigh_column_backward(const lf_window *restrict window, const lf_window *restrict d,
-                                  ptrdiff_t k, ptrdiff_t lanes) {
-    vec sum = v_zero();
-    for (ptrdiff_t r = 0; r < window->rows; r++) sum += load_at(d->y, r, k, lanes);
-    add_at(d->weights, window->size, k, lanes, sum);
+INLINE void forward_block(const int kind, const lf_window *window, real share, ptrdiff_t r,
+                          ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    vec y[ROW_BLOCK];
+    combine_block(kind, window, share, r, y, k, count, lanes);
+    EACH_OF_BLOCK(v, at, k, count) store_at(window->y, r, at, lanes, y[v]);
+}
+
+INLINE void backward_block(const int kind, const lf_window *window, const lf_window *d, real share,
+                           ptrdiff_t r, ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    const lf_rows weights = window->weights, d_weights = d->weights;
+    vec dy[ROW_BLOCK], best[ROW_BLOCK] = {0};
+    if (kind == LF_MAX_OF_TAPS) combine_block(kind, window, share, r, best, k, count, lanes);
+    EACH_OF_BLOCK(v, at, k, count) {
+        dy[v] = load_at(d->y, r, at, lanes);
+        if (kind == LF_WEIGHTED_TAPS && d_weights.data)
+            add_at(d_weights, window->size, at, lanes, dy[v]);
+    }
     EACH_PRESENT(tap, window) {
-        const vec weight = load_at(window->weights, tap, k, lanes);
-        const lf_rows x = window->taps[tap], dx = d->taps[tap];
-        sum = v_zero();
-        for (ptrdiff_t r = 0; r < window->rows; r++) {
-            const vec dy = load_at(d->y, r, k, lanes);
-            sum = v_fma(dy, load_at(x, r, k, lanes), sum);
-            add_at(dx, r, k, lanes, dy * weight);
+        const lf_rows own = window->taps[tap], dx = d->taps[tap];
+        EACH_OF_BLOCK(v, at, k, count) {
+            vec term = dy[v] * share;
+            if (kind == LF_MAX_OF_TAPS) {
+                /* The first tap that has the maximum gets it all. */
+                const vec x = load_at(own, r, at, lanes);
+                const ivec wins = (x == best[v]) | (x != x);
+                term = v_keep(wins, dy[v]), dy[v] = v_keep(~wins, dy[v]);
+            } else if (kind == LF_WEIGHTED_TAPS) {
+                term = dy[v] * load_at(weights, tap, at, lanes);
+                if (d_weights.data)
+                    add_at(d_weights, tap, at, lanes, dy[v] * load_at(own, r, at, lanes));
+            }
+            if (dx.data) add_at(dx, r, at, lanes, term);
         }
-        add_at(d->weights, tap, k, lanes, sum);
     }
+}
+
+INLINE void combine_rows(const int kind, const lf_window window, const lf_window *gradients,
+                         real share) {
+    if (!gradients) {
+        for (ptrdiff_t r = 0; r < window.rows; r++)
+            COVERING_ROW(window.width, forward_block, kind, &window, share, r);
+        return;
+    }
+    const lf_window d = *gradients;
+    for (ptrdiff_t r = 0; r < window.rows; r++)
+        ALONG_ROW(window.width, backward_block, kind, &window, &d, share, r);
 }
 
 /* Without `gradients` it runs forward. A pool of no taps is zero. */
-INLINE void walk_columns(const lf_window *window, const lf_window *gradients, ptrdiff_t present,
-                         ptrdiff_t k, ptrdiff_t lanes) {
-    if (!gradients) combine_column(window, present, k, lanes);
-    else if (window->kind == LF_WEIGHTED_TAPS) weigh_column_backward(window, gradients, k, lanes);
-    else if (present) pool_column_backward(window, gradients, present, k, lanes);
-}
-
 static void combine_taps(const lf_window *window, const lf_window *gradients) {
-    const ptrdiff_t present = count_present(window), tail = window->width % LANES;
-    for (ptrdiff_t k = 0; k + LANES <= window->width; k += LANES)
-        walk_columns(window, gradients, present, k, LANES);
-    if (tail) walk_columns(window, gradients, present, window->width - tail, tail);
+    ptrdiff_t present = 0;
+    EACH_PRESENT(tap, window) present++;
+    if (window->kind == LF_WEIGHTED_TAPS) combine_rows(LF_WEIGHTED_TAPS, *window, gradients, 1);
+    else if (window->kind == LF_MAX_OF_TAPS && present)
+        combine_rows(LF_MAX_OF_TAPS, *window, gradients, 1);
+    else combine_rows(LF_MEAN_OF_TAPS, *window, gradients, present ? (real)1 / present : 0);
 }
 
 #endif

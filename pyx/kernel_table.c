@@ -1,6 +1,5 @@
 /* Compiled once for each instruction set (LF_ISA) and dtype (LF_BITS). */
 #include "attention.h"
-#include "batch_norm.h"
 #include "cells/gru.h"
 #include "cells/layer_norm.h"
 #include "cells/lstm.h"
@@ -10,11 +9,13 @@
 #include "cells/softmax.h"
 #include "crf.h"
 #include "ctc.h"
+#include "curves.h"
 #include "dropout.h"
 #include "one_hot.h"
 #include "losses.h"
 #include "maps.h"
 #include "mixed.h"
+#include "norms.h"
 #include "optimizers.h"
 #include "packing.h"
 #include "patches.h"
@@ -88,6 +89,8 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .sum_along = sum_along,
     .maximum_along = maximum_along,
     .combine_taps = combine_taps,
+    .apply_curve = apply_curve,
+    .layer_norm = layer_norm,
     .add_moments = add_moments,
     .standardise = standardise,
     .pointwise_loss = pointwise_loss,

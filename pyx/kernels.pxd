@@ -114,7 +114,15 @@ cdef extern from "kernels.h" nogil:
         const lf_rows *taps
         lf_rows y, weights
 
+    ctypedef struct lf_norm:
+        ptrdiff_t rows, width
+        lf_rows x, dy, out
+        const char *weights
+        char *d_weights
+        double epsilon
+
     enum:
+        LF_ELU, LF_GELU, LF_GELU_TANH, LF_SILU, LF_SOFTPLUS
         LF_MEAN_OF_TAPS, LF_MAX_OF_TAPS, LF_WEIGHTED_TAPS
         LF_SQUARED, LF_ABSOLUTE, LF_HUBER, LF_QUANTILE, LF_LOGISTIC, LF_SOFTMAX
         LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, LF_ADAM
@@ -208,6 +216,10 @@ cdef extern from "kernels.h" nogil:
         void (*sum_along)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*maximum_along)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*combine_taps)(const lf_window *, const lf_window *) noexcept nogil
+        void (*apply_curve)(
+            const lf_activation *, lf_rows, lf_rows, lf_rows, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
+        void (*layer_norm)(const lf_norm *) noexcept nogil
         void (*add_moments)(
             double *, lf_rows, lf_rows, const char *, ptrdiff_t, ptrdiff_t
         ) noexcept nogil

@@ -8,8 +8,7 @@
 /* Bits of the variant. */
 enum { ADDS_TO_OUT = 1, ADDS_TO_GRADIENT = 2 };
 
-/* What is added to the variance: the equation's `limit`, if it was given one. */
-#define NORM_EPSILON (isinf(op->limit) ? 1e-5 : op->limit)
+#define NORM_EPSILON 1e-5
 /* A row's statistics are one long chain, so several rows go through it side by side. */
 #define NORM_ROWS 4
 

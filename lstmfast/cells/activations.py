@@ -67,27 +67,27 @@ ACTIVATIONS = {
     "leaky_relu": (Curve("linear", 0.01), ("slope",)),
     "scaled_tanh": (Curve("tanh"), ("scale", "slope")),
 }
+# Cells save a curve's value and find its slope from that, so only a layer has these too.
+LAYER_ACTIVATIONS = ACTIVATIONS | {
+    "elu": (Curve("elu"), ("slope",)),
+    "selu": (Curve("elu", 1.6732632423543772, 1.0507009873554805), ()),
+    **{name: (Curve(name), ()) for name in ("gelu", "gelu_tanh", "silu", "softplus")},
+}
 
 
-def read_activation(
-    argument: str, spec: Any, known: Mapping[str, tuple[Any, tuple[str, ...]]]
-) -> tuple[ActivationSpec, str, dict[str, Any]]:
-    """The spec in plain Python values, its name, and its numbers under the fields' names."""
+def check_activation(
+    argument: str, spec: Any, known: Mapping[str, tuple[Curve, tuple[str, ...]]] = ACTIVATIONS
+) -> tuple[ActivationSpec, Curve]:
+    """The spec in plain Python values, and its curve."""
     name, *numbers = spec if isinstance(spec, list | tuple) and spec else [spec]
-    fields = known[name := check_choice(argument, name, list(known))][1]
+    curve, fields = known[check_choice(argument, name, list(known))]
     if len(numbers) > len(fields):
         raise ValueError(f"{argument} {name!r} takes {len(fields)} numbers at most, got {spec!r}")
     values: dict[str, Any] = {
         field: check_number(f"the {field} of {argument}", number)
         for field, number in zip(fields, numbers, strict=False)
     }
-    return ((name, *values.values()) if numbers else name), name, values
-
-
-def check_activation(argument: str, spec: Any) -> tuple[ActivationSpec, Curve]:
-    """The spec in plain Python values, and its curve."""
-    plain, name, values = read_activation(argument, spec, ACTIVATIONS)
-    curve = ACTIVATIONS[name][0]._replace(**values)
+    curve = curve._replace(**values)
     if curve.scale == 0 or (curve.curve == "linear" and curve.slope < 0):
         raise ValueError(f"{argument} must be monotonic and not constant, got {spec!r}")
-    return plain, curve
+    return ((name, *values.values()) if numbers else name), curve

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ..cells.activations import Curve
 from .primitives import apply
 from .values import Tensor
 
@@ -54,8 +55,13 @@ def silu(x: Tensor) -> Tensor:
     return apply("multiply", x, apply("sigmoid", x))
 
 
-def selu(x: Tensor) -> Tensor:
-    return scaled(elu(x, 1.6732632423543772), 1.0507009873554805)
+def composed(x: Tensor, curve: Curve) -> Tensor | None:
+    """A curve that only a layer has, as maps. Exporters need no other form of it."""
+    if curve.curve == "elu":
+        return scaled(elu(x, curve.slope), curve.scale)
+    if curve.curve in ("gelu", "gelu_tanh"):
+        return gelu(x, approximate=curve.curve == "gelu_tanh")
+    return silu(x) if curve.curve == "silu" else softplus(x) if curve.curve == "softplus" else None
 
 
 def power(x: Tensor, exponent: float) -> Tensor:

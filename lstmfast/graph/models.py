@@ -14,11 +14,11 @@ from ..checks import FLOAT32, Array, Arrays, Shapes, as_floats, as_integers, che
 from . import steps, windows
 from .batches import Batch, Interface, Layout, dropout_key, read_gradients
 from .causal.pieces import Cutter
+from .norms import Statistics
 from .scopes import Mode, Scope
 from .sections import Values
 from .stages import Stages
 from .states import Declaration, State, StateLayout
-from .statistics import Statistics
 from .steps import Flow
 from .traced import Traced
 from .values import Rows, Value, placeholder

@@ -12,9 +12,9 @@ import numpy as np
 from ..checks import Array
 from . import steps
 from .lowering.schedule import Target
+from .norms import Statistics
 from .primitives import BOOL
 from .states import StateLayout
-from .statistics import Statistics
 from .values import Rows, Shape, Value, placeholder
 from .weights import Owner, Row, Table
 

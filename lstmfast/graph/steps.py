@@ -14,7 +14,8 @@ import numpy as np
 
 from .._program import Program
 from .._recurrence import LoopJob
-from .._steps import AttendJob, DropJob, KernelJob, LookUpJob, MarkJob, MoveJob, PoolJob
+from .._steps import AttendJob, CurveJob, DropJob, KernelJob, LookUpJob, MarkJob, MoveJob, PoolJob
+from ..cells.activations import Curve
 from .moves import concat, reshape, sliced
 from .primitives import BOOL
 from .values import Rows, Shape, Tensor, Value
@@ -186,6 +187,11 @@ def each_row(x: Value, of_vector: Callable[[Value], Value]) -> Value:
     return computed(
         reshape(concat([of_vector(computed(v)) for v in vectors], 0), (*x.shape[:-1], -1))
     )
+
+
+def activation(x: Value, curve: Curve) -> Value:
+    kernel = Kernel(CurveJob, tuple(curve), rereads=(0,), formula=curve)
+    return Node("map activation", kernel, [x], [like(x)], x.rows).output
 
 
 def drop(x: Value, rate: float, variational: bool, salt: int) -> Value:

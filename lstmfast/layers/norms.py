@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,15 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._program import MAX_WIDTH, Program
-from ..cells.frames import Grid, check_frame
+from .._program import MAX_WIDTH
+from ..cells.frames import check_frame
 from ..checks import Arrays, check_count, check_dtype, check_flag, check_number
-from ..config import load_backend
-from ..graph import steps
+from ..graph.norms import RUNNING, Gains, Statistics, batch_norm, layer_norm
 from ..graph.scopes import Scope
-from ..graph.statistics import RUNNING, Statistics, batch_norm
 from ..graph.values import Value
-from ..graph.weights import Matrices
 from .base import Layer
 
 
@@ -62,15 +58,6 @@ class Norm(Layer):
         self._start(dict.fromkeys(names, step[-1:]), parameters, initial)
 
 
-class Gains(Matrices):
-    """The kernel always takes a weight, which is ones in a layer that has none."""
-
-    ones: np.ndarray[Any, Any]
-
-    def by_role(self, arrays: Arrays, suffix: str) -> Arrays:
-        return {"weight": self.ones} | super().by_role(arrays, suffix)
-
-
 class LayerNorm(Norm):
     """Normalises each step by the mean and variance of its own features; see `Norm`.
 
@@ -94,24 +81,8 @@ class LayerNorm(Norm):
         super().__init__(size, eps, scale, bias, dtype, parameters)
 
     def _build(self, x: Value, scope: Scope) -> Value:
-        eps, width = self._config["eps"], x.shape[-1]
-        grid = Grid(x.size // width, 1, 1, 1) if x.size > width else None
-        program = _compile(width, self._config["bias"], eps, self.dtype, self._isa, grid)
-        backend = load_backend("packed", self._isa)
-        weights = Gains(scope.owner, program, backend, self._weights.arrays, grid=grid)
-        weights.ones = np.ones(width, self.dtype)
-        return steps.each_step("map layer-norm", x, program, weights, x.shape, eps)
-
-
-@functools.lru_cache(maxsize=256)
-def _compile(
-    width: int, bias: bool, eps: float, dtype: np.dtype[Any], isa: str, grid: Grid | None
-) -> Program:
-    p = Program(dtype, isa, width, 0, grid)
-    y, vectors = p.value(width), [p.vector(name, width) for name in ("weight", "bias")[: 1 + bias]]
-    p.phase(width)
-    p.equation("layer_norm", p.input, y, *vectors, limit=eps, whole_rows=True)
-    return p.finish(y)
+        weights = Gains(scope.owner, self._weights.arrays, x.shape[-1], self.dtype)
+        return layer_norm(x, weights, self._config["eps"])
 
 
 class BatchNorm(Norm):

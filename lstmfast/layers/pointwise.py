@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .._program import MAX_WIDTH
-from ..cells.activations import ACTIVATIONS, ActivationSpec, check_activation, read_activation
+from ..cells.activations import LAYER_ACTIVATIONS, ActivationSpec, check_activation
 from ..cells.frames import Grid
 from ..cells.levels import float_shapes, integers_among
 from ..cells.wiring import compile_dense, compile_equation
@@ -25,9 +24,9 @@ from ..checks import (
     check_flag,
 )
 from ..config import BACKENDS, load_backend
-from ..graph import activations, steps
+from ..graph import steps
 from ..graph.scopes import Scope
-from ..graph.values import Tensor, Value
+from ..graph.values import Value
 from ..graph.weights import Matrices, Table
 from .base import Layer, Place, Seed
 
@@ -123,17 +122,6 @@ class Dense(Affine):
         return steps.each_row(x, lambda row: self._product(row, scope))
 
 
-# The activations that cells do not have, and the numbers that each may take.
-COMPOSED: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
-    "elu": (activations.elu, ("alpha",)),
-    "selu": (activations.selu, ()),
-    "gelu": (activations.gelu, ()),
-    "gelu_tanh": (functools.partial(activations.gelu, approximate=True), ()),
-    "silu": (activations.silu, ()),
-    "softplus": (activations.softplus, ()),
-}
-
-
 class Activation(Layer):
     """Applies "sigmoid", "tanh", "relu", "softsign", "linear", "elu", "selu", "gelu", "gelu_tanh",
     "silu" or "softplus" to each feature.
@@ -147,19 +135,11 @@ class Activation(Layer):
     """
 
     def __init__(self, activation: ActivationSpec) -> None:
-        spec, self._name, self._numbers = read_activation(
-            "activation", activation, ACTIVATIONS | COMPOSED
-        )
-        self._curve = None if self._name in COMPOSED else check_activation("activation", spec)[1]
+        spec, self._curve = check_activation("activation", activation, LAYER_ACTIVATIONS)
         super().__init__(activation=spec)
 
     def _build(self, x: Value, scope: Scope) -> Value:
-        if self._curve is None:
-            y = steps.computed(COMPOSED[self._name][0](steps.unpadded(x), **self._numbers))
-            # The others keep the zeros of padding.
-            return steps.clear(y) if self._name == "softplus" else y
-        program = compile_equation("activation", x.size, x.dtype, self._isa, activation=self._curve)
-        return steps.each_step("map activation", x, program, None, x.shape, self._curve)
+        return steps.activation(x, self._curve)
 
 
 class Softmax(Layer):

@@ -11,7 +11,9 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from kernels cimport (
-    LF_MAX_OF_TAPS, LF_MEAN_OF_TAPS, LF_WEIGHTED_TAPS, lf_attention, lf_should_stop, lf_window
+    LF_ELU, LF_GELU, LF_GELU_TANH, LF_LINEAR, LF_MAX_OF_TAPS, LF_MEAN_OF_TAPS, LF_SIGMOID, LF_SILU,
+    LF_SOFTPLUS, LF_SOFTSIGN, LF_TANH, LF_WEIGHTED_TAPS, lf_activation, lf_attention, lf_norm,
+    lf_should_stop, lf_window,
 )
 
 from ._executor cimport whole_lines
@@ -34,6 +36,12 @@ cdef int read_operands(Operand *operands, list given) except -1:
         slot, offset, width, rows = given[index] if index < len(given) else (-1, 0, 0, 0)
         operands[index] = Operand(slot, offset, width, rows)
     return 0
+
+
+cdef char *checked_rows(cnp.ndarray array, Py_ssize_t rows, Py_ssize_t row_bytes) except NULL:
+    if not cnp.PyArray_ISCARRAY_RO(array) or cnp.PyArray_NBYTES(array) != rows * row_bytes:
+        raise ValueError("the weights do not have the layout that their layer needs")
+    return array.data
 
 
 cdef class KernelJob(Job):
@@ -99,6 +107,7 @@ cdef class RowJob(KernelJob):
 
 
 include "steps/maps.pxi"
+include "steps/curves.pxi"
 include "steps/moves.pxi"
 include "steps/windows.pxi"
 include "steps/pools.pxi"

@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...graph.activations import composed
 from ...graph.filters import ChannelFilters, Filters
+from ...graph.norms import Gains, Statistics
 from ...graph.primitives import BOOL
-from ...graph.statistics import Statistics
 from ...graph.steps import TOKENS, Node
-from ...graph.values import Rows, Value
+from ...graph.values import Rows, Value, in_order
 from ...graph.weights import Matrices, Parameter
 from . import windows
 from .cells import recur
@@ -50,7 +51,12 @@ def _dense(graph: Translation, node: Node) -> str:
 
 
 def _activation(graph: Translation, node: Node) -> str:
-    return graph.op.curve(graph.read(_first(node)), node.kernel.formula)
+    x, curve = _first(node), node.kernel.formula
+    if not isinstance(y := composed(x, curve), Value):
+        return graph.op.curve(graph.read(x), curve)
+    for value in in_order([y], given=[x]):
+        graph.add(value)
+    return graph.read(y)
 
 
 def _softmax(graph: Translation, node: Node) -> str:
@@ -58,10 +64,14 @@ def _softmax(graph: Translation, node: Node) -> str:
     return graph.op(kind, graph.read(_first(node)), axis=-1)
 
 
+def _gains(graph: Translation, node: Node) -> dict[str, str]:
+    assert isinstance(packing := node.kernel.weights, Gains)
+    return dict(zip(packing.roles, map(graph.weights.plain, packing.names), strict=True))
+
+
 def _layer_norm(graph: Translation, node: Node) -> str:
-    assert isinstance(node.kernel.weights, Matrices)
-    x, weights = _first(node), Products(graph.weights, node.kernel.weights)
-    scale, bias = weights.vector("weight") or np.ones(x.shape[-1]), weights.vector("bias") or ""
+    x, own = _first(node), _gains(graph, node)
+    scale, bias = own.get("weight", np.ones(x.shape[-1])), own.get("bias", "")
     return graph.op("LayerNormalization", graph.read(x), scale, bias, epsilon=node.kernel.formula)
 
 
@@ -69,7 +79,7 @@ def _batch_norm(graph: Translation, node: Node) -> str:
     op, packing = graph.op, node.kernel.weights
     assert isinstance(packing, Statistics)
     mean, variance = map(graph.weights.plain, packing.running)
-    own = dict(zip(packing.roles, map(graph.weights.plain, packing.names), strict=True))
+    own = _gains(graph, node)
     deviation = op("Sqrt", op("Add", variance, float(node.kernel.settings[0])))
     factor = op("Div", own.get("weight", 1.0), deviation)
     y = op("Mul", op("Sub", graph.read(_first(node)), mean), factor)

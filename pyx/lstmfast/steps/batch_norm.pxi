@@ -1,11 +1,11 @@
 # Batch norm, by the running statistics or by those of the call's live steps.
 
 cdef enum:
-    # The rows of the weights and of the tape, which also has the count of terms.
-    NORM_MEAN, NORM_VARIANCE, NORM_WEIGHT, NORM_BIAS
+    # The rows of the weights.
+    NORM_WEIGHT, NORM_BIAS, NORM_MEAN, NORM_VARIANCE
 
 cdef enum:
-    # The rows of the factors, as in include/batch_norm.h.
+    # The rows of the factors, as in include/norms.h.
     CENTRE, SLOPE, SHIFT, GAIN
 
 cdef enum NormPass:
@@ -17,7 +17,7 @@ cdef class BatchNormJob(KernelJob):
     """The inputs are x and a mask. A masked step is normalised too, but adds to no statistic.
 
     The tape has the mean, the variance and the count of their terms, in doubles. The gradient has
-    that of the bias and that of the weight, in doubles too.
+    that of the weight and that of the bias, in doubles too.
     """
 
     cdef double epsilon
@@ -44,7 +44,7 @@ cdef class BatchNormJob(KernelJob):
             self.own_sums = np.zeros((2, self.width))
             self.sums = <double *>self.own_sums.data
         if self.gradient_key is not None:
-            objects[self.gradient_key] = self.own_sums
+            objects[self.gradient_key] = self.own_sums[None, ::-1]
         if self.measures:
             if not self.backward:
                 objects[self.tape_key] = np.zeros(2 * self.width + 1)
@@ -58,8 +58,8 @@ cdef class BatchNormJob(KernelJob):
         return 1 if self.measures or self.backward else call.batch
 
     cdef inline double weight(self, int row, Py_ssize_t channel) noexcept nogil:
-        if self.tape and row <= NORM_VARIANCE:
-            return self.tape[row * self.width + channel]
+        if self.tape and row >= NORM_MEAN:
+            return self.tape[(row - NORM_MEAN) * self.width + channel]
         return number_at(
             self.kernels, self.weights + (row * self.width + channel) * self.kernels.itemsize
         )
@@ -93,11 +93,13 @@ cdef class BatchNormJob(KernelJob):
             self.walk(call, APPLY, first, last)
 
     cdef void measure(self, const Call *call) noexcept nogil:
-        """The second pass is about the mean that the first has found, so no digits cancel."""
+        """A large mean costs the variance digits, so the sums are then taken again about it."""
         cdef Py_ssize_t k, count = 0
         cdef double rest
+        cdef bint was_close
         memset(self.factor(CENTRE, 0), 0, self.row_bytes)
         for _ in range(2):
+            was_close = True
             memset(self.sums, 0, 2 * self.width * sizeof(double))
             count = self.walk(call, MEASURE, 0, call.batch)
             for k in range(self.width):
@@ -106,7 +108,10 @@ cdef class BatchNormJob(KernelJob):
                 self.tape[self.width + k] = self.sums[self.width + k] / max(count, 1) - rest * rest
                 if self.tape[self.width + k] < 0:
                     self.tape[self.width + k] = 0
+                was_close &= rest * rest <= self.tape[self.width + k]
                 set_number(self.kernels, self.factor(CENTRE, k), self.tape[k])
+            if was_close:
+                break
         self.tape[2 * self.width] = count
         self.set_factors()
 

@@ -252,9 +252,3 @@ cdef class WindowJob(KernelJob):
                 lf_rows(history + (step - low) * self.tap_bytes, 0),
                 lf_rows(self.step_at(line, step), 0), 1, self.width,
             )
-
-
-cdef char *checked_rows(cnp.ndarray array, Py_ssize_t rows, Py_ssize_t row_bytes) except NULL:
-    if not cnp.PyArray_ISCARRAY_RO(array) or cnp.PyArray_NBYTES(array) != rows * row_bytes:
-        raise ValueError("the weights do not have the layout that their layer needs")
-    return array.data

@@ -1,0 +1,80 @@
+/* An activation as a layer, on rows that need be neither aligned nor padded. Backward keeps
+ * nothing, and finds each slope again from x. */
+#ifndef LF_CURVES_H
+#define LF_CURVES_H
+
+#include "functions.h"
+#include "rows.h"
+
+typedef struct {
+    vec value, slope;
+} curve_point;
+
+/* x · share(x), where `rise` is the slope of that share. */
+INLINE curve_point weighted(vec x, vec share, vec rise) {
+    return (curve_point){x * share, v_fma(x, rise, share)};
+}
+
+INLINE curve_point gelu_at(vec x) {
+    const vec bell = v_odds_against(x * x * (real)0.5), scaled = x * (real)0.7071067811865476;
+#if LF_BITS == 32
+    const vec tail = v_erfc_factor(v_abs(scaled)) * bell * 0.5f;
+    const vec share = v_select(x < 0, tail, 1 - tail);
+#else
+    const vec share = (1 + v_erf(scaled)) / 2;
+#endif
+    return weighted(x, share, bell * (real)0.3989422804014327);
+}
+
+INLINE curve_point curve_at(const int curve, const lf_activation *f, vec x) {
+    if (curve == LF_GELU) return gelu_at(x);
+    if (curve == LF_SOFTPLUS) return (curve_point){v_softplus(x), v_sigmoid(x)};
+    if (curve == LF_SILU) {
+        const activated gate = sigmoid_of(x);
+        return weighted(x, gate.value, gate.slope);
+    }
+    if (curve == LF_GELU_TANH) {
+        /* (1 + tanh u) / 2 is the sigmoid of 2u. */
+        const real linear = 1.5957691216057308, cubic = 0.044715 * 1.5957691216057308;
+        const vec square = v_at_most(x * x, v_splat(1e4));
+        const activated gate = sigmoid_of(x * v_fma(square, v_splat(cubic), v_splat(linear)));
+        return weighted(x, gate.value, gate.slope * (3 * cubic * square + linear));
+    }
+    if (curve == LF_ELU) {
+        const real scale = f->scale, below = f->scale * f->slope;
+        vec power, rest = v_exp_parts(v_clamp(x, BY_DTYPE(-87, -708), 0), &power);
+        return (curve_point){v_select(x > 0, x * scale, v_fma(power, rest, power - 1) * below),
+                             v_select(x > 0, v_splat(scale), v_join(power, rest) * below)};
+    }
+    lf_activation own = *f;
+    own.curve = curve;
+    const activated y = activate(&own, x);
+    return (curve_point){y.value, y.slope};
+}
+
+INLINE void follow_curve(const int curve, const int backward, const lf_activation f, lf_rows out,
+                         lf_rows x, lf_rows dy, ptrdiff_t rows, ptrdiff_t width) {
+    for (ptrdiff_t r = 0; r < rows; r++)
+        for (ptrdiff_t k = 0; k < width; k += LANES) {
+            const curve_point y = curve_at(curve, &f, load_at(x, r, k, width - k));
+            const vec result = backward ? y.slope * load_at(dy, r, k, width - k) : y.value;
+            store_at(out, r, k, width - k, result);
+        }
+}
+
+/* Gives y, or for a `dy` with data, dx. */
+static void apply_curve(const lf_activation *f, lf_rows out, lf_rows x, lf_rows dy, ptrdiff_t rows,
+                        ptrdiff_t width) {
+    const ptrdiff_t size = width * sizeof(real);
+    if (out.stride == size && x.stride == size && (!dy.data || dy.stride == size))
+        width *= rows, rows = 1;
+#define FOLLOW(own)                                                         \
+    if (f->curve == own) {                                                  \
+        if (dy.data) follow_curve(own, 1, *f, out, x, dy, rows, width);     \
+        else follow_curve(own, 0, *f, out, x, dy, rows, width);             \
+    }
+    FOLLOW(LF_TANH) FOLLOW(LF_LINEAR) FOLLOW(LF_SOFTSIGN) FOLLOW(LF_SIGMOID) FOLLOW(LF_ELU)
+    FOLLOW(LF_GELU) FOLLOW(LF_GELU_TANH) FOLLOW(LF_SILU) FOLLOW(LF_SOFTPLUS)
+}
+
+#endif
