@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from cases import CAUSAL_WINDOWS, OTHER_WINDOWS, SAME_WINDOWS, label, model, part
-from support import assert_close, assert_same, generator, problem, refusing
+from support import arrays, assert_close, assert_same, generator, problem, refusing
 
 import lstmfast as lf
 from lstmfast.graph import windows
@@ -68,6 +68,73 @@ def test_a_causal_convolution_streams_in_any_chunks(make):
     first, between = layer(case.x[:, :2])
     rest, last = layer(case.x[:, 2:], between)
     assert_close([np.concatenate([first, rest], 1), last], [y, state])
+
+
+def resampling_graph(library, **options):
+    x = lf.Input((None, 3))
+    strided = lf.Conv1D(3, 4, 3, stride=2, padding="causal", seed=0, **options)(x)
+    h = strided + lf.GRU(3, 4, seed=0, **options)(x[:, ::2])
+    return lf.Graph(x, {"slow": h, "fast": lf.Upsample1D(3)(h)})
+
+
+RESAMPLING = [
+    model(part("Conv1D", 3, 4, 4)),
+    model(part("Conv1D", 3, 3, 2, stride=5, groups=3, padding=(3, 0))),
+    model(part("Conv1D", 3, 4, 3, stride=2, dilation=3, padding="causal"), part("Upsample1D")),
+    model(part("Crop1D", 3), part("Reshape", (-1, 4), input_size=3), part("LSTM", 4, 2)),
+    model(part("Pad1D", 4), part("Conv1D", 3, 4, 3, dilation=2), part("GRU", 4, 2)),
+    model(part("Dense", 3, 4), part("AveragePool1D", 4, stride=1, padding="causal")),
+    model(
+        part("Conv1D", 3, 5, 3),
+        part("MaxPool1D", 3, stride=2, padding="causal"),
+        part("GRU", 5, 4),
+        part("Conv1D", 4, 2, 2, padding="causal"),
+    ),
+    resampling_graph,
+]
+
+
+@pytest.mark.parametrize("make", RESAMPLING, ids=range(len(RESAMPLING)))
+def test_a_stream_gives_each_step_as_soon_as_it_is_complete(make, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_ELEMENTS", 1)
+    monkeypatch.setattr(windows, "MIN_WINDOW_ROWS", 1)
+    layer, x = make(lf, dtype="float64"), normal(3, 60, 3)
+    keeps_pace = make in RESAMPLING[4:6]
+    streams, found = [layer.stream() for _ in x], [[] for _ in x]
+
+    def check(row, steps):
+        given = [arrays(piece) for piece in found[row]]
+        joined = {name: np.concatenate([piece[name] for piece in given]) for name in given[0]}
+        assert_close(joined, arrays(layer(x[row, :steps])[0]))
+
+    # The streams get out of step with each other, and are then advanced together.
+    for row, start in enumerate([1, 2, 37]):
+        found[row] += [streams[row].run(x[row, :0]), streams[row].run(x[row, :start])]
+        check(row, start)
+    for t in range(9):
+        y = lf.step_many(streams, x[range(3), [1 + t, 2 + t, 37 + t]])
+        for row in range(3):
+            found[row].append(y[row : row + 1] if keeps_pace else y[row])
+    check(1, 11)
+    check(2, 46)
+    stream = pickle.loads(pickle.dumps(streams[0]))
+    y = stream.step(x[0, 10])
+    found[0] += [y[None] if keeps_pace else y, layer.stream(stream.state).copy().run(x[0, 11:])]
+    check(0, 60)
+    stream.reset()
+    assert_close(stream.run(x[1]), layer(x[1])[0])
+
+
+def test_a_stream_of_a_classifier_ends_on_its_result():
+    network = lf.Sequential(
+        lf.Embedding(9, 3), lf.Conv1D(3, 4, 3), lf.MaxPool1D(), lf.GRU(4, 2, return_sequences=False)
+    )
+    ids, stream = generator("ids").integers(9, size=21), network.stream()
+    with refusing("9"):
+        stream.run([1, 2, 3, 9])
+    with refusing("windows"):
+        stream.state = {"steps": 1}
+    assert_close(stream.run(ids)[-1], network(ids)[0], 1e-6)
 
 
 @pytest.mark.parametrize("make", ALL[::2], ids=label)

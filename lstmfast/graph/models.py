@@ -10,16 +10,18 @@ import numpy as np
 from .. import _runtime
 from .._calls import Latest, Signature
 from .._snapshots import Holder, Snapshot, swap
+from .._steps import WindowJob
 from ..checks import FLOAT32, Array, Arrays, Shapes, as_floats, as_integers, check_tokens
 from . import steps, windows
 from .batches import Batch, Interface, Layout, dropout_key, read_gradients
 from .causal.pieces import Cutter
 from .norms import Statistics
+from .resampling import is_causal_window
 from .scopes import Mode, Scope
 from .sections import Values
 from .stages import Stages
 from .states import Declaration, State, StateLayout
-from .steps import Flow
+from .steps import Flow, Node
 from .traced import Traced
 from .values import Rows, Value, placeholder
 from .weights import Owner, Weights, update_lock
@@ -57,6 +59,8 @@ class Cache:
         self.snapshot: Snapshot | None = None
         # The same layers without a last Softmax, which generation and perplexity run.
         self.logits: Runnable | None = None
+        # What graph/rates.py makes of the graph for streams.
+        self.resampler: Any = None
         # What compiled code tries first, for calls and for streams.
         self.calls, self.steps = Latest(), Latest()
 
@@ -299,7 +303,11 @@ class Runnable(Interface):
                 moved = packing.moved(self._snapshot().weights, tape)
                 self._adopt({name: own for name, own in moved.items() if name not in frozen})
 
-    def _stream_graph(self, folds: bool = False) -> Traced:
+    def _resamples(self) -> bool:
+        """Whether its streams are those of graph/rates.py."""
+        return Flow.ALL_STEPS in self._stream_graph(resamples=True).flows
+
+    def _stream_graph(self, folds: bool = False, resamples: bool = False) -> Traced:
         if self.dtype is None or not (self.takes_tokens or self.input_size):
             raise ValueError("a stream needs a model with weights that fix its width and dtype")
         traced = self._traced(mode := self._usual_mode(streams=True))
@@ -308,8 +316,9 @@ class Runnable(Interface):
                 raise ValueError(
                     f"a {kind} model cannot stream: its outputs depend on future steps"
                 )
-        if Flow.ALL_STEPS in traced.flows:
-            raise ValueError("this model cannot stream: it pools or reorders a whole sequence")
+        for node in traced.whole.nodes if Flow.ALL_STEPS in traced.flows else ():
+            if node.kernel.flow == Flow.ALL_STEPS and not (resamples and is_causal_window(node)):
+                raise ValueError(f"this model cannot stream: {_obstacle(node)}")
         if folds and traced.scope.steps_to_fold:
             return self._traced(mode._replace(folded=(Rows.STEP,)))
         return traced
@@ -372,3 +381,11 @@ class Runnable(Interface):
             for name, y in ys.items():
                 y[window] = own[name] if len(ys) > 1 else own
         return ys if len(ys) > 1 else ys.popitem()[1]
+
+
+def _obstacle(node: Node) -> str:
+    if is_causal_window(node):
+        return 'this use needs a step out for each step in, as padding="causal" in a Conv1D gives'
+    if node.kernel.job is WindowJob:
+        return 'a layer looks ahead or needs the last step; padding "causal" and "valid" do neither'
+    return "it pools or reorders a whole sequence"

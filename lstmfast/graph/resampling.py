@@ -89,6 +89,14 @@ def slide(
     return Node(NAMES[kind], kernel, operands, outlines, x.rows if rows < Rows.STEP else rows)
 
 
+def is_causal_window(node: Node) -> bool:
+    """Whether a stream can run it, given a history and a count of steps that calls do not keep."""
+    if node.kernel.job is not WindowJob or node.kernel.flow != Flow.ALL_STEPS:
+        return False
+    roots = {computed(node.inputs[0]).rows.root, node.output.rows.root}
+    return bool(node.kernel.settings[0].is_causal) and roots == {Rows.STEP}
+
+
 def repeat(vector: Value, rows: Rows) -> Value:
     """The same at every step of this axis."""
     return slide(vector, Taps(stride=0), rows, vector.shape).output

@@ -56,7 +56,7 @@ class Stream(StreamCore):
 
     def copy(self) -> Stream:
         """A stream that goes on from the same state, on the same model."""
-        return Stream(*self.__reduce__()[1])
+        return type(self)(*self.__reduce__()[1])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A graph's state has no shape yet, and no size, until the first step gives it one.
@@ -99,6 +99,9 @@ class Stream(StreamCore):
             y = self.model._run_steps(stepping.signature, stepping.x, state)
             self._follow(stepping, state)
         return y
+
+    def _step_many(self, streams: Sequence[Stream], X: Any) -> Any:
+        return _step_many_in_general(streams, X)
 
 
 def _advance_by_pieces(
@@ -156,18 +159,23 @@ def step_many(streams: Iterable[Stream], X: Any) -> Any:
             y = None
             if shared := claim.shared():
                 y = advance(shared[0], streams[0]._latest, X, shared[1])
-            return _step_many_in_general(streams, X) if y is None else y
+            return streams[0]._step_many(streams, X) if y is None else y
     for rows in X.values() if isinstance(X, Mapping) else [X]:
         if len(rows):
             raise ValueError(f"X must have a row for each of the 0 streams, got {len(rows)}")
     return np.empty((0, 0), np.float32)
 
 
-def _step_many_in_general(streams: Sequence[Stream], X: Any) -> Any:
-    model, shapes = streams[0].model, None
+def check_one_model(streams: Sequence[Stream]) -> Runnable:
     for row, stream in enumerate(streams):
-        if stream.model is not model:
+        if stream.model is not streams[0].model:
             raise ValueError(f"streams must all be of one model, and streams[{row}] is not")
+    return streams[0].model
+
+
+def _step_many_in_general(streams: Sequence[Stream], X: Any) -> Any:
+    model, shapes = check_one_model(streams), None
+    for row, stream in enumerate(streams):
         if shapes and stream._shapes not in (None, shapes):
             raise ValueError(
                 f"streams must have states of one shape, {shapes}, got {stream._shapes} in "

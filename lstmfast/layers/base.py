@@ -32,6 +32,7 @@ from ..checks import (
 from ..graph.batches import Batch, Layout, read_batch, read_checkpoint, read_precision
 from ..graph.models import Backward as Backward
 from ..graph.models import Runnable
+from ..graph.rates import ResampledStream
 from ..graph.states import State as State
 from ..graph.streams import Stream
 from ..graph.summary import Line, lines_of_layers, table
@@ -212,7 +213,7 @@ class Layer(Composable, ReadOnlySettings):
 
     def stream(self, state: State = None) -> Stream:
         """A state for one client, to be advanced step by step. The model must be causal."""
-        return Stream(self, state)
+        return (ResampledStream if self._resamples() else Stream)(self, state)
 
     def parameters(self) -> Arrays:
         """The weights by name. They are read-only, and a later update leaves them as they are."""

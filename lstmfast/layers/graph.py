@@ -186,7 +186,7 @@ class Graph(Layer):
     def _read_step(self, name: str, x: Any, leading: tuple[int | str, ...]) -> Any:
         rows = self._input_rows if self.uses_time else {}
         static = [own for own in rows if rows[own] < Rows.STEP]
-        arrays = read_steps(name, self._stream_graph().inputs, static, x, leading)
+        arrays = read_steps(name, self._stream_graph(resamples=True).inputs, static, x, leading)
         return arrays if len(arrays) > 1 else arrays.popitem()[1]
 
     def _is_symbolic(self, x: Any) -> bool:

@@ -286,6 +286,9 @@ class ImportedGraph(Graph):
             raise ValueError(f"state must have {list(self.states)}, got {list(named)!s:.300}")
         return {name: read_input(name, named[name], own) for name, own in self.states.items()}
 
+    def _resamples(self) -> bool:
+        return False
+
     def _start_stream(self, state: State) -> tuple[Array, Latest | None, Shapes | None]:
         if state is None:
             return np.zeros(0, self.dtype), None, None
