@@ -47,7 +47,7 @@ class Resampler:
         made: dict[Any, Any] = {}
         for value in traced.whole.order:
             if isinstance(value, Node):
-                operands = [made.get(x, x) for x in value.operands]
+                operands = [x and made.get(x, x) for x in value.operands]
                 if is_causal_window(value):
                     node = self._resumed(value, operands[0])
                     after += filter(None, node.results[1:])

@@ -65,7 +65,8 @@ def _softmax(graph: Translation, node: Node) -> str:
 
 
 def _gains(graph: Translation, node: Node) -> dict[str, str]:
-    assert isinstance(packing := node.kernel.weights, Gains)
+    packing = node.kernel.weights
+    assert isinstance(packing, Gains)
     return dict(zip(packing.roles, map(graph.weights.plain, packing.names), strict=True))
 
 
