@@ -10,7 +10,7 @@ import numpy as np
 import onnx.parser
 import pytest
 from onnx import numpy_helper
-from onnx_models import run
+from onnx_models import RandomModel, run
 from support import assert_close, generator
 
 import lstmfast as lf
@@ -18,6 +18,7 @@ from lstmfast.graph import tracing
 
 pytestmark = pytest.mark.peer
 
+EXAMPLES = int(os.environ.get("LSTMFAST_EXAMPLES", 60))
 WEIGHTS = {
     "w1": (4, 4, 1), "w2": (4, 4, 2), "w3": (4, 4, 3), "w4": (4, 4, 4), "b": (4,), "d3": (4, 1, 3),
     "w33": (3, 1, 3, 3), "w11": (1, 3, 1, 1), "m": (4, 4), "table": (9, 4), "window": (4,),
@@ -201,7 +202,7 @@ def random_body(rng):
 
 def test_a_random_graph_streams_rightly_or_depends_on_later_steps():
     x, streamed = clip(batch=1), 0
-    for seed in range(int(os.environ.get("LSTMFAST_EXAMPLES", 60))):
+    for seed in range(EXAMPLES):
         model = model_of(body := random_body(generator("graph", seed)))
         (expected,) = run(model, {"x": x})
         try:
@@ -214,6 +215,25 @@ def test_a_random_graph_streams_rightly_or_depends_on_later_steps():
             assert_close(in_chunks(graph.stream().run, x), expected, 5e-5, body)
             streamed += 1
     assert streamed > 20
+
+
+def test_a_random_file_along_any_axis_streams_rightly_or_is_refused():
+    streamed = 0
+    for seed in range(EXAMPLES // 2):
+        drawn = RandomModel(seed)
+        x, name = drawn.feeds["x"], drawn.outputs[-1]
+        for axis in [axis for axis, size in enumerate(x.shape) if size > 1]:
+            try:
+                graph = lf.from_onnx(drawn.model, time={"x": axis}, outputs=[name])
+            except ValueError as error:
+                assert "cannot stream along time" in str(error) and "traced" not in str(error)
+                continue
+            stream, hop = graph.stream(), graph.inputs["x"].sized()[axis]
+            ys = [stream.step(part) for part in np.split(x, x.shape[axis] // hop, axis)]
+            (along,) = np.flatnonzero(np.not_equal(ys[0].shape, drawn.values[name].shape))
+            assert_close(np.concatenate(ys, along), drawn.values[name], 1e-4, f"{seed}, {axis}")
+            streamed += 1
+    assert streamed > 10
 
 
 REFUSED = {
@@ -311,7 +331,7 @@ def test_changing_lengths_need_only_a_few_plans(monkeypatch):
     stream, x = graph.stream(), clip(hops=300)
     for length, call in itertools.product(range(1, 300), [stream.run, stream.step, graph]):
         call(x[..., :length])
-    assert 7 < len(planned) <= 15
+    assert 9 < len(planned) <= 17
 
 
 def test_wrong_axes_and_chunks_get_a_message():

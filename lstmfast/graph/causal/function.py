@@ -126,8 +126,13 @@ class Causal:
             except LongerHop as longer:
                 self.hop *= longer.factor
                 steps = self.declared_steps or 2 * self.hop
-                if self.hop > MAX_HOP or steps % self.hop or steps == self.hop:
+                if self.hop > MAX_HOP or self.hop >= steps:
                     raise Refusal(f"{longer.title} needs the whole clip at once") from None
+                if steps % self.hop:
+                    raise Refusal(
+                        f"{longer.title} takes {self.hop} steps at a time, which does not divide "
+                        f"the file's {steps}: export it with a free time axis"
+                    ) from None
         if not self.declared_steps:
             other = bound.traced(sizes, (clip.steps // self.hop * 2 // 3 | 1) * self.hop)
             try:

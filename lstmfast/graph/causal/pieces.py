@@ -12,7 +12,7 @@ from ...checks import Arrays
 from .function import Causal
 
 # The longest piece, in hops. Longer ones would be no faster, as their values leave the cache.
-MAX_PIECE = 64
+MAX_PIECE = 256
 # Besides powers of two, this many lengths get plans of their own, once they have come so often.
 MAX_OWN_LENGTHS, TIMES_BEFORE_A_PLAN = 8, 4
 
