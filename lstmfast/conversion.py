@@ -38,9 +38,9 @@ def quote(names: Iterable[str], most: int = 12) -> str:
     return listing([repr(name) for name in names], most)
 
 
-def listing(items: Sequence[str], most: int) -> str:
+def listing(items: Sequence[str], most: int, separator: str = ", ") -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more or "nothing"
+    return separator.join(items[:most]) + more or "nothing"
 
 
 def widen_bfloat16(bits: Array) -> Array:

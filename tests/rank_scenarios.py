@@ -431,6 +431,13 @@ def die_of_an_error_before_fit():
     fit()
 
 
+def average_running_statistics():
+    model, x = lf.BatchNorm(2, momentum=1, dtype="float64"), np.full((4, 2), float(RANK))
+    history = lf.fit(model, x, x, metrics=["mae"], progress=False, comm=WORLD)
+    np.testing.assert_allclose(model.parameters()["running_mean"], LAST / 2)
+    np.testing.assert_allclose(history["mae"], LAST / 2)
+
+
 def die_while_the_others_wait_elsewhere():
     mpi.FAILURE_SECONDS = 0.2
     fit(callbacks=[At("on_epoch_end", crash), lambda run, logs: WORLD.Barrier()])

@@ -52,7 +52,7 @@ def test_two_ranks_train_fail_and_resume_as_one_process(job):
 def test_three_ranks_do_too(job):
     status, output = job(
         "a_rank_without_data", "truncated_windows", "an_error_in_a_callback_reaches_all",
-        "monitors_follow_the_mean_of_the_ranks_figures", ranks=3,
+        "monitors_follow_the_mean_of_the_ranks_figures", "average_running_statistics", ranks=3,
     )  # fmt: skip
     assert status == 0, output
 

@@ -144,3 +144,39 @@ def test_a_run_resumes_to_the_same_weights_and_stops_on_one_heads_figure(tmp_pat
 def test_wrong_data_is_named(x, y, named):
     with pytest.raises((ValueError, FloatingPointError), match=named):
         fit(two_heads(), x, y, **LOSSES)
+
+
+def normalised():
+    return lf.Sequential(
+        lf.Conv1D(3, 4, 2, stride=2, padding="same", **EXACT),
+        lf.BatchNorm(4, dtype="float64"),
+        lf.GRU(4, 3, **EXACT),
+    )
+
+
+def test_targets_follow_the_steps_of_a_strided_output():
+    model, y, own = normalised(), X["steps"][:, ::2], (LENGTHS + 1) // 2
+    expected = losses.mse(model(X["steps"], lengths=LENGTHS)[0], y, own)[0]
+    ragged = [row[:n] for row, n in zip(y, own, strict=True)]
+    for targets in (y, ragged):
+        found = lf.evaluate(model, X["steps"], targets, lengths=LENGTHS, batch_size=2)
+        assert found == pytest.approx(expected)
+    with pytest.raises(ValueError, match=r"each step of the output.*\(12, 3\)"):
+        lf.evaluate(model, X["steps"], X["steps"])
+
+
+def test_running_statistics_go_with_the_best_weights_and_into_checkpoints(tmp_path):
+    def train(epochs, patience=None, **options):
+        stop = [lf.EarlyStopping(patience, min_delta=10)] if patience else []
+        options |= {"epochs": epochs, "callbacks": stop, "batch_size": 4, "validation_split": 0.25}
+        fit(model := normalised(), X["steps"], X["steps"][:, ::2], **options)
+        return model.parameters()
+
+    first, third = train(1), train(3)
+    assert (
+        first["1.running_mean"].any() and (first["1.running_var"] != third["1.running_var"]).all()
+    )
+    assert_same(train(9, patience=2), first)
+    train(1, checkpoint_path=tmp_path / "run")
+    assert_same(train(3, checkpoint_path=tmp_path / "run"), third)
+    assert not train(1, frozen=[1])["1.running_mean"].any()

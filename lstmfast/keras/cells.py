@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,17 @@ STOCK_KINDS = ("Dense", "Embedding", "GRU", "LSTM", "SimpleRNN")
 # As a .weights.h5 file names them.
 STOCK_CLASSES = ("dense", "embedding", "gru", "lstm", "simple_rnn", "rnn", "bidirectional")
 SAME_NAME = ("linear", "sigmoid", "tanh", "relu", "softsign")
+# Those that only a layer of their own computes, and no cell.
+LAYER_ACTIVATIONS = {name: name for name in ("elu", "selu", "gelu", "silu", "softplus")}
+LAYER_ACTIVATIONS["swish"] = "silu"
 
 
-def read_activation(spec: Any, release: tuple[int, ...]) -> ActivationSpec:
+def read_activation(
+    spec: Any, release: tuple[int, ...], more: Mapping[str, str] = MappingProxyType({})
+) -> ActivationSpec:
     """A name, a layer that stands for an activation, or the caller's tuple."""
+    if isinstance(spec, str) and spec in more:
+        return more[spec]
     if isinstance(spec, tuple):
         return spec
     if isinstance(spec, dict) and isinstance(spec.get("config"), dict):
@@ -40,7 +49,8 @@ def read_activation(spec: Any, release: tuple[int, ...]) -> ActivationSpec:
     if isinstance(spec, dict):
         name = f"the function {spec.get('module') or '__main__'}.{spec.get('config') or 'lambda'}"
     raise Unsupported(
-        f"its activation must be {', '.join(SAME_NAME)}, leaky_relu or hard_sigmoid, got {name}"
+        f"its activation must be {', '.join([*SAME_NAME, *more])}, leaky_relu or hard_sigmoid, "
+        f"got {name}"
     )
 
 
@@ -48,6 +58,8 @@ def layer_activation(part: Part, release: tuple[int, ...]) -> ActivationSpec:
     config = part.config
     if part.kind == "Activation":
         return read_activation(config["activation"], release)
+    if part.kind == "ELU":
+        return "elu", float(config["alpha"])
     if part.kind not in ("ReLU", "LeakyReLU"):
         raise Unsupported(f"its activation must not be a {part.kind}")
     if config.get("max_value") is not None or config.get("threshold"):

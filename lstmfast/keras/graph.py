@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..conversion import Unsupported
-from .sources import Source, Step, Trail
+from .sources import CELLS, Source, Step, Trail
 
 MODELS = ("Sequential", "Functional", "Model")
 RECURRENT = ("LSTM", "GRU", "SimpleRNN", "CuDNNLSTM", "CuDNNGRU", "RNN", "Bidirectional")
 # A layer whose class name starts with one of these passes no mask on.
 ENDS_MASK = (
     "Conv1D",
+    "Cropping1D",
+    "DepthwiseConv1D",
+    "Dot",
+    "Permute",
+    "SeparableConv1D",
+    "UpSampling1D",
+    "ZeroPadding1D",
     "Flatten",
     "Global",
     "MaxPooling",
@@ -55,13 +62,45 @@ class Part(NamedTuple):
         return f"the {self.kind} {self.name!r}"
 
     def children(self) -> Iterator[Part]:
+        return self._listed(self.config["layers"] if self.kind in MODELS else (), "layers")
+
+    def wrapped(self) -> Part:
+        """The layer in a TimeDistributed."""
+        return Part.of(self.config["layer"], (*self.trail, Step(None, "layer")))
+
+    def levels(self) -> list[Part]:
+        """A recurrent layer itself, or one such for each of its stacked cells."""
+        cell = Part.of(self.config["cell"], ()) if self.kind == "RNN" else None
+        if cell is None or cell.kind != "StackedRNNCells":
+            return [self]
+        entries = cell.config["cells"]
+        levels: list[Part] = []
+        for entry, own in zip(entries, self._listed(entries, CELLS), strict=True):
+            config: dict[str, Any] = self.config | {"cell": entry, "name": own.name}
+            config["return_sequences"] |= len(levels) + 1 < len(entries)
+            levels.append(Part("RNN", config, own.trail))
+        return levels
+
+    def _listed(self, entries: Iterable[dict[str, Any]], group: str) -> Iterator[Part]:
         seen: collections.Counter[str] = collections.Counter()
-        for entry in self.config["layers"] if self.kind in MODELS else ():
+        for entry in entries:
             key = re.sub("(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", entry["class_name"])
             numbered = f"{key}_{seen[key]}" if seen[key] else key
             seen[key] += 1
             name = entry.get("name") or entry["config"].get("name")
-            yield Part.of(entry, (*self.trail, Step(name, f"layers/{numbered.lower()}")))
+            yield Part.of(entry, (*self.trail, Step(name, f"{group}/{numbered.lower()}")))
+
+    def input_shape(self) -> list[int | None] | None:
+        """Without the batch: an InputLayer's, or that of a model's first input, if recorded."""
+        shape = self.config.get("batch_shape") or self.config.get("batch_input_shape")
+        if shape is not None:
+            return list(shape)[1:]
+        children = list(self.children())
+        if "input_layers" in self.config:
+            # A chain's other inputs are states.
+            name = chain_start(self)
+            children = [child for child in children if child.trail[-1].name == name]
+        return children[0].input_shape() if children else None
 
     def descendants(self) -> Iterator[Part]:
         for child in self.children():
@@ -82,6 +121,18 @@ def _tensors(value: Any) -> Iterator[Tensor]:
                 yield from _tensors(item)
 
 
+def arguments_of(node: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the keyword arguments of a layer's call, in either version's format."""
+    if isinstance(node, dict) and "args" in node:
+        return list(node["args"]), dict(node["kwargs"])
+    # Keras 2 lists the first argument's tensors, and has the keywords behind each of them.
+    first = node
+    while not isinstance(first, list) or not isinstance(first[0], str):
+        first = next(iter(first.values())) if isinstance(first, dict) else first[0]
+    is_alone = isinstance(node, list) and len(node) == 1 and node[0] is first
+    return [first if is_alone else node], dict([*first, {}][3])
+
+
 class Call(NamedTuple):
     """One use of a layer in a functional model."""
 
@@ -92,13 +143,22 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, node: Any) -> Call:
-        keywords: Any = node["kwargs"] if isinstance(node, dict) else [*node[0], {}][3]
+        keywords = arguments_of(node)[1]
         masks = list(_tensors(keywords.get("mask")))
         return cls([tensor for tensor in _tensors(node) if tensor not in masks], masks, keywords)
 
 
 def outputs_of(model: Part) -> list[Tensor]:
     return list(_tensors(model.config["output_layers"]))
+
+
+def chain_start(model: Part) -> str:
+    """The layer that is reached from the first output, through each layer's first input."""
+    nodes = {entry["name"]: entry["inbound_nodes"] for entry in model.config["layers"]}
+    name = outputs_of(model)[0][0]
+    while own := nodes.pop(name, None):
+        name = Call.of(own[0]).inputs[0][0]
+    return name
 
 
 def chain_of(model: Part, mask_values: list[Any]) -> list[Part]:

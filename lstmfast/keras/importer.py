@@ -11,9 +11,11 @@ from ..checks import check_choice, check_dtype, check_flag
 from ..config import BACKENDS
 from ..conversion import Unsupported, quote, reproducing
 from ..layers import Layer
+from .branches import BranchImporter
 from .cells import inferred_part
-from .graph import RECURRENT, Part, masked_trails
-from .layers import KerasImporter
+from .chains import ChainImporter
+from .graph import MODELS, RECURRENT, Part, masked_trails
+from .layers import Converter
 from .sources import Source, opened
 
 USES_MASK = (*RECURRENT, "GlobalAveragePooling1D", "Softmax")
@@ -35,10 +37,11 @@ def from_keras(
 ) -> Layer:
     """Build a model that gives a Keras 2 or Keras 3 model's output on its input.
 
-    Whatever would compute something else raises an error that names it. A state is ours:
-    (directions, batch, units), with an LSTM's as (h, c) and a Sequential's as a list.
+    A chain becomes ordinary layers, and any other model a `Graph` with Keras's names. One error
+    names all that would compute something else. A state is ours: (directions, batch, units), with
+    an LSTM's as (h, c) and a Sequential's as a list.
 
-    source: a layer, a model whose layers form a chain, or the path of a `.keras`, `.h5` or
+    source: a layer, a Sequential or functional model, or the path of a `.keras`, `.h5` or
         `.weights.h5` file. Files need h5py only, and nothing in them is unpickled or run.
     layer: take only the layer of this name, from any model. A weights-only file requires it,
         and also takes the path of the layer's group.
@@ -69,14 +72,15 @@ def from_keras(
     with opened(source) as found:
         if found.release and found.release < (2,):
             raise ValueError(f"source must be from Keras 2 or 3, got version {found.version}")
-        importer = KerasImporter(found, keep_mask, dtype, backend)
         if found.entry is None:
-            model = importer.convert(_from_weights(found, layer, unrecorded))
+            whole = _from_weights(found, layer, unrecorded)
         elif unrecorded:
             raise ValueError(f"source records its own {quote(unrecorded)}, so leave that out")
         else:
-            model = _from_architecture(importer, Part.of(found.entry, ()), layer, weights_only)
-    for caveat in importer.caveats:
+            whole = Part.of(found.entry, ())
+        converter = Converter(found, whole, keep_mask, dtype, backend)
+        model = _from_architecture(converter, whole, layer if found.entry else None, weights_only)
+    for caveat in dict.fromkeys(converter.caveats):
         warnings.warn(caveat, stacklevel=2)
     return model
 
@@ -101,7 +105,7 @@ def _from_weights(source: Source, layer: str | None, unrecorded: dict[str, Any])
 
 
 def _from_architecture(
-    importer: KerasImporter, model: Part, layer: str | None, weights_only: bool
+    converter: Converter, model: Part, layer: str | None, weights_only: bool
 ) -> Layer:
     parts = list(model.descendants())
     if layer is not None:
@@ -111,10 +115,10 @@ def _from_architecture(
             raise ValueError(f"layer must name one layer, got {layer!r}; found {names}")
         part = chosen[0]
         if not weights_only and any(one.kind in USES_MASK for one in (part, *part.descendants())):
-            _require_no_mask(importer, model, part)
-        return importer.convert(part)
+            _require_no_mask(converter, model, part)
+        return _convert(converter, part)
     try:
-        return importer.convert(model)
+        return _convert(converter, model)
     except Unsupported as error:
         if found := [part.name for part in parts if part.kind in RECURRENT]:
             advice = f"Take one layer with layer=; the recurrent ones are {quote(found, 50)}"
@@ -122,8 +126,20 @@ def _from_architecture(
         raise
 
 
-def _require_no_mask(importer: KerasImporter, model: Part, part: Part) -> None:
-    if part.trail in masked_trails(model, importer.source, importer.keep_mask):
+def _convert(converter: Converter, part: Part) -> Layer:
+    """Ordinary layers if it is a chain of those, and otherwise a graph."""
+    shape = part.input_shape()
+    try:
+        return ChainImporter(converter, shape).convert(part)
+    except Unsupported:
+        if part.kind not in MODELS or (shape is None and part.kind == "Sequential"):
+            raise
+    converter.caveats.clear()
+    return BranchImporter(converter).convert(part)
+
+
+def _require_no_mask(converter: Converter, model: Part, part: Part) -> None:
+    if part.trail in masked_trails(model, converter.source, converter.keep_mask):
         raise Unsupported(
             f"cannot reproduce {part} alone: it gets a mask in its model. Pass weights_only=True, "
             "and give it lengths in each call or put a Masking layer before it"

@@ -36,9 +36,12 @@ BUILT_IN_FILTERS = {1, 2, 3}
 STORED_OR_DEFLATED = (0, 8)
 VARIABLE = re.compile(r"(forward_layer/|backward_layer/)?(?:cell/)?vars/(\d+)")
 NOT_A_LAYER = re.compile(r"(^|/)_?(optimizer|metrics|compile_metrics|seed_generators?)/")
+# Where a .keras archive has the cells of a stack.
+CELLS = "cell/cells"
 # The names of a layer's weights, in the order in which Keras creates them.
 ROLES = (
-    *("embeddings", "kernel", "recurrent_kernel", "bias"),
+    *("embeddings", "kernel", "depthwise_kernel", "pointwise_kernel", "recurrent_kernel", "bias"),
+    *("gamma", "beta", "moving_mean", "moving_variance"),
     *("lora_embeddings_a", "lora_embeddings_b", "lora_kernel_a", "lora_kernel_b"),
 )
 
@@ -88,6 +91,10 @@ class Source:
         """A layer's arrays in Keras's order, the forward direction's first."""
         raise NotImplementedError
 
+    def is_same(self, first: Trail, other: Trail) -> bool:
+        """Whether two layers of one name and class are one, whose weights `first` has."""
+        return first == other
+
     def named_layers(self) -> list[Stored]:
         """For a source without an architecture."""
         raise NotImplementedError
@@ -116,12 +123,22 @@ class LiveSource(Source):
             self.weights(())
         self.entry = {"class_name": type(model).__name__, "config": model.get_config()}
 
-    def weights(self, trail: Trail) -> list[Array]:
+    def _layer(self, trail: Trail) -> Any:
         layer = self.model
         for step in trail:
             _require_stock(layer)
-            layer = layer.layer if step.name is None else layer.get_layer(step.name)
+            if step.key.startswith(CELLS):
+                layer = next(cell for cell in layer.cell.cells if cell.name == step.name)
+            else:
+                layer = layer.layer if step.name is None else layer.get_layer(step.name)
         _require_stock(layer)
+        return layer
+
+    def is_same(self, first: Trail, other: Trail) -> bool:
+        return self._layer(first) is self._layer(other)
+
+    def weights(self, trail: Trail) -> list[Array]:
+        layer = self._layer(trail)
         if hasattr(layer, "forward_layer"):
             arrays = [*layer.forward_layer.get_weights(), *layer.backward_layer.get_weights()]
         else:
@@ -157,7 +174,8 @@ class FileSource(Source):
             raise ValueError(f"the weight {path!r} needs another file or an HDF5 plugin")
         # HDF5 has no bfloat16, so Keras stores it as two opaque bytes.
         is_bfloat16 = dataset.dtype == np.dtype("V2")
-        if dataset.dtype.kind != "f" and not is_bfloat16:
+        is_count = dataset.dtype.kind == "i" and not dataset.shape
+        if dataset.dtype.kind != "f" and not is_bfloat16 and not is_count:
             raise Unsupported(f"{path!r} must hold floating-point numbers, got {dataset.dtype}")
         if dataset.nbytes and not dataset.id.get_storage_size():
             raise ValueError(f"{path!r} claims {dataset.nbytes} bytes, but the file has 0 for it")
@@ -184,8 +202,11 @@ class LegacySource(FileSource):
     def _paths(self, trail: Trail) -> list[str]:
         group = f"{self.root}{trail[0].name}"
         names = _listed(self.groups[group], "weight_names") if group in self.groups else []
-        for step in trail[1:]:
-            names = [name for name in names if step.name in (None, *name.split("/"))]
+        steps = [step.name for step in trail[1:] if step.name is not None]
+        for count, step in enumerate(steps, 1):
+            inside = [name for name in names if step in name.split("/")]
+            # A nested functional model has no part in the names of its weights.
+            names = inside if inside or count == len(steps) else names
         return [f"{group}/{name}" for name in names]
 
     def weights(self, trail: Trail) -> list[Array]:
@@ -204,13 +225,23 @@ class VariablesSource(FileSource):
     """A .weights.h5 file, alone or from an archive, which numbers layers by their class."""
 
     def weights(self, trail: Trail) -> list[Array]:
+        return [self._read(path) for path in self._paths(trail)]
+
+    def is_same(self, first: Trail, other: Trail) -> bool:
+        """A shared layer is stored just once."""
+        return first == other or (self._is_stored(first) and not self._is_stored(other))
+
+    def _is_stored(self, trail: Trail) -> bool:
+        return "/".join(step.key for step in trail) in self.groups
+
+    def _paths(self, trail: Trail) -> list[str]:
         prefix = "".join(f"{step.key}/" for step in trail)
         found = [
             (match[1] == "backward_layer/", int(match[2]), path)
             for path in self.arrays
             if path.startswith(prefix) and (match := VARIABLE.fullmatch(path, len(prefix)))
         ]
-        return [self._read(path) for *_, path in sorted(found)]
+        return [path for *_, path in sorted(found)]
 
     def named_layers(self) -> list[Stored]:
         keys = dict.fromkeys(

@@ -176,6 +176,7 @@ class Run:
                 break
             self._end_epoch(began)
             save(True)
+        self._average_statistics()
         for callback in self.callbacks:
             callback.on_end(self)
         self._check_weights_agree()
@@ -219,7 +220,8 @@ class Run:
             ],
         }
         if self.rank:
-            return own
+            untrained, weights = self.model._untrained(), self.model.parameters()
+            return own | {"statistics": {k: weights[k] for k in weights if k in untrained}}
         shared = [c.is_shared for c in self.callbacks if c.is_saved]
         return own | {
             "weights": self.model.parameters(),
@@ -231,7 +233,7 @@ class Run:
         """From this rank's `state`, and that of rank 0."""
         self.position = Position.restored(state["position"], self.sweep.trainee)
         self._dropout.bit_generator.state = state["dropout"]
-        self.model.load_parameters(first["weights"])
+        self.model.load_parameters(first["weights"] | state.get("statistics", {}))
         self.optimizer.load_state(first["optimizer"])
         shared = (first["callbacks"][index] for index in first.get("shared callbacks", ()))
         saved = [callback for callback in self.callbacks if callback.is_saved]
@@ -307,6 +309,16 @@ class Run:
                 values = [theirs[name] for theirs in shared if name in theirs]
                 logs[name] = values[0] if len(set(values)) == 1 else sum(values) / len(values)
 
+    def _average_statistics(self) -> None:
+        """Each rank's batch norms have followed its own batches."""
+        if self.ranks.size > 1 and (names := self.model._untrained()):
+            weights = self.model.parameters()
+            shared = self.ranks.share({name: weights[name] for name in names if name in weights})
+            first = shared[0]
+            # As differences, so that those that no rank has moved keep their bits.
+            shifts = {k: np.mean([own[k] - first[k] for own in shared], 0) for k in first}
+            self.model._adopt({name: first[name] + shifts[name] for name in first})
+
     def _check_weights_agree(self) -> None:
         if self.ranks.size == 1:
             return
@@ -323,6 +335,7 @@ class Run:
 
     def _end_epoch(self, began: float) -> None:
         position = self.position
+        self._average_statistics()
         logs = self.sweep.logs(position.cursor, self.ranks)
         if self.validation is not None:
             figures = self.sweep.measure(self.validation, self.ranks, position.epoch)

@@ -131,7 +131,9 @@ class GraphTrainee(Trainee):
         self, x: Mapping[str, Any], has_lengths: bool
     ) -> tuple[dict[str, Port], dict[str, Rows]]:
         values = self.model._traced(self.model._usual_mode()).inputs
-        return {name: Port(x.rows, x.shape) for name, x in values.items()}, self.model._output_rows
+        return {name: Port(x.rows, x.shape) for name, x in values.items()}, {
+            **self.model._output_rows
+        }
 
     def last_layer(self, output: str) -> tuple[str, Layer] | None:
         return self.model._output_layers.get(output)

@@ -1,13 +1,14 @@
 """Writes the Keras 2 files of this folder, with their inputs and Keras's own outputs.
 
-Run it in an environment of its own, once with each of `tensorflow-cpu tf-keras` and, for the first
-.keras format, `tensorflow-cpu==2.13.1`.
+Run it in an environment of its own, once with each of `tensorflow-cpu tf-keras`,
+`tensorflow-cpu==2.15.1` and, for the first .keras format, `tensorflow-cpu==2.13.1`.
 """
 
 from pathlib import Path
 
 import h5py
 import numpy as np
+import tensorflow as tf
 
 try:
     import tf_keras as keras
@@ -69,7 +70,30 @@ def cudnn():
     write("cudnn", model, VALUES)
 
 
-if keras.__name__ == "keras":
+def branches():
+    """With nested models, a state that is handed on, masks, and TensorFlow's operators."""
+    x, tokens = keras.Input((None, 3), name="x"), keras.Input((None,), name="tokens")
+    start = keras.Input((None, 3))
+    block = keras.Model(
+        start, layers.BatchNormalization()(layers.Conv1D(3, 2, padding="causal")(start))
+    )
+    words = layers.Embedding(5, 3, mask_zero=True)(tokens)
+    cells = layers.RNN([layers.GRUCell(3), layers.LSTMCell(2)], **SEQUENCES)
+    h = cells(layers.Multiply()([words, block(block(x))]))
+    _, *state = layers.LSTM(2, return_state=True)(keras.Sequential([layers.Dense(2)])(h))
+    y = layers.LSTM(2, **SEQUENCES)(words, initial_state=state)
+    y = 1 - tf.concat([y[:, -1, :], 2 * tf.reduce_mean(h[:, :, ::2], axis=1)], -1) * x[:, 0]
+    model = randomise(keras.Model([x, tokens], layers.LayerNormalization()(y)))
+    block.layers[-1].moving_variance.assign([0.5, 1, 2])
+    return model
+
+
+if keras.__name__ == "keras" and tf.__version__.startswith("2.15"):
+    model = branches()
+    np.savez(folder / "branches.npz", x=VALUES, tokens=TOKENS, y=model([VALUES, TOKENS]).numpy())
+    model.save(folder / "branches.h5")
+    model.save(folder / "branches.keras")
+elif keras.__name__ == "keras":
     write("early", tagger(), TOKENS, ".keras")
 else:
     write("tagger", tagger(), TOKENS, ".h5", ".keras")

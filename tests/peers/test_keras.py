@@ -168,27 +168,9 @@ def unmerged(x):
 @pytest.mark.parametrize(
     ("build", "named"),
     [
-        (lambda x: L.LayerNormalization()(gru()(x)), "LayerNormalization"),
         (lambda x: gru(activation="gelu")(x), "gelu"),
         (lambda x: gru(activation=lambda v: v)(x), "lambda"),
-        (lambda x: L.ReLU(6.0)(x), "max_value"),
-        (lambda x: L.Softmax(axis=1)(x), "last axis"),
-        (lambda x: L.Flatten()(x), "Flatten"),
-        (lambda x: L.Add()([x, gru()(x)]), "joins several inputs"),
-        (lambda x: (layer := gru())(layer(x)), "more than once"),
-        (lambda x: [y := gru()(x), gru()(y)], "second output"),
-        (lambda x: gru()(x, initial_state=gru(return_sequences=False)(x)), "initial state"),
-        (lambda x: gru()(x, mask=keras.ops.any(x != 5, -1)), "a mask must come from"),
-        (lambda x: gru()(x, mask=keras.ops.any(x, -1)), "a mask must come from"),
-        (
-            lambda x: gru()(y := L.Dense(3)(L.Masking()(x)), mask=keras.ops.any(y != 0, -1)),
-            "a mask",
-        ),
         (lambda x: gru()(x, initial_state=keras.ops.ones((3, 3))), "a constant"),
-        (lambda x: L.ReLU()(unmerged(x)[0]), "merge_mode=None"),
-        (lambda x: unmerged(x)[0], "merge_mode=None"),
-        (lambda x: unmerged(x)[::-1], "output 1"),
-        (lambda x: keras.Model(y := keras.Input((7, 3)), unmerged(y))(x)[0], "merge_mode=None"),
         (lambda x: L.Dropout(0.5)(x, training=True), "training=True"),
         (lambda x: quick(GRU, 3)(x), "GRU"),
         (
@@ -203,6 +185,23 @@ def test_what_cannot_be_reproduced_is_named(build, named):
     x = keras.Input((7, 3))
     with pytest.raises(ValueError, match=f"cannot reproduce.*{named}"):
         lf.from_keras(keras.Model(x, build(x)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: gru()(x, mask=keras.ops.any(x != -1, -1)),
+        lambda x: gru()(y := L.Dense(3)(L.Masking(-1.0)(x)), mask=keras.ops.any(y > 0, -1)),
+        lambda x: L.ReLU()(unmerged(x)[0]),
+        lambda x: unmerged(x)[1],
+        lambda x: keras.Model(y := keras.Input((7, 3)), unmerged(y))(x)[0],
+    ],
+)
+def test_what_only_looks_like_a_chain_becomes_a_graph(build):
+    model = randomised(keras.Model(x := keras.Input((7, 3)), build(x)))
+    graph = lf.from_keras(model)
+    assert isinstance(graph, lf.Graph)
+    assert_close(graph(MASKED)[0], model(MASKED), 2e-5)
 
 
 def test_a_layer_that_is_not_built_is_refused():
@@ -226,12 +225,12 @@ def test_a_layer_with_an_initial_state_gets_only_a_mask_that_is_passed(passes_ma
 
 
 @pytest.mark.parametrize("first", [False, True])
-def test_a_mask_that_only_some_layers_get_is_refused(first):
+def test_a_mask_that_only_some_layers_get_needs_a_graph(first):
     tokens, h = keras.Input((None,), dtype="int32"), keras.Input((3,))
     y = gru()(embedding()(tokens), initial_state=h if first else None)
     model = keras.Model([tokens, h], gru()(y, initial_state=None if first else h))
-    with pytest.raises(ValueError, match="initial_state= and without mask="):
-        lf.from_keras(model, keep_mask=True)
+    with pytest.warns(UserWarning, match="initial_state= and without mask="):
+        assert isinstance(lf.from_keras(model, keep_mask=True), lf.Graph)
 
 
 def scripts_own(stock):

@@ -27,6 +27,13 @@ def test_keras_2_files_give_keras_2s_outputs(name, backend):
     assert_close(model(expected["x"])[0], expected["y"], 2e-5)
 
 
+@pytest.mark.parametrize("name", ["branches.h5", "branches.keras"])
+def test_branching_keras_2_files_give_keras_2s_outputs(name):
+    arrays = dict(np.load(FOLDER / "branches.npz"))
+    expected = arrays.pop("y")
+    assert_close(lf.from_keras(FOLDER / name)(arrays)[0], expected, 2e-5)
+
+
 def test_cudnn_weights_give_the_outputs_of_keras_conversion():
     expected = np.load(FOLDER / "cudnn.npz")
     layers = [lf.from_keras(FOLDER / "cudnn.h5", name, **USUAL) for name in ("lstm", "gru")]

@@ -3,6 +3,7 @@
 For a long search, KERAS_BACKEND=numpy is the quickest. In Keras 3.12 that backend ignores masks.
 """
 
+import contextlib
 import functools
 
 import numpy as np
@@ -144,6 +145,14 @@ def joined(outputs):
     return np.concatenate(keras.tree.flatten(outputs), -1)
 
 
+def called(model, arrays):
+    """A chain takes its initial states apart from its input, and a graph as inputs."""
+    if not isinstance(model, lf.Graph):
+        return model(arrays[0])[0]
+    y = model(arrays if len(model.inputs) > 1 else arrays[0])[0]
+    return joined([*y.values()]) if isinstance(y, dict) else y
+
+
 def test_random_models_match_or_are_refused(tmp_path):
     def attempt(rng):
         try:
@@ -155,11 +164,92 @@ def test_random_models_match_or_are_refused(tmp_path):
             return
         sources = sources_of(model, tmp_path)
         for source in sources:
-            yield verdict(functools.partial(lf.from_keras, source), lambda m: [(m(x)[0], expected)])
+            yield verdict(
+                functools.partial(lf.from_keras, source), lambda m: [(called(m, arrays), expected)]
+            )
         if uses:
             name, *tensors = pick(rng, *uses)
             given, *outputs = keras.Model(list(inputs), keras.tree.flatten(tensors))(arrays)
             convert = functools.partial(lf.from_keras, pick(rng, *sources), name)
-            yield verdict(convert, lambda m: [(m(np.asarray(given))[0], joined(outputs))])
+            yield verdict(convert, lambda m: [(called(m, [np.asarray(given)]), joined(outputs))])
 
     search(attempt, count=8, least_share=0.5)
+
+
+def along_time(rng):
+    def conv(kind, **options):
+        padding = pick(rng, "same", "valid", *["causal"] * (kind is L.Conv1D))
+        return kind(3, pick(rng, 1, 2, 3), padding=padding, kernel_initializer="zeros", **options)
+
+    def pool():
+        kind = pick(rng, L.MaxPooling1D, L.AveragePooling1D)
+        return kind(pick(rng, 2, 3), pick(rng, None, 1), pick(rng, "same", "valid"))
+
+    makers = [
+        lambda: conv(L.Conv1D, strides=pick(rng, 1, 1, 2), activation=activation(rng)),
+        lambda: conv(L.Conv1D, dilation_rate=2),
+        lambda: conv(L.Conv1DTranspose, strides=pick(rng, 1, 2, 3)),
+        pool,
+        lambda: L.Permute((2, 1)),
+        lambda: L.GlobalAveragePooling1D(keepdims=sometimes(rng)),
+        lambda: lambda x: x[:, pick(rng, -1, 0, slice(1, None), slice(-2, None), slice(0, 3, 2))],
+    ]
+    return pick(rng, *makers)()
+
+
+def of_any_shape(rng, x):
+    makers = [
+        L.LayerNormalization,
+        L.Flatten,
+        lambda: L.Reshape(pick(rng, (-1, 1), (1, -1), (-1, 3), (3, -1), (-1,))),
+        lambda: L.RepeatVector(pick(rng, 1, 3, 7)),
+        lambda: (
+            lambda x: pick(rng, keras.ops.mean, keras.ops.max)(x, pick(rng, 1, -1), sometimes(rng))
+        ),
+        lambda: lambda x: keras.ops.expand_dims(x, pick(rng, 1, -1)),
+        *[lambda: along_time(rng)] * 4,
+        *[lambda: next_layer(rng, x)] * 6,
+    ]
+    return pick(rng, *makers)()
+
+
+def of_two(rng):
+    merges = [L.Add(), L.Multiply(), L.Maximum(), L.Average(), L.Subtract(), L.Attention()]
+    merges += [L.Concatenate(), L.Concatenate(1), L.Dot(pick(rng, 1, -1, (1, 2), (2, 1)))]
+    return pick(rng, *merges, lambda pair: pair[0] * pair[1])
+
+
+def random_branches(rng):
+    """A model, and its inputs. A draw that Keras refuses is dropped."""
+    steps, masked = pick(rng, 7, 7, None), np.where(TOKENS[::-1, :, None], VALUES, 0).astype("f")
+    starts = [keras.Input((steps, 3)), keras.Input((3,)), keras.Input((steps,))]
+    words = quick(L.Embedding, 5, 3, mask_zero=sometimes(rng))(starts[2])
+    tensors, layers = [*starts[:2], words], []
+    while len(tensors) < 9:
+        x = pick(rng, *tensors, *tensors[-2:] * 2)
+        with contextlib.suppress(ValueError, TypeError, IndexError, RuntimeError):
+            if sometimes(rng, 0.35):
+                y = of_two(rng)([x, pick(rng, *tensors)])
+            else:
+                layer = (
+                    pick(rng, *layers) if layers and sometimes(rng, 0.1) else of_any_shape(rng, x)
+                )
+                y = keras.tree.flatten(layer(x))[0]
+                layers += [layer] * isinstance(layer, L.Layer)
+            tensors += [y] * (1 < len(y.shape) < 5 and 0 not in y.shape)
+    used = [keras.ops.sum(x, 1, keepdims=True) for x in (*starts[:2], words)]
+    return randomised(keras.Model(starts, [*tensors[-2:], *used])), [masked, VALUES[:, 0], TOKENS]
+
+
+def test_random_branching_models_match_or_are_refused(tmp_path):
+    def attempt(rng):
+        try:
+            model, arrays = random_branches(rng)
+            expected = [*map(np.asarray, model(arrays))]
+        except (ValueError, TypeError, IndexError):
+            yield "refused by Keras"
+            return
+        convert = functools.partial(lf.from_keras, pick(rng, *sources_of(model, tmp_path)))
+        yield verdict(convert, lambda m: zip(m(arrays)[0].values(), expected, strict=True))
+
+    search(attempt, count=3, least_share=0.5)
