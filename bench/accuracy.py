@@ -12,7 +12,7 @@ from sklearn.model_selection import StratifiedKFold
 
 from bench.arena import positive
 from bench.report import print_row
-from examples import classify_sentences, tag_words
+from examples import classify_sentences, remaining_life, tag_words
 from examples.ts_files import read_ts
 from lstmfast.estimators import LSTMClassifier, LSTMRegressor, LSTMTagger
 
@@ -23,6 +23,7 @@ SETS = (
     "Covid3Month",
     "sentence_polarity",
     "ud_english_ewt",
+    "cmapss",
 )
 
 
@@ -51,6 +52,10 @@ def score(folder: Path, seeds: range) -> None:
         print_row(
             "  most frequent tag", f"{tag_words.most_frequent_tag_accuracy(*data):.4f}", width=12
         )
+    elif folder.name == "cmapss":
+        errors = np.array([remaining_life.errors(folder, random_state=seed) for seed in seeds])
+        for title, own in zip(("cmapss, RMSE", "  on held-out engines"), errors.T, strict=True):
+            print_row(title, *(f"{v:.1f}" for v in (own.mean(), own.min(), own.max())), width=12)
     elif folder.name == "Covid3Month":
         data = [(X, y.astype(float)) for X, y in (read_ts(folder, s) for s in ("TRAIN", "TEST"))]
         runs = ((LSTMRegressor(random_state=seed), *data) for seed in seeds)

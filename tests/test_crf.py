@@ -169,3 +169,8 @@ def test_a_tagger_with_bio_bans_trains_and_never_breaks_a_span(tmp_path):
     assert whole.tolist() == y[0]
     assert not {("O", "I-LOC")} & set(itertools.pairwise(["O", *broken]))
     assert all(np.isfinite(weight).all() for weight in tagger.model_.parameters().values())
+
+
+def test_a_weight_for_each_step_is_refused():
+    with pytest.raises(ValueError, match="one weight for each sample"):
+        lf.CRF(2).loss(np.zeros((1, 3, 2)), [[0, 1, 0]], sample_weight=np.ones((1, 3)))

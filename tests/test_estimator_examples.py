@@ -17,6 +17,7 @@ TREEBANK = [f"ud_english_ewt/en_ewt-ud-{split}.conllu.gz" for split in ("dev", "
     [
         ("classify_series", ["JapaneseVowels"], r"accuracy +([\d.]+)", 0.8, 1),
         ("regress_series", ["Covid3Month"], r"LSTMRegressor: RMSE ([\d.]+)", 0, 0.06),
+        ("remaining_life", ["cmapss"], r"test engines: RMSE ([\d.]+)", 0, 25),
         ("classify_sentences", ["sentence_polarity"], r"accuracy ([\d.]+)", 0.5, 1),
         ("tag_words", TREEBANK, r"LSTMTagger: accuracy ([\d.]+)", 0.4, 1),
     ],

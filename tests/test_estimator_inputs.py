@@ -39,6 +39,12 @@ def test_that_a_value_is_missing_can_be_learnt():
     assert model.flagged_channels_.tolist() == [1] and model.score(*data(1)) > 0.95
 
 
+def test_scattered_holes_are_not_flagged():
+    holed = np.where(np.random.default_rng(0).random(X.shape) < 0.2, np.nan, X)
+    model = classifier().fit(holed, Y)
+    assert not len(model.flagged_channels_) and model.score(*levels(seed=1)) > 0.85
+
+
 def test_a_nested_frame_equals_the_array(clean):
     nested = pd.DataFrame({name: [pd.Series(x[:, c]) for x in X] for c, name in enumerate("ab")})
     model = classifier().fit(nested, Y)

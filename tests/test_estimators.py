@@ -63,6 +63,14 @@ def test_any_labels_give_the_same_probabilities(names):
     assert_array_equal(named.predict(X), np.take(names, plain.predict(X)))
 
 
+def test_mixed_precision_trains_nearly_alike():
+    options = {"hidden_size": 128, "epochs": 1, "batch_size": 32}
+    full, mixed = (classifier(**options, precision=p).fit(X, Y) for p in (None, "mixed"))
+    assert_allclose(mixed.loss_curve_, full.loss_curve_, rtol=0.05)
+    with pytest.raises(ValueError, match="precision must be None for a float64"):
+        classifier(precision="mixed", dtype="float64").fit(X, Y)
+
+
 def test_the_seed_fixes_the_weights():
     a, b, c = (classifier(random_state=seed, dropout=0.2).fit(X, Y).model_ for seed in (0, 0, 1))
     np.testing.assert_equal(a.parameters(), b.parameters())

@@ -82,10 +82,10 @@ def test_an_index_of_ids_and_times_needs_no_options(by_row):
     assert by_row.score(X, y) == by_row.score(X, WEAR)
 
 
-def test_rows_are_predicted_well_on_new_series(by_row):
-    assert by_row.predict(NEW).shape == (len(NEW),) and by_row.score(NEW, NEW_WEAR) > 0.8
-    scores = cross_val_score(regressor(batch_size=4), X, WEAR, groups=X.unit, cv=GroupKFold(2))
-    assert scores.min() > 0.7
+def test_rows_are_predicted_well_on_new_series():
+    model = regressor(batch_size=4, epochs=25)
+    assert model.fit(X, WEAR).score(NEW, NEW_WEAR) > 0.9
+    assert cross_val_score(model, X, WEAR, groups=X.unit, cv=GroupKFold(2)).min() > 0.8
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_row_is_predicted_from_it_and_earlier_ones_only(kind, y, method, tmp_p
     holed = X.assign(load=X.load.mask(SHUFFLE % 50 == 0))
     lf.save(kind(**SMALL | KEYS, batch_size=4).fit(holed, y), tmp_path / "model")
     model, early = lf.load(tmp_path / "model"), (X.cycle <= 5).to_numpy()
-    assert model.score(holed, y) > 0.8
+    assert model.score(holed, y) > 0.7 and model.validation_loss_curve_
     for answer in (getattr(model, method), model.transform):
         assert_allclose(answer(holed[early]), answer(holed)[early], atol=1e-5)
 
@@ -110,7 +110,7 @@ def test_one_long_series_is_learnt_in_stretches_and_scored_on_its_end():
     rows, wear = (part[:3000] for part in table(1, steps=(3000, 3001)))
     rows = rows.drop(columns="unit")
     wear = wear.mask(wear.index % 7 == 0)
-    model = LSTMRegressor(**SMALL | {"epochs": 20}, time_column="cycle").fit(rows, wear)
+    model = LSTMRegressor(**SMALL | {"epochs": 40}, time_column="cycle").fit(rows, wear)
     errors = (model.predict(rows) - wear).dropna()
     held_out = errors[-int(np.ceil(0.15 * len(errors))) :] / model.target_scale_[0]
     assert min(model.validation_loss_curve_) == pytest.approx((held_out**2).mean(), rel=1e-3)

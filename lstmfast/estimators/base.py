@@ -26,6 +26,7 @@ from ..checks import (
     check_flag,
     check_number,
 )
+from ..graph.batches import read_precision
 from ..layers import GRU, LSTM, RNN, Layer
 from ..optimizers import Adam, Optimizer, Rate
 from ..schedules import Cosine
@@ -53,6 +54,7 @@ class RecurrentEstimator(SavableEstimator):
         loss stalls), or a function from the number of updates to a rate.
     early_stopping: holds out `validation_fraction` of the data, stops after `patience` epochs
         without a better loss on it, and keeps the best weights.
+    precision: "mixed" takes the large products of training in 16 bits, as in `lstmfast.fit`.
     random_state: the same integer and thread count give the same weights.
     verbose: shows a progress bar.
 
@@ -72,10 +74,11 @@ class RecurrentEstimator(SavableEstimator):
     schedule: str | Callable[[int], float] = "cosine"
     weight_decay: float | str = 0.0
     clip_norm: float | None = 1.0
-    early_stopping: bool = False
+    early_stopping: bool | str = False
     validation_fraction: float = 0.1
     patience: int = 10
     dtype: str = "float32"
+    precision: str | None = None
     random_state: Any = None
     verbose: bool | int = False
 
@@ -88,8 +91,9 @@ class RecurrentEstimator(SavableEstimator):
             check_count(name, getattr(self, name))
         for name in ("patch_size", "epochs", "batch_size"):
             count_or_auto(name, getattr(self, name), 1)
-        for name in ("bidirectional", "early_stopping"):
-            check_flag(name, getattr(self, name))
+        check_flag("bidirectional", self.bidirectional)
+        if self.early_stopping != "auto":
+            check_flag("early_stopping", self.early_stopping)
         check_number("dropout", self.dropout, minimum=0, below=1)
         check_number("learning_rate", self.learning_rate, above=0)
         self._weight_decay(1)
@@ -100,7 +104,7 @@ class RecurrentEstimator(SavableEstimator):
             check_choice("schedule", self.schedule, SCHEDULES)
         if not isinstance(self.verbose, numbers.Integral | np.bool_):
             raise TypeError(f"verbose must be a flag or an integer, got {self.verbose!r}")
-        check_dtype(self.dtype)
+        read_precision(self.precision, check_dtype(self.dtype))
 
     def _forget(self) -> None:
         """Drop an earlier fit, so that a failed one cannot leave parts of both."""
@@ -176,7 +180,7 @@ class RecurrentEstimator(SavableEstimator):
             callbacks.append(EarlyStopping(self.patience))
         history = fit(
             model, *data, optimizer=optimizer, epochs=epochs, seed=rng, callbacks=callbacks,
-            progress=bool(self.verbose), **options,
+            progress=bool(self.verbose), precision=self.precision, **options,
         )  # fmt: skip
         self.model_ = model
         for name, key in (("loss_curve_", "loss"), ("validation_loss_curve_", "val_loss")):

@@ -9,18 +9,38 @@ from .sequences import Sequences
 
 # Medians come from about this many steps.
 SAMPLED_STEPS = 4096
+# Chance explains up to this many standard deviations.
+DEVIATIONS = 4
 
 
 def learn_fill(series: Sequences) -> tuple[Array, Array]:
-    """Each channel's median, for a series that starts without a value, and those with holes."""
-    holed = np.flatnonzero(np.isnan(series.values).any(axis=0))
+    """Each channel's median, for a series that starts without a value, and the channels to flag."""
+    absent = np.isnan(series.values)
+    holed = np.flatnonzero(absent.any(axis=0))
     stride = max(len(series.values) // SAMPLED_STEPS, 1)
     some = series.values[::stride].astype(np.float64)
     medians = np.median(some, axis=0) if len(some) else np.zeros(some.shape[1])
     for channel in holed:
         present = series.values[~np.isnan(series.values[:, channel]), channel]
         medians[channel] = np.median(present) if len(present) else 0
-    return medians, holed
+    return medians, holed[[_has_pattern(absent[:, channel], series.lengths) for channel in holed]]
+
+
+def _has_pattern(absent: Array, lengths: Array) -> bool:
+    """Whether holes gather in some series or come in runs, and so may mean something.
+
+    Flags of scattered holes are noise, by which a network would learn its samples by heart.
+    """
+    rate, lengths = absent.mean(), lengths[lengths > 0]
+    if rate == 1:
+        return False
+    counts = np.add.reduceat(absent, lengths.cumsum() - lengths, dtype=np.intp)
+    spread = np.mean((counts - rate * lengths) ** 2 / (rate * (1 - rate) * lengths))
+    pairs, by_chance = np.count_nonzero(absent[1:] & absent[:-1]), rate**2 * len(absent)
+    return bool(
+        spread > 1 + DEVIATIONS * np.sqrt((2 + 1 / counts.mean()) / len(lengths))
+        or pairs > by_chance + DEVIATIONS * np.sqrt(by_chance + 1)
+    )
 
 
 def fill(series: Sequences, first_values: Array, flagged: Array) -> Sequences:

@@ -236,7 +236,7 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
     pooling: str | Sequence[str] = ("last", "mean", "max")
     loss: Loss = "mse"
     weight_decay: float | str = "auto"
-    early_stopping: bool = True
+    early_stopping: bool | str = True
     validation_fraction: float = 0.15
     patience: int = 50
     drop_wild_targets: bool = True

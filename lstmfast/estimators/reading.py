@@ -134,6 +134,7 @@ class SequenceReader(RecurrentEstimator):
         table = LongTable("X", X, Reading(self.time_column, self.id_column, self.date_format))
         if first:
             self.input_kind_ = "numbers"
+            self.n_features_in_: int = len(column_names(X)) or 1
             self.columns_: dict[Any, list[str] | None] = table.learn_columns()
             self.channel_names_: list[str] = [
                 str(name) if categories is None else f"{name}={category}"
@@ -206,14 +207,15 @@ class SequenceReader(RecurrentEstimator):
         except ValueError as error:
             error.add_note(FORMS)
             raise
-        if array.ndim == 2 and (first or hasattr(self, "n_features_in_")):
+        was_long = hasattr(self, "columns_")
+        if array.ndim == 2 and not was_long and (first or hasattr(self, "n_features_in_")):
             same = array.shape[1] == getattr(self, "n_features_in_", None)
             if not (plain and same) or hasattr(self, "feature_names_in_"):
                 validate_data(self, X if column_names(X) else array, reset=first,
                               skip_check_array=True)  # fmt: skip
         elif array.shape[1:] == (1,) and len(array) > 1:
             raise ValueError(f"X of shape {array.shape} has one step in each sample: {ONE_SAMPLE}")
-        elif array.ndim == 2 and hasattr(self, "columns_") and column_names(X):
+        elif array.ndim == 2 and was_long and column_names(X):
             raise ValueError("X must have an (id, time) index, as in training")
         return array
 

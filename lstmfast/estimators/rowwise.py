@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,9 @@ WHOLE, STRETCH, LEAD_IN = 512, 192, 192
 # An automatic batch has about this many rows.
 BATCH_ROWS = 1024
 UPDATES = 800
+# With coupled gates the state is a running mean, at first of about 20 steps. A plain LSTM tends to
+# count the steps instead, and learns a few long series by heart.
+CELLS: dict[str, dict[str, Any]] = {"lstm": {"forget_gate": "coupled", "forget_bias": 3.0}}
 
 
 def keep(data: Examples, mask: Array) -> Examples:

@@ -47,6 +47,7 @@ class Plan(NamedTuple):
 class SupervisedEstimator(ExampleReader):
     """loss: a name from `lstmfast.losses`, or a function like those.
     warm_start: `fit` goes on from the fitted weights and scales, with a new schedule.
+    early_stopping: "auto" is on with `validation_data`, and for a y with a value for each row.
     """
 
     hidden_size: int = 48
@@ -54,6 +55,7 @@ class SupervisedEstimator(ExampleReader):
     learning_rate: float = 0.01
     weight_decay: float | str = 0.1
     loss: Loss = "cross_entropy"
+    early_stopping: bool | str = "auto"
     warm_start: bool = False
 
     _LOSSES: ClassVar[tuple[str, ...]] = ("cross_entropy",)
@@ -80,7 +82,7 @@ class SupervisedEstimator(ExampleReader):
         data, groups = self._examples(X, y, sample_weight, groups, first)
         if validation_data is not None:
             held_out = self._validation_examples(validation_data)
-        elif self.early_stopping:
+        elif self._per_row if self.early_stopping == "auto" else self.early_stopping:
             data, held_out = self._split(data, groups, rng)
         model = self._start(data, rng) if first else self._resume()
         self._optimizer = self._new_optimizer(model, len(data.weights))
@@ -137,7 +139,9 @@ class SupervisedEstimator(ExampleReader):
         self.architecture_ = self._architecture()
         outputs = self._output_size(data)
         if self._per_row:
-            body = self._recurrent(width, rng, bidirectional=False)
+            body = self._recurrent(
+                width, rng, bidirectional=False, **rowwise.CELLS.get(self.cell, {})
+            )
             dense = Dense(self.hidden_size, outputs, dtype=self.dtype, seed=rng)
             return Sequential(body, Dropout(self.dropout), dense)
         body = self._recurrent(width * self.patch_size_, rng)

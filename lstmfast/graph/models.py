@@ -109,7 +109,11 @@ class Runnable(Interface):
 
     def _build(self, x: Value, scope: Scope) -> Value:
         """Add a leaf's nodes to the graph, and return its output."""
-        raise NotImplementedError
+        raise NotImplementedError(
+            f"{type(self).__name__} computes nothing: a subclass of Layer must implement _build, "
+            "which adds its nodes to the graph. For a layer of your own, it is easier to combine "
+            "layers and lstmfast.ops in an lf.Graph"
+        )
 
     def _compose(self, x: Value, scope: Scope, prefix: str = "") -> Value:
         """As `_build`, for any model. Its parameters' names start with `prefix`."""

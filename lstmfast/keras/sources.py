@@ -351,6 +351,11 @@ def opened(source: Any) -> Iterator[Source]:
             f"got {type(source).__name__}"
         )
     h5py, path = require("h5py", "keras", "from_keras"), as_path(source)
+    if os.path.isdir(path):
+        raise ValueError(
+            f"{path} is a folder, and a SavedModel is not read; load it in Keras, and save it as "
+            "a .keras or .h5 file"
+        )
     allowance = Allowance(check_regular(path).st_size)
     with open(path, "rb") as handle:
         try:

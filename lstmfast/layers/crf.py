@@ -123,6 +123,11 @@ class CRF(Layer):
         tags = as_integers("tags", np.where(live, tags, 0))
         if (wrong := (tags < 0) | (tags >= self.num_tags)).any():
             raise ValueError(f"tags must be from 0 to {self.num_tags - 1}, got {tags[wrong][0]}")
+        if np.ndim(sample_weight) > 1:
+            raise ValueError(
+                "a CRF scores whole paths, so sample_weight must have one weight for each sample, "
+                f"not for each step; got shape {np.shape(sample_weight)}"
+            )
         weights = target_weights((len(scores),), None, sample_weight, True)
         weights = np.ones(len(scores)) if weights is None else weights
         weights /= (weights * lengths).sum() or 1

@@ -157,3 +157,8 @@ def test_damaged_files_raise_value_errors(name, tmp_path):
         lf.from_keras(tmp_path / "absent.h5")
     with pytest.raises(TypeError, match="source must be"):
         lf.from_keras({})
+
+
+def test_a_saved_model_folder_is_refused_with_the_way_out(tmp_path):
+    with pytest.raises(ValueError, match=r"SavedModel is not read.*\.keras"):
+        lf.from_keras(tmp_path)

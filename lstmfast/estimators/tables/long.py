@@ -93,11 +93,11 @@ class LongTable:
 
     def check_apart(self, y: Any) -> None:
         """Refuse a target that is also an input, which would leave nothing to learn."""
-        for name in getattr(y, "columns", [getattr(y, "name", None)]):
-            if isinstance(name, str) and name in self._rows.columns:
-                raise ValueError(
-                    f"X has the column {name!r}, which is also y; leave it out of X, or rename y"
-                )
+        columns = dict(y.items()) if isinstance(y, pd.DataFrame) else {getattr(y, "name", None): y}
+        for name in columns.keys() & self._rows.columns.keys():
+            own = self._frame[name].iloc[self.order].reset_index(drop=True)
+            if own.equals(columns[name].reset_index(drop=True)):
+                raise ValueError(f"X has the column {name!r}, which is also y; leave it out of X")
 
     def warn_if_reordered(self) -> None:
         """Where the table shows an order of its series, answers in another could be mistaken."""
