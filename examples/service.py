@@ -148,7 +148,7 @@ class Served:
         return [row[:length] for row, length in zip(rows, lengths, strict=True)]
 
     def run(self, stream: lf.Stream, steps: list[Any]) -> Any:
-        if isinstance(self.model, lf.Graph):
+        if isinstance(self.model, lf.Graph) and (self.is_imported or isinstance(steps[0], dict)):
             return [stream.step(step) for step in steps]
         return stream.run(steps)
 
@@ -181,6 +181,15 @@ def unpacked(records: np.ndarray) -> Any:
     return arrays if len(arrays) > 1 else arrays.popitem()[1]
 
 
+def packed(y: Any, record: np.dtype) -> np.ndarray:
+    """A record for each row of a model's output, or of its several."""
+    named = y if isinstance(y, dict) else dict.fromkeys(record.names, y)
+    records = np.empty(len(named[record.names[0]]), record)
+    for name in record.names:
+        records[name] = named[name]
+    return records
+
+
 def described(record: np.dtype) -> dict[str, Any]:
     return {n: {"dtype": record[n].base.name, "shape": record[n].shape} for n in record.names}
 
@@ -203,7 +212,7 @@ def as_json(value: Any) -> Any:
         return [as_json(item) for item in value]
     if value is not None and not np.isfinite(value).all():
         raise ValueError("the request leads to numbers that are not finite")
-    return value if value is None else value.tolist()
+    return value if value is None else np.asarray(value).tolist()
 
 
 class Batcher:
@@ -243,11 +252,14 @@ class Batcher:
             for client in ready:
                 self.answer([client])
             return
-        records = np.empty(len(ready), self.served.gives)
-        for name in records.dtype.names:
-            records[name] = y[name] if isinstance(y, dict) else y
-        for reply, record in zip(replies, records, strict=True):
-            reply.set_result(record.tobytes())
+        # After strides or upsampling, each stream has its own count of steps, perhaps none.
+        if isinstance(y, list):
+            arrays = [own.values() if isinstance(own, dict) else [own] for own in y]
+            answers = [b"".join(map(np.ndarray.tobytes, own)) for own in arrays]
+        else:
+            answers = [record.tobytes() for record in packed(y, self.served.gives)]
+        for reply, answer in zip(replies, answers, strict=True):
+            reply.set_result(answer)
         self.frames, self.batches = self.frames + len(ready), self.batches + 1
 
 

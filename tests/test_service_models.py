@@ -63,6 +63,18 @@ def test_layers_are_served(model, shape, streams, tmp_path):
             assert_outputs(np.frombuffer(socket.recv(), model.dtype), expected[0].ravel())
 
 
+def test_a_stream_with_strides_answers_with_the_steps_that_are_complete(tmp_path):
+    model = lf.Sequential(lf.Conv1D(3, 4, 3, stride=2, seed=0), lf.GRU(4, 2, seed=0))
+    x = RNG.normal(size=(8, 3)).astype("f")
+    with client_of(model, tmp_path) as client, live(client) as socket:
+        first = post(client, open_stream(client), {"steps": x[:4].tolist(), "return_state": True})
+        rest = post(client, open_stream(client, state=first["state"]), {"steps": x[4:].tolist()})
+        assert_outputs(first["outputs"] + rest["outputs"], model(x)[0])
+        replies = [socket.send(step.tobytes()) or socket.recv() for step in x]
+        assert [len(reply) for reply in replies] == [0, 0, 8, 0, 8, 0, 8, 0]
+        assert_outputs(np.frombuffer(b"".join(replies), "f"), model(x)[0].ravel())
+
+
 def test_a_seq2seq_decodes(tmp_path):
     encoder = lf.Sequential(lf.Embedding(9, 4, seed=0), lf.GRU(4, 6, seed=0))
     model = lf.Seq2Seq(encoder, lf.GRU(4, 6, seed=0), num_tokens=20, seed=0)
