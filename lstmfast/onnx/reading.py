@@ -127,7 +127,7 @@ class OnnxFile:
         count = sum(1 for _ in every_node(self.nodes))
         return within_limits(count, sum(array.size for array in self.tensors.values()))
 
-    def _new_name(self, name: str) -> str:
+    def new_name(self, name: str) -> str:
         own = name
         while own and own in self._taken:
             own = f"{name}#{next(self._count)}"
@@ -138,7 +138,7 @@ class OnnxFile:
         self, graph: onnx.GraphProto, names: ChainMap[str, str], is_inner: bool = True
     ) -> Body:
         def give(name: str) -> str:
-            names[name] = self._new_name(name) if is_inner else name
+            names[name] = self.new_name(name) if is_inner else name
             self._taken.add(name)
             return names[name]
 
@@ -168,7 +168,7 @@ class OnnxFile:
                 attributes[LISTED[kind]] = [attributes[LISTED[kind]]]
             name = node.name or next(filter(None, node.output), "")
             own = Node(kind, name, inputs, outputs, attributes, branches)
-            nodes += unfused(own, self._new_name, self.tensors)
+            nodes += unfused(own, self.new_name, self.tensors)
         return Body(tuple(nodes), tuple([names.get(y.name, y.name) for y in graph.output]), given)
 
     def function(

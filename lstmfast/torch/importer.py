@@ -99,7 +99,7 @@ def from_torch(
             layer, caveats = importer.convert(modules[path], prefix), importer.caveats
         else:
             require("onnx", "onnx", "from_torch with an example")
-            from .graphs import import_module
+            from .graphs.importer import import_module
 
             dtype = None if dtype is None else check_dtype(dtype)
             backend = check_choice("backend", backend, BACKENDS)

@@ -13,6 +13,8 @@ import lstmfast as lf
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("error::UserWarning")]
 
+SCRIPTABLE = [modules.Attention, modules.Autoencoder, modules.CellLoop, modules.Unbound]
+
 
 @pytest.fixture(autouse=True)
 def _seeded():
@@ -26,6 +28,14 @@ def flat(tree):
 def called(graph, arguments):
     y = graph(dict(zip(graph.inputs, flat(arguments), strict=True)))[0]
     return list(y.values()) if isinstance(y, dict) else [y]
+
+
+def used_by(module, arguments):
+    module = copy.deepcopy(module)
+    names, parameters = zip(*module.named_parameters(), strict=True)
+    total = sum(y.sum() for y in torch.utils._pytree.tree_leaves(module(*arguments)))
+    grads = torch.autograd.grad(total, parameters, allow_unused=True)
+    return {name for name, grad in zip(names, grads, strict=True) if grad is not None}
 
 
 def assert_matches(graph, module, draw, sizes=((1, 1), (7, 2), (2, 33))):
@@ -42,7 +52,7 @@ def test_a_module_is_matched_at_any_size_and_keeps_its_parameters(kind, tmp_path
     assert_matches(graph, module, kind.draw)
     own = {name: x.numpy() for name, x in module.state_dict().items()}
     assert_same(graph.parameters(), {name: own[name] for name in graph.parameters()})
-    assert len(graph.parameters()) >= len([*module.parameters()])
+    assert graph.parameters().keys() >= used_by(module, kind.draw(2, 3))
     lf.save(graph, tmp_path / "graph")
     assert_matches(lf.load(tmp_path / "graph"), module, kind.draw, [(3, 4)])
     arguments = kind.draw(3, 6)
@@ -72,8 +82,10 @@ def test_an_example_may_have_axes_of_one_or_of_equal_sizes(kind, size):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [modules.Attention, modules.Autoencoder])
-@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "is_traced"),
+    [(modules.Attention, True), *[(kind, False) for kind in SCRIPTABLE]],
+)
 def test_torchscript_is_taken(kind, is_traced, tmp_path):
     module, example = kind().eval(), kind.draw(4, 5)
     script = (
@@ -82,7 +94,14 @@ def test_torchscript_is_taken(kind, is_traced, tmp_path):
     script.save(tmp_path / "script.pt")
     graph = lf.from_torch(torch.jit.load(tmp_path / "script.pt"), example=example)
     assert_matches(graph, module, kind.draw)
-    assert graph.parameters().keys() == module.state_dict().keys()
+    assert graph.parameters().keys() == used_by(module, example)
+
+
+@pytest.mark.parametrize("kind", modules.LOOPS)
+def test_a_python_loop_runs_in_the_time_loop(kind):
+    graph = lf.from_torch(kind(), example=kind.draw(1, 2))
+    short, long = (str(graph.plan((4, time, 3))).splitlines() for time in (10, 500))
+    assert len(long) <= len(short) + 2 and any("recur" in job for job in long)
 
 
 def test_the_module_and_the_random_generator_are_left_as_they_were():
@@ -167,7 +186,9 @@ def test_branches_that_no_check_reaches_are_kept():
 @pytest.fixture
 def _without_torch_export(monkeypatch):
     """It takes seconds to fail."""
-    monkeypatch.delitem(pytest.importorskip("lstmfast.torch.graphs").EXPORTERS, "torch.export")
+    monkeypatch.delitem(
+        pytest.importorskip("lstmfast.torch.graphs.importer").EXPORTERS, "torch.export"
+    )
 
 
 @pytest.mark.usefixtures("_without_torch_export")
@@ -176,7 +197,7 @@ def _without_torch_export(monkeypatch):
     [
         (lambda _, y: y.lgamma().digamma().nonzero(), "(?=.*lgamma)(?=.*digamma)(?=.*NonZero)"),
         (lambda _, y: y if y.max() < 9 else -y, r"reads the data at .*test_torch_graphs.py:\d+"),
-        (lambda _, y: y / len(y), r"x of shape.* is off by[\s\S]*free="),
+        (lambda _, y: y / float(y.size(0)), r"x of shape.* is off by[\s\S]*free="),
         (lambda _, y: y + torch.randn_like(y), "draws random numbers"),
         (lambda _, y: nn.utils.rnn.pack_sequence(list(y)), "PackedSequence"),
     ],
@@ -187,7 +208,7 @@ def test_what_cannot_be_matched_is_refused_with_its_cause(function, cause):
 
 
 def test_an_axis_that_is_not_named_as_free_is_fixed():
-    module = Custom(lambda _, y: y / len(y))
+    module = Custom(lambda _, y: y / float(y.size(0)))
     graph = lf.from_torch(module, example=modules.frames(2, 5), free={"x": [1]})
     assert_matches(graph, module, modules.frames, [(2, 9)])
     with pytest.raises(ValueError, match=r"must be float32 \(2, x_1, 3\)"):

@@ -164,7 +164,108 @@ class Autoencoder(nn.Module):
         return self.decoder(code.unsqueeze(1).repeat(1, x.shape[1], 1))[0]
 
 
+class CellLoop(nn.Module):
+    draw = staticmethod(frames)
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.LSTMCell(3, 8), nn.GRUCell(8, 8), nn.Linear(8, 2)
+
+    def forward(self, x):
+        h, c, g = x.new_zeros(x.size(0), 8), x.new_zeros(x.size(0), 8), x.new_zeros(x.size(0), 8)
+        outputs = []
+        for t in range(x.size(1)):
+            h, c = self.first(x[:, t, :], (h, c))
+            g = self.second(h, g)
+            outputs.append(self.head(g))
+        return torch.stack(outputs, dim=1), c
+
+
+class Unbound(CellLoop):
+    def forward(self, x):
+        h = c = torch.zeros(x.size(0), 8)
+        outputs = [h]
+        for step in x.unbind(1):
+            h, c = self.first(step, (h, c))
+            outputs += [h]
+        return torch.cat(outputs, dim=-1)
+
+
+class WithoutFirstState(CellLoop):
+    def forward(self, x):
+        state = None
+        for step in x.split(1, dim=1):
+            state = self.first(step.squeeze(1), state)
+        return self.head(state[0])
+
+
+class BothWays(CellLoop):
+    def forward(self, x):
+        state, forward, h, backward = None, [], None, []
+        for step in x.transpose(0, 1):
+            state = self.first(step, state)
+            forward.append(state[0])
+        for t in reversed(range(len(forward))):
+            h = self.second(forward[t], h)
+            backward.insert(0, h)
+        return torch.stack([self.head(a + b) for a, b in zip(forward, backward, strict=True)])
+
+
+class OwnCell(nn.Module):
+    draw = staticmethod(frames)
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(3, 4, 3, stride=2, padding=1)
+        self.layers = nn.ModuleList([nn.Linear(8, 8) for _ in range(2)])
+        self.norm, self.start = nn.LayerNorm(8), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        x = self.conv(x.transpose(1, 2)).transpose(1, 2)
+        for layer in self.layers:
+            h, outputs = self.start.expand(len(x), -1), []
+            for t in range(x.shape[1]):
+                z, n = self.norm(layer(torch.cat([x[:, t : t + 1].squeeze(1), h], 1))).chunk(2, 1)
+                h = torch.lerp(h, n.tanh(), z.sigmoid())
+                outputs.append(h.unsqueeze(1))
+            x = torch.cat(outputs, 1)
+        return x
+
+
+class Decoder(nn.Module):
+    draw = staticmethod(frames)
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.cell = nn.GRU(3, 4, batch_first=True), nn.RNNCell(7, 4)
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, x):
+        memory, h = self.encoder(x)
+        h, y, outputs = h[0], x[:, -1], torch.zeros_like(x)
+        for t in range(x.size(1)):
+            weights = (memory @ h[..., None]).softmax(1)
+            h = self.cell(torch.cat([y, (weights * memory).sum(1)], 1), h)
+            outputs[:, t] = y = self.head(h)
+        return outputs
+
+
+class OneSentence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm, self.head = nn.Embedding(11, 4), nn.LSTM(4, 6), nn.Linear(6, 3)
+
+    @staticmethod
+    def draw(_, time):
+        return (torch.randint(11, (time,)),)
+
+    def forward(self, sentence):
+        y, _ = self.lstm(self.embedding(sentence).view(len(sentence), 1, -1))
+        return self.head(y.view(len(sentence), -1)) / len(sentence)
+
+
+LOOPS = [CellLoop, Unbound, WithoutFirstState, BothWays, OwnCell]
 MODULES = [
     *(LastState, Attention, SelfAttention, ConvolutionsFirst, Residual),
-    *(Packed, MaskedAttention, LanguageModel, Autoencoder),
+    *(Packed, MaskedAttention, LanguageModel, Autoencoder, OneSentence, *LOOPS, Decoder),
 ]

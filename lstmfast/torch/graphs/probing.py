@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from math import isqrt
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..checks import Array, Arrays
-from ..conversion import Unsupported
+from ...checks import Array, Arrays
+from ...conversion import Unsupported
 
 # An input's name and one of its axes; and axes whose sizes must change together.
 Axis: TypeAlias = tuple[str, int]
@@ -23,6 +24,8 @@ Group: TypeAlias = tuple[Axis, ...]
 MAX_TRIALS = 300
 # Each free axis is also tried at this size, or at more than twice the example's.
 LONG = 41
+# A loop over this many steps, or over a strided half of them, still has trips enough to be read.
+SMALL = 17
 # The largest difference that passes, as a share of an output's largest value, by the bytes of a
 # float. It leaves room for the rounding of a long recurrence. What a trace gets wrong is far more.
 TOLERANCES = {4: 3e-4, 8: 1e-6}
@@ -81,6 +84,24 @@ class Prober:
         """A call to trace. A size of 1 is often special, as to `squeeze` and to broadcasting."""
         ones = [group for group in self.groups if self.size(group) == 1]
         return (ones and self.at({group: 2 + k for k, group in enumerate(ones)})) or self.first
+
+    def distinct_sizes(self, taken: Collection[int]) -> dict[Group, int]:
+        """Sizes that a number in a trace can be recognised by: primes that nothing else has.
+
+        They are small if the module allows that. If it takes none, they are the example's.
+        """
+        taken = {*taken, *itertools.chain(*[x.shape for x in self.example.values()])}
+        for least in (SMALL, max(map(self.size, self.groups), default=0) + SMALL):
+            primes = (
+                n for n in itertools.count(least) if all(n % k for k in range(2, isqrt(n) + 1))
+            )
+            sizes = dict(zip(self.groups, (n for n in primes if n not in taken), strict=False))
+            if self.at(sizes):
+                return sizes
+        return {group: self.size(group) for group in self.groups}
+
+    def inputs_at(self, sizes: Mapping[Group, int]) -> Arrays:
+        return (self.at(sizes) or self.first).inputs
 
     def at(self, sizes: Mapping[Group, int]) -> Probe | None:
         """None if the module refuses these sizes."""

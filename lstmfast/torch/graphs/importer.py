@@ -10,25 +10,23 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import helper
 
-from ..checks import Array
-from ..conversion import CELLS, Unsupported, listing
-from ..graph.tracing import Declared
-from ..layers import ImportedGraph
-from ..onnx.export.writer import declared
-from ..onnx.files import read_model
-from ..onnx.function import PART_ADVICE
-from ..onnx.reading import OnnxFile
-from . import exporters
+from ...checks import Array
+from ...conversion import CELLS, Unsupported, listing
+from ...graph.tracing import Declared
+from ...layers import ImportedGraph
+from ...onnx.function import PART_ADVICE
+from ...onnx.reading import OnnxFile
+from ..live_modules import embedding_caveats
 from .calling import FlatModule
-from .live_modules import embedding_caveats
+from .editing import Editor
+from .exporters import Exporter
 from .probing import Probe, Prober, difference, largest_values
 
-EXPORTERS: dict[str, exporters.Exporter] = {
-    "torch.jit.trace": exporters.traced,
-    "torch.jit.script": exporters.scripted,
-    "torch.export": exporters.exported,
+EXPORTERS = {
+    "torch.jit.trace": Exporter.traced,
+    "torch.jit.script": Exporter.scripted,
+    "torch.export": Exporter.exported,
 }
 FIXED_ADVICE = "To fix the size of an axis, name only the others in free=, as in free={{{!r}: [0]}}"
 PADDING_ADVICE = "Pass total_length to pad_packed_sequence"
@@ -80,26 +78,21 @@ class GraphImporter:
             self.prober = Prober(self.flat.run, self.flat.example, free)
         except Unsupported as error:
             raise Unsupported(f"{self.title}: {error}") from error
-        self.flat.output_names = list(self.prober.first.outputs)
         self.probes = self.prober.probes()
         self.largest = largest_values(self.probes)
-        # A free axis is named after the first input that has it.
-        self.free: dict[str, dict[int, str]] = {}
-        for group in self.prober.groups:
-            for name, axis in group:
-                self.free.setdefault(name, {})[axis] = "{}_{}".format(*group[0])
+        self.exporter = Exporter(self.flat, self.prober)
+        self.free = self.exporter.free
 
     def convert(self) -> tuple[ImportedGraph, list[str]]:
         """By the first exporter whose result passes, and that keeps every branch if any does."""
-        inputs, errors, doubtful = self.prober.general().inputs, {}, None
+        errors, doubtful = {}, None
         is_script = isinstance(self.module, torch.jit.ScriptModule)
         for way in ["torch.jit.script"] if is_script else EXPORTERS:
             if doubtful and way == "torch.export":
                 break
-            decisions: list[str] = []
+            decisions = self.exporter.decisions = []
             try:
-                model = EXPORTERS[way](self.flat, inputs, self.free, decisions)
-                graph, caveats = self._checked(read_model(model))
+                graph, caveats = self._checked(EXPORTERS[way](self.exporter))
             except MemoryError:
                 raise
             except Exception as error:  # The exporters raise errors of many kinds.
@@ -120,20 +113,20 @@ class GraphImporter:
             lines.append(FIXED_ADVICE.format(next(iter(self.free))))
         raise Unsupported("\n".join(lines)) from next(iter(errors.values()))
 
-    def _checked(self, model: onnx.ModelProto) -> tuple[ImportedGraph, list[str]]:
+    def _checked(self, file: OnnxFile) -> tuple[ImportedGraph, list[str]]:
         """The exporters drop `pad_packed_sequence`, and with it its cut to the longest sequence."""
         try:
-            graph = self._graph(model)
+            graph = self._graph(file)
             is_longer = [self._check(graph, probe, probe.is_padded) for probe in self.probes]
             caveat = any(is_longer) and (
                 "where no sequence fills the batch's steps, the module cuts its output to the "
                 f"longest, and the graph does not. {PADDING_ADVICE} to have them agree"
             )
         except Mismatch as error:
-            if not _cut_to_longest(model.graph):
+            if not _cut_to_longest(file):
                 raise
             try:
-                graph = self._graph(model)
+                graph = self._graph(file)
                 for probe in self.probes:
                     self._check(graph, probe, False)
             except ValueError:
@@ -146,13 +139,8 @@ class GraphImporter:
         settings = graph.config() | {"state": self.state, "parameters": graph.parameters()}
         return ImportedGraph(**settings), [caveat] if caveat else []
 
-    def _graph(self, model: onnx.ModelProto) -> ImportedGraph:
-        # The exporters drop inputs that nothing reads, and may fix an axis that is free.
-        model.graph.ClearField("input")
-        for name, x in self.flat.example.items():
-            shape = [self.free.get(name, {}).get(axis, size) for axis, size in enumerate(x.shape)]
-            model.graph.input.append(declared(name, x.dtype, shape))
-        function, weights, dtype = OnnxFile(model).function(dtype=self.dtype)
+    def _graph(self, file: OnnxFile) -> ImportedGraph:
+        function, weights, dtype = file.function(dtype=self.dtype)
         # The module knows what a file does not: which tensors are learnt.
         arrays = function.constants | weights
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
@@ -209,23 +197,16 @@ class GraphImporter:
         return is_longer
 
 
-def _cut_to_longest(graph: onnx.GraphProto) -> bool:
+def _cut_to_longest(file: OnnxFile) -> bool:
     """Cut the input of each recurrent node that has lengths. Returns whether there is one."""
-    nodes = []
-    for node in graph.node:
-        if node.op_type in CELLS and any(node.input[4:5]):
-            lengths, longest, zero, cut = (f"{node.name}/{k}" for k in ("all", "most", "0", "cut"))
-            nodes += [
-                helper.make_node("Cast", [node.input[4]], [lengths], to=onnx.TensorProto.INT64),
-                helper.make_node("ReduceMax", [lengths], [longest]),
-                helper.make_node("Constant", [], [zero], value_ints=[0]),
-                helper.make_node("Slice", [node.input[0], zero, longest, zero], [cut]),
-            ]
-            node.input[0] = cut
-        nodes.append(node)
-    has_changed = len(nodes) > len(graph.node)
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+    op = Editor(file)
+    for node in file.nodes:
+        if node.operator in CELLS and any(node.inputs[4:5]):
+            longest = op("ReduceMax", op("Cast", node.inputs[4], to=onnx.TensorProto.INT64))
+            cut = op("Slice", node.inputs[0], [0], longest, [0])
+            node = node._replace(inputs=(cut, *node.inputs[1:]))
+        op.nodes.append(node)
+    has_changed, file.nodes = len(op.nodes) > len(file.nodes), tuple(op.nodes)
     return has_changed
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
-from ..checks import Arrays
-from ..conversion import Unsupported
+from ...checks import Arrays
+from ...conversion import Unsupported
 
 PACKED_ADVICE = "have forward take and give padded tensors and their lengths, and pack within it"
 
@@ -47,7 +48,8 @@ class FlatModule(nn.Module):
             )
         self.example: Arrays = {name: x.numpy().copy() for name, x in tensors.items()}
         self._leaves, self._structure = pytree.tree_flatten((args, keywords))
-        self.output_names: list[str] = []
+        # What is in force while the module itself runs.
+        self.watching: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.eval()
 
     def _arguments(self, *tensors: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -66,7 +68,8 @@ class FlatModule(nn.Module):
 
     def _outputs(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
         args, keywords = self._arguments(*tensors)
-        result = self.module(*args, **keywords)
+        with self.watching():
+            result = self.module(*args, **keywords)
         has_names = isinstance(result, Mapping) or hasattr(result, "_fields")
         found = [(k, y) for k, y in _leaves("the module's result", result) if y is not None]
         if not found or not all(torch.is_tensor(y) and not y.is_complex() for _, y in found):
