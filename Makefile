@@ -41,6 +41,7 @@ bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(
 	$(RUN) -m bench.targets --shapes 1 --no-memory --rows step ragged int8 ort-int8 blas64 --threads 1 \
 		$(QUICK) --json build/smoke.json
 	$(RUN) -m bench.targets --redraw build/smoke.json --chart build/smoke.png
+	$(RUN) -m bench.torch_graphs --rounds 1
 	$(RUN) -m bench.wide --sizes small --peers pytorch ort --threads 1 $(QUICK)
 	$(RUN) -m bench.wide crf stateless --sizes small --peers jax --threads 1 $(QUICK)
 	$(RUN) -m bench.race 3,7,5,9,2 --bidirectional --mode inference train --cell gru --memory \

@@ -100,9 +100,10 @@ def to_onnx(
 
     The inputs are `x` in the model's layout (int64 for tokens), `lengths` (int32), and `h0` and
     `c0`; the outputs are `y`, `hn` and `cn`. In a Sequential, a state's name ends with its layer's
-    index, as in `h0_1`. A last `CRF` adds the output `tags`, its best path. A `Seq2Seq` also takes
-    `targets` and `target_lengths`. An imported graph keeps its own inputs and outputs, and has its
-    present weights. `from_onnx` gives the same model back, bit for bit.
+    index, as in `h0_1`. A `Graph` has its own names in place of `x` and `y`. A last `CRF` adds the
+    output `tags`, its best path. A `Seq2Seq` also takes `targets` and `target_lengths`. An imported
+    graph keeps its inputs and outputs, and has its present weights. `from_onnx` gives the same
+    model back, bit for bit.
 
     path: where to write the file. An older one stays whole until the new one is complete.
     lengths: False leaves out that input: every sequence has the full length.

@@ -30,6 +30,7 @@ def from_torch(
     example: Any = None,
     free: Mapping[str, Sequence[int]] | None = None,
     state: Mapping[str, str] | None = None,
+    time: Mapping[str, int] | None = None,
     prefix: str = "",
     batch_first: bool | None = None,
     nonlinearity: str | None = None,
@@ -56,7 +57,7 @@ def from_torch(
         "output", or "output_0" and so on, or the keys of a dict. It needs the `onnx` extra.
     free: the axes of each input that may change in size, as in {"x": [0]}. By default, all those at
         which the module runs with other sizes.
-    state: maps each output that is state to the input that it feeds in the next call.
+    state, time: for streams, as in `from_onnx`.
     prefix: where the layer is in a larger model, such as "encoder.lstm".
     batch_first: the layout of `x`: (batch, time, features) if true, (time, batch, features) if
         false. Recurrent weights do not record it, so they require it. A module keeps its own, and a
@@ -82,8 +83,8 @@ def from_torch(
 
     torch = sys.modules.get("torch")  # whoever holds a module has imported it
     is_module = torch is not None and isinstance(source, torch.nn.Module)
-    if example is None and (free is not None or state is not None):
-        raise ValueError("free and state need example=, the module's arguments in one call")
+    if example is None and any(option is not None for option in (free, state, time)):
+        raise ValueError("free, state and time need example=, the module's arguments in one call")
     if example is not None and (not is_module or (batch_first, nonlinearity, kind) != (None,) * 3):
         raise ValueError(
             "example needs a torch.nn module, which settles batch_first, nonlinearity and kind"
@@ -103,7 +104,9 @@ def from_torch(
 
             dtype = None if dtype is None else check_dtype(dtype)
             backend = check_choice("backend", backend, BACKENDS)
-            layer, caveats = import_module(modules[path], example, free, state, dtype, backend)
+            layer, caveats = import_module(
+                modules[path], example, free, dtype, backend, state=state, time=time
+            )
         for caveat in caveats:
             warnings.warn(caveat, stacklevel=2)
         return layer

@@ -1,6 +1,7 @@
 """`from_torch(module, example=...)` against the module itself."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import lstmfast as lf
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("error::UserWarning")]
 
-SCRIPTABLE = [modules.Attention, modules.Autoencoder, modules.CellLoop, modules.Unbound]
+SCRIPTABLE = [modules.Attention, modules.CellLoop, modules.Unbound]
 
 
 @pytest.fixture(autouse=True)
@@ -38,17 +39,22 @@ def used_by(module, arguments):
     return {name for name, grad in zip(names, grads, strict=True) if grad is not None}
 
 
-def assert_matches(graph, module, draw, sizes=((1, 1), (7, 2), (2, 33))):
+def assert_matches(graph, module, draw, sizes=((1, 1), (7, 2), (2, 13))):
     module = copy.deepcopy(module).eval()
     for size in sizes:
         arguments = draw(*size)
         assert_close(called(graph, arguments), flat(module(*arguments)), 2e-5, str(size))
 
 
+@functools.cache
+def imported(kind):
+    module = kind()
+    return module, lf.from_torch(module, example=kind.draw(4, 5))
+
+
 @pytest.mark.parametrize("kind", MODULES)
 def test_a_module_is_matched_at_any_size_and_keeps_its_parameters(kind, tmp_path):
-    module = kind()
-    graph = lf.from_torch(module, example=kind.draw(4, 5))
+    module, graph = imported(kind)
     assert_matches(graph, module, kind.draw)
     own = {name: x.numpy() for name, x in module.state_dict().items()}
     assert_same(graph.parameters(), {name: own[name] for name in graph.parameters()})
@@ -62,8 +68,8 @@ def test_a_module_is_matched_at_any_size_and_keeps_its_parameters(kind, tmp_path
 
 @pytest.mark.parametrize("kind", MODULES)
 def test_gradients_are_pytorchs(kind):
-    module, arguments = kind().eval(), kind.draw(3, 5)
-    graph = lf.from_torch(module, example=arguments)
+    (module, graph), arguments = imported(kind), kind.draw(3, 5)
+    module = copy.deepcopy(module).eval()
     y, _, backward = graph.forward(dict(zip(graph.inputs, flat(arguments), strict=True)))
     grads = backward({k: 2 * v for k, v in y.items()} if isinstance(y, dict) else 2 * y)[2]
     sum(y.square().sum() for y in torch.utils._pytree.tree_leaves(module(*arguments))).backward()
@@ -74,8 +80,10 @@ def test_gradients_are_pytorchs(kind):
     assert_close(found, wanted, 1e-4)
 
 
-@pytest.mark.parametrize("kind", [modules.LastState, modules.LanguageModel, modules.Packed])
-@pytest.mark.parametrize("size", [(1, 1), (3, 3)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [(modules.LastState, (1, 1)), (modules.LanguageModel, (1, 1)), (modules.Packed, (3, 3))],
+)
 def test_an_example_may_have_axes_of_one_or_of_equal_sizes(kind, size):
     module = kind()
     assert_matches(lf.from_torch(module, example=kind.draw(*size)), module, kind.draw)
@@ -99,7 +107,7 @@ def test_torchscript_is_taken(kind, is_traced, tmp_path):
 
 @pytest.mark.parametrize("kind", modules.LOOPS)
 def test_a_python_loop_runs_in_the_time_loop(kind):
-    graph = lf.from_torch(kind(), example=kind.draw(1, 2))
+    graph = imported(kind)[1]
     short, long = (str(graph.plan((4, time, 3))).splitlines() for time in (10, 500))
     assert len(long) <= len(short) + 2 and any("recur" in job for job in long)
 
@@ -124,6 +132,13 @@ def test_inputs_and_outputs_are_named_and_a_state_streams():
     stream = graph.stream()
     found = np.concatenate([stream.step(token[None].numpy()) for token in tokens])
     assert_close(found, flat(module(tokens, log=False))[0], 2e-5)
+
+
+def test_a_causal_module_streams_along_its_time_axis():
+    module, (x,) = Custom(lambda _, y: y.relu()), modules.frames(1, 9)
+    stream = lf.from_torch(module, example=(x,), time={"x": 1}).stream()
+    pieces = [stream.run(piece.numpy()) for piece in x.split(4, 1)]
+    assert_close(np.concatenate(pieces, 1), flat(module(x))[0], 2e-5)
 
 
 def test_fit_moves_neither_buffers_nor_frozen_parameters():

@@ -8,13 +8,12 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from ...checks import Array, Arrays
+from ...checks import Array, Arrays, as_numbers
 from ...config import __version__
-from ..reading import read_tensor
 from .writer import TRANSPOSED
 
 DESCRIPTION, FINGERPRINT = "lstmfast.model", "lstmfast.fingerprint"
@@ -63,8 +62,9 @@ def describe_arrays(
     renamed, others = [], []
     for name, array in arrays.items():
         if (parameter := names.get(array.ctypes.data)) is None:
-            data = numpy_helper.from_array(array, name).SerializeToString()
-            others.append(base64.b64encode(data).decode())
+            others.append(
+                [name, array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]
+            )
         elif parameter != name:
             renamed.append([name, parameter])
     return {"parameters": list(arrays), "renamed": renamed, "others": others}
@@ -77,10 +77,6 @@ def stored_arrays(saved: Mapping[str, Any], in_graph: Mapping[str, Array]) -> Ar
         for name, array in in_graph.items()
     }
     found |= {name: found[parameter] for name, parameter in saved.get("renamed", ())}
-    for text in saved.get("others", ()):
-        try:
-            tensor = onnx.TensorProto.FromString(base64.b64decode(text))
-        except DecodeError as error:
-            raise ValueError(f"the model's description is damaged: {error}") from error
-        found[tensor.name] = read_tensor(tensor)
+    for name, dtype, shape, text in saved.get("others", ()):
+        found[name] = as_numbers(name, np.frombuffer(base64.b64decode(text), dtype).reshape(shape))
     return {name: found[name] for name in saved["parameters"]}

@@ -118,7 +118,7 @@ class Exporter:
 
     def _take_inputs(self) -> None:
         """With several time axes, each one's lengths are named after its first input."""
-        op, graph, timed = self.op, self.graph, {}
+        op, graph, timed = self.op, self.graph, dict[Rows, str]()
         for name, value in self.traced.inputs.items():
             if value.rows >= Rows.STEP:
                 timed.setdefault(value.rows, name)

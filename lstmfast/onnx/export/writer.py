@@ -63,10 +63,10 @@ class Writer:
         names = [f"{tag}_{index}" for index in range(len(states) + len(inputs))]
         results = [body("Identity", result) for result in step(body, *names)]
         # Their types follow from those of the operands.
-        ends = [[onnx.ValueInfoProto(name=name) for name in own] for own in (names, results)]
+        takes, gives = ([onnx.ValueInfoProto(name=x) for x in own] for own in (names, results))
         return self.several(
             len(results), "Scan", *states, *inputs,
-            body=helper.make_graph(body.nodes, tag, *ends), num_scan_inputs=len(inputs),
+            body=helper.make_graph(body.nodes, tag, takes, gives), num_scan_inputs=len(inputs),
             scan_input_directions=[int(reverse)] * len(inputs),
             scan_output_directions=[int(reverse)] * (len(results) - len(states)),
         )  # fmt: skip

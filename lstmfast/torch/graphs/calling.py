@@ -103,8 +103,8 @@ def _private_copy(module: nn.Module) -> nn.Module:
     return module
 
 
-def _argument_names(module: nn.Module, count: int) -> list[str]:
-    if isinstance(module, torch.jit.ScriptModule):
+def _argument_names(module: Any, count: int) -> list[str]:
+    if hasattr(module.forward, "schema"):  # TorchScript
         names = [argument.name for argument in module.forward.schema.arguments[1:]]
     else:
         parameters = inspect.signature(module.forward).parameters.values()

@@ -72,7 +72,7 @@ class Exporter:
         script, caller = torch.jit.script(self.flat.module), copy.copy(self.flat)
         caller._modules = {"module": script}
         tensors = as_tensors(self.prober.general().inputs)
-        caller = torch.jit.trace(caller, tensors, check_trace=False)
+        caller = torch.jit.trace(caller, tensors, check_trace=False)  # type: ignore[no-untyped-call]
         # A recurrent module's weights come out as nameless constants, so values must mark them.
         parameters = {
             name: x.detach()
@@ -115,11 +115,13 @@ class Exporter:
         return _without_prefix(onnx.load_model_from_string(file.getvalue()))
 
     def _read(self, model: onnx.ModelProto) -> OnnxFile:
-        """The exporters drop inputs that nothing reads, and may fix an axis that is free."""
+        """The exporters drop inputs that nothing reads, fix free axes, and lose outputs' types."""
         model.graph.ClearField("input")
         for name, x in self.flat.example.items():
             shape = [self.free.get(name, {}).get(axis, size) for axis, size in enumerate(x.shape)]
             model.graph.input.append(declared(name, x.dtype, shape))
+        for entry, y in zip(model.graph.output, self.prober.first.outputs.values(), strict=True):
+            entry.CopyFrom(declared(entry.name, y.dtype, None))
         file = OnnxFile(read_model(model))
         file.nodes = without_lists(file)
         return file
@@ -139,7 +141,7 @@ class Exporter:
 
     def _loops(self, sizes: Mapping[Group, int]) -> tuple[set[Site], list[Count]]:
         """The loops whose trips follow a free size, and the counts of their runs at these sizes."""
-        runs, marked, counts = self._runs(self.prober.inputs_at(sizes)), set(), {}
+        runs, marked, counts = self._runs(self.prober.inputs_at(sizes)), set[Site](), {}
         for group, size in sizes.items():
             if not (
                 other := self.prober.at({**sizes, group: 2 * size})

@@ -40,25 +40,28 @@ def import_module(
     module: torch.nn.Module,
     example: Any,
     free: Mapping[str, Sequence[int]] | None,
-    state: Mapping[str, str] | None,
     dtype: np.dtype[Any] | None,
     backend: str,
+    **streaming: Any,
 ) -> tuple[ImportedGraph, list[str]]:
-    """The graph, and the ways in which it differs that the checks allow."""
+    """The graph, and the ways in which it differs that the checks allow.
+
+    `streaming` has the graph's `state` and `time`.
+    """
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.jit.optimized_execution(False),
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         # Its LSTM checks no widths, and probes try wrong ones.
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
         warnings.catch_warnings(action="ignore"),
     ):
-        graph, caveats = GraphImporter(module, example, free, state, dtype, backend).convert()
+        graph, caveats = GraphImporter(module, example, free, dtype, backend).convert()
     for name, part in module.named_modules():
         if isinstance(part, torch.nn.Embedding):
             caveats += embedding_caveats(part, f"Embedding at {name!r}")
-    return graph, caveats
+    return ImportedGraph(**graph.config() | streaming, parameters=graph.parameters()), caveats
 
 
 class GraphImporter:
@@ -67,12 +70,11 @@ class GraphImporter:
         module: torch.nn.Module,
         example: Any,
         free: Mapping[str, Sequence[int]] | None,
-        state: Mapping[str, str] | None,
         dtype: np.dtype[Any] | None,
         backend: str,
     ) -> None:
         self.module, self.flat = module, FlatModule(module, example)
-        self.state, self.dtype, self.backend = state, dtype, backend
+        self.dtype, self.backend = dtype, backend
         self.title = f"cannot reproduce {getattr(module, 'original_name', type(module).__name__)}"
         try:
             self.prober = Prober(self.flat.run, self.flat.example, free)
@@ -135,9 +137,7 @@ class GraphImporter:
                 "the module's result depends on the longest length in a batch, so the graph makes "
                 f"a plan for each set of lengths, which is slow. {PADDING_ADVICE} to avoid that"
             )
-        # A new one, without the plans for the probes.
-        settings = graph.config() | {"state": self.state, "parameters": graph.parameters()}
-        return ImportedGraph(**settings), [caveat] if caveat else []
+        return graph, [caveat] if caveat else []
 
     def _graph(self, file: OnnxFile) -> ImportedGraph:
         function, weights, dtype = file.function(dtype=self.dtype)

@@ -62,7 +62,7 @@ class Prober:
 
     def size(self, group: Group) -> int:
         name, axis = group[0]
-        return self.example[name].shape[axis]
+        return int(self.example[name].shape[axis])
 
     def probes(self) -> list[Probe]:
         """The example, other values in its shapes, and other sizes, as far as the module runs."""

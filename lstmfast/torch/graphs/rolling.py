@@ -105,7 +105,9 @@ class Trace:
 
     def write(self, op: Editor, node: Node) -> None:
         """A node outside all loops. A Concat may join what each trip of one has made."""
-        end = node.operator == "Gather" and self.ends.get((node.inputs[0], node.attributes.get("axis", 0)))
+        end = node.operator == "Gather" and self.ends.get(
+            (node.inputs[0], node.attributes.get("axis", 0))
+        )
         if end and self.numbers(node.inputs[1]) == [end]:
             node = node._replace(inputs=(node.inputs[0], op("Sub", node.inputs[1], end + 1)))
         if node.operator != "Concat":

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
+from torch.onnx.utils import register_custom_op_symbolic, unregister_custom_op_symbolic
 
 # The newest that the TorchScript exporter writes.
 OPSET = 20
@@ -17,8 +17,8 @@ OPSET = 20
 def own_symbolics() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, write in SYMBOLICS.items():
-            torch.onnx.register_custom_op_symbolic(f"aten::{name}", write, OPSET)
-            stack.callback(torch.onnx.unregister_custom_op_symbolic, f"aten::{name}", OPSET)
+            register_custom_op_symbolic(f"aten::{name}", write, OPSET)
+            stack.callback(unregister_custom_op_symbolic, f"aten::{name}", OPSET)
         yield
 
 
@@ -75,7 +75,7 @@ def _gru_cell(graph: Any, x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh:
 
 
 # A cell is written as its equations, so that a loop around it can run in the time loop.
-SYMBOLICS = {
+SYMBOLICS: dict[str, Callable[..., Any]] = {
     "size": _size,
     "dim": _rank,
     # The exporter looks up `__contains__` by this name.
