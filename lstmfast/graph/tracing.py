@@ -120,6 +120,8 @@ class Plans:
             [*self.output_names, *state], state, target, Mirroring(bool(target.precisions)),
         )  # fmt: skip
         self._planned = functools.lru_cache(MAX_PLANS)(self._planner.for_one)
+        # These outlive their streams, since new ones keep coming.
+        self._planned_for_many = functools.lru_cache(MAX_PLANS)(self._planner.for_many)
         # The plan that the next call is likeliest to fit.
         self.latest: Signature | None = None
         self._state_shapes: dict[Key, dict[str, Shape]] = {}
@@ -135,7 +137,7 @@ class Plans:
     def together(self, arrays: Arrays, state_shapes: Mapping[str, Shape]) -> Callable[[], Together]:
         """What plans the same call for many streams, when that is first needed."""
         key = self._key(arrays, state_shapes)
-        return functools.cache(functools.partial(self._planner.for_many, key))
+        return functools.cache(functools.partial(self._planned_for_many, key))
 
     def graph(self, arrays: Arrays) -> dict[str, Tensor]:
         """The outputs for such inputs, as the function builds them."""

@@ -332,6 +332,9 @@ def test_changing_lengths_need_only_a_few_plans(monkeypatch):
     for length, call in itertools.product(range(1, 300), [stream.run, stream.step, graph]):
         call(x[..., :length])
     assert 9 < len(planned) <= 17
+    for length in range(1, 100):
+        lf.step_many([graph.stream() for _ in range(4)], np.stack([x[..., :length]] * 4))
+    assert 17 < len(planned) <= 2 * 17
 
 
 def test_wrong_axes_and_chunks_get_a_message():
