@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.cases import Case, Shape, Work
 
-KINDS = ("Classifier", "Regressor", "Tagger", "Forecaster")
+KINDS = ("Classifier", "Regressor", "Tagger")
 BATCH, BATCHES, CLASSES, WORDS = 16, 16, 5, 1000
 SAMPLES = BATCH * BATCHES
 
@@ -17,7 +17,7 @@ class Job(NamedTuple):
     """Options are the defaults, but for those that fix the number of updates."""
 
     kind: str
-    steps: int  # Of a sample, of the tagger's longest sentence, or of the forecaster's window.
+    steps: int  # Of a sample, or of the tagger's longest sentence.
     channels: int
     hidden: int
     epochs: int
@@ -26,9 +26,6 @@ class Job(NamedTuple):
         from lstmfast import estimators  # Only here, so that the peers' other cases do not load it.
 
         options = {"hidden_size": self.hidden, "epochs": self.epochs, "batch_size": BATCH}
-        if self.kind == "Forecaster":
-            options |= {"window": self.steps, "horizon": ceil(self.steps / 4)}
-            options |= {"steps_per_epoch": BATCHES, "refit": False}
         kind = getattr(estimators, f"LSTM{self.kind}")
         return kind(**options, early_stopping=False, random_state=0)
 
@@ -38,8 +35,6 @@ class Job(NamedTuple):
     def data(self, count: int = SAMPLES) -> tuple:
         """The arguments of `fit`. The first is also that of `predict`."""
         rng = np.random.default_rng(0)
-        if self.kind == "Forecaster":
-            return ([*rng.standard_normal((count, 2 * self.steps)).cumsum(1)],)
         if self.kind == "Tagger":
             X = [rng.integers(WORDS, size=length) for length in self.lengths(count)]
             return [[f"w{word}" for word in words] for words in X], [x % CLASSES for x in X]
@@ -54,10 +49,7 @@ class Job(NamedTuple):
         fitted = self.fitted()
         body = next(layer for layer in fitted.model_.layers if hasattr(layer, "hidden_size"))
         options = {"bidirectional": fitted.bidirectional, "outputs": fitted.model_.output_size}
-        if self.kind == "Forecaster":
-            patch = options["outputs"]
-            steps = ceil(self.steps / patch) + ceil(fitted.horizon / patch)
-        elif self.kind == "Tagger":
+        if self.kind == "Tagger":
             steps = self.steps
             tokens = len(fitted.model_[0].parameters()["weight"])
             options |= {"tokens": tokens, "shortest": int(self.lengths(SAMPLES).min())}

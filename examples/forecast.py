@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16")
     parser.add_argument("--date-format", help="such as %%d/%%m/%%Y, for ambiguous dates")
     parser.add_argument("--plot", help="an image file to write")
-    parser.add_argument("--quick", action="store_true", help="train only briefly")
+    parser.add_argument("--quick", action="store_true", help="do not train the network further")
     arguments = parser.parse_args()
 
     forecaster = LSTMForecaster(
@@ -69,7 +69,7 @@ def main() -> None:
         freq=arguments.freq,
         fill_value=arguments.fill_value,
         date_format=arguments.date_format,
-        epochs=1 if arguments.quick else "auto",
+        fine_tune=False if arguments.quick else "auto",
         random_state=0,
     )
     try:

@@ -386,7 +386,11 @@ def test_a_dtype_given_as_a_class_is_saved(tmp_path):
         (classifier(), texts(), "predict_proba"),
         (LSTMRegressor(**SMALL), (X, Y), "predict"),
         (LSTMTagger(crf=True, **SMALL), (X, X[..., 0] > 0), "predict_proba"),
-        (LSTMForecaster(3, network_weight=0.9, **SMALL), (np.sin(np.arange(90)),), "predict"),
+        (
+            LSTMForecaster(3, network_weight=0.9, steps_per_epoch=2, **SMALL),
+            (np.sin(np.arange(90)),),
+            "predict",
+        ),
     ],
     ids=["classifier", "texts", "regressor", "tagger", "forecaster"],
 )

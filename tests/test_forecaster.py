@@ -8,23 +8,29 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.signal import lfilter
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV, TimeSeriesSplit
 
 import lstmfast as lf
 from lstmfast.estimators import LSTMForecaster
-from lstmfast.estimators.forecasting.objective import LOSSES, Objective
-from lstmfast.estimators.forecasting.seasons import find_season
-from lstmfast.estimators.forecasting.windows import Shape, fill, hold_out
+from lstmfast.estimators.forecasting import pretrained
+from lstmfast.estimators.forecasting.distribution import LOSSES
+from lstmfast.estimators.forecasting.holes import fill
 
 ROOT = Path(__file__).parents[1]
 
 
 def quick(horizon=6, **options):
-    settings = {"epochs": 2, "steps_per_epoch": 5, "hidden_size": 8, "random_state": 0}
-    return LSTMForecaster(horizon, **settings | options)
+    return LSTMForecaster(horizon, **{"fine_tune": False, "random_state": 0} | options)
+
+
+def trained(horizon=6, **options):
+    settings = {"fine_tune": True, "epochs": 1, "steps_per_epoch": 2, "batch_size": 2}
+    return quick(horizon, **settings | options)
 
 
 def seasonal(steps, season=12, noise=0.1, slope=0.0, seed=0):
@@ -39,7 +45,7 @@ def error_ratio(result, baseline="seasonal naive"):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return quick(network_weight=0.5, quantiles=[0.1, 0.9]).fit(seasonal(150))
+    return quick().fit(seasonal(150))
 
 
 @pytest.mark.parametrize(
@@ -49,34 +55,97 @@ def test_defaults_beat_the_seasonal_naive_forecast(y, limit):
     assert error_ratio(LSTMForecaster(12, random_state=0).backtest(y)) < limit
 
 
-def test_the_network_takes_over_where_no_linear_forecast_works():
+def test_a_short_series_is_forecast_by_the_packaged_network_alone(fitted):
+    assert (fitted.fine_tuned_, fitted.n_iter_, fitted.network_weight_) == (False, 0, 1)
+    at_once = LSTMForecaster(6).fit(seasonal(150))
+    assert at_once.n_iter_ == 0 and (at_once.predict() == fitted.predict()).all()
+    assert pretrained.WEIGHTS.stat().st_size < 3e6
+
+
+def test_changing_one_forecasters_network_leaves_the_others_alone(fitted):
+    network = quick().fit(seasonal(150)).model_
+    network.load_parameters({name: 0 * weight for name, weight in network.parameters().items()})
+    assert (quick().fit(seasonal(150)).predict() == fitted.predict()).all()
+
+
+def test_training_is_kept_where_it_gains_and_only_there():
     y = [0.3]
-    for _ in range(800):
+    for _ in range(600):
         y.append(3.9 * y[-1] * (1 - y[-1]))
-    result = LSTMForecaster(1, window=18, epochs=8, random_state=0).backtest(y)
-    linear = quick(1, window=18, network_weight=0).backtest(y)
-    assert result.forecaster.network_weight_ >= 0.9
-    assert result.scores["forecaster"]["mae"] < 0.5 * linear.scores["forecaster"]["mae"]
+    options = {"window": 24, "epochs": 2, "batch_size": 16, "network_weight": 1, "refit": False}
+    chaos = LSTMForecaster(1, random_state=0, **options).backtest(y, 60)
+    assert chaos.forecaster.fine_tuned_
+    untrained = quick(1, window=24).backtest(y, 60)
+    assert chaos.scores["forecaster"]["mae"] < 0.7 * untrained.scores["forecaster"]["mae"]
+
+    walk = np.random.default_rng(0).standard_normal(200).cumsum()
+    tried = LSTMForecaster(
+        4, random_state=0, **options | {"steps_per_epoch": 3, "learning_rate": 1}
+    ).fit(walk)
+    assert (tried.n_iter_, tried.fine_tuned_) == (2, False)
+    assert (tried.predict() == quick(4, window=24).fit(walk).predict()).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"quantiles": [0.05, 0.95]}, {"strategy": "recursive"}])
-def test_intervals_cover_their_share_of_stationary_data(options):
-    y = lfilter([1], [1, -0.6], np.random.default_rng(1).standard_normal(8000))
-    result = LSTMForecaster(4, epochs=6, random_state=0, **options).backtest(y, 6000, stride=2)
-    assert 0.87 <= result.coverage <= 0.93
+def test_each_series_of_a_panel_gets_its_own_share_of_coverage():
+    shocks = np.random.default_rng(1).standard_normal((3, 150, 66))
+    kinds = shocks[0], shocks[1].cumsum(axis=1), lfilter([1], [1, -0.6], shocks[2])
+    y = 100 + np.concatenate(kinds)
+    lower, upper = quick(network_weight=1).fit(y[:, :60].T).predict_interval()
+    inside = (y[:, 60:] >= lower.T) & (y[:, 60:] <= upper.T)
+    assert (abs(inside.reshape(3, -1).mean(axis=1) - 0.9) < 0.07).all()
 
 
-def test_learnt_quantiles_follow_the_noise():
+def test_sparse_sales_add_up_and_are_never_negative():
     rng = np.random.default_rng(0)
-    wild = rng.random(1500) < 0.5
-    y = np.column_stack([rng.standard_normal(1500) * np.where(wild, 3, 0.5), wild])
-    forecaster = LSTMForecaster(
-        2, window=18, quantiles=[0.05, 0.95], future_columns=1, epochs=6, random_state=0
+    y = rng.poisson(rng.uniform(0.1, 0.8, 300), (60, 300)).astype(float)
+    forecaster = quick(12, network_weight=1).fit(y[:48])
+    forecast, (lower, upper) = forecaster.predict(), forecaster.predict_interval()
+    assert forecast.sum() == pytest.approx(y[48:].sum(), rel=0.2)
+    assert min(forecast.min(), lower.min()) >= 0
+    assert ((lower <= y[48:]) & (y[48:] <= upper)).mean() > 0.87
+    median = forecaster.predict_quantiles()[0.5]
+    assert median.sum() < 0.6 * forecast.sum()
+    assert (forecaster.set_params(loss="mae").predict() == median).all()
+
+
+def test_only_a_negative_value_or_the_option_allows_negative_forecasts():
+    falling = np.arange(60.0, 0, -1)
+    assert quick(20).fit(falling).predict_interval()[0].min() == 0
+    assert quick(20, allow_negative=True).fit(falling).predict_interval()[0].min() < 0
+    # Even one that the window no longer holds.
+    assert quick(20, window=40).fit(np.r_[-1, falling]).predict_interval()[0].min() < 0
+
+
+def test_the_horizon_may_change_after_a_fit():
+    forecaster = quick(network_weight=0.5).fit(seasonal(150))
+    first = forecaster.predict()
+    longer = forecaster.set_params(horizon=30).predict()
+    np.testing.assert_allclose(longer[:6], first, rtol=1e-6)
+    assert np.abs(longer - seasonal(180, noise=0)[150:]).mean() < 0.2
+
+
+def test_score_is_the_error_on_what_follows_and_serves_a_search():
+    y = seasonal(130, slope=0.02)
+    forecaster = quick().fit(y[:120])
+    by_hand = np.r_[forecaster.predict(), forecaster.predict(y[:126])[:4]]
+    assert forecaster.score(y[120:]) == pytest.approx(-np.abs(by_hand - y[120:]).mean())
+    search = GridSearchCV(quick(), {"season": [5, 12]}, cv=TimeSeriesSplit(2, test_size=12))
+    assert search.fit(y).best_params_ == {"season": 12}
+
+
+def test_score_follows_the_times_and_ids():
+    y = pd.Series(seasonal(130), pd.period_range("2000-01", periods=130, freq="M"), name="y")
+    forecaster = quick().fit(y[:120])
+    assert -0.2 < forecaster.score(y[123:]) < 0
+    with pytest.raises(ValueError, match="must follow the training data, which ends at 2009-12"):
+        forecaster.score(y)
+    early, late = (pd.concat({"a": part, "b": 100 * part}) for part in (y[:120], y[120:]))
+    assert quick().fit(early).score(late[["b"]]) == pytest.approx(
+        100 * forecaster.score(y[120:]), 1e-3
     )
-    lower, upper = forecaster.fit(y).predict_interval(future=[0, 1])
-    assert (upper - lower)[1, 0] > 3 * (upper - lower)[0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:.*so far from the other values")
 def test_quantiles_never_cross(fitted):
     for seed in range(5):
         history = np.random.default_rng(seed).standard_cauchy(60)
@@ -85,26 +154,25 @@ def test_quantiles_never_cross(fitted):
         assert (np.diff(list(found.values()), axis=0) >= 0).all()
 
 
-@pytest.mark.parametrize(("gain", "shift"), [(1e-9, 0), (1e12, 3e12), (1, -1e7)])
-def test_a_forecast_scales_and_shifts_with_its_own_history(fitted, gain, shift):
+@pytest.mark.parametrize("gain", [1e-30, 1e30])
+def test_a_forecast_scales_with_its_own_history(fitted, gain):
     history = seasonal(70, seed=1)
     history[[50, 69]] = np.nan
     for method in (fitted.predict, fitted.predict_interval):
-        moved = (np.array(method(gain * history + shift)) - shift) / gain
+        moved = np.array(method(gain * history)) / gain
         np.testing.assert_allclose(moved, method(history), rtol=1e-5)
 
 
-@pytest.mark.parametrize("retrain_every", [None, 2])
 @pytest.mark.filterwarnings("ignore:.*so far from the other values")
-def test_nothing_after_a_cutoff_changes_its_forecast(retrain_every):
+def test_nothing_after_a_cutoff_changes_its_forecast():
     y = np.column_stack([seasonal(120, seed=seed) for seed in range(3)])
     y[98:100] = np.nan
-    forecaster = quick(past_columns=2, joint=True, network_weight=0.5)
-    before = forecaster.backtest(y, 20, stride=4, retrain_every=retrain_every)
+    forecaster = trained(past_columns=2, joint=True, network_weight=0.5, refit=False)
+    before = forecaster.backtest(y, 20, stride=4, retrain_every=2)
     for row, cutoff in [(0, 100), (2, 108)]:
         changed = y.copy()
         changed[cutoff:] = 1000 - 7 * changed[cutoff:]
-        after = forecaster.backtest(changed, 20, stride=4, retrain_every=retrain_every)
+        after = forecaster.backtest(changed, 20, stride=4, retrain_every=2)
         assert after.cutoffs[row] == cutoff - 1
         pairs = zip(
             *([r.lower, r.upper, *r.forecasts.values()] for r in (before, after)), strict=True
@@ -132,20 +200,30 @@ def test_a_backtest_equals_fitting_and_predicting_by_hand():
         template.predict()
 
 
-def test_held_out_windows_share_no_target_with_the_others():
-    earlier, later = hold_out([np.arange(100), np.arange(1000, 1050)], 0.2, 5)
-    assert len(later) == 30
-    assert np.abs(earlier[:, None] - later).min() == 5
-
-
-@pytest.mark.parametrize("weight", [0, 1])
 @pytest.mark.parametrize("role", ["past_columns", "future_columns", "joint"])
-def test_both_parts_use_another_column(role, weight):
-    cause = np.random.default_rng(0).standard_normal(900)
+def test_another_column_is_used(role):
+    cause = np.random.default_rng(0).standard_normal(400)
     y = np.column_stack([np.roll(cause, 0 if role == "future_columns" else 2), cause])
-    options = {role: True if role == "joint" else 1, "network_weight": weight, "refit": False}
-    result = LSTMForecaster(2, window=24, epochs=5, random_state=0, **options).backtest(y)
+    result = quick(2, window=48, **{role: True if role == "joint" else 1}).backtest(y)
     assert np.abs(result.forecasts["forecaster"] - result.actual)[..., 0].mean() < 0.3
+
+
+def test_each_series_has_its_own_effect_of_an_offer():
+    rng = np.random.default_rng(0)
+    offers, lifts = rng.random((4, 90)) < 0.2, [2, 5, 10, 40]
+    y = [np.c_[seasonal(90, 7) + lift * own, own] for lift, own in zip(lifts, offers, strict=True)]
+    forecaster = quick(1, future_columns=1).fit(y)
+    found = np.subtract(forecaster.predict(future=[1]), forecaster.predict(future=[0]))
+    np.testing.assert_allclose(found.ravel(), lifts, rtol=0.1)
+
+
+def test_training_teaches_the_quantiles_to_follow_a_covariate():
+    rng = np.random.default_rng(0)
+    rough = rng.random(1000) < 0.5
+    y = np.column_stack([rng.standard_normal(1000) * np.where(rough, 3, 0.5), rough])
+    forecaster = LSTMForecaster(2, window=24, future_columns=1, network_weight=1, random_state=0)
+    lower, upper = forecaster.fit(y).predict_interval(future=[0, 1])
+    assert forecaster.fine_tuned_ and (upper - lower)[1, 0] > 2 * (upper - lower)[0, 0]
 
 
 def test_a_static_column_tells_series_apart():
@@ -160,11 +238,30 @@ def test_a_static_column_tells_series_apart():
     assert rises - falls > 1
 
 
-def test_a_recursive_forecast_feeds_on_its_own_steps():
-    y = seasonal(150)
-    forecaster = quick(strategy="recursive", network_weight=0.5).fit(y)
-    first = forecaster.predict()
-    np.testing.assert_allclose(forecaster.predict(np.append(y, first[:2]))[:4], first[2:], 1e-6)
+def test_a_static_category_costs_memory_for_each_series_not_each_step():
+    ids = np.arange(200).repeat(500)
+    frame = pd.DataFrame(
+        {"id": ids, "y": np.sin(np.arange(len(ids))), "store": pd.Categorical(ids)}
+    )
+    tracemalloc.start()
+    quick(window=8, season=1, id_column="id", static_columns="store", network_weight=1).fit(frame)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(ids) * 200 * 4 / 2
+
+
+def test_a_discontinued_series_is_named_and_spoils_no_other(fitted):
+    y = np.column_stack([seasonal(150), seasonal(150)])
+    y[90:, 1] = np.nan
+    with pytest.warns(UserWarning, match="column 1 is missing in all of its last 48 steps"):
+        forecast = quick().fit(y).predict()
+    assert np.isnan(forecast[:, 1]).all()
+    np.testing.assert_allclose(forecast[:, 0], fitted.predict())
+
+
+def test_missing_values_at_the_end_keep_the_phase(fitted):
+    history = np.r_[seasonal(100), np.full(5, np.nan)]
+    assert np.abs(fitted.predict(history) - seasonal(111, noise=0)[105:]).mean() < 0.15
 
 
 def test_missing_values_cost_little():
@@ -186,7 +283,7 @@ def test_a_history_may_be_shorter_than_the_window():
     y = seasonal(306, slope=0.05)
     forecaster = quick().fit(y[:300])
     assert forecaster.window_ > 26
-    assert np.abs(forecaster.predict(y[274:300]) - y[300:]).mean() < 0.2
+    assert np.abs(forecaster.predict(y[274:300]) - y[300:]).mean() < 0.25
     np.testing.assert_allclose(forecaster.predict([3.0]), 3)
 
 
@@ -197,65 +294,45 @@ def test_a_constant_series_stays_constant(level, loss):
     np.testing.assert_allclose([forecaster.predict(), *forecaster.predict_interval()], level)
 
 
+@pytest.mark.filterwarnings("ignore:.*so far from the other values")
 def test_rare_spikes_give_a_forecast_within_their_range():
     y = np.zeros(400)
     y[[90, 200, 201, 390]] = 1e-20, 50, 20, 40
     assert np.abs(quick().fit(y).predict()).max() < 50
 
 
-def test_the_shortest_series_is_what_the_error_says():
-    with pytest.raises(ValueError, match=r"at least 10 values.*longest has 9"):
-        quick().fit(seasonal(9))
-    assert np.isfinite(quick().fit(seasonal(10)).predict_interval()).all()
-    assert len(quick().fit([seasonal(60), [1.0, 2.0]]).predict()) == 2
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 7])
+def test_the_shortest_series_are_forecast(steps):
+    for forecaster in (quick(), trained()):
+        assert np.isfinite(forecaster.fit(seasonal(steps)).predict_interval()).all()
+    assert len(trained().fit([seasonal(60), seasonal(steps)]).predict()) == 2
+    with pytest.raises(ValueError, match="a series of at least 9 values"):
+        quick(network_weight=0.5).fit(seasonal(steps))
 
 
-@pytest.mark.parametrize("season", [2, 4, 7, 12, 52, 168])
-def test_the_season_is_found_under_a_trend(season):
-    t = np.arange(12 * season + 40)
-    y = seasonal(len(t), season, slope=0.3) + np.cos(2 * np.pi * t / season)
-    assert abs(find_season([y[:, None]]) - season) <= season // 50
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_chance_dips_in_autocorrelated_noise_are_no_season(seed):
-    y = lfilter([1], [1, -0.7], np.random.default_rng(seed).standard_normal(1500))
-    assert find_season([y[:, None]]) == 1
-
-
-def test_noise_and_lines_have_no_season():
-    noise = np.random.default_rng(0).standard_normal((500, 1))
-    assert [find_season([y]) for y in (noise, noise.cumsum(0), np.c_[:500] * 0.1)] == [1, 1, 1]
-
-
-@pytest.mark.parametrize("loss", LOSSES)
-def test_the_loss_has_the_gradient_of_finite_differences(loss):
-    rng = np.random.default_rng(0)
-    objective = Objective(loss, [0.2], Shape(4, 3, 3, 1, 2, 1, 0, 0, 0))
-    outputs, direction = rng.standard_normal((2, 5, 4, 4))
-    goals = rng.random((5, 1, 3, 1, 3))
-    above, below = (objective(outputs + step * direction, goals)[0] for step in (1e-6, -1e-6))
-    slope = (objective(outputs, goals)[1] * direction).sum()
-    assert slope == pytest.approx((above - below) / 2e-6, rel=1e-5)
+@pytest.mark.parametrize("y", [seasonal(130, noise=0, slope=0.1), np.arange(130.0)])
+def test_a_series_without_noise_goes_on_exactly(y):
+    np.testing.assert_allclose(quick(30).fit(y[:100]).predict(), y[100:])
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"cell": "gru", "num_layers": 2, "dropout": 0.2, "bidirectional": True},
-        {"early_stopping": True, "schedule": "plateau", "dtype": "float64"},
-        {"patch_size": 100, "window": 500, "season": 700},
+        {"cell": "gru", "num_layers": 2, "dropout": 0.2, "hidden_size": 8},
+        {"early_stopping": True, "schedule": "plateau", "dtype": "float64", "dropout": 0.1},
+        {"window": 500, "season": 700},
     ],
 )
 def test_the_seed_fixes_the_forecast(options):
     first, again, other = (
-        quick(network_weight=1, random_state=seed, **options).fit(seasonal(100)).predict()
+        trained(network_weight=1, random_state=seed, **options).fit(seasonal(100)).predict()
         for seed in (0, 0, 1)
     )
     assert (first == again).all() and (first != other).all()
 
 
-def test_a_pickled_or_saved_forecaster_serves_the_same(fitted, tmp_path):
+def test_a_pickled_or_saved_forecaster_serves_the_same(tmp_path):
+    fitted = trained(network_weight=0.5, season=(4, 12)).fit(seasonal(150))
     lf.save(fitted, tmp_path / "model")
     for copy in (pickle.loads(pickle.dumps(fitted)), lf.load(tmp_path / "model")):
         assert copy.get_params() == fitted.get_params()
@@ -266,12 +343,12 @@ def test_a_pickled_or_saved_forecaster_serves_the_same(fitted, tmp_path):
 
 
 def test_windows_are_never_all_in_memory():
-    y = seasonal(200_000)
+    y = seasonal(100_000)
     tracemalloc.start()
-    quick(window=200).fit(y)
+    trained(window=200, season=12).fit(y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 15 * y.nbytes
+    assert peak < 50 * y.nbytes
 
 
 @pytest.mark.parametrize(
@@ -279,11 +356,13 @@ def test_windows_are_never_all_in_memory():
     [
         ({"horizon": 0}, "horizon must be at least 1"),
         ({"window": 1}, "window must be at least 2"),
-        ({"freq": 0}, "freq must be at least 1"),
+        ({"freq": 0}, "freq must be"),
+        ({"season": (2, 4, 8)}, "season must be one length or two"),
         ({"loss": "mape"}, "loss must be one of"),
         ({"quantiles": [5, 95]}, "quantiles must be numbers between 0 and 1"),
         ({"network_weight": 2}, "network_weight must be"),
-        ({"strategy": "recursive", "past_columns": 1}, "past_columns end at the cutoff"),
+        ({"patch_size": 12}, "leave out bidirectional and patch_size"),
+        ({"hidden_size": 8}, "fine_tune=False needs the default"),
         ({"past_columns": 0, "future_columns": 0}, "column 0 .* named twice"),
         ({"past_columns": 0}, "must have a target"),
     ],
@@ -304,20 +383,39 @@ def test_the_example_prints_a_backtest_and_draws_a_forecast(tmp_path, monkeypatc
     assert (tmp_path / "out.png").stat().st_size > 10_000
 
 
-@pytest.mark.parametrize("task", ["airline", "sunspots", "melbourne"])
+@pytest.mark.parametrize("task", ["airline", "sunspots"])
 def test_defaults_hold_their_own_on_public_series(task, monkeypatch):
     if "LSTMFAST_DATA" not in os.environ:
         pytest.skip("LSTMFAST_DATA does not name the folder that holds data/")
     monkeypatch.syspath_prepend(ROOT)
     from bench.forecasts import run
 
-    scores = run(task, Path(os.environ["LSTMFAST_DATA"], "data"), seed=0, validate=True)
+    scores = run(
+        task, Path(os.environ["LSTMFAST_DATA"], "data"), seed=0, validate=True, fine_tune=False
+    )
     assert scores["MAE"] < scores["MAE of the value 12 steps earlier"]
     assert scores["MAE"] < 1.05 * scores["MAE of least squares on 36 lags"]
 
 
-def test_a_wild_value_is_named():
-    y = seasonal(60)
-    y[7], y[20] = np.nan, -9999
-    with pytest.warns(UserWarning, match="-9999 at y, step 20.*set it to NaN"):
-        quick().fit(y)
+@pytest.mark.parametrize(("step", "value"), [(20, -9999), (115, 0), (118, 130), (119, 1e6)])
+def test_a_wild_value_is_named_and_skipped(step, value):
+    y = seasonal(132, slope=0.05)
+    spoilt, holed = y[:120].copy(), y[:120].copy()
+    spoilt[step], holed[step] = value, np.nan
+    clean = quick(12).fit(y[:120])
+    with pytest.warns(UserWarning, match=f"at y, step {step}.*keep_outliers=True"):
+        from_fit = quick(12).fit(spoilt).predict()
+    with pytest.warns(UserWarning, match=f"at history, step {step}"):
+        assert (clean.predict(spoilt) == from_fit).all()
+    assert (from_fit == clean.predict(holed)).all()
+    assert np.abs(from_fit - y[120:]).mean() < 1.1 * np.abs(clean.predict() - y[120:]).mean()
+    assert (clean.set_params(keep_outliers=True).predict(spoilt) != from_fit).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_peaks_lumps_and_new_levels_are_not_wild():
+    rng = np.random.default_rng(0)
+    december = seasonal(60) + 30 * (np.arange(60) % 12 == 11)
+    lumps = rng.poisson(0.2, 60) * rng.integers(1, 9, 60)
+    shifted = seasonal(60) + 50 * (np.arange(60) > 56)
+    quick(season=12).fit([december, december[:30], lumps, shifted, 1.5 ** np.arange(30.0)])

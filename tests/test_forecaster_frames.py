@@ -8,7 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from matplotlib.figure import Figure
-from test_forecaster import quick, seasonal
+from test_forecaster import quick, seasonal, trained
 
 import lstmfast as lf
 from lstmfast.estimators.tables import calendars
@@ -35,7 +35,7 @@ def shops(steps=60):
 
 
 def shop_forecaster():
-    return quick(
+    return trained(
         id_column="shop", past_columns="visits", future_columns=["offer"], static_columns="size",
         network_weight=0.5,
     )  # fmt: skip
@@ -54,7 +54,7 @@ def test_each_form_gets_the_same_numbers_in_its_own_form(fitted):
         (Y[:, None], own[:, None]),
         (np.column_stack([Y, OTHER]), both),
         (np.stack([Y, OTHER])[..., None], both.T[..., None]),
-        ([Y, OTHER[10:]], [own, other]),
+        ([Y, OTHER[10:]], [own, fitted.predict(OTHER[10:])]),
         (pd.Series(Y, dtype="Float64"), pd.Series(own)),
         (pd.Series(Y.astype(str)), pd.Series(own)),
         (pl.Series("y", Y), pl.Series(own)),
@@ -175,7 +175,7 @@ def test_a_fault_in_the_input_is_named(fitted, history, message):
 def test_a_long_frame_equals_the_wide_one(fitted):
     wide = fitted.predict(pd.DataFrame({"b": Y, "a": OTHER}, DAYS[:60]))
     frame = shops()[["shop", "day", "sales"]].sample(frac=1, random_state=0)
-    long = quick(id_column="shop").fit(frame[frame.shop == "b"]).predict(frame)
+    long = quick(id_column="shop", season=12).fit(frame[frame.shop == "b"]).predict(frame)
     indexed = fitted.predict(frame.set_index(["shop", "day"])["sales"])
     assert list(long.columns) == ["shop", "day", "sales"]
     for found in (long.pivot(index="day", columns="shop", values="sales"), indexed.unstack(0)):

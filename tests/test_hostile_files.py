@@ -33,7 +33,7 @@ ESTIMATORS = {
     "classifier": lambda: LSTMClassifier(**SMALL).fit(X, list("abca")),
     "regressor": lambda: LSTMRegressor(**SMALL).fit(X, X[:, 0]),
     "vocabulary": lambda: Vocabulary().fit(["a b"]),
-    "forecaster": lambda: LSTMForecaster(horizon=2, steps_per_epoch=1, **SMALL).fit(X.ravel()),
+    "forecaster": lambda: LSTMForecaster(horizon=2).fit(X.ravel()),
 }
 
 
@@ -50,10 +50,10 @@ ESTIMATORS = {
         ("regressor", ["target_shape_"], GONE),
         ("vocabulary", ["ids_"], True),
         ("vocabulary", ["ids_", "pairs", 0, 1], 10**30),
-        ("forecaster", ["shape_"], GONE),
-        ("forecaster", ["shape_", 1], 2**31),
-        ("forecaster", ["shape_", 2], 7),
-        ("forecaster", ["shape_", 4], 2**31),
+        ("forecaster", ["head_"], GONE),
+        ("forecaster", ["horizon"], 2**31),
+        ("forecaster", ["seasons_"], [0]),
+        ("forecaster", ["window_"], -1),
     ],
     ids=lambda value: f"{value!s:.20}",
 )

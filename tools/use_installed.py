@@ -26,6 +26,7 @@ def check_files(bundled: bool) -> None:
     assert distribution.version == lf.__version__
     sources = CHECKOUT / "lstmfast"
     expected = {sources / "py.typed", *sources.rglob("*.py"), *sources.rglob("*.pyi")}
+    expected |= set(sources.rglob("*.safetensors"))
     expected |= {sources / f"{path.stem}.so" for path in CHECKOUT.glob("pyx/lstmfast/*.pyx")}
     found, runtimes, licenses = set(), [], []
     for path in distribution.files or []:

@@ -12,7 +12,7 @@ from bench.contestants import Variant
 from bench.contestants.pytorch_models import Network, trainable, values_of
 from bench.estimator_cases import BATCH, BATCHES, CLASSES, SAMPLES, EstimatorCase
 
-_LOSSES = {"Regressor": functional.mse_loss, "Forecaster": functional.l1_loss}
+_LOSSES = {"Regressor": functional.mse_loss}
 
 
 def estimator_variants(case: EstimatorCase, threads: int) -> dict[str, Variant]:

@@ -30,6 +30,11 @@ class SavableEstimator(BaseEstimator):  # type: ignore[misc]
     def _saved_options(self) -> dict[str, Any]:
         return dict(self.get_params(deep=False))
 
+    @classmethod
+    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A file's fields in today's form, if an earlier version wrote it."""
+        return fields
+
     def _saved_fields(self) -> dict[str, Any]:
         if self._saves_only_fitted:
             check_is_fitted(self)
@@ -49,7 +54,7 @@ class SavableEstimator(BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def _from_saved_fields(cls, fields: dict[str, Any]) -> Self:
-        fields = {name: _decode(value) for name, value in fields.items()}
+        fields = cls._migrated({name: _decode(value) for name, value in fields.items()})
         fitted = {name: fields.pop(name) for name in list(fields) if _is_fitted_name(name)}
         estimator = cls(**fields)
         estimator._check_options()

@@ -24,7 +24,7 @@ SAMPLES = {
     ),
     "regressor": (estimators.LSTMRegressor(patch_size=4, **SMALL), SERIES, SERIES[:, 0]),
     "tagger": (estimators.LSTMTagger(crf=True, **SMALL), WORDS, WORDS),
-    "forecaster": (estimators.LSTMForecaster(horizon=3, **SMALL), SERIES.ravel()),
+    "forecaster": (estimators.LSTMForecaster(3, network_weight=0.5, **SMALL), SERIES.ravel()),
 }  # fmt: skip
 
 

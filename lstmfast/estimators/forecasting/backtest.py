@@ -11,8 +11,11 @@ from sklearn.base import BaseEstimator, clone
 
 from ...checks import Array, check_count, check_number
 from ..tables import Roles, Series
-from .columns import side_by_side, tracks
-from .windows import Panel, Shape, fill
+from .holes import fill
+from .panel import Cutoffs, Panel
+from .wild import Found, clean, clean_panel, warn_of
+
+NAIVE = ("naive", "seasonal naive", "long seasonal naive")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -21,7 +24,8 @@ class Backtest:
 
     series, cutoffs: each row's series (its id or number) and the time of its last known step.
     actual, lower, upper: (rows, horizon, targets), with NaN where an actual value is missing.
-    forecasts: the same for each of "forecaster", "naive" (the last value) and "seasonal naive".
+    forecasts: the same for each of "forecaster", "naive" (the last value) and "seasonal naive",
+        and with a second season for "long seasonal naive".
     forecaster: the copy that was fitted last.
     """
 
@@ -55,11 +59,12 @@ class Backtest:
         return float(inside[~np.isnan(self.actual)].mean())
 
     def __repr__(self) -> str:
-        lines = [f"{'':16}{'MAE':>11}{'RMSE':>11}{'sMAPE':>11}"]
+        lines = [f"{'':20}{'MAE':>11}{'RMSE':>11}{'sMAPE':>11}"]
         for name, scores in self.scores.items():
-            lines.append(f"{name:16}" + "".join(f"{score:11.4g}" for score in scores.values()))
+            lines.append(f"{name:20}" + "".join(f"{score:11.4g}" for score in scores.values()))
+        seasons = " and ".join(map(str, self.forecaster.seasons_ or [1]))
         lines.append(
-            f"{len(self.actual)} forecasts, season {self.forecaster.season_}; "
+            f"{len(self.actual)} forecasts, season {seasons}; "
             f"the interval held {self.coverage:.1%} of the values"
         )
         return "\n".join(lines)
@@ -90,17 +95,72 @@ def run_backtest(
         known = [times.searchsorted(cutoffs[first : first + size]) for times in dated]
         seen = [one.head(steps[0]) for one, steps in zip(series, known, strict=True) if steps[0]]
         forecaster = clone(fresh)._fit(seen, form)
+        ends = []
         for number, (one, steps) in enumerate(zip(series, known, strict=True)):
-            steps = np.unique(steps[(steps > 0) & (steps <= one.steps - fresh.horizon)])
-            if len(steps):
-                blocks.append(_forecasts(forecaster, one, steps, levels))
-                names += [number if one.id is None else one.id] * len(steps)
-                stamps += one.stamps()[steps - 1].tolist()
-    if len({block.shape[-1] for block in blocks}) != 1:
-        raise ValueError("y must have series that reach the test part, with equally many targets")
-    actual, naive, seasonal, point, lower, upper = np.concatenate(blocks, axis=1)
-    forecasts = {"forecaster": point, "naive": naive, "seasonal naive": seasonal}
-    return Backtest(names, stamps, actual, forecasts, lower, upper, forecaster)
+            ends.append(np.unique(steps[(steps > 0) & (steps <= one.steps - fresh.horizon)]))
+            names += [number if one.id is None else one.id] * len(ends[-1])
+            stamps += one.stamps()[ends[-1] - 1].tolist()
+        if any(map(len, ends)):
+            blocks.append(_forecasts(forecaster, series, ends, levels))
+    if not blocks:
+        raise ValueError("y must have series that reach the test part")
+    lines = {
+        name: np.concatenate([block[name] for block in blocks])
+        for name in blocks[0]
+        if all(name in block for block in blocks)
+    }
+    actual, lower, upper = (lines.pop(name) for name in ("actual", "lower", "upper"))
+    return Backtest(names, stamps, actual, lines, lower, upper, forecaster)
+
+
+def run_score(forecaster: BaseEstimator, y: Any) -> float:
+    """Minus the mean absolute error on `y`, which goes on from the training data."""
+    tails, earlier, _ = forecaster._training_data()
+    series, horizon = forecaster._read("y", y)[0], forecaster.horizon
+    own, later = _match(series, tails), Panel.of(series, Roles(*forecaster.roles_))
+    if (np.bincount(later.owners) != np.bincount(earlier.owners)[own]).any():
+        raise ValueError("y must have the targets of the training data")
+    gaps = [_gap(tails[k], one, forecaster.window_) for k, one in zip(own, series, strict=True)]
+    panel = earlier.followed_by(later, own, gaps)
+    counts = -(-later.lengths // horizon)
+    ends = [
+        np.arange(end - n, end, horizon)
+        for end, n in zip(panel.lengths, later.lengths, strict=True)
+    ]
+    cutoffs = Cutoffs(np.arange(len(counts)).repeat(counts), np.concatenate(ends))
+    if not forecaster.keep_outliers:
+        # What is scored is cleaned too, or one glitch would decide a search.
+        panel = clean_panel(panel, forecaster.seasons_)[0]
+    errors = np.abs(forecaster._forecast(panel, cutoffs, [])[0] - panel.actual(cutoffs, horizon))
+    if np.isnan(errors).all():
+        raise ValueError("y must have values that can be forecast, but all are missing")
+    return -float(np.nanmean(errors))
+
+
+def _match(series: list[Series], tails: list[Series]) -> list[int]:
+    """Which of the training data's series each one continues."""
+    if series[0].id is None or tails[0].id is None:
+        if len(series) != len(tails):
+            raise ValueError(f"y must continue all {len(tails)} series, but has {len(series)}")
+        return list(range(len(tails)))
+    numbers = {tail.id: number for number, tail in enumerate(tails)}
+    if new := [one.id for one in series if one.id not in numbers]:
+        raise ValueError(f"y must continue the training data, which lacks the series {new!r:.200}")
+    return [numbers[one.id] for one in series]
+
+
+def _gap(tail: Series, one: Series, most: int) -> int:
+    """The steps between the two."""
+    if tail.times is None or one.times is None:
+        return 0
+    start = one.head(1).stamps()
+    for ahead in (1, most):
+        if (gap := int(tail.stamps(ahead).get_indexer(start)[0])) >= 0:
+            return gap
+    raise ValueError(
+        f"y must follow the training data, which ends at {tail.stamps()[-1]}, but {one.label} "
+        f"starts at {start[0]}; to score the end of one whole series, call backtest"
+    )
 
 
 def _positions(steps: int, test_size: float, horizon: int, stride: int) -> Array:
@@ -117,21 +177,45 @@ def _positions(steps: int, test_size: float, horizon: int, stride: int) -> Array
     return np.arange(start, steps - horizon + 1, check_count("stride", stride))
 
 
-def _forecasts(forecaster: BaseEstimator, one: Series, steps: Array, levels: list[float]) -> Array:
-    """(actual, naive, seasonal naive, forecast, lower, upper) × (cutoffs, horizon, targets)."""
-    shape, found = Shape(*forecaster.shape_), []
-    # The seasonal naive forecast may look further back than the forecaster.
-    reach = max(shape.window, shape.season)
-    for track in tracks(Roles(*forecaster.roles_), one)[1]:
-        panel, parts = Panel([track], shape._replace(window=reach)), []
-        for spans, _ in panel.spans(panel.starts[0] + steps):
-            before, actual = np.split(spans[..., : shape.targets], [reach], axis=1)
-            # Nobody is scored where the forecaster would refuse an empty window.
-            blind = np.isnan(before[:, -shape.window :]).all(axis=1, keepdims=True)
-            before = fill(before, shape.season)
-            naive = before[:, np.full(shape.horizon, -1)]
-            seasonal = before[:, np.arange(shape.horizon) % shape.season - shape.season]
-            lines = forecaster._forecast(spans[:, reach - shape.window :], levels)
-            parts.append(np.stack([np.where(blind, np.nan, actual), naive, seasonal, *lines]))
-        found.append(np.concatenate(parts, axis=1))
-    return side_by_side(np.array(found))
+def _forecasts(
+    forecaster: BaseEstimator, series: list[Series], ends: list[Array], levels: list[float]
+) -> dict[str, Array]:
+    """What came and each forecast, as (cutoffs, horizon, targets), for each series' `ends`."""
+    roles, horizon, seasons = Roles(*forecaster.roles_), forecaster.horizon, forecaster.seasons_
+    panel, sizes = Panel.of(series, roles), np.array([*map(len, ends)])
+    if len(counts := np.unique(np.bincount(panel.owners)[sizes > 0])) > 1:
+        raise ValueError("the series of y must have equally many targets")
+    firsts = panel.owners.searchsorted(np.arange(len(series))).repeat(sizes)
+    tracks = (firsts[:, None] + np.arange(counts[0])).ravel()
+    cutoffs = Cutoffs(tracks, np.concatenate(ends).repeat(counts[0]))
+
+    actual, wild = panel.actual(cutoffs, horizon), []
+    lags = dict(zip(NAIVE, (1, *(seasons or [1])), strict=False))
+    lines = {name: np.empty_like(actual) for name in ("forecaster", "lower", "upper", *lags)}
+    # The naive forecasts may look further back than the forecaster.
+    reach = max(forecaster.window_, *lags.values())
+    for rows, windows in panel.windows(cutoffs, reach, horizon):
+        before = fill(
+            windows.last(reach).targets[:, -max(72, 3 * max(lags.values())) :], forecaster.season_
+        )
+        for name, lag in lags.items():
+            lines[name][rows] = before[:, np.arange(horizon) % lag - lag]
+        if not forecaster.keep_outliers:
+            # Each window is judged by itself, so that nothing after its cutoff counts.
+            windows, found = clean(windows, seasons, *cutoffs.take(rows))
+            wild.append(found)
+        forecast = forecaster._lines(
+            windows.last(min(windows.targets.shape[1], forecaster.window_)), levels
+        )
+        for name, line in zip(lines, forecast, strict=False):
+            lines[name][rows] = line
+    if wild:
+        warn_of(Found.join(wild), panel, series, roles)
+    # Nobody is scored where the forecaster had nothing to go on.
+    lines["actual"] = np.where(np.isnan(lines["forecaster"]), np.nan, actual)
+    return {
+        name: line.reshape(len(firsts), counts[0], horizon, -1)
+        .swapaxes(1, 2)
+        .reshape(len(firsts), horizon, -1)
+        for name, line in lines.items()
+    }

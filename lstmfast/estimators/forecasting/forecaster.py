@@ -2,55 +2,65 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import functools
 import itertools
 import numbers
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from ...checks import Array, check_choice, check_count, check_flag, check_number
-from ...layers import Dense, Dropout, Sequential
+from ...layers import Layer
+from ...optimizers import Optimizer
 from ..base import RecurrentEstimator, count_or_auto
-from ..tables import Form, Reading, Roles, Series, as_names, check_orientation, read, width, write
-from . import columns
-from .backtest import Backtest, run_backtest
-from .intervals import Calibration, calibrate, check_levels, roughness
-from .linear import fit_linear
-from .model import SCORED_WINDOWS, Blend
-from .objective import LOSSES, Objective
+from ..tables import Form, Reading, Roles, Series, as_names, check_orientation, read, write
+from . import legacy, pretrained, wild
+from .backtest import Backtest, run_backtest, run_score
+from .distribution import LOSSES, check_levels
+from .effects import Effects
+from .features import STEP_FEATURES
+from .inputs import input_sizes
+from .linear import Linear
+from .model import Model
+from .network import Network
+from .panel import Cutoffs, Panel, Windows, side_by_side
 from .plot import plot_forecast
-from .seasons import choose_window, find_season
-from .windows import CHUNK_VALUES, Panel, Shape, hold_out, thin
+from .seasons import check_seasons, choose_seasons, default_window, whole_cycles
+from .tuning import Course, Tuner
 
 # Fitted records are kept as plain tuples, which a model file can hold.
 Plain: TypeAlias = tuple[Any, ...]
-# How many patches an automatic patch size leaves of a window.
-PATCHES = 18
-BATCH_SIZE = 32
-# The most windows that score each epoch, unless early stopping depends on it.
-CURVE_WINDOWS = 256
+LONGEST_HORIZON = 100_000
+# With fewer values than this and no covariates, training is not worth trying.
+ENOUGH_VALUES = 1000
+VALUES_PER_EPOCH, EPOCHS = 60_000, (2, 8)
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class LSTMForecaster(RecurrentEstimator):
-    """Forecasts the next `horizon` steps of one series or many, with calibrated intervals.
+    """Forecasts the next `horizon` steps of one series or many, with quantiles for each.
 
-    Each window of history is scaled by its own mean and deviation. A recurrent network and a ridge
-    regression both forecast from it. They are first trained without the last `validation_fraction`
-    of each series, which sets their blend and the intervals' width, and then on everything.
+    Its LSTM comes trained on simulated series, so a short series is forecast at once. With more
+    data, or covariates, `fit` trains it further and tries a ridge regression beside it. Each is
+    kept only if it does better on the last `validation_fraction` of each series.
 
-    window: the steps of history that a forecast reads.
-    season: the length of the cycle, in steps; 1 for none.
-    strategy: "direct" forecasts the whole horizon at once; "recursive" feeds each step back.
-    loss: "mae", "mse", "huber" or "smape".
-    quantiles: levels for the network to learn, so that their distance follows the situation.
+    horizon: may be changed after a fit.
+    window: the most steps of history that a forecast reads.
+    season: the length of the cycle in steps, or of two cycles; 1 for none.
+    loss: what `predict` minimises. "mse" gives the expected value, and "mae" the median; "huber"
+        lies between them, and "smape" is for percentage errors.
+    quantiles: the levels that `predict_quantiles` gives by default.
+    allow_negative: whether a series that was never negative may get negative forecasts and bounds.
+    keep_outliers: whether wild values count. By default they are named in a warning, and skipped.
+    fine_tune: True always keeps the trained network, and False never trains. Another `cell`,
+        `hidden_size` or `num_layers` than the default is trained from random weights.
     network_weight: the network's share of the blend; 1 does without the regression.
     joint: forecasts several targets from each other's past, rather than each from its own.
-    refit: whether to train again with the held-out part.
+    refit: whether what was kept also learns from the held-out part.
     steps_per_epoch: an epoch is this many batches of windows, drawn at random.
     target_columns: by name, or by position in arrays. By default, all that have no other part.
     past_columns, future_columns, static_columns: covariates that are known up to the cutoff, known
@@ -58,23 +68,27 @@ class LSTMForecaster(RecurrentEstimator):
     time_column, id_column: in frames. Dates are found unaided, in the index or in one column.
     date_format: such as "%d/%m/%Y", for text that is ambiguous.
     freq: such as "D". Times that lack a row are then missing values, rather than an error.
+    fill_value: what the targets hold at a time without a row instead, such as 0 for sales.
 
-    The other options are those of `RecurrentEstimator`. Fitting also sets `window_`, `season_` and
+    The other options are those of `RecurrentEstimator`, but for `patch_size` and `bidirectional`.
+    Fitting also sets `window_`, `seasons_`, `season_` (the shorter one, or 1), `fine_tuned_` and
     `network_weight_`.
 
     >>> y = np.sin(np.arange(200) * np.pi / 6) + np.arange(200) / 10
-    >>> forecaster = LSTMForecaster(horizon=3, epochs=2, random_state=0).fit(y)
-    >>> forecaster.predict().round(1), forecaster.season_
-    (array([19.1, 19.1, 19.3]), 12)
+    >>> forecaster = LSTMForecaster(horizon=3).fit(y)
+    >>> forecaster.predict().round(), forecaster.season_
+    (array([19., 19., 19.]), 12)
     >>> lower, upper = forecaster.predict_interval(y[:100], coverage=0.9)
     """
 
     horizon: int = dataclasses.field(default=1, kw_only=False)
     window: int | str = "auto"
-    season: int | str = "auto"
-    strategy: str = "direct"
-    loss: str = "mae"
+    season: int | Sequence[int] | str = "auto"
+    loss: str = "mse"
     quantiles: Sequence[float] = ()
+    allow_negative: bool = False
+    keep_outliers: bool = False
+    fine_tune: bool | str = "auto"
     network_weight: float | str = "auto"
     joint: bool = False
     refit: bool = True
@@ -88,7 +102,9 @@ class LSTMForecaster(RecurrentEstimator):
     date_format: str | None = None
     freq: str | float | None = None
     fill_value: float | None = None
-    hidden_size: int = 48
+    hidden_size: int = pretrained.HIDDEN_SIZE
+    num_layers: int = pretrained.LAYERS
+    learning_rate: float = 1e-3
     validation_fraction: float = 0.2
 
     def fit(self, y: Any) -> LSTMForecaster:
@@ -124,6 +140,13 @@ class LSTMForecaster(RecurrentEstimator):
         _, lower, upper = self._predict(history, future, self._bounds(coverage))
         return lower, upper
 
+    def score(self, y: Any) -> float:
+        """Minus the mean absolute error on `y`, the steps that follow the training data.
+
+        It is forecast a horizon at a time. This is what a search with `TimeSeriesSplit` passes.
+        """
+        return run_score(self, y)
+
     def backtest(
         self,
         y: Any,
@@ -151,56 +174,64 @@ class LSTMForecaster(RecurrentEstimator):
         ax: Any = None,
     ) -> Any:
         """Draw one target's last window, forecast and interval. Returns the matplotlib axes."""
-        tails, spans, _ = self._situation(history, future)
+        tails, _, lines = self._answer(history, future, self._bounds(coverage))
         number = check_count("series", series, 0, len(tails) - 1)
         names = list(tails[number].columns)
         name = names[0] if target is None else check_choice("target", target, names)
-        found = self._forecast(spans[number], self._bounds(coverage))
-        lines = [columns.side_by_side(part)[:, names.index(name)] for part in found]
-        return plot_forecast(tails[number], name, lines, coverage, ax)
-
-    @property
-    def window_(self) -> int:
-        return self._blend().shape.window
+        own = [line[number][:, names.index(name)] for line in lines]
+        return plot_forecast(tails[number], name, own, coverage, ax)
 
     @property
     def season_(self) -> int:
-        return self._blend().shape.season
+        self._check_fitted()
+        return min(self.seasons_, default=1)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "calibration_")
+        return hasattr(self, "history_")
+
+    def _check_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError("this LSTMForecaster is not fitted yet: call fit first")
 
     def _check_options(self) -> None:
         super()._check_options()
-        check_count("horizon", self.horizon)
+        check_count("horizon", self.horizon, maximum=LONGEST_HORIZON)
         check_count("window", count_or_auto("window", self.window, 2), 2)
-        count_or_auto("season", self.season, 1)
+        check_seasons(self.season)
         check_count("steps_per_epoch", self.steps_per_epoch)
         check_choice("loss", self.loss, LOSSES)
+        check_levels("quantiles", self.quantiles)
         if isinstance(self.freq, numbers.Real):
-            check_count("freq", self.freq)
+            check_number("freq", self.freq, above=0)
+        if self.fill_value is not None:
+            check_number("fill_value", self.fill_value)
         for name in ("time_column", "id_column"):
             if isinstance(given := getattr(self, name), list):
                 raise TypeError(f"{name} must name one column, got {given}; join them into one")
-        check_flag("joint", self.joint)
-        check_flag("refit", self.refit)
+        for name in ("joint", "refit", "allow_negative", "keep_outliers"):
+            check_flag(name, getattr(self, name))
         weight = self.network_weight
         if weight != "auto" and check_number("network_weight", weight, minimum=0) > 1:
             raise ValueError(f"network_weight must be 'auto' or from 0 to 1, got {weight}")
-        quantiles = check_levels("quantiles", self.quantiles)
-        if check_choice("strategy", self.strategy, ("direct", "recursive")) == "recursive":
-            if as_names(self.past_columns):
-                raise ValueError("past_columns end at the cutoff, so need strategy='direct'")
-            if quantiles:
-                raise ValueError(
-                    "learning quantiles needs strategy='direct'; predict_quantiles works without"
-                )
+        if self.bidirectional or self.patch_size not in ("auto", 1):
+            raise ValueError(
+                "the forecaster reads forwards, a step at a time: leave out bidirectional and "
+                "patch_size"
+            )
+        trains = self.fine_tune == "auto" or check_flag("fine_tune", self.fine_tune)
+        if not (trains or self._is_pretrained()):
+            raise ValueError("fine_tune=False needs the default cell, hidden_size and num_layers")
+
+    @classmethod
+    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return legacy.migrate(fields) if "shape_" in fields else fields
 
     def _try_out(self) -> None:
-        shape, spans = self._blend().shape, self.history_[1][0]
-        check_count("the window and horizon", shape.window + shape.horizon, maximum=spans.shape[1])
-        check_count("the patch size", shape.patch_size, maximum=self.model_.input_size or 0)
-        self._forecast(spans[:1], [0.5])
+        tails, panel, _ = self._training_data()
+        check_count("the window", self.window_, 2)
+        if check_seasons(self.seasons_) != self.seasons_ or len(tails) != len(panel.static):
+            raise ValueError("the fitted attributes do not belong together")
+        self._forecast(panel, panel.ends().take(slice(1)), [0.5])
 
     def _read(self, name: str, data: Any, lookup: bool = False) -> tuple[list[Series], Form]:
         options = self.time_column, self.id_column, self.date_format, self.freq
@@ -213,148 +244,169 @@ class LSTMForecaster(RecurrentEstimator):
     def _fit(self, series: list[Series], form: Form) -> LSTMForecaster:
         covariates = self.past_columns, self.future_columns, self.static_columns
         roles = Roles.learn(series, self.target_columns, covariates, self.joint)
-        columns.warn_of_wild(series, roles)
-        tracks = [track for one in series for track in columns.tracks(roles, one)[1]]
-        shape = self._choose_shape(tracks, roles)
-        panel = Panel(tracks, shape)
-        cutoffs = panel.cutoffs()
-        earlier, later = hold_out(cutoffs, self.validation_fraction, self.horizon)
-        if len(earlier) < 2:
-            count = max(int((~np.isnan(track[:, 0])).sum()) for track in tracks)
-            raise ValueError(
-                f"y is too short: horizon {self.horizon} needs a series of at least "
-                f"{self.horizon + 4} values, and more if validation_fraction is large, but the "
-                f"longest has {count}"
-                + (f" (it was read as {len(tracks)} series)" if len(tracks) > 1 else "")
-            )
-        every = np.concatenate(cutoffs)
-        quantiles, rng = check_levels("quantiles", self.quantiles), self._generator()
-        objective = Objective(self.loss, quantiles, shape)
-        epochs = count_or_auto("epochs", self.epochs, int(np.clip(len(every) // 200, 24, 60)))
+        panel, seasons = Panel.of(series, roles), check_seasons(self.season)
+        if seasons is None:
+            seasons = choose_seasons(panel, max(series, key=lambda one: one.steps).seasons())
+        seasons = whole_cycles(seasons)
+        self.seasons_: tuple[int, ...] = seasons
+        self.window_: int = count_or_auto("window", self.window, default_window(seasons))
+        panel = self._cleaned(panel, series, roles)
 
-        blend = self._train_blend(objective, panel, earlier, later, epochs, rng)
-        if self.network_weight == "auto":
-            blend = blend._replace(weight=blend.best_weight(objective, panel, later))
-        unseen = seen = errors = blend.errors(panel, later)
-        if self.refit:
-            if self.early_stopping:
-                epochs = int(np.argmin(self.validation_loss_curve_)) + 1
-            del self.loss_curve_
-            final = self._train_blend(objective, panel, every, None, epochs, rng)
-            blend = final._replace(weight=blend.weight)
-            seen = blend.errors(panel, later)
-            errors = blend.errors(panel, every)
+        model, rng = Model(pretrained.read(), self.window_, seasons), self._generator()
+        values = int((~np.isnan(panel.targets)).sum())
+        is_rich = values >= ENOUGH_VALUES or input_sizes(panel) != model.network.input_sizes
+        weight = None if self.network_weight == "auto" else float(self.network_weight)
+        course, tuner = self._course(panel, values, is_rich, rng), Tuner(panel, self.horizon, rng)
+        if course or is_rich or weight not in (None, 1):
+            model = tuner.tune(model, course, weight, self.validation_fraction, self.refit)
 
-        self.linear_, self.network_weight_ = blend.linear, blend.weight
-        self.shape_: Plain = tuple(shape)
+        # A copy, as users may train `model_`.
+        self.model_, *rest = model.network if tuner.trained else copy.deepcopy(model.network)
+        self.head_: Plain = tuple(rest)
+        self.regressions_ = tuple(part and tuple(part) for part in (model.effects, model.linear))
+        self.network_weight_, self.stretch_ = model.weight, model.stretch
+        self.fine_tuned_, self.n_iter_ = tuner.trained, len(tuner.curve)
+        self.loss_curve_, self.validation_loss_curve_ = tuner.curve, tuner.held_out_curve
         self.roles_: Plain = tuple(roles)
         self.freq_ = (series[0].calendar or {}).get("freq")
-        ends = [columns.end(roles, one, shape) for one in series]
-        self.history_: Plain = [tuple(tail) for tail, _ in ends], [spans for _, spans in ends], form
-        share = len(earlier) / len(every)
-        self.calibration_: Plain = tuple(calibrate(unseen, seen, errors, share, quantiles))
+        tails = [tuple(tail) for tail in self._tails(series, roles)]
+        self.history_: Plain = tails, tuple(panel.tails(self.window_)), form
         return self
 
-    def _choose_shape(self, tracks: list[Array], roles: Roles) -> Shape:
-        targets = len(roles.targets) if self.joint else 1
-        steps = int(np.median([len(track) for track in tracks]))
-        season = count_or_auto("season", self.season, 0)
-        season = season or find_season([track[:, :targets] for track in tracks])
-        window = count_or_auto("window", self.window, choose_window(steps, self.horizon, season))
-        patch_size = count_or_auto("patch_size", self.patch_size, -(-window // PATCHES))
-        ahead = self.horizon if self.strategy == "direct" else 1
-        widths = map(width, (roles.past, roles.future, roles.static))
-        return Shape(window, int(self.horizon), int(ahead), season, patch_size, targets, *widths)
+    def _is_pretrained(self) -> bool:
+        own = self.cell, self.hidden_size, self.num_layers
+        return own == ("lstm", pretrained.HIDDEN_SIZE, pretrained.LAYERS)
 
-    def _train_blend(
-        self,
-        objective: Objective,
-        panel: Panel,
-        cutoffs: Array,
-        held_out: Array | None,
-        epochs: int,
-        rng: np.random.Generator,
-    ) -> Blend:
-        shape, size = panel.shape, count_or_auto("batch_size", self.batch_size, BATCH_SIZE)
-        inputs = shape.patch_size * (shape.targets + shape.past + shape.future) + shape.static + 1
-        outputs = shape.patch_size * shape.targets * (1 + len(objective.quantiles))
-        network = Sequential(
-            self._recurrent(inputs, rng),
-            *([Dropout(self.dropout)] if self.dropout else []),
-            Dense(self.hidden_size * (1 + self.bidirectional), outputs, dtype=self.dtype, seed=rng),
-        )
+    def _course(
+        self, panel: Panel, values: int, is_rich: bool, rng: np.random.Generator
+    ) -> Course | None:
+        """None where there is to be no training."""
+        is_auto = isinstance(self.fine_tune, str)
+        forced = not self._is_pretrained() or (not is_auto and bool(self.fine_tune))
+        if not (forced or (is_auto and (is_rich or self.epochs != "auto"))):
+            return None
 
-        def batches() -> Iterator[tuple[Array, Array]]:
-            return objective.batches(panel, rng.choice(cutoffs, self.steps_per_epoch * size), size)
+        def start() -> Network:
+            steps, leads = input_sizes(panel)
+            source = pretrained.read()
+            if not self._is_pretrained():
+                source = Network.around(self._recurrent(STEP_FEATURES, rng), rng)
+            return Network.around(self._recurrent(steps, rng), rng, leads, self.dropout).like(
+                source
+            )
 
-        validation = None
-        if held_out is not None:
-            count = SCORED_WINDOWS if self.early_stopping else CURVE_WINDOWS
-            validation = functools.partial(objective.batches, panel, thin(held_out, count), 128)
-        self._train(
-            network, batches, epochs=epochs, updates=epochs * self.steps_per_epoch, rng=rng,
-            loss=objective, validation_data=validation, steps_per_epoch=self.steps_per_epoch,
+        def optimizer(part: Layer, updates: int) -> Optimizer:
+            made = self._new_optimizer(part)
+            made.lr = self._rate(updates)
+            return made
+
+        usual = int(np.clip(values // VALUES_PER_EPOCH, *EPOCHS)) if self._is_pretrained() else 24
+        return Course(
+            start, optimizer, count_or_auto("epochs", self.epochs, usual), self.steps_per_epoch,
+            batch_size=count_or_auto("batch_size", self.batch_size, 0),
+            stop_after=self.patience * self.early_stopping,
+            halve_after=max(self.patience // 2, 1) * (self.schedule == "plateau"),
+            verbose=bool(self.verbose), forced=forced,
         )  # fmt: skip
-        weight = 1.0 if self.network_weight == "auto" else float(self.network_weight)
-        linear = None if self.network_weight == 1 else fit_linear(panel, cutoffs)
-        return Blend(network, linear, weight, shape)
 
-    def _blend(self) -> Blend:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError("this LSTMForecaster is not fitted yet: call fit first")
-        return Blend(self.model_, self.linear_, self.network_weight_, Shape(*self.shape_))
+    def _model(self) -> Model | legacy.LegacyModel:
+        if hasattr(self, "legacy_"):
+            return legacy.LegacyModel.of(self.model_, self.legacy_, self.network_weight_)
+        network, (effects, linear) = Network(self.model_, *self.head_), self.regressions_
+        return Model(
+            network, self.window_, self.seasons_, effects and Effects(*effects),
+            linear and Linear(*linear), self.network_weight_, self.stretch_,
+        )  # fmt: skip
 
     def _bounds(self, coverage: float) -> list[float]:
         tail = (1 - check_number("coverage", coverage, above=1e-6, below=1 - 1e-6)) / 2
         return check_levels("coverage", [tail, 1 - tail])
 
-    def _situation(self, history: Any, future: Any) -> tuple[list[Series], list[Array], Form]:
-        """Each series' last window of targets, its spans, and the form to answer in."""
-        shape, roles = self._blend().shape, Roles(*self.roles_)
+    def _tails(self, series: list[Series], roles: Roles) -> list[Series]:
+        """Each series' last window of targets."""
+        return [one._replace(columns=roles.target_values(one)).tail(self.window_) for one in series]
+
+    def _cleaned(self, panel: Panel, series: list[Series], roles: Roles) -> Panel:
+        if not (self.keep_outliers or hasattr(self, "legacy_")):
+            panel, found = wild.clean_panel(panel, self.seasons_)
+            wild.warn_of(found, panel, series, roles)
+        return panel
+
+    def _training_data(self) -> tuple[list[Series], Panel, Form]:
+        self._check_fitted()
+        tails, panel, form = self.history_
+        return [Series(*tail) for tail in tails], Panel(*panel), form
+
+    def _answer(
+        self, history: Any, future: Any, levels: list[float]
+    ) -> tuple[list[Series], Form, list[list[Array]]]:
+        """The series' tails, their form, and a (horizon, targets) array by line and series."""
+        self._check_fitted()
+        self._check_options()
+        roles = Roles(*self.roles_)
         if history is None:
-            saved, spans, form = self.history_
-            tails = [Series(*tail) for tail in saved]
+            tails, panel, form = self._training_data()
         else:
             series, form = self._read("history", history)
             count = len(roles.targets) + len(roles.past | roles.future | roles.static)
-            check_orientation(series, form, count, shape.window)
-            tails, spans = map(
-                list, zip(*(columns.end(roles, one, shape) for one in series), strict=True)
-            )
-        for tail in tails:
-            columns.check_observed(tail)
+            check_orientation(series, form, count, self.window_)
+            panel = self._cleaned(Panel.of(series, roles), series, roles)
+            tails = self._tails(series, roles)
         if (future is None) == bool(roles.future):
             raise ValueError(
-                f"future must have the columns {list(roles.future)} for the next {shape.horizon} "
+                f"future must have the columns {list(roles.future)} for the next {self.horizon} "
                 "steps, got None" if roles.future else "future needs a fit with future_columns"
             )  # fmt: skip
+        ahead = None
         if roles.future:
             known = self._read("future", future, lookup=True)[0]
-            ahead = roles.future_values(tails, known, shape.horizon)
-            spans = columns.with_future(spans, ahead, shape)
-        return tails, spans, form
-
-    def _forecast(self, spans: Array, levels: list[float]) -> Array:
-        """The forecast and then each quantile: (1 + levels, spans, horizon, targets)."""
-        blend, found = self._blend(), []
-        size = max(CHUNK_VALUES // spans[0].size, 1)
-        for first in range(0, len(spans), size):
-            part = spans[first : first + size]
-            point, spreads = blend.forecast(part)
-            lines = point[None]
-            if levels:
-                units = roughness(part, blend.shape)
-                distances = Calibration(*self.calibration_).distances(levels, spreads, units)
-                lines = np.concatenate([lines, point + np.moveaxis(distances, -1, 0)])
-            found.append(lines)
-        return np.concatenate(found, axis=1)
+            ahead = np.stack(roles.future_values(tails, known, self.horizon))
+        lines = self._forecast(panel, panel.ends(), levels, ahead)
+        _report_discontinued(np.isnan(lines[0, :, 0]), panel, tails, self._longest_gap())
+        edges = list(itertools.pairwise(panel.owners.searchsorted(np.arange(len(tails) + 1))))
+        return tails, form, [[side_by_side(line[a:b]) for a, b in edges] for line in lines]
 
     def _predict(self, history: Any, future: Any, levels: list[float]) -> list[Any]:
-        tails, spans, form = self._situation(history, future)
-        ends = np.cumsum([0, *map(len, spans)])
-        return [
-            write(
-                [columns.side_by_side(line[a:b]) for a, b in itertools.pairwise(ends)], tails, form
-            )
-            for line in self._forecast(np.concatenate(spans), levels)
-        ]
+        tails, form, lines = self._answer(history, future, levels)
+        return [write(line, tails, form) for line in lines]
+
+    def _forecast(
+        self, panel: Panel, cutoffs: Cutoffs, levels: list[float], ahead: Array | None = None
+    ) -> Array:
+        """The forecast and then each quantile: (1 + levels, cutoffs, horizon, targets).
+
+        `ahead` has each series' future covariates over the horizon, if the panel ends before it.
+        """
+        lines = np.empty((1 + len(levels), len(cutoffs.ends), self.horizon, panel.targets.shape[1]))
+        for rows, windows in panel.windows(cutoffs, self.window_, self.horizon):
+            if ahead is not None:
+                windows.future[:, -self.horizon :] = ahead[panel.owners[cutoffs.tracks[rows]]]
+            lines[:, rows] = self._lines(windows, levels)
+        return lines
+
+    def _lines(self, windows: Windows, levels: list[float]) -> Array:
+        lines = self._model().lines(windows, self.horizon, levels, self.loss, self.allow_negative)
+        ended = np.isnan(windows.targets[:, -self._longest_gap() :]).all(axis=1, keepdims=True)
+        return np.where(ended, np.nan, lines)
+
+    def _longest_gap(self) -> int:
+        """A series that has had no value for this many steps is discontinued."""
+        usual = max(3 * self.horizon, 4 * self.season_, 36)
+        return self.window_ if hasattr(self, "legacy_") else min(usual, self.window_)
+
+
+def _report_discontinued(ended: Array, panel: Panel, tails: list[Series], steps: int) -> None:
+    """`ended` is (tracks, targets). One such series is an error only if there is no other."""
+    if not len(places := np.argwhere(ended)):
+        return
+    track, target = places[0]
+    tail = tails[panel.owners[track]]
+    name = list(tail.columns)[panel.column(track, target)]
+    message = (
+        f"{tail.label} has nothing to forecast from: column {name!r} is missing in all of its last "
+        f"{min(steps, tail.steps)} steps"
+    )
+    if ended.all():
+        raise ValueError(message)
+    others = f", as are those of {len(places) - 1} more" * (len(places) > 1)
+    warnings.warn(f"{message}, so its forecast is NaN{others}", stacklevel=5)

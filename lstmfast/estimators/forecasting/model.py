@@ -1,73 +1,119 @@
-"""A trained forecaster as a function of spans."""
+"""A fitted forecaster as a function of windows."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...checks import Array
-from ...layers import Dense, Layer
-from .intervals import WEIGHTS, Errors, roughness
-from .linear import predict_linear
-from .objective import Objective
-from .windows import Panel, Shape, from_tokens, scale, thin, to_tokens
+from .distribution import summarise
+from .effects import Effects
+from .inputs import as_rows, follow, read_inputs
+from .linear import Linear
+from .network import LEVELS, Network
+from .panel import Windows
 
-# The most windows that set the blend or the intervals.
-SCORED_WINDOWS = 4096
-# Over one horizon, two equally good forecasts differ by about this share of their loss.
-LUCK = 0.25
+# A pattern is exact if so many changes follow it to within this share of the series' range.
+EXACT_STEPS, EXACT = 10, 1e-9
 
 
-class Blend(NamedTuple):
-    """`weight` × the network's forecast + the rest × the linear one."""
+class Model(NamedTuple):
+    network: Network
+    window: int
+    seasons: tuple[int, ...]
+    effects: Effects | None = None
+    linear: Linear | None = None
+    # The network's share of the blend with `linear`, and a factor on the intervals' width.
+    weight: float = 1.0
+    stretch: float = 1.0
 
-    network: Layer
-    linear: tuple[Dense, Array] | None
-    weight: float
-    shape: Shape
+    @property
+    def season(self) -> int:
+        return min(self.seasons, default=1)
 
-    def forecast(self, spans: Array) -> tuple[Array, Array]:
-        """(spans, horizon, targets), and the distances from it to the network's quantiles."""
-        shape = self.shape
-        if shape.steps == shape.horizon:
-            scaled = scale(spans, shape)
-            heads, linear = self._parts(scaled.x)
-            point = linear + self.weight * (heads[..., 0] - linear)
-            spreads = (heads[..., 1:] - heads[..., :1]) * scaled.scale[..., None]
-            return scaled.centre + scaled.scale * point, spreads
-        spans, once = spans.copy(), self._replace(shape=shape._replace(horizon=1))
-        ahead = spans[:, shape.window :, : shape.targets]
-        for step in range(shape.horizon):
-            ahead[:, step] = once.forecast(spans[:, step:])[0][:, 0]
-        return ahead, np.empty((*ahead.shape, 0))
+    def lines(
+        self, windows: Windows, horizon: int, levels: Sequence[float], loss: str, signed: bool
+    ) -> Array:
+        """The point forecast and then each quantile: (1 + levels, windows, horizon, targets).
 
-    def best_weight(self, objective: Objective, panel: Panel, cutoffs: Array) -> float:
-        """The weight with the least loss, shrunk as far as its gain could be luck."""
-        totals = np.zeros(len(WEIGHTS))
-        for spans, deviations in panel.spans(thin(cutoffs, SCORED_WINDOWS)):
-            scaled = scale(spans, self.shape)
-            goals = objective.goals(spans, deviations, scaled)
-            heads, linear = self._parts(scaled.x)
-            blends = (linear + weight * (heads[..., 0] - linear) for weight in WEIGHTS)
-            means = [objective.point_loss(blend, goals)[0] for blend in blends]
-            totals += goals[..., 1].sum() * np.array(means)
-        gain = 1 - totals.min() / totals[0] if totals[0] else 0
-        evidence = (gain / LUCK) ** 2 * max(len(cutoffs) / self.shape.steps, 1)
-        return round(float(WEIGHTS[totals.argmin()] * evidence / (1 + evidence)), 2)
+        Unless `signed`, a target that was never negative stays so.
+        """
+        floors = np.where(signed, -np.inf, find_floors(windows))
+        return summarise(self.blend(*self.parts(windows, horizon)), floors, loss, levels)
 
-    def errors(self, panel: Panel, cutoffs: Array) -> Errors:
-        errors, spreads = [], []
-        for spans, _ in panel.spans(thin(cutoffs, SCORED_WINDOWS)):
-            point, spread = self.forecast(spans)
-            units = roughness(spans, self.shape)
-            units[units == 0] = np.nan
-            errors.append((spans[:, self.shape.window :, : self.shape.targets] - point) / units)
-            spreads.append(np.nan_to_num(spread / units[..., None]))
-        return Errors(np.concatenate(errors), np.concatenate(spreads))
+    def parts(
+        self, windows: Windows, horizon: int, forecast: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The network's (windows, horizon, targets, 1 + LEVELS), and the shift to the regression's.
 
-    def _parts(self, x: Array) -> tuple[Array, Array]:
-        heads = from_tokens(self.network(to_tokens(x, self.shape))[0], self.shape)
-        if self.linear is None:
-            return heads, heads[..., 0]
-        return heads, predict_linear(self.linear, x, self.shape)
+        The shift is 0 beyond the horizon that the regression was fitted for.
+        """
+        windows, effects = self.without_effects(windows, horizon)
+        if forecast is None:
+            forecast = self._run_network(windows, horizon) + effects[..., None]
+        shift = np.zeros(forecast.shape[:3])
+        if self.linear is not None:
+            linear = self.linear.forecast(windows)[:, :horizon]
+            shift[:, : linear.shape[1]] = (
+                linear + (effects - forecast[..., 0])[:, : linear.shape[1]]
+            )
+        return forecast, shift
+
+    def blend(self, forecast: Array, shift: Array) -> Array:
+        if (self.weight, self.stretch) == (1, 1):
+            return forecast
+        median = forecast[..., 1 + len(LEVELS) // 2, None]
+        quantiles = median + self.stretch * (forecast[..., 1:] - median)
+        blend: Array = np.concatenate([forecast[..., :1], quantiles], axis=-1)
+        return blend + (1 - self.weight) * shift[..., None]
+
+    def without_effects(self, windows: Windows, horizon: int) -> tuple[Windows, Array]:
+        """The windows less the future covariates' effects, and the effects over the horizon."""
+        if self.effects is None:
+            return windows, np.zeros((1, horizon, 1))
+        effects = self.effects.within(windows, self.season)
+        before, after = np.split(effects, [windows.targets.shape[1]], axis=1)
+        return windows._replace(targets=windows.targets - before), after
+
+    def _run_network(self, windows: Windows, horizon: int) -> Array:
+        """Each window is read from its first value to its last. Missing ones after it are leads."""
+        count, length, targets = windows.targets.shape
+        found = np.full((count, horizon, targets, 1 + len(LEVELS)), np.nan)
+        missing = np.isnan(windows.targets)
+        present = ~missing.all(axis=2)
+        extents = np.column_stack(
+            [present.argmax(axis=1), length - present[:, ::-1].argmax(axis=1)]
+        )
+        for start, stop in set(map(tuple, extents[present.any(axis=1)].tolist())):
+            rows = np.flatnonzero((extents == (start, stop)).all(axis=1) & present.any(axis=1))
+            own, known = windows.part(rows, start, stop), stop - start
+            features = follow(history := as_rows(own.targets), self.seasons, known)
+            ahead = np.tile(length - stop + np.arange(1, horizon + 1), (len(rows) * targets, 1, 1))
+            steps, leads = read_inputs(self.network, features, own, known, ahead)
+            forecast = self.network.forecast(self.network.encoder(steps)[0][:, -1:], leads)
+            forecast[..., 1:].sort(axis=-1)
+            forecast = leads.baseline[..., None] + leads.unit[..., None] * forecast
+            _continue_exactly(forecast[:, 0], history, ahead[0, 0], self.seasons)
+            found[rows] = forecast.reshape(len(rows), targets, horizon, -1).swapaxes(1, 2)
+        found.swapaxes(1, 2)[missing.all(axis=1)] = np.nan
+        return found
+
+
+def find_floors(windows: Windows) -> Array:
+    """(windows, 1, targets): 0 for a target that was never negative, and otherwise -inf."""
+    return np.where(windows.signed | (windows.targets < 0).any(axis=1), -np.inf, 0)[:, None]
+
+
+def _continue_exactly(
+    forecast: Array, history: Array, ahead: Array, seasons: tuple[int, ...]
+) -> None:
+    """Overwrites the forecasts of rows that are a straight line and a cycle, without any noise."""
+    for lag in (1, *seasons):
+        if history.shape[1] >= lag + max(lag, EXACT_STEPS):
+            rises = history[:, lag:] - history[:, :-lag]
+            rows = np.ptp(rises, axis=1) < EXACT * np.ptp(history, axis=1)
+            cycles = -(-ahead // lag)
+            exact = history[rows][:, ahead - 1 - cycles * lag] + cycles * rises[rows, -1:]
+            forecast[rows] = exact[..., None]

@@ -1,0 +1,166 @@
+"""Wild values: glitches, and numbers such as -9999 that stand for a missing one."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...checks import Array
+from ..tables import Roles, Series
+from .holes import moments
+from .inputs import as_rows
+from .panel import Panel, Windows
+
+# Fewer values than this do not say what is usual.
+FEWEST = 12
+# How many of a series' most extreme values may be wild, besides copies of them.
+MOST = 3
+# A stray lies this many times the range of the other values outside that range. A spike is this
+# many times a large step of its series, and SPIKE_LEAD times any other spike.
+STRAY, SPIKE, SPIKE_LEAD = 2.0, 6.0, 2.5
+# A covariate is rare this many deviations from its mean.
+RARE = 3
+# How many wild values a warning names.
+NAMED = 3
+
+
+class Found(NamedTuple):
+    """Wild values, and where they were."""
+
+    tracks: Array
+    steps: Array
+    targets: Array
+    values: Array
+
+    @classmethod
+    def join(cls, parts: Sequence[Found]) -> Found:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def clean_panel(panel: Panel, seasons: tuple[int, ...]) -> tuple[Panel, Found]:
+    """With NaN in place of the wild values."""
+    parts = []
+    for tracks, windows in panel.windows(panel.ends(), len(panel.targets), 0):
+        parts.append(clean(windows, seasons, tracks, panel.lengths[tracks])[1])
+    found = Found.join(parts)
+    if len(found.values):
+        targets = panel.targets.copy()
+        targets[panel.starts[found.tracks] + found.steps, found.targets] = np.nan
+        panel = panel.with_targets(targets)
+    return panel, found
+
+
+def clean(
+    windows: Windows, seasons: tuple[int, ...], tracks: Array, ends: Array
+) -> tuple[Windows, Found]:
+    """The same for the windows that end at these cutoffs."""
+    count, length, targets = windows.targets.shape
+    wild = find_wild(as_rows(windows.targets), seasons).reshape(count, targets, -1).swapaxes(1, 2)
+    if windows.future.shape[2]:
+        # A rare offer or holiday explains a rare amount.
+        centre, spread = moments(future := windows.future[:, :length])
+        is_rare = (np.abs(future - centre) > RARE * spread + 1e-4).any(axis=2, keepdims=True)
+        wild &= ~is_rare | (windows.targets < 0)
+    rows, steps, columns = np.nonzero(wild)
+    found = Found(tracks[rows], ends[rows] - length + steps, columns, windows.targets[wild])
+    return windows._replace(targets=np.where(wild, np.nan, windows.targets)), found
+
+
+def warn_of(found: Found, panel: Panel, series: Sequence[Series], roles: Roles) -> None:
+    places = np.column_stack([found.tracks, found.steps, found.targets])
+    places, firsts = np.unique(places, axis=0, return_index=True)
+    named = []
+    for (track, step, target), value in zip(places[:NAMED], found.values[firsts], strict=False):
+        one = series[panel.owners[track]]
+        name = list(roles.target_values(one))[panel.column(track, target)]
+        named.append(f"{value:g} at {one.place(name, step)}")
+    if named:
+        more = f"; and {len(places) - NAMED} more" * (len(places) > NAMED)
+        warnings.warn(
+            f"these are so far from the other values that they count as missing: {'; '.join(named)}"
+            f"{more}. If one is a glitch, set it to NaN; if all are real, set keep_outliers=True",
+            stacklevel=4,
+        )
+
+
+def find_wild(values: Array, seasons: tuple[int, ...]) -> Array:
+    """Of (series, time) with NaN for missing values: True where one is wild."""
+    enough = (~np.isnan(values)).sum(axis=1) >= FEWEST
+    wild = np.zeros(values.shape, bool)
+    if enough.any():
+        values = values[enough]
+        found = _strays(values) | _strays(-values)
+        found |= _spikes(np.where(found, np.nan, values), seasons)
+        wild[enough] = found & ~_recurs(values, seasons, found)
+    return wild
+
+
+def _strays(values: Array) -> Array:
+    """Values far above all the others."""
+    ordered, count = np.sort(values, axis=1), (~np.isnan(values)).sum(axis=1, keepdims=True)
+    low, high = _at(ordered, count // 10), _at(ordered, count - 1 - count // 10)
+    least, found = _at(ordered, count // 50), np.zeros(values.shape, bool)
+    top = _at(ordered, count - 1)
+    for _ in range(MOST):
+        others = (ordered < top).sum(axis=1, keepdims=True)
+        below = _at(ordered, others - 1)
+        reach = below - least
+        # Floods and lumpy sales have long tails of their own, so a stray must lie further out.
+        tail = np.clip(reach / np.maximum(2 * (high - low), abs(reach) / 15 + 1e-300), 1, None)
+        far = (top - below > STRAY * tail * reach) & (reach > 0) & (others >= 0.8 * count)
+        found |= far & (values >= top)
+        top = below
+    # Two or more in a row that differ are a new level, or fast growth.
+    onward = found[:, 1:] & found[:, :-1] & (values[:, 1:] != values[:, :-1])
+    found[:, 1:] &= ~onward
+    found[:, :-1] &= ~onward
+    return found
+
+
+def _spikes(values: Array, seasons: tuple[int, ...]) -> Array:
+    """The one value, if any, that leaves both its neighbours far more than any other does."""
+    before, after = values[:, :-2], values[:, 2:]
+    jumps = np.zeros(values.shape)
+    jumps[:, 1:-1] = values[:, 1:-1] - np.clip(
+        values[:, 1:-1], np.minimum(before, after), np.maximum(before, after)
+    )
+    jumps = np.nan_to_num(jumps)
+    sizes, moves = np.abs(jumps), np.diff(values, axis=1)
+    usual = _large(moves)
+    for season in seasons:
+        if 2 * season < values.shape[1]:
+            # What a neighbouring cycle also did is no surprise.
+            unlike = np.abs(jumps[:, season:] - jumps[:, :-season])
+            sizes[:, season:] = np.minimum(sizes[:, season:], unlike)
+            sizes[:, :-season] = np.minimum(sizes[:, :-season], unlike)
+            usual = np.fmin(usual, _large(moves[:, season:] - moves[:, :-season]))
+    second, first = np.split(np.partition(sizes, -2, axis=1)[:, -2:], 2, axis=1)
+    # Among many zeros, a lone value is a sale.
+    dense = (values == 0).mean(axis=1, keepdims=True) < 0.2
+    # Where other spikes are large too, as in a river's flow, the lead must be greater.
+    lead = SPIKE_LEAD * np.clip(second / np.maximum(2.5 * usual, 1e-300), 1, 4)
+    found: Array = (sizes == first) & (first > np.maximum(SPIKE * usual, lead * second))
+    return found & dense & (usual > 0)
+
+
+def _recurs(values: Array, seasons: tuple[int, ...], found: Array) -> Array:
+    """Those that were found in two cycles in a row, at the same phase: a yearly peak, say."""
+    again = np.zeros(values.shape, bool)
+    for season in seasons:
+        both = found[:, season:] & found[:, :-season] & (values[:, season:] != values[:, :-season])
+        again[:, season:] |= both
+        again[:, :-season] |= both
+    return again
+
+
+def _large(moves: Array) -> Array:
+    """The size that four moves in five stay within."""
+    count = (~np.isnan(moves)).sum(axis=1, keepdims=True)
+    return _at(np.sort(np.abs(moves), axis=1), count * 4 // 5)
+
+
+def _at(ordered: Array, places: Array) -> Array:
+    return np.take_along_axis(ordered, places.clip(0), axis=1)

@@ -1,0 +1,121 @@
+"""The forecaster's features, gradients, seasons and pretraining."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.signal import lfilter
+from scipy.stats import lognorm
+from test_forecaster import ROOT, quick, seasonal
+
+import lstmfast as lf
+from lstmfast.estimators.forecasting.distribution import summarise
+from lstmfast.estimators.forecasting.features import STEP_FEATURES
+from lstmfast.estimators.forecasting.inputs import follow
+from lstmfast.estimators.forecasting.network import LEVELS, Network
+from lstmfast.estimators.forecasting.seasons import find_seasons
+from lstmfast.estimators.forecasting.smoothing import accumulate
+
+
+@pytest.mark.parametrize("lag", [1, 12])
+def test_running_sums_are_those_of_a_linear_filter(lag):
+    x = np.random.default_rng(0).standard_normal((2, 500))
+    expected = lfilter([1], np.r_[1, np.zeros(lag - 1), -0.9], x)
+    np.testing.assert_allclose(accumulate(x, 0.9, lag), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("seasons", [(), (12,), (7, 28)])
+def test_features_at_a_cutoff_are_those_of_the_history_that_ends_there(seasons):
+    y = np.stack([seasonal(120, slope=0.1), np.random.default_rng(0).poisson(0.5, 120)])
+    ahead = np.tile(np.arange(1, 40), (2, 1, 1))
+    whole, part = follow(y, seasons, 60), follow(y[:, :80], seasons, 80)
+    np.testing.assert_allclose(whole.steps(0)[:, 30:80], part.steps(0)[:, 30:], atol=2e-3)
+    for long, short in zip(*(f.leads(slice(79, 80), ahead) for f in (whole, part)), strict=True):
+        np.testing.assert_allclose(long, short, atol=2e-3)
+
+
+def test_the_network_has_the_gradient_of_finite_differences():
+    rng = np.random.default_rng(0)
+    network = Network.around(lf.LSTM(STEP_FEATURES, 5, dtype="float64", seed=0), rng)
+    weights = [{k: rng.normal(0, 0.1, w.shape) for k, w in p.parameters().items()} for p in network]
+    directions = [{k: rng.normal(size=w.shape) for k, w in own.items()} for own in weights]
+    features, cutoffs = follow(seasonal(30)[None], (4,), 28), slice(-3, None)
+    leads = features.leads(cutoffs, rng.integers(1, 9, (1, 3, 2)))
+    gradient = rng.normal(size=(1, 3, 2, 1 + len(LEVELS)))
+
+    def run(step):
+        for part, own, direction in zip(network, weights, directions, strict=True):
+            part.load_parameters({name: own[name] + step * direction[name] for name in own})
+        return network.forward(features.steps(0), cutoffs, leads, rng)
+
+    change = ((run(1e-7)[0] - run(-1e-7)[0]) * gradient).sum() / 2e-7
+    pairs = zip(run(0)[2](gradient), directions, strict=True)
+    assert sum((own[k] * d[k]).sum() for own, d in pairs for k in d) == pytest.approx(change, 1e-5)
+
+
+def test_points_and_quantiles_are_those_of_a_known_law():
+    law = lognorm(0.5)
+    forecast = np.r_[law.mean(), law.ppf(LEVELS)][None]
+    points = {
+        loss: summarise(forecast, np.zeros(1), loss, [0.01, 0.3, 0.85])[:, 0]
+        for loss in ("mse", "mae", "huber", "smape")
+    }
+    np.testing.assert_allclose(points["mse"], [law.mean(), *law.ppf([0.01, 0.3, 0.85])], 0.02)
+    assert points["mae"][0] == points["smape"][0] == pytest.approx(1)
+    assert 1 < points["huber"][0] < law.mean()
+
+
+@pytest.mark.parametrize("season", [2, 4, 7, 10, 12, 30, 52, 168])
+def test_the_season_is_found_under_a_trend(season):
+    t = np.arange(20 * season + 40)
+    assert find_seasons([seasonal(len(t), season, slope=0.3) + np.cos(2 * np.pi * t / season)]) == (
+        season,
+    )
+
+
+def test_two_seasons_are_found_at_once():
+    hours = seasonal(1500, 24, noise=0.3) + (np.arange(1500) % 168 > 120)
+    days = seasonal(1500, 7, noise=0.5) + 2 * seasonal(1500, 365.25, noise=0)
+    assert (find_seasons([hours]), find_seasons([days])) == ((24, 168), (7, 365))
+
+
+def test_a_panel_shows_a_season_that_few_of_its_series_do():
+    panel = [seasonal(40, noise=1.5, seed=seed) for seed in range(100)]
+    assert sum(find_seasons([y]) == (12,) for y in panel) < 50
+    assert find_seasons(panel) == (12,)
+
+
+@pytest.mark.parametrize("memory", [0, 0.7, 1])
+def test_noise_and_lines_have_no_season(memory):
+    panel = lfilter([1], [1, -memory], np.random.default_rng(0).standard_normal((30, 600)))
+    assert find_seasons(list(panel)) == find_seasons(panel[:1]) == ()
+    assert find_seasons([0.1 * np.arange(500)]) == ()
+
+
+@pytest.mark.parametrize(
+    ("freq", "steps", "season", "expected"),
+    [
+        ("MS", 30, 1e9, (12,)),
+        ("30min", 800, 48, (48, 336)),
+        ("D", 100, 1e9, (7,)),
+        ("D", 800, 1e9, (7, 364)),
+        ("YS", 40, 1e9, ()),
+        ("D", 300, 10, (10,)),
+    ],
+)
+def test_the_calendar_gives_the_seasons_unless_the_data_clearly_has_another(
+    freq, steps, season, expected
+):
+    y = pd.Series(seasonal(steps, season), pd.date_range("1980", periods=steps, freq=freq))
+    assert quick().fit(y).seasons_ == expected
+
+
+def test_pretraining_follows_its_seed_and_resumes_exactly(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT)
+    from tools.pretraining import __main__ as script
+
+    monkeypatch.setattr(script, "REPORT_EVERY", 2)
+    whole, resumed, other = (
+        script.pretrain(3, seed, path).encoder.parameters()
+        for seed, path in [(0, tmp_path / "run"), (1, tmp_path / "run"), (1, None)]
+    )
+    assert all((whole[k] == resumed[k]).all() and (whole[k] != other[k]).any() for k in whole)

@@ -1,0 +1,1 @@
+"""Makes the forecaster's packaged network from simulated series."""
