@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["attention", "gates", "gradient_sizes", "gradients", "history"]
+__all__ = ["attention", "attribution", "gates", "gradient_sizes", "gradients", "history"]
 
 _GATES = {"i": "input", "f": "forget", "o": "output", "r": "reset", "z": "update"}
 _VALUES = {"g": "candidate", "n": "candidate", "c": "cell state", "h": "output"}
@@ -200,6 +200,59 @@ def attention(
     for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
         if names is not None:
             axis.set_ticks(range(len(names)), names, parse_math=False)
+    return figure
+
+
+def attribution(explained: Any, *, most: int = 20) -> Figure:
+    """One item of an estimator's `attribute`: a heat map of channels against steps, with the sum
+    for each step below it and for each channel beside it. Red raises the prediction.
+
+    Beyond `most` channels, those that matter least share the last row.
+
+    >>> from lstmfast.estimators import LSTMRegressor
+    >>> X = np.random.default_rng(0).standard_normal((20, 8, 3))
+    >>> figure = attribution(LSTMRegressor(epochs=2).fit(X, X[:, -1, 0]).attribute(X[:1])[0])
+    """
+    if not hasattr(explained, "channels"):
+        raise TypeError(
+            f"explained must be one item of what attribute returns, got {type(explained).__name__}"
+        )
+    values, names = explained.values.T, [*map(str, explained.channels)]
+    if len(names) > check_count("most", most, 2):
+        order = np.argsort(-np.abs(values).sum(axis=1), kind="stable")
+        kept, others = order[: most - 1], order[most - 1 :]
+        values = np.vstack([values[kept], values[others].sum(axis=0)])
+        names = [*[names[index] for index in kept], f"{len(others)} others"]
+
+    require("matplotlib", "plot", "lstmfast.plots")
+    from matplotlib import pyplot
+
+    height = 0.5 + 0.22 * len(names)
+    figure, ((heat, by_channel), (by_step, corner)) = pyplot.subplots(
+        2, 2, sharex="col", figsize=(8, height + 2.2), layout="constrained",
+        width_ratios=(5, 1), height_ratios=(height, 1),
+    )  # fmt: skip
+    largest = np.abs(values).max() or 1
+    image = heat.imshow(values, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto")
+    heat.set_yticks(range(len(names)), names, parse_math=False)
+    heat.set_title(
+        f"{explained.target}: {explained.prediction:.4g}, from a baseline of "
+        f"{explained.baseline:.4g}",
+        loc="left", parse_math=False,
+    )  # fmt: skip
+    for draw, sums in ((by_channel.barh, values.sum(axis=1)), (by_step.bar, values.sum(axis=0))):
+        draw(range(len(sums)), sums, color=np.where(sums > 0, "tab:red", "tab:blue"))
+    by_channel.set(ylim=heat.get_ylim(), yticks=[])
+    by_channel.xaxis.set_tick_params(labelbottom=True)
+    corner.set_axis_off()
+    figure.colorbar(image, cax=corner.inset_axes((0, 0.3, 1, 0.15)), orientation="horizontal")
+    # A short text shows every word.
+    count = len(explained.steps)
+    places = range(0, count, -(-count // (40 if isinstance(explained.steps, list) else 8)))
+    labels = [str(explained.steps[place]).removesuffix(" 00:00:00") for place in places]
+    slant = {"rotation": 45, "ha": "right"} if max(map(len, labels)) > 5 else {}
+    by_step.set_xticks(places, labels, parse_math=False, **slant)
+    by_step.set(xlim=(-0.5, count - 0.5), ylabel="sum")
     return figure
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import lstmfast as lf
 from lstmfast import plots
+from lstmfast.estimators import Attribution
 
 pyplot = pytest.importorskip("matplotlib.pyplot")
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -134,3 +135,15 @@ def test_a_convolutional_layers_gates_have_a_row_for_each_pixel_and_channel():
     layer, x = lf.ConvLSTM((2, 3, 1), 2), sequences(5, 2, 3, 1)
     shown = plots.gates(layer, x).axes[0].images[0].get_array()
     np.testing.assert_array_equal(shown.T, layer.trace(x)["i"].reshape(5, 12))
+
+
+def test_an_attribution_shows_the_channels_that_matter_most():
+    values = np.array([[0.1, -3.0, 0.2, 1.0], [0.0, 1.0, 0.1, 1.0]])
+    explained = Attribution(values, ["first", "$next"], [*"abcd"], "up", 0.9, 0.5, 0)
+    heat, by_channel, by_step, _ = plots.attribution(explained, most=3).axes
+    assert [label.get_text() for label in heat.get_yticklabels()] == ["b", "d", "2 others"]
+    assert [label.get_text() for label in by_step.get_xticklabels()] == ["first", "$next"]
+    np.testing.assert_allclose(heat.images[0].get_array(), [[-3, 1], [1, 1], [0.3, 0.1]])
+    np.testing.assert_allclose([bar.get_width() for bar in by_channel.patches], [-2, 2, 0.4])
+    with pytest.raises(TypeError, match="one item"):
+        plots.attribution([explained])

@@ -7,9 +7,17 @@ except ImportError as error:
         "lstmfast.estimators needs scikit-learn: install the 'sklearn' extra"
     ) from error
 
+from .attribution import Attribution
 from .forecasting import LSTMForecaster
 from .pooled import LSTMClassifier, LSTMRegressor
 from .tagger import LSTMTagger
 from .vocabulary import Vocabulary
 
-__all__ = ["LSTMClassifier", "LSTMForecaster", "LSTMRegressor", "LSTMTagger", "Vocabulary"]
+__all__ = [
+    "Attribution",
+    "LSTMClassifier",
+    "LSTMForecaster",
+    "LSTMRegressor",
+    "LSTMTagger",
+    "Vocabulary",
+]

@@ -101,14 +101,18 @@ class SequenceInputs(SequenceReader):
             sparse=len(counts) > LARGE_VOCABULARY, dtype=self.dtype, seed=rng, parameters=weights,
         )  # fmt: skip
 
+    def _known(self, ids: Array) -> Array:
+        seen = self.seen_tokens_
+        return np.where(seen.take(ids, mode="clip") & (ids < len(seen)), ids, UNKNOWN)
+
     def _prepare(self, data: Sequences, dtype: Any, training: bool = False) -> Sequences:
         """What the network takes, before patching. A token that it never trained on is unknown."""
         if self.input_kind_ != "numbers":
-            ids = np.where(data.values < len(self.seen_tokens_), data.values, UNKNOWN)
             if training:
-                counts = np.bincount(ids, minlength=len(self.seen_tokens_))
-                self.seen_tokens_ = self.seen_tokens_ | (counts > 0)
-            return Sequences(np.where(self.seen_tokens_[ids], ids, UNKNOWN), data.lengths)
+                count = len(self.seen_tokens_)
+                ids = np.where(data.values < count, data.values, UNKNOWN)
+                self.seen_tokens_ = self.seen_tokens_ | (np.bincount(ids, minlength=count) > 0)
+            return Sequences(self._known(data.values), data.lengths)
         values = np.empty((len(data.values), *self.input_mean_.shape), dtype)
         for index, view in enumerate(self.views_ if len(values) else ()):
             mean, scale = self.input_mean_[index], self.input_scale_[index]

@@ -20,12 +20,15 @@ from sklearn.base import (
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.validation import check_array
 
+from .. import ops
 from ..checks import Array, check_choices, check_flag, check_number
-from ..layers import Dense, Dropout, JoinedPool, Layer, Sequential
+from ..layers import Dense, Dropout, JoinedPool, Layer
 from ..layers.joined_pooling import POOLINGS
 from ..losses import binary_cross_entropy, softmax
+from ..symbols.symbol import Symbol
 from ..training import Minibatch
 from ..training.objective import Loss
+from .attribution import Attributor
 from .augmentation import is_tied_to_a_step, mix, mixed_loss, usable_warp, warped_steps
 from .base import with_inherited_options
 from .custom_losses import Function
@@ -41,7 +44,9 @@ FEW_SAMPLES = 400
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, SupervisedEstimator):  # type: ignore[misc]
+class PooledEstimator(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, SupervisedEstimator, Attributor
+):  # type: ignore[misc]
     """pooling: any of "last", "mean", "max" and "attention", side by side."""
 
     pooling: str | Sequence[str] = ("mean", "max")
@@ -49,7 +54,7 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
     def transform(self, X: Any) -> Any:
         """An embedding of each sample, as the output layer gets it: (samples, features)."""
         x = self._read_fitted(X)
-        found = self._answers(X, x, Sequential(*self._layers()[:-2]), lambda outputs: outputs)
+        found = self._collected(X, x, self._embeddings(self._layers()[:-2], x), lambda y, _: y)
         chosen = getattr(self, "_sklearn_output_config", {}).get("transform")
         if (
             x.table
@@ -66,13 +71,13 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
         """Predictions, y and weights in one order, which a long table's need not have."""
         x = self._read_fitted(X)
         if x.table is None:
-            return y, self._predict(X, x), sample_weight
+            return y, self._answers_for(X, x, self._from_outputs), sample_weight
         y, per_row = x.table.align("y", y)
         if per_row != self._per_row:
             raise ValueError(
                 f"y must have a value for each {'series' if per_row else 'row'}, as in training"
             )
-        predicted = self._predict(None, Sequences(x.values, x.lengths))
+        predicted = self._answers_for(None, Sequences(x.values, x.lengths), self._from_outputs)
         predicted = np.concatenate(predicted) if per_row else predicted
         return y, predicted, self._like_y("sample_weight", sample_weight, x)
 
@@ -80,22 +85,7 @@ class PooledEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Supervi
     def _n_features_out(self) -> int | None:
         return self._layers()[-1].input_size
 
-    def _answers(self, X: Any, x: Sequences, model: Layer, finish: Callable[[Array], Array]) -> Any:
-        """What `finish` makes of the model's outputs, for each sample or else each step."""
-        if self._per_row:
-            groups = ((rows, finish(outputs)) for rows, outputs in self._outputs(model, x))
-            return self._each_step(X, x, groups)
-        if x.table is not None:
-            x.table.warn_if_reordered()
-        result = np.empty((len(x), model.output_size or 0), model.dtype)
-        for rows, outputs in self._outputs(model, x):
-            result[rows] = outputs
-        return finish(result)
-
-    def _predict(self, X: Any, x: Sequences) -> Any:
-        return self._answers(X, x, self.model_, self._from_outputs)
-
-    def _from_outputs(self, outputs: Array) -> Array:
+    def _from_outputs(self, outputs: Array, lengths: Any = None) -> Array:
         raise NotImplementedError
 
     def _check_options(self) -> None:
@@ -144,12 +134,11 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
 
     def predict(self, X: Any) -> Any:
         """The most likely of `classes_` for each sample, or 0 and 1 for each of several labels."""
-        return self._predict(X, self._read_fitted(X))
+        return self._answers(X, self._from_outputs)
 
     def predict_proba(self, X: Any) -> Any:
         """(samples, classes), in the order of `classes_`."""
-        x, link = self._read_fitted(X), _sigmoid if self._has_several_labels else softmax
-        return self._answers(X, x, self.model_, lambda outputs: link(outputs.astype(np.float64)))
+        return self._answers(X, self._numbers)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of samples that get the right label, or all their labels right."""
@@ -160,10 +149,18 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
     def _has_several_labels(self) -> bool:
         return hasattr(self, "indicator_dtype_")
 
-    def _from_outputs(self, outputs: Array) -> Array:
+    def _from_outputs(self, outputs: Array, lengths: Any = None) -> Array:
         if self._has_several_labels:
             return (outputs > 0).astype(self.indicator_dtype_)
         return np.asarray(self.classes_[outputs.argmax(axis=-1)])
+
+    def _numbers(self, outputs: Array, lengths: Any = None) -> Array:
+        return (_sigmoid if self._has_several_labels else softmax)(outputs.astype(np.float64))
+
+    def _link(self, outputs: Symbol) -> dict[str, Symbol]:
+        return {
+            "probabilities": (ops.sigmoid if self._has_several_labels else ops.softmax)(outputs)
+        }
 
     def _read_targets(self, y: Any, x: Sequences, weights: Array, first: bool) -> tuple[Any, Array]:
         indicators = as_indicators(y)
@@ -245,7 +242,7 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
 
     def predict(self, X: Any) -> Any:
         """(samples,) or (samples, outputs), like y in training."""
-        return self._predict(X, self._read_fitted(X))
+        return self._answers(X, self._from_outputs)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², the share of the variance that is explained. Rows without a target do not count."""
@@ -268,9 +265,15 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
         super()._check_options()
         check_flag("drop_wild_targets", self.drop_wild_targets)
 
-    def _from_outputs(self, outputs: Array) -> Array:
+    def _from_outputs(self, outputs: Array, lengths: Any = None) -> Array:
         values: Array = outputs * self.target_scale_ + self.target_mean_
         return values.reshape(*outputs.shape[:-1], *self.target_shape_)
+
+    _numbers = _from_outputs
+
+    def _link(self, outputs: Symbol) -> dict[str, Symbol]:
+        values = outputs * self.target_scale_ + self.target_mean_
+        return {"prediction": ops.reshape(values, self.target_shape_)}
 
     def _as_targets(self, y: Any) -> Array:
         check_unmasked("y", y)

@@ -12,6 +12,8 @@ from .sequences import Sequences
 
 # Far beyond what saturates a gate, and far below what overflows float32.
 LARGEST = 1e15
+# A deviation below this share of the mean is only its rounding.
+ROUNDING = 1e-13
 # A value is wild this many times beyond the reach of nine samples in ten.
 WILD = 20
 # Wild targets lie this many times beyond all others, and are at most this share of them.
@@ -91,8 +93,7 @@ def shapes(series: Sequences) -> Array:
 
 
 def _usable(scale: Array, mean: Array) -> Array:
-    # Below this, the deviation is only the rounding of the mean.
-    return np.where(scale > 1e-13 * np.abs(mean), scale, 1.0)
+    return np.where(scale > ROUNDING * np.abs(mean), scale, 1.0)
 
 
 VIEWS: dict[str, Callable[[Sequences], Array]] = {

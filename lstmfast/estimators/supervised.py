@@ -6,11 +6,10 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from .. import losses
 from ..checks import Array, check_choice, check_count, check_flag, check_shape
@@ -18,11 +17,11 @@ from ..layers import Dense, Dropout, Layer, Sequential
 from ..training import Minibatch
 from ..training.objective import Loss
 from . import rowwise
-from .base import count_or_auto, patch
+from .base import count_or_auto
 from .custom_losses import Function, over_steps, with_weights
-from .examples import ExampleReader
+from .prediction import Predictor
 from .reading import KINDS
-from .sequences import Examples, Sequences, as_list
+from .sequences import Examples, Sequences
 
 # The options that a warm start cannot change.
 ARCHITECTURE = (
@@ -44,7 +43,7 @@ class Plan(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class SupervisedEstimator(ExampleReader):
+class SupervisedEstimator(Predictor):
     """loss: a name from `lstmfast.losses`, or a function like those.
     warm_start: `fit` goes on from the fitted weights and scales, with a new schedule.
     early_stopping: "auto" is on with `validation_data`, and for a y with a value for each row.
@@ -221,39 +220,6 @@ class SupervisedEstimator(ExampleReader):
         work = 8 * self.hidden_size * batch_size * x.values.size / len(x)
         small = min(UPDATES, max(INPUT_WORK / max(work, 1), UPDATES / 5))
         return max(small * math.sqrt(max(len(x) / 500, 1)), 3 * len(x) / batch_size)
-
-    def _inputs(self, x: Sequences, rows: Array, steps: Array | None = None) -> tuple[Array, Array]:
-        batch, size = x.padded(rows, steps=steps), self.patch_size_
-        return batch if size == 1 else patch(batch, size), (x.lengths[rows] + (size - 1)) // size
-
-    def _layers(self) -> tuple[Layer, ...]:
-        assert isinstance(self.model_, Sequential)
-        return self.model_.layers
-
-    def _read_fitted(self, X: Any) -> Sequences:
-        if not self.__sklearn_is_fitted__():
-            check_is_fitted(self)
-        return self._prepare(self._read(X), self.model_.dtype)
-
-    def _outputs(self, model: Layer, x: Sequences) -> Iterator[tuple[Array, Array]]:
-        """Groups of rows, each with the model's outputs."""
-        for rows in x.chunks():
-            batch, lengths = self._inputs(x, rows)
-            yield rows, model(batch, None, lengths)[0]
-
-    def _each_step(self, X: Any, x: Sequences, groups: Iterable[tuple[Array, Array]]) -> Any:
-        """From groups of samples with their padded answers to the form of X.
-
-        That is a row for each of a long table's, one array for an array, and otherwise a list.
-        """
-        results: list[Any] = [None] * len(x)
-        for rows, padded in groups:
-            for row, result in zip(rows, padded, strict=True):
-                results[row] = result[: x.lengths[row]]
-        if x.table is not None:
-            return x.table.to_rows(np.concatenate(results))
-        is_array = len(getattr(X, "shape", ())) > 1 and not (X.shape[1] == 1 and as_list(X))
-        return np.stack(results) if is_array and not np.ptp(x.lengths) else results
 
     def _expect_classes(self, classes: Any, first: bool) -> None:
         if classes is not None:

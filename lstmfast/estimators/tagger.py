@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import unique_labels
 
+from .. import ops
 from ..checks import Array, check_choice
-from ..layers import CRF, Dense, Dropout, Layer, Sequential
+from ..layers import CRF, Dense, Dropout, Layer
 from ..losses import cross_entropy, softmax
+from ..symbols.symbol import Symbol
 from ..training import Minibatch
 from ..training.objective import Loss
 from .base import patch, with_inherited_options
@@ -66,9 +67,8 @@ class LSTMTagger(LabelEstimator):
     def transform(self, X: Any) -> Any:
         """Embeddings, (time, features) for each sample. The steps of a patch share one."""
         x, layers = self._read_fitted(X), self._layers()
-        body = Sequential(*layers[: -3 if isinstance(layers[-1], CRF) else -2])
-        return self._each_step(X, x, ((rows, outputs.repeat(self.patch_size_, axis=1))
-                                      for rows, outputs in self._outputs(body, x)))  # fmt: skip
+        groups = self._embeddings(layers[: -3 if isinstance(layers[-1], CRF) else -2], x)
+        return self._collected(X, x, groups, lambda y, _: y.repeat(self.patch_size_, axis=1))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of all steps that get the right label."""
@@ -86,11 +86,10 @@ class LSTMTagger(LabelEstimator):
         """For pipelines. Embeddings of each step make no frame, so the output stays as it is."""
         return self
 
-    def _answers(self, X: Any, answer: Callable[[Array, Array], Array]) -> Any:
-        x = self._read_fitted(X)
-        groups = self._outputs(self.model_, x)
-        answers = ((rows, answer(self._unpatch(out), x.lengths[rows])) for rows, out in groups)
-        return self._each_step(X, x, answers)
+    def _link(self, outputs: Symbol) -> dict[str, Symbol]:
+        if isinstance(crf := self._layers()[-1], CRF):
+            return {"scores": crf(outputs)}
+        return {"probabilities": ops.softmax(outputs)}
 
     def _unpatch(self, outputs: Array) -> Array:
         size, patches, _ = outputs.shape

@@ -94,7 +94,11 @@ def from_onnx(
 
 
 def to_onnx(
-    model: Layer, path: FilePath | None = None, *, lengths: bool = True, state: bool = True
+    model: Any,
+    path: FilePath | None = None,
+    *,
+    lengths: bool | None = None,
+    state: bool | None = None,
 ) -> Any:
     """Export a model for any batch size and length, and return the `onnx.ModelProto`.
 
@@ -105,6 +109,9 @@ def to_onnx(
     graph keeps its inputs and outputs, and has its present weights. `from_onnx` gives the same
     model back, bit for bit.
 
+    A fitted classifier, regressor or tagger exports its `graph_`, from raw input to prediction, and
+    by default has neither lengths nor states.
+
     path: where to write the file. An older one stays whole until the new one is complete.
     lengths: False leaves out that input: every sequence has the full length.
     state: False leaves out the states: every sequence starts from zeros.
@@ -113,6 +120,11 @@ def to_onnx(
     >>> [entry.name for entry in lf.to_onnx(lf.LSTM(2, 3)).graph.input]
     ['x', 'lengths', 'h0', 'c0']
     """
+    is_estimator, labels = hasattr(model, "_for_export"), None
+    lengths = not is_estimator if lengths is None else check_flag("lengths", lengths)
+    state = not is_estimator if state is None else check_flag("state", state)
+    if is_estimator:
+        model, labels = model._for_export(state)
     check_model(model)._refuse_if_quantized("be exported")
     size = sum(weight.nbytes for weight in model.parameters().values())
     if path is not None and size > MAX_FILE_BYTES:
@@ -123,11 +135,10 @@ def to_onnx(
     from .export.imported import export_imported
     from .export.layers import export_layers
 
-    lengths, state = check_flag("lengths", lengths), check_flag("state", state)
     if isinstance(model, ImportedGraph):
         proto = export_imported(model, state)
     else:
-        proto = export_layers(model, lengths, state)
+        proto = export_layers(model, lengths, state, labels)
     if path is not None:
         replace_file(path, proto.SerializeToString())
     return proto

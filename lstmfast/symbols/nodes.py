@@ -64,7 +64,8 @@ def add_operation(
     carried = [x for x in operands if isinstance(x, Carried)]
     # Attention's queries keep their own steps and their own mask.
     is_attention, values = name == "attention", [_as_floats(scope, x.value) for x in carried]
-    values[is_attention:] = on_one_axis(values[is_attention:])
+    if name != "cut_like":
+        values[is_attention:] = on_one_axis(values[is_attention:])
     if any(x.mask and x.value.rows != own.rows for x, own in zip(carried, values, strict=True)):
         raise ValueError("a masked sequence cannot be combined with one on another time axis")
     each, rows = iter(values), max(x.rows for x in values[is_attention:])

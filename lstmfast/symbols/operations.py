@@ -147,6 +147,11 @@ def _cut(
     return slide(x, taps, rows, x.shape).output
 
 
+def _cut_like(scope: Scope, x: Value, like: Value) -> Tensor:
+    """Each sequence with as many steps as it has in `like`."""
+    return slide(x, Taps(), like.rows, x.shape).output
+
+
 def _softmax_over_time(scope: Scope, x: Value, log: bool) -> Tensor:
     """A masked step gets a weight of zero, or a logarithm of zero as padding does."""
     live = _live(scope)
@@ -190,6 +195,7 @@ SCOPED: dict[str, Callable[..., Tensor]] = {
     "end": _end,
     "flip": _flip,
     "cut": _cut,
+    "cut_like": _cut_like,
     "softmax_over_time": _softmax_over_time,
     "attention": _attention,
     "with_mask": _with_mask,

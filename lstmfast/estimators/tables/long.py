@@ -44,6 +44,12 @@ class LongTable:
     def names(self) -> list[Any]:
         return list(self._rows.columns)
 
+    def times(self) -> Any:
+        """Each step's time as the table has it, or else its row's label."""
+        frame, key = self._frame, self._form.get("time")
+        given = frame[key] if key in frame.columns else frame.index.get_level_values(-1)
+        return pd.Index(given).take(self.order)
+
     def learn_columns(self) -> dict[Any, list[str] | None]:
         """Each column's categories, or None for numbers. Empty columns are left out."""
         names = [name for name, values in self._rows.columns.items() if pd.notna(values).any()]
@@ -107,7 +113,7 @@ class LongTable:
             warnings.warn(
                 f"the answers are in the order of the sorted ids, {list(self.ids[:3])}..., which "
                 "is not that of the table; sort its rows by id to make them alike",
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def _on_all_rows(self, work: Callable[[list[Series]], Result]) -> Result:

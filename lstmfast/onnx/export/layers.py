@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -29,7 +30,10 @@ from .writer import declared, graph_of
 OTHER_WIDTH = 6
 
 
-def export_layers(model: Layer, lengths: bool, state: bool) -> onnx.ModelProto:
+def export_layers(
+    model: Layer, lengths: bool, state: bool, labels: dict[str, Any] | None = None
+) -> onnx.ModelProto:
+    """`labels` are an estimator's, for the metadata. Its prediction is the first output."""
     for prefix, layer in [("", model), *model._leaves()]:
         if not type(layer).__module__.startswith("lstmfast."):
             raise ValueError(
@@ -50,7 +54,12 @@ def export_layers(model: Layer, lengths: bool, state: bool) -> onnx.ModelProto:
                 "layers fixes. Put it in a Graph, or after a layer with weights"
             )
     stored = exporter.graph.weights.parameters_in(graph)
-    return described(graph, {"model": saved, **describe_arrays(arrays, parameters, stored)})
+    if labels is not None:
+        graph.output.sort(key=lambda entry: entry.name != "tags")
+    proto = described(graph, {"model": saved, **describe_arrays(arrays, parameters, stored)})
+    for name, value in (labels or {}).items():
+        proto.metadata_props.add(key=name, value=json.dumps(value, default=str))
+    return proto
 
 
 class Exporter:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...cells.wiring import Cell, GruCell, LstmCell, RnnCell
 from ...graph.cells.cell import EquationCell
 from ...graph.cells.derived import Derived
@@ -12,6 +14,10 @@ from .values import Tensors
 from .writer import Writer
 
 LAYER_NORM_EPSILON = 1e-5
+# Those of where(x == x, x, h), after x and h. Two comparisons with zero make the condition a flag.
+FILL_TERMS = [
+    ("equal", (0, 0)), ("number", 0.0), ("equal", (2, 3)), ("equal", (4, 3)), ("where", (5, 0, 1)),
+]  # fmt: skip
 
 
 def scan(
@@ -19,6 +25,8 @@ def scan(
 ) -> list[str]:
     """One direction's final states, and then its output."""
     op, inputs = axis.op, [x]
+    if _fills_forward(cell) and not reverse:
+        return _filled_forward(axis, x, *state)
     if not isinstance(cell, EquationCell):
         sums = _normalised(op, weights.times(op, x, "weight_ih"), weights.vector("gain_ih"))
         inputs = [weights.plus(op, sums, "bias")]
@@ -41,6 +49,32 @@ def scan(
         return [*after, y]
 
     return op.scan(step, state, inputs, reverse)
+
+
+def _fills_forward(cell: Cell) -> bool:
+    """Whether the cell's whole step is where(x == x, x, h), which keeps the last value at a NaN."""
+    if not isinstance(cell, EquationCell) or any(cell.zoneout):
+        return False
+    terms = [(term.kind, term.operands or term.setting) for term in cell.terms[2:]]
+    return terms == FILL_TERMS and cell.updates == (len(cell.terms) - 1,)
+
+
+def _filled_forward(axis: TimeAxis, x: str, first: str) -> list[str]:
+    """Without a Scan, which takes microseconds for each step.
+
+    A table has `first` and then each unit's present values. A step's row is their count so far.
+    """
+    op = axis.op
+    is_present = op("Equal", x, x)
+    if axis.given_lengths:
+        is_present = op("And", is_present, op.unsqueezed(axis.live, 2))
+    counts = op("CumSum", op.cast(is_present, np.int64), 0)
+    # An absent value goes to a spare row at the end. No two values may share one.
+    spare = op("Add", op("Sub", axis.steps, op.unsqueezed(axis.time, 2)), counts)
+    table = op.joined([op.unsqueezed(first, 0), x], 0)
+    table = op("ScatterElements", table, op("Where", is_present, counts, spare), x)
+    y = op("GatherElements", table, counts)
+    return [op("Gather", op.joined([op.unsqueezed(first, 0), y], 0), -1), y]
 
 
 def _step(op: Writer, cell: Cell, weights: Products, sums: str, *before: str) -> list[str]:
