@@ -222,6 +222,13 @@ def test_what_cannot_be_matched_is_refused_with_its_cause(function, cause):
         lf.from_torch(Custom(function), example=modules.frames(2, 5))
 
 
+def test_a_branch_on_a_size_that_only_a_trace_can_take_is_reported():
+    module = Custom(lambda _, y: y[:, :999] if y.size(1) > 999 else y)
+    with pytest.warns(UserWarning, match=r"branches on a size at .*test_torch_graphs.py:\d+"):
+        graph = lf.from_torch(module, example=modules.frames(2, 5))
+    assert_matches(graph, module, modules.frames)
+
+
 def test_an_axis_that_is_not_named_as_free_is_fixed():
     module = Custom(lambda _, y: y / float(y.size(0)))
     graph = lf.from_torch(module, example=modules.frames(2, 5), free={"x": [1]})

@@ -211,6 +211,16 @@ class BothWays(CellLoop):
         return torch.stack([self.head(a + b) for a, b in zip(forward, backward, strict=True)])
 
 
+class Assigning(CellLoop):
+    def forward(self, x):
+        state, y, total = None, torch.ones(x.size(0), x.size(1) + 1, 8), 0
+        for t in range(x.size(1)):
+            state = self.first(x[:, t], state)
+            y[:, t + 1, :] = state[0]
+            total += state[1]
+        return self.head(y), total
+
+
 class OwnCell(nn.Module):
     draw = staticmethod(frames)
 
@@ -264,7 +274,7 @@ class OneSentence(nn.Module):
         return self.head(y.view(len(sentence), -1)) / len(sentence)
 
 
-LOOPS = [CellLoop, Unbound, WithoutFirstState, BothWays, OwnCell]
+LOOPS = [CellLoop, Unbound, WithoutFirstState, BothWays, Assigning, OwnCell]
 MODULES = [
     *(LastState, Attention, SelfAttention, ConvolutionsFirst, Residual),
     *(Packed, MaskedAttention, LanguageModel, Autoencoder, OneSentence, *LOOPS, Decoder),

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 
@@ -17,6 +18,7 @@ from ...conversion import Unsupported, listing
 from ...onnx.export.writer import declared
 from ...onnx.files import read_model
 from ...onnx.reading import OnnxFile
+from .assignments import StackedAssignments
 from .calling import FlatModule, as_tensors
 from .lists import without_lists
 from .probing import Group, Prober
@@ -54,11 +56,15 @@ class Exporter:
         marked, counts = self._loops(sizes) if has_loops else (set(), [])
         if marked or (reads.takes_sizes and sizes):
             inputs = self.prober.inputs_at(sizes)
+        stacks = bool(marked) and self._assigns_steps(inputs)
 
         @contextlib.contextmanager
         def watching() -> Iterator[None]:
-            free_sizes = FreeSizes(self.decisions, [*sizes.values()] * reads.takes_sizes)
-            with free_sizes, counting([], marked) if marked else contextlib.nullcontext():
+            with (
+                StackedAssignments() if stacks else contextlib.nullcontext(),
+                FreeSizes(self.decisions, [*sizes.values()] * reads.takes_sizes),
+                counting([], marked) if marked else contextlib.nullcontext(),
+            ):
                 yield
 
         watched = copy.copy(self.flat)
@@ -133,6 +139,18 @@ class Exporter:
             x for part in self.flat.modules() for x in vars(part).values() if type(x) is int
         ]
         return {*itertools.chain(*shapes), *settings}
+
+    def _assigns_steps(self, inputs: Arrays) -> bool:
+        """Whether its assignments all come in long runs, and can wait with no change of result."""
+        watched, mode = copy.copy(self.flat), StackedAssignments()
+        watched.watching = lambda: mode
+        try:
+            pairs = zip(watched.run(inputs).values(), self.flat.run(inputs).values(), strict=True)
+        except RuntimeError:  # Values that are broadcast may differ in shape, and so not stack.
+            return False
+        return min(mode.counts, default=0) >= MIN_TRIPS and all(
+            np.array_equal(*own) for own in pairs
+        )
 
     def _runs(self, inputs: Arrays) -> list[Run]:
         with counting(runs := list[Run]()):

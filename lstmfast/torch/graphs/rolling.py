@@ -345,6 +345,9 @@ class Loop:
         inputs = self.own[role].inputs if self.own[role].operator == "Add" else ()
         return next((x for x in inputs if x in self.carried and self._update(x) == role), None)
 
+    def _adds_number(self, node: Node) -> bool:
+        return node.operator == "Add" and self.trace.numbers(node.inputs[1]) is not None
+
     def _initial_values(self, op: Editor) -> dict[str, str]:
         """What the first trip reads in the places of the carried values."""
         initial: dict[str, str] = {}
@@ -364,8 +367,17 @@ class Loop:
                 firsts[role], first = name, self.trace.producers.get(name)
                 inputs = self.own[role].inputs
                 if (total := self._sum_into(role)) and name in map(firsts.get, inputs):
-                    # It started as a plain 0, which the exporter does not add.
+                    # It started as a plain 0, which the exporter may not add.
                     initial[total] = op("Expand", op("CastLike", 0, name), op("Shape", name))
+                elif (
+                    total
+                    and first
+                    and self._adds_number(first)
+                    and not self._adds_number(self.own[role])
+                ):
+                    # It started as a plain number, which then stands on the right.
+                    initial[total] = op("Expand", first.inputs[1], op("Shape", name))
+                    pending += [(x, first.inputs[0]) for x in inputs if x != total]
                 elif first and _are_alike(self.own[role], first):
                     pending += zip(inputs, first.inputs, strict=True)
         if self.carried.keys() - initial.keys():
