@@ -17,6 +17,10 @@
 #define TILE_WIDTH (VECTOR_REGISTERS / 8)
 /* Deeper products are cut, so that a tile's strips stay in cache while the rows pass by. */
 #define DEPTH_BLOCK 256
+/* The tiles that do most of a large product, and the depth from which unrolling them pays. */
+#define IS_BULK_TILE(height, width) \
+    (width == TILE_WIDTH && (height + 2) * width > TILE_SUMS(LF_FLOATS))
+#define BULK_DEPTH 32
 
 INLINE vec multiply_add(const int kind, factor left, vec right, vec sums) {
     return kind == LF_FLOATS ? v_fma(left.value, right, sums) : v_add_words(kind, sums, left, right);
@@ -32,7 +36,33 @@ INLINE factor factor_at(const int kind, const char *left) {
 #define LEFT(r) (left + r * p.left.stride)
 #define LEFT_NUMBER(r) v_splat(*(const real *)LEFT(r))
 #define RIGHT(s) v_load(right + s * p.right.strip_stride)
+#define NEXT_TERMS()                                       \
+    (add_terms(kind, height, width, p, left, right, sums), \
+     left += p.left_depth_stride * left_words, right += p.right.depth_stride)
 #define START(r, s) v_load(start + r * p.start.stride + s * VECTOR_BYTES)
+
+/* One term of the depth, for each sum of a tile. */
+INLINE void add_terms(const int kind, const int height, const int width, const lf_product p,
+                      const char *left, const char *right, vec sums[TILE_SIDE][TILE_SIDE]) {
+    if (width <= height) {
+        vec held[TILE_SIDE];
+        UNROLLED for (int s = 0; s < width; s++) held[s] = RIGHT(s);
+        UNROLLED for (int r = 0; r < height; r++) {
+            factor passing = factor_at(kind, LEFT(r));
+            UNROLLED for (int s = 0; s < width; s++)
+                sums[r][s] = multiply_add(kind, passing, held[s], sums[r][s]);
+        }
+    } else {
+        factor held[TILE_SIDE];
+        UNROLLED for (int r = 0; r < height; r++) held[r] = factor_at(kind, LEFT(r));
+        UNROLLED for (int s = 0; s < width; s++) {
+            vec passing = RIGHT(s);
+            if (height > 1) V_IN_REGISTER(passing);
+            UNROLLED for (int r = 0; r < height; r++)
+                sums[r][s] = multiply_add(kind, held[r], passing, sums[r][s]);
+        }
+    }
+}
 
 /* `count` tiles of height × width vectors, one below the other, from `row` and `strip` on. */
 INLINE void multiply_tiles(const int kind, const int height, const int width,
@@ -51,28 +81,16 @@ INLINE void multiply_tiles(const int kind, const int height, const int width,
             EACH_SUM(r, s) sums[r][s] = v_splat_word(LEFT(r) + (p.depth * left_words + 1) * sizeof(real));
 
         ptrdiff_t remaining = p.depth;
-        do {
-            if (width <= height) {
-                vec held[TILE_SIDE];
-                UNROLLED for (int s = 0; s < width; s++) held[s] = RIGHT(s);
-                UNROLLED for (int r = 0; r < height; r++) {
-                    factor passing = factor_at(kind, LEFT(r));
-                    UNROLLED for (int s = 0; s < width; s++)
-                        sums[r][s] = multiply_add(kind, passing, held[s], sums[r][s]);
-                }
-            } else {
-                factor held[TILE_SIDE];
-                UNROLLED for (int r = 0; r < height; r++) held[r] = factor_at(kind, LEFT(r));
-                UNROLLED for (int s = 0; s < width; s++) {
-                    vec passing = RIGHT(s);
-                    if (height > 1) V_IN_REGISTER(passing);
-                    UNROLLED for (int r = 0; r < height; r++)
-                        sums[r][s] = multiply_add(kind, held[r], passing, sums[r][s]);
-                }
+        if (kind == LF_FLOATS && IS_BULK_TILE(height, width) && remaining > BULK_DEPTH) {
+            /* A large result is not in cache, so ask for this tile's and for the one beside it. */
+            UNROLLED for (int r = 0; r < height; r++) {
+                const char *own = p.out.data + (row + r) * p.out.stride + column;
+                __builtin_prefetch(own, 1), __builtin_prefetch(own + width * VECTOR_BYTES, 1);
             }
-            left += p.left_depth_stride * left_words;
-            right += p.right.depth_stride;
-        } while (--remaining);
+            _Pragma("GCC unroll 4") do NEXT_TERMS(); while (--remaining);
+        } else {
+            do NEXT_TERMS(); while (--remaining);
+        }
 
         if (kind != LF_FLOATS) {
             EACH_SUM(r, s) sums[r][s] = v_from_integers(sums[r][s]) * RIGHT(s);

@@ -84,7 +84,7 @@ def slide(
         WindowJob, (taps, kind), flow, weights, (1, 2) if kind == "windows" else (0, 1, 2, 3),
         optional=(0, 1, 3), carries=((3, 1),) if history else (),
     )  # fmt: skip
-    outlines = [(shape, x.dtype, rows), history and like(history)]
+    outlines = [(shape, x.dtype, rows), like(history) if history else None]
     operands = [x, mask, flags, history, place]
     return Node(NAMES[kind], kernel, operands, outlines, x.rows if rows < Rows.STEP else rows)
 

@@ -131,7 +131,7 @@ cdef class BatchNormJob(KernelJob):
     cdef Py_ssize_t walk(
         self, const Call *call, NormPass work, Py_ssize_t first, Py_ssize_t last
     ) noexcept nogil:
-        """Over each run of steps that are all live or all masked. Returns the count of live rows."""
+        """Over each run of steps that are all live or all masked. It counts the live rows."""
         cdef Operand target = self.d_inputs[0] if self.backward else self.outputs[0]
         cdef Py_ssize_t sequence, step, end, length, rows, count = 0
         cdef lf_rows mask, x, dy, y
@@ -142,7 +142,9 @@ cdef class BatchNormJob(KernelJob):
             while step < length:
                 live = is_live(self.kernels, mask, step)
                 end = length if mask.data == NULL and self.pixels == 1 else step + 1
-                while end < length and self.pixels == 1 and is_live(self.kernels, mask, end) == live:
+                while end < length and self.pixels == 1:
+                    if is_live(self.kernels, mask, end) != live:
+                        break
                     end += 1
                 x = rows_at(call, self.inputs[0], sequence, step)
                 y = rows_at(call, target, sequence, step)

@@ -189,7 +189,7 @@ cdef class WindowJob(KernelJob):
             step += rows
             y.data += rows * y.stride
 
-    cdef inline void copy_taps(self, lf_rows y, const lf_rows *taps, Py_ssize_t rows) noexcept nogil:
+    cdef void copy_taps(self, lf_rows y, const lf_rows *taps, Py_ssize_t rows) noexcept nogil:
         """Taps that are neighbours in memory go as one."""
         cdef Py_ssize_t first = 0, count
         while first < self.size:
