@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checks import Array, Arrays
+from ..checks import Array, Arrays, as_floats, check_shape
 from .lowering.schedule import Target
 from .stages import Gradients, Pullback, Stages
 from .tracing import Plans
@@ -34,6 +34,18 @@ def staged(
         if name not in function.fixed
     }
     return Stages(inputs, plans.trace({**arrays, **inputs}), target)
+
+
+def read_gradients(argument: str, given: Mapping[str, Any], like: Arrays) -> Arrays:
+    """Those of some of these results of one stream, with its axis in front."""
+    if unknown := [name for name in given if name not in like]:
+        raise ValueError(f"{argument} must be among {list(like)}, got {unknown[0]!r:.100}")
+    found = {}
+    for name, dy in given.items():
+        if dy is not None:
+            label, y = f"{argument}[{name!r}]" if len(like) > 1 else argument, like[name]
+            found[name] = check_shape(label, as_floats(label, dy, y.dtype), y.shape[1:])[None]
+    return found
 
 
 class Found(NamedTuple):

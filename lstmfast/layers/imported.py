@@ -22,7 +22,6 @@ from ..checks import (
     as_numbers,
     check_choice,
     check_dtype,
-    check_shape,
 )
 from ..config import BACKENDS
 from ..graph.batches import read_precision
@@ -33,7 +32,7 @@ from ..graph.matrices import Layout, as_floats_again, as_matrices, held_shapes, 
 from ..graph.models import Stepping
 from ..graph.summary import Line, lines_of_values
 from ..graph.tracing import MAX_PLANS, Declared, Function, Plans, read_input, read_inputs
-from ..graph.unrolling import Unrolled, staged
+from ..graph.unrolling import Unrolled, read_gradients, staged
 from ..graph.values import Tensor
 from ..graph.weights import Weights
 from .base import Backward, Layer, Seed, State
@@ -155,13 +154,8 @@ class ImportedGraph(Graph):
         gradient of zero, and an input of integers gets None. As in the file, nothing is dropped
         out, and a batch norm uses its stored statistics, which optimisers leave alone.
         """
-        _refuse_time(
-            "lengths, resets, truncate and checkpoint",
-            lengths,
-            resets,
-            truncate,
-            checkpoint or None,
-        )
+        options = lengths, resets, truncate, checkpoint or None
+        _refuse_time("lengths, resets, truncate and checkpoint", *options)
         read_precision(precision, self.dtype)
         arrays = read_inputs(_named("x", self.inputs, x), self.inputs)
         states = None if state is None else self._read_state(state)
@@ -177,12 +171,12 @@ class ImportedGraph(Graph):
             frozen: Collection[str] = (),
             state_grad: bool = True,
         ) -> tuple[Any, State, Arrays]:
-            found = calls.backward(
-                [self._read_gradients("dy", dy, ys)],
-                self._read_gradients("dstate", dstate, final),
-                self.inputs if input_grad else (),
-                self._trained(frozen),
+            dy, dstate = (
+                read_gradients(name, {} if own is None else _named(name, like, own), like)
+                for name, own, like in (("dy", dy, ys), ("dstate", dstate, final))
             )
+            inputs = self.inputs if input_grad else ()
+            found = calls.backward([dy], dstate, inputs, self._trained(frozen))
             dx = _from_stream(self.inputs, found.inputs[0], self.inputs) if input_grad else None
             dstate = _from_stream(self.states, found.state, self.states) if state_grad else None
             return dx, dstate, found.weights
@@ -232,19 +226,6 @@ class ImportedGraph(Graph):
             target = Target(self.dtype, self._isa, self.backend)
             stages = cache[key] = staged(self._plans(snapshot), target, arrays, shapes)
         return Unrolled(stages, weights, self._pairs, state)
-
-    def _read_gradients(self, argument: str, given: Any, like: Arrays) -> Arrays:
-        named = {} if given is None else _named(argument, like, given)
-        if unknown := [name for name in named if name not in like]:
-            raise ValueError(f"{argument} must be among {list(like)}, got {unknown[0]!r:.100}")
-        labels = {name: f"{argument}[{name!r}]" if len(like) > 1 else argument for name in like}
-        return {
-            name: check_shape(
-                labels[name], as_floats(labels[name], dy, self.dtype), like[name].shape[1:]
-            )[None]
-            for name, dy in named.items()
-            if dy is not None
-        }
 
     def _adopt(self, arrays: Arrays) -> None:
         shared_by_streams = self._snapshot().prepared.get(Latest)

@@ -38,6 +38,19 @@ class Arrangement(NamedTuple):
             return array[:, 0]
         return array[0, ...] if self.samples == "batch" else array
 
+    def count_streams(self, batch: Window) -> int:
+        return 1 if self.samples == "batch" else batch.size
+
+    def joined(self, ys: list[Arrays], batch: Window) -> Arrays:
+        """The calls' outputs, laid out as their targets are."""
+        outputs = {}
+        for name, targets in batch.targets.items():
+            each = [self.to_samples(y[name]) for y in ys]
+            outputs[name] = (
+                np.stack(each, 1)[:, : targets.y.shape[1]] if self.has_steps else each[0].copy()
+            )
+        return outputs
+
 
 class ImportedTrainee(Trainee):
     model: ImportedGraph
@@ -76,8 +89,20 @@ class ImportedTrainee(Trainee):
         return True
 
     def infer(self, batch: Window, state: State) -> tuple[Arrays, State]:
-        # The plans of training serve here too, as those of a call hold the weights.
-        return self._run(batch, state, keeps=False)[:2]
+        if not self.model.quantized:
+            # The plans of training serve here too, as those of a call hold the weights.
+            return self._run(batch, state, keeps=False)[:2]
+        way, steps = self._calls(batch)
+        self._values = self.model._outputs_for({k: x[0, ...] for k, x in steps[0].items()})
+        states, ys = state or [None] * way.count_streams(batch), []
+        for x in steps:
+            each = [
+                self.model({name: own[stream, ...] for name, own in x.items()}, before)
+                for stream, before in enumerate(states)
+            ]
+            states = [after for _, after in each]
+            ys.append({k: np.stack([self._named(y)[k] for y, _ in each]) for k in batch.targets})
+        return way.joined(ys, batch), states
 
     def forward(
         self, batch: Window, state: State, **settings: Any
@@ -93,19 +118,11 @@ class ImportedTrainee(Trainee):
         return {name: as_floats(name, state[name], self.model.dtype) for name in self.model.states}
 
     def _run(self, batch: Window, state: State, keeps: bool) -> tuple[Arrays, State, Backward]:
-        if batch.resets is not None:
-            raise ValueError("resets must be None for an imported graph")
-        way = self._arrangement({name: x.shape for name, x in batch.x.items()})
-        steps = self._steps(batch, way)
+        way, steps = self._calls(batch)
         first = read_inputs({name: x[0, ...] for name, x in steps[0].items()}, self.model.inputs)
         calls: Unrolled = self.model._unrolled(first, None, state)
         self._values = calls.stages.outputs
-        ys = [calls.call(x, 1 if way.samples == "batch" else batch.size, keeps) for x in steps]
-        outputs = {}
-        for name in batch.targets:
-            each = [way.to_samples(y[name]) for y in ys]
-            count = batch.targets[name].y.shape[1] if way.has_steps else 0
-            outputs[name] = np.stack(each, 1)[:, :count] if way.has_steps else each[0].copy()
+        ys = [calls.call(x, way.count_streams(batch), keeps) for x in steps]
 
         def backward(dy: Arrays, frozen: Collection[str]) -> Arrays:
             dys = [
@@ -117,10 +134,13 @@ class ImportedTrainee(Trainee):
             ]
             return calls.backward(dys, {}, (), self.model._trained(frozen)).weights
 
-        return outputs, calls.state or None, backward
+        return way.joined(ys, batch), calls.state or None, backward
 
-    def _steps(self, batch: Window, way: Arrangement) -> list[Arrays]:
+    def _calls(self, batch: Window) -> tuple[Arrangement, list[Arrays]]:
         """Each call's inputs, with a first axis of streams."""
+        if batch.resets is not None:
+            raise ValueError("resets must be None for an imported graph")
+        way = self._arrangement({name: x.shape for name, x in batch.x.items()})
         stacked = {}
         for name, x in batch.x.items():
             x = x if way.has_steps else x[:, None]
@@ -132,7 +152,7 @@ class ImportedTrainee(Trainee):
                 x = np.zeros((len(x), 1, *x.shape[2:]), x.dtype)
             stacked[name] = read_input(name, x, self.model.inputs[name]._replace(shape=None))
         count = next(iter(stacked.values())).shape[1]
-        return [
+        return way, [
             {k: way.to_streams(x[:, step]) for k, x in stacked.items()} for step in range(count)
         ]
 

@@ -214,6 +214,19 @@ def test_fit_carries_the_state_and_its_gradient_through_a_samples_calls(layout):
     assert lf.evaluate(graph, x, y, lengths=lengths, truncate=1) == pytest.approx(total)
 
 
+def test_a_quantized_graph_is_scored_on_its_own_outputs():
+    rng = generator()
+    x, weights = (
+        rng.normal(size=(3, 2, 128)).astype("f"),
+        {"W": rng.normal(size=(128, 128)).astype("f")},
+    )
+    model = model_of([helper.make_node("MatMul", ["x", "W"], ["y"])], {"x": x[:1, 0]}, weights, "y")
+    graph = lf.from_onnx(model, state={})
+    rounded = lf.quantize(graph, "int16")
+    y = np.array([[rounded(step[None])[0][0] for step in sample] for sample in x])
+    assert lf.evaluate(rounded, x, y) == 0 < lf.evaluate(graph, x, y)
+
+
 def test_fit_never_takes_a_time_axis_for_the_samples():
     model = lf.GRU(2, 3, batch_first=False, seed=0)
     graph = lf.from_onnx(lf.to_onnx(model, lengths=False, state=False), state={})

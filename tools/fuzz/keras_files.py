@@ -36,6 +36,10 @@ def write_samples(folder: Path) -> Iterator[Path]:
         layers.LeakyReLU(), layers.RNN(layers.LSTMCell(2), go_backwards=True),
     ])  # fmt: skip
     keras.Model(tokens, y).save(folder / "functional.keras")
+    x = keras.Input((4, 3))
+    h = layers.Add()([x, layers.Conv1D(3, 2, padding="same")(layers.LayerNormalization()(x))])
+    h = layers.RNN([layers.GRUCell(2), layers.GRUCell(2)], return_sequences=True)(h[:, ::2] * 2)
+    keras.Model(x, layers.Flatten()(h)).save(folder / "branches.keras")
     stack.save(folder / "stack.keras")
     stack.save_weights(folder / "stack.weights.h5")
     return (path for f in (folder, KERAS_2) for path in f.iterdir() if path.suffix in SUFFIXES)
