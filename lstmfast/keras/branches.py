@@ -47,12 +47,13 @@ class BranchImporter:
 
     def _inputs(self, model: Part) -> tuple[dict[str, Symbol], Any, list[str]]:
         """The inputs by name, the same as the model takes them, and the names of its outputs."""
+        tokens = _token_inputs(model)
         if model.kind == "Sequential":
-            x = self._input(model.input_shape() or [], _looks_up(model, 0))
+            x = self._input(model.input_shape() or [], 0 in tokens)
             return {"x": x}, Tensor(x), ["y"]
         wiring = Wiring(model)
         symbols = {
-            own: self._input(wiring.parts[own.layer].input_shape() or [], _looks_up(model, index))
+            own: self._input(wiring.parts[own.layer].input_shape() or [], index in tokens)
             for index, own in enumerate(references(wiring.inputs))
         }
         inputs = dict(zip(_names(wiring.inputs), symbols.values(), strict=True))
@@ -177,23 +178,24 @@ def _with_masks(given: Any, masks: Any) -> Any:
     return Tensor(given.symbol, timed(mask.symbol))
 
 
-def _looks_up(model: Part, index: int) -> bool:
-    """Whether an Embedding reads this input of a layer. Keras has token ids as floats too."""
+def _token_inputs(model: Part) -> set[int]:
+    """Which inputs of a layer an Embedding reads. Keras has token ids as floats too."""
     if model.kind == "TimeDistributed":
-        return _looks_up(model.wrapped(), index)
+        return _token_inputs(model.wrapped())
     if model.kind == "Sequential":
         layers = [part for part in model.children() if part.kind != "InputLayer"]
-        return bool(layers) and _looks_up(layers[0], index)
+        return _token_inputs(layers[0]) if layers else set()
     if model.kind not in MODELS:
-        return model.kind == "Embedding"
+        return {0} if model.kind == "Embedding" else set()
     wiring = Wiring(model)
-    own = list(references(wiring.inputs))[index : index + 1]
-    return any(
-        _looks_up(node.part, place)
-        for node in wiring.nodes.values()
+    places = {name: _token_inputs(part) for name, part in wiring.parts.items()}
+    tokens = {
+        x
+        for (name, _), node in wiring.nodes.items()
         for place, x in enumerate(references(node.arguments[:1]))
-        if x in own
-    )
+        if place in places[name]
+    }
+    return {index for index, x in enumerate(references(wiring.inputs)) if x in tokens}
 
 
 def _names(side: Any) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import ops
-from ..checks import Array
+from ..checks import Array, check_count
 from ..conversion import Unsupported
 from ..layers import Reshape
 from ..symbols.symbol import Symbol
@@ -29,6 +29,8 @@ MERGES: dict[str, Callable[[Symbol, Symbol], Symbol]] = {
 }
 # Keras's guard against a division by zero.
 EPSILON = 1e-7
+# A few numbers in a file must not ask for a larger table of zeros or of places.
+MAX_LISTED = 1 << 20
 
 
 class Tensor(NamedTuple):
@@ -163,7 +165,9 @@ def transposed_padding(part: Part, taps: int) -> tuple[int, int]:
 def with_zeros_between(x: Symbol, stride: int) -> Symbol:
     if stride == 1:
         return x
-    zeros = np.zeros((stride - 1) * x._step[0])
+    zeros = np.zeros(
+        check_count("its stride times its inputs", (stride - 1) * x._step[0], 1, MAX_LISTED)
+    )
     y: Symbol = Reshape((-1, x._step[0]))(ops.concatenate([x, zeros]))
     return y
 
@@ -178,6 +182,7 @@ def taps_within_step(part: Part, x: Symbol, size: int) -> tuple[Symbol, Array]:
     count = (length - (span if window["padding"] == "valid" else 1)) // stride + 1
     total = max((count - 1) * stride + span - length, 0)
     before = {"valid": 0, "same": total // 2, "causal": span - 1}[window["padding"]]
+    check_count("its taps in all", count * size, 1, MAX_LISTED)
     places = np.arange(count)[:, None] * stride + np.arange(0, span, window["dilation"]) - before
     taken = x[..., places.clip(0, length - 1).ravel(), :]
     is_inside = (places >= 0) & (places < length)

@@ -127,7 +127,9 @@ def arguments_of(node: Any) -> tuple[list[Any], dict[str, Any]]:
         return list(node["args"]), dict(node["kwargs"])
     # Keras 2 lists the first argument's tensors, and has the keywords behind each of them.
     first = node
-    while not isinstance(first, list) or not isinstance(first[0], str):
+    while not (first and isinstance(first, list) and isinstance(first[0], str)):
+        if not first or not isinstance(first, list | dict):
+            raise Unsupported(f"a layer's call must name its input, got {node!r:.80}")
         first = next(iter(first.values())) if isinstance(first, dict) else first[0]
     is_alone = isinstance(node, list) and len(node) == 1 and node[0] is first
     return [first if is_alone else node], dict([*first, {}][3])

@@ -98,6 +98,14 @@ def test_a_lambda_layer_is_named_and_its_neighbours_can_be_taken(copy):
     assert lf.from_keras(copy, "simple_rnn", weights_only=True)[0].hidden_size == 2
 
 
+@pytest.mark.parametrize("call", ["x", [], [["ahead", 0, 0, {}]], [["layer_normalization", 0, 0]]])
+def test_calls_that_name_nothing_or_go_in_a_circle_are_refused(call, tmp_path):
+    path = shutil.copy(FOLDER / "branches.h5", tmp_path)
+    edit_layers(path, lambda layers: layers[-1].update(inbound_nodes=[call]))
+    with pytest.raises(ValueError, match=r"name its input|damaged|circle"):
+        lf.from_keras(path)
+
+
 def test_the_files_version_decides_the_slope_and_the_reach_of_masks(copy):
     def imported(version, **options):
         edit_layers(copy, list, version)

@@ -58,7 +58,8 @@ def exercise_graph(graph: lf.Graph, scratch: Path) -> None:
     with may_refuse():
         y = graph(x)[0]
     np.testing.assert_equal(loaded(x)[0], y)
-    np.testing.assert_equal(graph.stream().step(x), y)
+    if isinstance(graph, lf.layers.ImportedGraph):
+        np.testing.assert_equal(graph.stream().step(x), y)
 
 
 def exercise(model: lf.Layer, scratch: Path) -> None:
