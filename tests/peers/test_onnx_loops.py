@@ -11,7 +11,7 @@ import lstmfast as lf
 from lstmfast.onnx import InferenceSession
 
 pytestmark = pytest.mark.peer
-KERAS_FILES = sorted(Path(__file__).parents[1].glob("tf2onnx/*.onnx"))
+KERAS_FILES = sorted(Path(__file__).parents[1].glob("keras_loops/*.onnx"))
 TOLERANCE = 2e-5
 
 

@@ -1,4 +1,7 @@
-"""Writes the files beside it. It needs tensorflow 2.22, keras 3.16 and tf2onnx 1.17."""
+"""Writes the files beside it. It needs keras 3.16, tensorflow 2.22 and tf2onnx 1.17.
+
+With KERAS_BACKEND=jax it needs jax2onnx 0.20, and writes the one file of that backend.
+"""
 
 from pathlib import Path
 
@@ -32,6 +35,8 @@ MODELS = {
         layers.RNN([layers.LSTMCell(8), layers.GRUCell(6)], go_backwards=True, **ALL),
     ),
 }
+if keras.backend.backend() == "jax":
+    MODELS = {"gru_on_jax": MODELS["gru"]}
 
 for name, (steps, *parts) in MODELS.items():
     model = keras.Sequential([keras.Input((steps, 5)), *parts])
