@@ -1,9 +1,9 @@
 # Equations that were written in Python: runs of the functions of include/maps.h over a block.
 
 cdef enum:
-    # The temporaries of a tile share this room on the stack, which leaves most of L1 to the fields.
-    TEMPORARY_BYTES = 12 << 10
-    MAX_TILE_BYTES = 1 << 10
+    # The temporaries of a tile share this room on the stack, which leaves half of L1 to the fields.
+    TEMPORARY_BYTES = 16 << 10
+    MAX_TILE_BYTES = 2 << 10
 
 # One gate of a field, or of its gradient.
 cdef struct MapOperand:
