@@ -99,7 +99,7 @@ def test_a_plain_array_with_an_infinity_is_still_refused():
 
 
 def test_a_large_array_is_never_copied_whole():
-    estimator, x = fitted("classifier"), series(8000, 100)
+    estimator, x = fitted("several labels"), series(8000, 100)
     estimator.predict(x[:400])
     tracemalloc.start()
     estimator.predict(x)

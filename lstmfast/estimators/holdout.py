@@ -24,7 +24,7 @@ def split_samples(
         held = whole_groups(groups, fraction, rng)
         return np.flatnonzero(~held), np.flatnonzero(held)
     series, starts = find_overlaps(x)
-    if len(np.unique(series)) > 0.9 * len(x):
+    if not have_overlaps(series):
         held = _by_stratum(strata, fraction, rng)
         return np.setdiff1d(np.arange(len(x)), held), held
     if is_spread(series):
@@ -38,6 +38,11 @@ def split_samples(
     apart = starts + x.lengths <= borders[series]
     kept = apart if 2 * apart.sum() >= (~held).sum() else ~held
     return np.flatnonzero(kept), np.flatnonzero(held)
+
+
+def have_overlaps(series: Array) -> bool:
+    """Whether more than a few of the samples, given the series of each, are windows of one."""
+    return len(np.unique(series)) <= 0.9 * len(series)
 
 
 def is_spread(series: Array) -> bool:

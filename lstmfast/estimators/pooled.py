@@ -30,7 +30,9 @@ from ..training import Minibatch
 from ..training.objective import Loss
 from .attribution import Attributor
 from .augmentation import is_tied_to_a_step, mix, mixed_loss, usable_warp, warped_steps
-from .base import with_inherited_options
+from .bank import BANK_SIZE, gains_from_bank
+from .base import count_or_auto, with_inherited_options
+from .blending import Blend, Head, blend_for_classes, blend_for_numbers, squared_error
 from .custom_losses import Function
 from .labels import LabelEstimator, as_indicators
 from .scaling import moments, wild_targets
@@ -47,9 +49,13 @@ FEW_SAMPLES = 400
 class PooledEstimator(
     ClassNamePrefixFeaturesOutMixin, TransformerMixin, SupervisedEstimator, Attributor
 ):  # type: ignore[misc]
-    """pooling: any of "last", "mean", "max" and "attention", side by side."""
+    """pooling: any of "last", "mean", "max" and "attention", side by side.
+    bank_size: how many small untrained LSTMs read a series beside the network, under a linear head
+        of their own. "auto" has a bank where it tends to help, and 0 has none.
+    """
 
     pooling: str | Sequence[str] = ("mean", "max")
+    bank_size: int | str = "auto"
 
     def transform(self, X: Any) -> Any:
         """An embedding of each sample, as the output layer gets it: (samples, features)."""
@@ -91,6 +97,33 @@ class PooledEstimator(
     def _check_options(self) -> None:
         super()._check_options()
         check_choices("pooling", self.pooling, POOLINGS)
+        if self.bank_size != 0:
+            count_or_auto("bank_size", self.bank_size, 1)
+
+    def _fit_bank(
+        self, data: Examples, held_out: Examples | None, groups: Any, rng: np.random.Generator
+    ) -> None:
+        if self.bank_size == 0 or not self._can_have_bank(data):
+            return
+        if self.bank_size == "auto" and not (
+            self.bidirectional and groups is None and gains_from_bank(data.x)
+        ):
+            return
+        size = count_or_auto("bank_size", self.bank_size, BANK_SIZE)
+        head = Head(self._prepared(data), self.input_mean_.shape[1], size, rng)
+        self.bank_, self.network_weight_ = self._blend(head, held_out)
+
+    def _can_have_bank(self, data: Examples) -> bool:
+        """Its head is solved for the default loss, with one answer for each series."""
+        is_series = self.input_kind_ == "numbers" and not self._per_row
+        return is_series and self.loss == self._LOSSES[0] and (data.x.lengths > 2).sum() > 1
+
+    def _prepared(self, data: Examples) -> Examples:
+        x = self._prepare(data.x, self.model_.dtype)
+        return Examples(x, self._training_targets(data.y), data.weights)
+
+    def _blend(self, head: Head, held_out: Examples | None) -> Blend:
+        raise NotImplementedError
 
     def _automatic_patch_size(self, lengths: Array) -> int:
         return math.ceil(float(lengths.mean()) / PATCHES)
@@ -206,6 +239,12 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
     def _loss(self, model: Layer) -> Loss:
         return self._sample_loss() if self._has_several_labels else mixed_loss(self._sample_loss())
 
+    def _can_have_bank(self, data: Examples) -> bool:
+        return super()._can_have_bank(data) and not self._has_several_labels
+
+    def _blend(self, head: Head, held_out: Examples | None) -> Blend:
+        return blend_for_classes(head, len(self.classes_))
+
     def _strata(self, data: Examples) -> Array:
         return super()._strata(data) if self._has_several_labels else np.asarray(data.y)
 
@@ -314,6 +353,15 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
         self.target_mean_: Array = mean
         self.target_scale_: Array = scale
         return len(mean)
+
+    def _blend(self, head: Head, held_out: Examples | None) -> Blend:
+        judged = None if held_out is None else self._prepared(held_out)
+        data = head.data if judged is None else judged
+        outputs = np.empty(data.y.shape)
+        for rows in data.x.chunks():
+            batch, lengths = self._inputs(data.x, rows)
+            outputs[rows] = self.model_(batch, None, lengths)[0]
+        return blend_for_numbers(head, judged, squared_error(outputs, data))
 
     def _weight_decay(self, samples: int) -> float:
         if self.weight_decay == "auto":

@@ -86,6 +86,7 @@ class SupervisedEstimator(Predictor):
         model = self._start(data, rng) if first else self._resume()
         self._optimizer = self._new_optimizer(model, len(data.weights))
         self._run(model, data, held_out, rng, partial=False)
+        self._fit_bank(data, held_out, groups, rng)
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -109,6 +110,11 @@ class SupervisedEstimator(Predictor):
         self._optimizer = fresh
         self._run(model, data, None, rng, partial=True)
         return self
+
+    def _fit_bank(
+        self, data: Examples, held_out: Examples | None, groups: Any, rng: np.random.Generator
+    ) -> None:
+        """After the network has been trained on this data."""
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -167,6 +173,9 @@ class SupervisedEstimator(Predictor):
         rng: np.random.Generator,
         partial: bool,
     ) -> None:
+        # A bank's head is solved for the data of one fit, and weighed against that network.
+        for name in ("bank_", "network_weight_"):
+            vars(self).pop(name, None)
         data = data._replace(x=self._prepare(data.x, model.dtype, training=True))
         if held_out is not None:
             held_out = held_out._replace(x=self._prepare(held_out.x, model.dtype))

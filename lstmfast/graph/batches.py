@@ -87,6 +87,15 @@ class Batch(NamedTuple):
         steps, lengths = self.extent(axis.root)
         return Extent(axis.count(steps), None if lengths is None else axis.count(lengths))
 
+    def part(self, rows: slice) -> Batch:
+        """That of these sequences alone."""
+
+        def cut(lengths: Array | None) -> Array | None:
+            return None if lengths is None else lengths[rows]
+
+        others = {axis: Extent(own.steps, cut(own.lengths)) for axis, own in self.others.items()}
+        return self._replace(size=rows.stop - rows.start, lengths=cut(self.lengths), others=others)
+
     def empty(
         self, value: Value, dtype: np.dtype[Any], make: Callable[..., Array] = np.empty
     ) -> Array:

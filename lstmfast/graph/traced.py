@@ -84,9 +84,12 @@ class Traced:
         """Returns whether the call was so long that it ran in windows."""
         longest, rows = max(map(batch.steps_on, self._axes)), self.window_rows
         is_cut = longest > windows.MIN_WINDOW_STEPS and longest * batch.size > rows
-        self.section(outputs, is_cut).infer(
-            values, batch._replace(window_rows=rows) if is_cut else batch
-        )
+        if is_cut and len(self.whole.nodes) > windows.MANY_NODES and longest <= 16 * rows:
+            windows.infer_by_sequences(self.section(outputs), values, batch, rows // longest or 1)
+        else:
+            self.section(outputs, is_cut).infer(
+                values, batch._replace(window_rows=rows) if is_cut else batch
+            )
         return is_cut
 
     def wanted(self, of_x: bool, of_state: bool, frozen: Collection[str]) -> frozenset[Source]:

@@ -22,6 +22,8 @@ WINDOW_ELEMENTS = 1 << 18
 # Fewer rows than this would not pay for a window's call and for reading the weights.
 MIN_WINDOW_ROWS = 512
 MIN_WINDOW_STEPS = 16
+# A graph of more nodes would have so many sections that it is better cut between its sequences.
+MANY_NODES = 40
 
 
 def window_rows(widest: int, pixels: int) -> int:
@@ -35,6 +37,17 @@ def window_steps(batch: Batch, axis: Rows) -> int:
         steps = batch.steps_on(axis)
         return max(math.isqrt(steps), min(MIN_WINDOW_ROWS // size, steps // 16), 1)
     return batch.checkpoint or max(batch.window_rows // size, MIN_WINDOW_STEPS)
+
+
+def infer_by_sequences(section: Section, values: Values, batch: Batch, size: int) -> None:
+    """The whole section on `size` sequences at a time, which needs no plan but its own."""
+    for y in section.outputs:
+        if y not in values:
+            values[y] = batch.empty(y, section.target.dtype)
+    cut = [value for value in (*section.inputs, *section.outputs) if values.get(value) is not None]
+    for start in range(0, batch.size, size):
+        rows = slice(start, min(start + size, batch.size))
+        section.infer(values | {value: values[value][rows] for value in cut}, batch.part(rows))
 
 
 class Windowed(Section):
