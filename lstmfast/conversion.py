@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from .checks import Array, Arrays
 from .layers import GRU, LSTM, RNN, Layer, Sequential
-from .layers.recurrent import Recurrent
+from .layers.stacks import Recurrent
 
 CELLS: dict[str, type[LSTM | GRU | RNN]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 # The order of our blocks of rows.

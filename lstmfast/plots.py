@@ -16,7 +16,7 @@ from .extras import require
 from .graph.batches import step_axes
 from .layers import Layer, Masking, Sequential
 from .layers.base import Seed, check_model
-from .layers.recurrent import Recurrent
+from .layers.stacks import Recurrent
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

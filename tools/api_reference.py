@@ -18,7 +18,7 @@ OPTIONAL_MODULES = ("estimators", "onnx", "torch")
 # Not exported, but the docstrings of what is exported refer to them.
 SHARED = (
     "layers.imported.ImportedGraph",
-    "layers.recurrent.Recurrent",
+    "layers.stacks.Recurrent",
     "optimizers.Optimizer",
     "estimators.base.RecurrentEstimator",
     "estimators.forecasting.backtest.Backtest",

@@ -12,7 +12,7 @@ from .. import layers as ours
 from ..checks import Array, check_choice, check_shape
 from ..conversion import Unsupported, dtype_for, recurrent_layer
 from ..layers import Layer
-from ..layers.recurrent import Recurrent
+from ..layers.stacks import Recurrent
 from .cells import LAYER_ACTIVATIONS, cell_of, cell_weights, layer_activation, read_activation
 from .graph import Part
 from .sources import Source

@@ -14,7 +14,7 @@ from ..cells.wiring import LstmCell
 from ..checks import check_choice, check_count, check_number
 from .base import Layer, Seed
 from .pointwise import Dense
-from .recurrent import Options, Recurrent
+from .stacks import Options, Recurrent
 
 
 def _take_frames(layer: Layer, frame: tuple[int, ...], grid: Grid, channels: int) -> None:

@@ -22,7 +22,7 @@ from .base import Layer, Seed
 from .norms import LayerNorm
 from .parameter import Weight
 from .pointwise import Dense
-from .recurrent import Direction, Options, Recurrent
+from .stacks import Direction, Options, Recurrent
 
 # A step's own equations and layers say these.
 NOT_OPTIONS = ("bias", "gate_clip", "init", "chrono_steps")

@@ -48,7 +48,7 @@ from .base import Layer, LossFunction, Seed, State
 from .dropout import Dropout
 from .embedding import Embedding
 from .pointwise import Activation, Dense
-from .recurrent import Recurrent
+from .stacks import Recurrent
 
 # A search takes this many sequences at a time, or as many as have this many hypotheses: enough
 # rows for the products, and few enough to stay in cache.

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from ..conversion import Unsupported, dtype_for, recurrent_layer
 from ..graph.reference import evaluate
-from ..layers.recurrent import Recurrent
+from ..layers.stacks import Recurrent
 from .nodes import Node
 from .operators import OPERATORS
 from .reading import OnnxFile

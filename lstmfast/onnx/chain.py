@@ -24,7 +24,7 @@ from ..layers import (
     Merge,
     Softmax,
 )
-from ..layers.recurrent import Recurrent
+from ..layers.stacks import Recurrent
 from .cells import inputs_of
 from .function import bind_node, run
 from .labels import ENDS, Block, Flow, Labels, move

@@ -12,7 +12,7 @@ import onnx
 from ..checks import MALFORMED, check_count
 from ..conversion import CELLS, Unsupported, chained, listing, reproducing
 from ..layers import ImportedGraph, Layer
-from ..layers.recurrent import Recurrent
+from ..layers.stacks import Recurrent
 from ..storage.models import _Builder
 from .cells import inputs_of, read_layer
 from .chain import ChainReader

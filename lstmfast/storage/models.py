@@ -20,7 +20,7 @@ import numpy as np
 from ..checks import MALFORMED, Array, check_choice
 from ..config import BACKENDS
 from ..layers import Graph, ImportedGraph, Layer, Sequential
-from ..layers.recurrent import Recurrent
+from ..layers.stacks import Recurrent
 from .atomic import FilePath, as_path
 from .container import read_file, write_file
 

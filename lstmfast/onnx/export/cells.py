@@ -13,7 +13,7 @@ from ...conversion import GATES, regroup
 from ...graph.steps import Node
 from ...graph.values import Value
 from ...graph.weights import Matrices
-from ...layers.recurrent import Recurrent
+from ...layers.stacks import Recurrent
 from ..recurrent import ACTIVATIONS, NUMBERS, ONNX_GATES, PEEPHOLES, ROLES
 from .axes import TimeAxis
 from .products import Products
