@@ -14,7 +14,10 @@ SAMPLES = BATCH * BATCHES
 
 
 class Job(NamedTuple):
-    """Options are the defaults, but for those that fix the number of updates."""
+    """Options are the defaults, but for those that fix the number of updates.
+
+    There is no bank, since the peers run the trained network alone.
+    """
 
     kind: str
     steps: int  # Of a sample, or of the tagger's longest sentence.
@@ -26,6 +29,8 @@ class Job(NamedTuple):
         from lstmfast import estimators  # Only here, so that the peers' other cases do not load it.
 
         options = {"hidden_size": self.hidden, "epochs": self.epochs, "batch_size": BATCH}
+        if self.kind != "Tagger":
+            options["bank_size"] = 0
         kind = getattr(estimators, f"LSTM{self.kind}")
         return kind(**options, early_stopping=False, random_state=0)
 
