@@ -126,6 +126,7 @@ class Problem:
     dstate: object
     lengths: object = None
     resets: object = None
+    output_steps: object = int  # from an input's length
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -162,10 +163,8 @@ class Problem:
         x, dy = self.x.copy(), self.dy.copy()
         x[self.padding()] = np.nan if x.ndim == 3 else -(10**9)
         if dy.ndim == 3:
-            model = self.reference()
-            model.output_size(x.shape[-1])
             for row, length in zip(dy, self.lengths, strict=True):
-                row[model.output_steps(length) :] = np.nan
+                row[self.output_steps(length) :] = np.nan
         resets = None if self.resets is None else self.resets | self.padding()
         return self.but(x=x, dy=dy, resets=resets)
 
@@ -194,7 +193,7 @@ def problem(make, batch=3, time=5, *, dtype="float64", ragged=False, resets=Fals
     state, dstate = (
         map_state(lambda a: normal(a.shape) / 2, model.zero_state(batch)) for _ in range(2)
     )
-    made = Problem(make, dtype, weights, x, state, dy, dstate)
+    made = Problem(make, dtype, weights, x, state, dy, dstate, output_steps=model.output_steps)
     if ragged:
         made.lengths = rng.permutation(
             [max(time - 1, 1), time, 0, *rng.integers(0, time + 1, batch)][:batch]
