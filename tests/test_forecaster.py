@@ -397,7 +397,9 @@ def test_defaults_hold_their_own_on_public_series(task, monkeypatch):
     assert scores["MAE"] < 1.05 * scores["MAE of least squares on 36 lags"]
 
 
-@pytest.mark.parametrize(("step", "value"), [(20, -9999), (115, 0), (118, 130), (119, 1e6)])
+@pytest.mark.parametrize(
+    ("step", "value"), [(20, -9999), (115, 0), (118, 130), (119, 1e6), (119, 5)]
+)
 def test_a_wild_value_is_named_and_skipped(step, value):
     y = seasonal(132, slope=0.05)
     spoilt, holed = y[:120].copy(), y[:120].copy()

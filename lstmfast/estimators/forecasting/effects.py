@@ -5,7 +5,7 @@ Changes are regressed on changes, as two trends would seem to explain each other
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def _changes(windows: Windows, season: int) -> tuple[Array, Array, Array, Array]
     """Of the covariates, and of the targets in their usual size; that size; and which are known."""
     count, length, targets = windows.targets.shape
     both = np.diff(np.concatenate([windows.targets, windows.future[:, :length]], axis=2), axis=1)
-    used = ~np.isnan(both[..., :targets]).any(axis=2, keepdims=True)
+    used: Any = ~np.isnan(both[..., :targets]).any(axis=2, keepdims=True)
     both = np.where(used, both, np.nan)
     # Each phase of the season has a usual change of its own, if there are cycles enough to tell.
     season = season if season < length else 1

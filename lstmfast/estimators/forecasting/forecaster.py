@@ -263,7 +263,9 @@ class LSTMForecaster(RecurrentEstimator):
         # A copy, as users may train `model_`.
         self.model_, *rest = model.network if tuner.trained else copy.deepcopy(model.network)
         self.head_: Plain = tuple(rest)
-        self.regressions_ = tuple(part and tuple(part) for part in (model.effects, model.linear))
+        self.regressions_: Plain = tuple(
+            part and tuple(part) for part in (model.effects, model.linear)
+        )
         self.network_weight_, self.stretch_ = model.weight, model.stretch
         self.fine_tuned_, self.n_iter_ = tuner.trained, len(tuner.curve)
         self.loss_curve_, self.validation_loss_curve_ = tuner.curve, tuner.held_out_curve

@@ -76,4 +76,5 @@ def earliest_cutoff(length: int, seasons: tuple[int, ...]) -> int:
 
 def draw_leads(rows: int, cutoffs: int, horizon: int, rng: np.random.Generator) -> Array:
     """Near leads come a little more often than far ones."""
-    return 1 + (horizon * rng.random((rows, cutoffs, LEADS)) ** 1.25).astype(int)
+    steps: Array = 1 + (horizon * rng.random((rows, cutoffs, LEADS)) ** 1.25).astype(int)
+    return steps

@@ -38,7 +38,7 @@ class Linear(NamedTuple):
 
     def forecast_scaled(self, windows: Windows) -> Array:
         count, _, targets = windows.targets.shape
-        return self.dense(_features(windows))[0].reshape(count, -1, targets)
+        return np.reshape(self.dense(_features(windows))[0], (count, -1, targets))
 
 
 class Sums(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,7 +82,7 @@ class Model(NamedTuple):
         count, length, targets = windows.targets.shape
         found = np.full((count, horizon, targets, 1 + len(LEVELS)), np.nan)
         missing = np.isnan(windows.targets)
-        present = ~missing.all(axis=2)
+        present: Any = ~missing.all(axis=2)
         extents = np.column_stack(
             [present.argmax(axis=1), length - present[:, ::-1].argmax(axis=1)]
         )

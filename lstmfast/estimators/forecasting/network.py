@@ -40,13 +40,14 @@ class Network(NamedTuple):
         dropout: float = 0,
     ) -> Network:
         """An untrained network, which forecasts the baseline."""
-        dtype, outputs = recurrent.dtype, TERMS + 1 + len(LEVELS)
+        dtype, width = np.dtype(recurrent.dtype), recurrent.output_size or 0
+        outputs = TERMS + 1 + len(LEVELS)
         zeros = {"weight": np.zeros((outputs, HEAD_SIZE)), "bias": np.zeros(outputs)}
         return cls(
             Sequential(
                 recurrent,
                 *([Dropout(dropout)] if dropout else []),
-                Dense(recurrent.output_size, HEAD_SIZE, dtype=dtype, seed=rng),
+                Dense(width, HEAD_SIZE, dtype=dtype, seed=rng),
             ),
             Dense(lead_features, HEAD_SIZE, bias=False, dtype=dtype, seed=rng),
             Sequential(

@@ -44,13 +44,13 @@ class Windows(NamedTuple):
     def last(self, length: int) -> Windows:
         """Cut or padded at the front, to this length."""
         more = length - self.targets.shape[1]
-        moving = (
+        targets, past, future = (
             np.pad(part, [(0, 0), (more, 0), (0, 0)], constant_values=np.nan)
             if more > 0
             else part[:, -more:]
             for part in self[:3]
         )
-        return self._make([*moving, *self[3:]])
+        return Windows(targets, past, future, self.static, self.signed)
 
     def part(self, rows: Array, start: int, stop: int) -> Windows:
         """Some windows, as they stood after step `stop` - 1, without the steps before `start`."""
@@ -136,7 +136,9 @@ class Panel(NamedTuple):
 
     def followed_by(self, later: Panel, own: Sequence[int], gaps: Sequence[int]) -> Panel:
         """Each series of `later`, after this panel's series `own` and so many missing steps."""
-        targets, past, future = [], [], []
+        targets: list[Array] = []
+        past: list[Array] = []
+        future: list[Array] = []
         for number, (earlier, gap) in enumerate(zip(own, gaps, strict=True)):
             pairs = zip(self._rows(earlier), later._rows(number), strict=True)
             for joined, (before, after) in zip((targets, past, future), pairs, strict=True):
@@ -202,11 +204,11 @@ def side_by_side(forecasts: Array) -> Array:
 
 
 def _starts(lengths: Array) -> Array:
-    return lengths.cumsum() - lengths
+    return np.asarray(lengths.cumsum() - lengths)
 
 
 def _ranges(starts: Array, lengths: Array) -> Array:
-    return np.arange(lengths.sum()) + (starts - _starts(lengths)).repeat(lengths)
+    return np.asarray(np.arange(lengths.sum()) + (starts - _starts(lengths)).repeat(lengths))
 
 
 def _gather(rows: Array, starts: Array, lengths: Array, steps: Array) -> Array:

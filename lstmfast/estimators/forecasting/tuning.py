@@ -65,9 +65,8 @@ class HeldOut:
         steps = min(model.window, int(np.median(panel.lengths))) * panel.targets.shape[1]
         most = int(np.clip(SCORED_STEPS // (steps + horizon), 64, SCORED))
         # Whole horizons are scored where the part is long enough for that.
-        self.cutoffs = panel.sample(
-            kept, np.maximum(end - horizon, np.minimum(kept, end - 1)), most, rng
-        )
+        latest = np.maximum(end - horizon, np.minimum(kept, end - 1))
+        self.cutoffs = panel.sample(kept, latest, most, rng)
         self.panel, self.horizon = panel, horizon
         self.actual = panel.actual(self.cutoffs, horizon)
         # Forecasts whose horizons overlap are one piece of evidence.
@@ -82,10 +81,8 @@ class HeldOut:
         self.units = np.where(units > 0, units, 1)
 
     def parts(self, model: Model) -> tuple[Array, Array]:
-        forecast, shift = (
-            np.empty((*self.actual.shape, 1 + len(LEVELS))),
-            np.empty_like(self.actual),
-        )
+        forecast = np.empty((*self.actual.shape, 1 + len(LEVELS)))
+        shift = np.empty_like(self.actual)
         for rows, windows in self.panel.windows(self.cutoffs, model.window, self.horizon):
             forecast[rows], shift[rows] = model.parts(windows, self.horizon)
             self.floors[rows] = find_floors(windows)[..., None]
@@ -116,15 +113,11 @@ class HeldOut:
         best = minimize_scalar(total, bounds=(-4, 1.5), options={"xatol": 0.03}).x
         losses = self.losses(model, parts)
         # A few calm or stormy horizons say little about the next.
-        resized = model._replace(
-            stretch=float(np.exp(best * len(losses) / (len(losses) + PRIOR_PIECES)))
-        )
-        others = self.losses(resized, parts)
-        return (
-            Trial(resized, parts, others)
-            if is_gain(losses, others)
-            else Trial(model, parts, losses)
-        )
+        trust = len(losses) / (len(losses) + PRIOR_PIECES)
+        resized = model._replace(stretch=float(np.exp(trust * best)))
+        if is_gain(losses, others := self.losses(resized, parts)):
+            return Trial(resized, parts, others)
+        return Trial(model, parts, losses)
 
 
 class Trial(NamedTuple):
@@ -170,9 +163,9 @@ class Tuner:
                 model = model._replace(network=course.start())
                 self._train(model, self.panel, course, course.epochs)
                 self.trained = True
-            return (
-                self._with_linear(model, self.panel, weight) if weight not in (None, 1) else model
-            )
+            if weight not in (None, 1):
+                model = self._with_linear(model, self.panel, weight)
+            return model
 
         best = held.trial(model, held.first_parts)
 
@@ -183,7 +176,9 @@ class Tuner:
             return taken
 
         if self.panel.future.shape[1]:
-            consider(held.trial(model._replace(effects=Effects.fit(held.earlier, model.season))))
+            # These stay unless they harm, as the held-out part may lack a rare offer or holiday.
+            trial = held.trial(model._replace(effects=Effects.fit(held.earlier, model.season)))
+            consider(trial, forced=not is_gain(trial.losses, best.losses))
         if course:
             pupil = best.model._replace(network=course.start())
             pupil = self._train(pupil, held.earlier, course, course.epochs, held)

@@ -129,21 +129,25 @@ def _spikes(values: Array, seasons: tuple[int, ...]) -> Array:
     )
     jumps = np.nan_to_num(jumps)
     sizes, moves = np.abs(jumps), np.diff(values, axis=1)
-    usual = _large(moves)
+    usual, surprises = _large(moves), np.nan_to_num(np.abs(moves))
     for season in seasons:
         if 2 * season < values.shape[1]:
             # What a neighbouring cycle also did is no surprise.
             unlike = np.abs(jumps[:, season:] - jumps[:, :-season])
             sizes[:, season:] = np.minimum(sizes[:, season:], unlike)
             sizes[:, :-season] = np.minimum(sizes[:, :-season], unlike)
-            usual = np.fmin(usual, _large(moves[:, season:] - moves[:, :-season]))
+            usual = np.fmin(usual, _large(unlike := moves[:, season:] - moves[:, :-season]))
+            surprises[:, season:] = np.fmin(surprises[:, season:], np.abs(unlike))
     second, first = np.split(np.partition(sizes, -2, axis=1)[:, -2:], 2, axis=1)
     # Among many zeros, a lone value is a sale.
     dense = (values == 0).mean(axis=1, keepdims=True) < 0.2
     # Where other spikes are large too, as in a river's flow, the lead must be greater.
     lead = SPIKE_LEAD * np.clip(second / np.maximum(2.5 * usual, 1e-300), 1, 4)
     found: Array = (sizes == first) & (first > np.maximum(SPIKE * usual, lead * second))
-    return found & dense & (usual > 0)
+    # The last value may begin a new level, so it must leap twice as far, and as none did before.
+    earlier = surprises[:, :-1].max(axis=1)
+    found[:, -1] = surprises[:, -1] > np.maximum(2 * SPIKE * usual[:, 0], SPIKE_LEAD * earlier)
+    return np.asarray(found & dense & (usual > 0))
 
 
 def _recurs(values: Array, seasons: tuple[int, ...], found: Array) -> Array:
