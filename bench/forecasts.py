@@ -28,7 +28,7 @@ SINGLE = {
 }
 M3 = {"monthly": 12, "quarterly": 4, "yearly": 1}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "m4": {"loss": "smape", "fine_tune": True, "epochs": 12, "learning_rate": 2e-3},
+    "m4": {"loss": "smape", "fine_tune": True, "epochs": 12, "learning_rate": 2e-3, "window": 600},
     "etth1": {},
     "exchange": {},
 }

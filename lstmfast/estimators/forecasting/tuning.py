@@ -29,7 +29,8 @@ SCORED, SCORED_STEPS = 1000, 400_000
 LEAST_GAIN, SIGNIFICANCE = 0.01, 1.5
 # The network's own width counts as this many pieces of evidence.
 PRIOR_PIECES = 10
-# Training that gains this share of the loss is trusted by half.
+# A gain of this share may belong to its time. Training that has it is trusted by half, and the
+# intervals' width needs more to change.
 FLEETING_GAIN = 0.02
 WEIGHTS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.2, 0.0)
 
@@ -115,7 +116,7 @@ class HeldOut:
         # A few calm or stormy horizons say little about the next.
         trust = len(losses) / (len(losses) + PRIOR_PIECES)
         resized = model._replace(stretch=float(np.exp(trust * best)))
-        if is_gain(losses, others := self.losses(resized, parts)):
+        if is_gain(losses, others := self.losses(resized, parts), FLEETING_GAIN):
             return Trial(resized, parts, others)
         return Trial(model, parts, losses)
 
@@ -127,11 +128,11 @@ class Trial(NamedTuple):
     losses: Array
 
 
-def is_gain(old: Array, new: Array) -> bool:
+def is_gain(old: Array, new: Array, least: float = LEAST_GAIN) -> bool:
     gains = old - new
     # Where the evidence is little, it cannot say how much it varies by chance.
     error = np.sqrt(((gains - gains.mean()) ** 2).sum() + 0.25**2 * np.mean(old**2))
-    return bool(gains.sum() > max(LEAST_GAIN * old.sum(), SIGNIFICANCE * error))
+    return bool(gains.sum() > max(least * old.sum(), SIGNIFICANCE * error))
 
 
 class Tuner:
