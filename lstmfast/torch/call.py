@@ -20,7 +20,7 @@ _stacks: weakref.WeakKeyDictionary[nn.RNNBase, tuple[object, list[Stack]]]
 _stacks = weakref.WeakKeyDictionary()
 
 
-def call(module: nn.RNNBase, sequences: Any, hx: Any) -> tuple[Any, Any] | None:
+def call(module: nn.RNNBase, sequences: Any, hx: Any, is_mixed: bool) -> tuple[Any, Any] | None:
     """None leaves the call to PyTorch, which also has the errors for wrong arguments."""
     is_packed = isinstance(sequences, PackedSequence)
     x = sequences.data if is_packed else sequences
@@ -64,7 +64,9 @@ def call(module: nn.RNNBase, sequences: Any, hx: Any) -> tuple[Any, Any] | None:
     if not is_packed and is_small_step(module, x):
         y, *state = step(module, x, state, weights)
     else:
-        y, *state = _run_levels(module, layout, x, state, weights)
+        y, *state = _run_levels(
+            module, layout, x, state, weights, is_mixed and x.dtype == torch.float32
+        )
     output: Any = y
     if is_single:
         output, state = y.squeeze(1), [part.squeeze(1) for part in state]
@@ -90,12 +92,12 @@ def _current_weights(module: nn.RNNBase) -> Tensors:
 
 
 def _run_levels(
-    module: nn.RNNBase, layout: Padded, x: Tensor, state: Tensors, weights: Tensors
+    module: nn.RNNBase, layout: Padded, x: Tensor, state: Tensors, weights: Tensors, is_mixed: bool
 ) -> list[Tensor]:
     drops = bool(module.training and module.dropout)
     attributes = (
         module.mode, module.input_size, module.hidden_size, module.num_layers, module.bias,
-        bool(module.bidirectional), module.proj_size, DTYPES[x.dtype],
+        bool(module.bidirectional), module.proj_size, DTYPES[x.dtype], is_mixed,
     )  # fmt: skip
     key, stacks = _stacks.get(module, (None, []))
     if key != (attributes, drops):

@@ -51,7 +51,15 @@ def _forward(
     first_weight = -len(stack.names)
     layer = stack.layer(tensors[first_weight:])
     x, state = layout.pad(as_array(tensors[0])), _as_state(tensors[1:first_weight])
-    y, state, *backward = (layer.forward if keep else layer)(x, state, layout.lengths)
+    backward: list[Backward] = []
+    if keep:
+        precision = "mixed" if stack.design.is_mixed else None
+        y, state, *backward = layer.forward(x, state, layout.lengths, precision=precision)
+    elif stack.design.is_mixed:
+        given, batch, axes = layer._read_batch(x, layout.lengths, None)
+        y, state = layer._infer(given, state, batch._replace(is_mixed=True), axes)
+    else:
+        y, state = layer(x, state, layout.lengths)
     return [torch.from_numpy(array) for array in (layout.unpad(y), *_parts(state))], backward
 
 

@@ -4,11 +4,13 @@ import functools
 import warnings
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import fx, jit, nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
+from ..checks import check_choice
 from .call import call
-from .tensors import is_eager
+from .tensors import is_eager, widened
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -16,10 +18,16 @@ Model = TypeVar("Model", bound=nn.Module)
 class _Accelerated(nn.RNNBase):
     # The class that computes the same without our kernels.
     _original: ClassVar[type[nn.RNNBase]]
+    precision: str | None = None
+
+    def __init__(self, *arguments: Any, precision: str | None = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if check_choice("precision", precision, (None, "mixed")):
+            self.precision = precision
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         """As in `torch.nn`. What our kernels cannot run is handed to PyTorch."""
-        if is_eager() and (result := call(self, input, hx)) is not None:
+        if is_eager() and (result := self._on_our_kernels(input, hx)) is not None:
             return result
         if isinstance(input, fx.Proxy):
             raise TypeError(
@@ -27,6 +35,12 @@ class _Accelerated(nn.RNNBase):
                 "trace the model first, then accelerate the result"
             )
         return super().forward(input, hx)
+
+    def _on_our_kernels(self, input: Any, hx: Any) -> tuple[Any, Any] | None:
+        if not torch.is_autocast_enabled("cpu"):
+            return call(self, input, hx, self.precision == "mixed")
+        with torch.autocast("cpu", enabled=False):
+            return call(self, widened(input), widened(hx), True)
 
     def __prepare_scriptable__(self) -> nn.RNNBase:
         """TorchScript gets PyTorch's own module, with the very same attributes."""
@@ -44,6 +58,7 @@ class _Accelerated(nn.RNNBase):
 class LSTM(_Accelerated, nn.LSTM):
     """`torch.nn.LSTM` on our kernels: the same arguments, parameters and results.
 
+    `precision="mixed"` is the one argument more, as in `accelerate`.
     The input is (time, batch, features), (batch, time, features) with `batch_first`, one
     (time, features) sequence or a PackedSequence. h and c are (layers × directions, batch, hidden).
 
@@ -78,12 +93,14 @@ class RNN(_Accelerated, nn.RNN):
     _original = nn.RNN
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, precision: str | None = None) -> Model:
     """Run every `nn.LSTM`, `nn.GRU` and `nn.RNN` in `model` on our kernels, and return `model`.
 
     Only the modules' classes change, so parameters, optimisers, hooks and references to the modules
     all stay valid. A subclass keeps its own methods, and its `super().forward` is ours. A model
     without any such module, as in TorchScript, gives a warning.
+
+    With `precision="mixed"`, and under CPU autocast, their large products are taken in 16 bits.
 
     >>> model = accelerate(nn.ModuleDict({"encoder": nn.GRU(3, 8)}))
     >>> isinstance(model["encoder"], GRU), isinstance(model["encoder"], nn.GRU)
@@ -91,6 +108,7 @@ def accelerate(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_choice("precision", precision, (None, "mixed"))
     found = [module for module in model.modules() if isinstance(module, nn.LSTM | nn.GRU | nn.RNN)]
     if not found:
         reason = "Cells and quantized modules are left alone"
@@ -104,6 +122,8 @@ def accelerate(model: Model) -> Model:
     for module in found:
         if not isinstance(module, _Accelerated):
             module.__class__ = _on_base(module, _accelerated(type_before_parametrizations(module)))
+        if precision:
+            vars(module)["precision"] = precision
     return model
 
 

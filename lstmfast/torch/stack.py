@@ -28,6 +28,7 @@ class Design(NamedTuple):
     bidirectional: bool
     proj_size: int
     dtype: str
+    is_mixed: bool = False
 
     def levels(self) -> list[Design]:
         inner = (1 + self.bidirectional) * (self.proj_size or self.hidden_size)

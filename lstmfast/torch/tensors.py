@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._device import DeviceContext
 
 from ..checks import Array
@@ -16,16 +17,25 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_eager() -> bool:
-    """Whether nothing records, transforms or recasts PyTorch's operators, and would miss ours."""
+    """Whether nothing records or transforms PyTorch's operators, and would miss ours."""
     return not (
         torch.compiler.is_compiling()
         or torch._C._get_tracing_state()
-        or torch.is_autocast_enabled("cpu")
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack()
         or (torch._C._len_torch_function_stack() and not _only_sets_the_device())
     )
+
+
+def widened(value: Any) -> Any:
+    """With the 16-bit tensors that autocast has made as float32, in a tuple or packed."""
+    if isinstance(value, PackedSequence):
+        return value._replace(data=widened(value.data))
+    if isinstance(value, tuple | list):
+        return tuple(map(widened, value))
+    is_narrow = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
+    return value.float() if is_narrow else value
 
 
 def _only_sets_the_device() -> bool:

@@ -25,11 +25,6 @@ import lstmfast.torch as fast  # noqa: E402
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore:LSTM with projections")]
 
 
-def under_autocast(module, x):
-    with torch.autocast("cpu"):
-        return module(x)
-
-
 def forward_mode(module, x):
     ad = torch.autograd.forward_ad
     with ad.dual_level():
@@ -45,7 +40,6 @@ def functional_gradient(module, x):
 
 BEYOND_OUR_KERNELS = {
     "bfloat16": lambda module, x: module.bfloat16()(x.bfloat16()),
-    "autocast": under_autocast,
     "forward mode": forward_mode,
     "torch.func": functional_gradient,
     "empty batch": lambda module, x: module(x[:, :0]),
