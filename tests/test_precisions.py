@@ -129,6 +129,28 @@ def test_a_fourier_basis_stays_in_int16_and_before_a_logarithm_in_floats():
     assert lf.quantize(spectrum_then("log"), "int16").precisions["basis"] == "float32"
 
 
+@pytest.mark.parametrize(
+    "compress",
+    [
+        lambda power: apply("power", power, 0.15),
+        lambda power: apply("sqrt", apply("add", apply("sqrt", power), 1e-9)),
+        lambda power: apply("log1p", apply("multiply", power, 1e6)),
+    ],
+    ids=["power law", "root of magnitudes", "log1p"],
+)
+def test_int16_keeps_the_quiet_bands_of_a_compressed_spectrum(compress):
+    def trace(weights, x):
+        spectrum = dense(x, weights["basis"])
+        return {"y": compress(apply("multiply", spectrum, spectrum))}
+
+    graph = graph_of(trace, (5, 128), basis=filter_bank("windowed"))
+    # With an offset, as cheap microphones have. Samples of noise do not show the harm.
+    x = 0.2 + 1e-4 * normal(5, 128)
+    small = lf.quantize(graph, "int16", samples=normal(5, 128))
+    assert small.precisions == {"basis": "float32"}
+    assert_near(small(x)[0], graph(x)[0], ERROR["int16"])
+
+
 def test_banks_of_filters_are_spared_in_layers_too(tmp_path):
     model = lf.Sequential(
         lf.Dense(128, 130, bias=False, parameters={"weight": filter_bank("Fourier").T}),

@@ -24,16 +24,16 @@ class Candidate(NamedTuple):
     matrix: Array
     # The (outputs, inputs) of the products that it takes part in, which decide what is faster.
     sides: tuple[int, ...]
-    # A logarithm of its results would magnify the error of the quiet ones.
-    precedes_logarithm: bool = False
+    # A logarithm or a root of its results would magnify the error of the quiet ones.
+    is_compressed: bool = False
 
 
 def by_rule(candidates: Mapping[str, Candidate], precision: str) -> Precisions:
     chosen = {}
-    for name, (matrix, sides, precedes_logarithm) in candidates.items():
+    for name, (matrix, sides, is_compressed) in candidates.items():
         own = fitting_precision(sides, precision)
         if own and selects_frequencies(matrix):
-            own = None if precedes_logarithm else "int16"
+            own = None if is_compressed else "int16"
         if own and not selects_inputs(matrix):
             chosen[name] = own
     return chosen

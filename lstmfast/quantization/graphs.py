@@ -9,7 +9,8 @@ import numpy as np
 
 from ..cells.levels import can_round, rounded
 from ..graph.matrices import Layout, is_matrix, nearest_layout, uses_in
-from ..graph.values import Tensor, in_order
+from ..graph.reference import evaluate
+from ..graph.values import Tensor, Value, in_order, is_known
 from ..layers import ImportedGraph
 from .choice import Candidate, Precisions
 
@@ -23,10 +24,10 @@ class GraphCopies:
         self.candidates: dict[str, Candidate] = {}
         outputs: list[Tensor] = [] if call is None else [*graph._outputs_for(call).values()]
         values = in_order(outputs)
-        before_logarithm = set(in_order([value for value in values if value.kind == "log"]))
+        compressed = set(in_order(_compressions(values)))
         for name, use in uses_in(outputs):
             sides = use.outputs, use.layout.inputs
-            self._offer(name, use.layout, sides, use.node in before_logarithm)
+            self._offer(name, use.layout, sides, use.node in compressed)
         # Another call may take another branch. Nothing is known of the weights that it would use.
         reached = {value.kind for value in values if value.primitive == "weight"}
         self.unseen = [name for name in self.weights if name not in reached]
@@ -38,14 +39,14 @@ class GraphCopies:
                 self._offer(name, layout, layout.matrix_shape, True)
 
     def _offer(
-        self, name: str, layout: Layout, sides: tuple[int, ...], precedes_logarithm: bool
+        self, name: str, layout: Layout, sides: tuple[int, ...], is_compressed: bool
     ) -> None:
         weight = self.weights[name]
         is_new = name not in self.layouts
         if is_new and can_round(layout.matrix_shape) and np.isfinite(weight).all():
             self.layouts[name] = layout
             matrix = layout.matrix(weight.astype(np.float32))
-            self.candidates[name] = Candidate(matrix, sides, precedes_logarithm)
+            self.candidates[name] = Candidate(matrix, sides, is_compressed)
 
     def copy(self, precisions: Precisions) -> ImportedGraph:
         parameters = dict(self.weights)
@@ -56,3 +57,22 @@ class GraphCopies:
         config = self.graph.config()
         config.update(dtype="float32", quantized=self.precision, layouts=layouts)
         return type(self.graph)(**config, parameters=parameters)
+
+
+def _compressions(values: list[Value]) -> list[Value]:
+    """Logarithms and powers under 1. One square root only turns a power into a magnitude."""
+    found = []
+    roots: set[Value] = set()
+    for value in values:
+        if value.primitive not in ("map", "move"):
+            continue
+        follows_root = any(isinstance(x, Value) and x in roots for x in value.inputs)
+        if value.kind == "sqrt" or (follows_root and value.kind != "divide"):
+            roots.add(value)
+        if value.kind == "power":
+            exponent = value.inputs[1]
+            if not is_known(exponent) or (evaluate(exponent) < 1).any():
+                found.append(value)
+        elif value.kind in ("log", "log1p") or (value.kind == "sqrt" and follows_root):
+            found.append(value)
+    return found
