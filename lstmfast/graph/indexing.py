@@ -133,16 +133,22 @@ def put_along(x: Tensor, indices: Tensor, updates: Tensor, axis: int, add: bool)
     indices = pad(_checked(indices, size), [*spare, (0, 0)], -1)
     updates = pad(updates, [*spare, (0, 0)])
     is_here = apply("equal", reshape(indices, (*outer, 1, count)), positions(size, 0, 2))
+    if count == 1 and not add:
+        return move_axis(apply("where", reshape(is_here, x.shape), updates, x), -1, axis)
     if add:
         terms = apply("where", is_here, reshape(updates, (*outer, 1, count)), 0)
         return move_axis(apply("add", x, reduce("sum", terms, [-1])), -1, axis)
-    # The last update of a place wins. The old elements come before all of them.
+    return move_axis(take_along(concat([x, updates], -1), _sources(is_here), -1), -1, axis)
+
+
+def _sources(is_here: Tensor) -> Tensor:
+    """From (…, places, updates): each place's last update, counted after the places, or itself."""
+    size, count = is_here.shape[-2:]
     later = apply("add", positions(count), size)
-    sources = reduce("max", apply("where", is_here, later, positions(size, 0, 2)), [-1])
-    return move_axis(take_along(concat([x, updates], -1), sources, -1), -1, axis)
+    return reduce("max", apply("where", is_here, later, positions(size, 0, 2)), [-1])
 
 
-def put_at(x: Tensor, indices: Array, updates: Tensor, function: str | None = None) -> Tensor:
+def put_at(x: Tensor, indices: Tensor, updates: Tensor, function: str | None = None) -> Tensor:
     """A copy with x[*indices[k]] = updates[k], where k may run over several axes.
 
     With a map's `function`, each update is combined with what is there.
@@ -153,8 +159,12 @@ def put_at(x: Tensor, indices: Array, updates: Tensor, function: str | None = No
         raise ValueError(f"cannot put {updates.shape} at {indices.shape} into {x.shape}")
     if not updates.size:
         return x
+    if not is_known(indices):
+        columns = [reshape(sliced(indices, {-1: slice(k, k + 1)}), [count]) for k in range(depth)]
+        flat, new = reshape(x, (math.prod(leading), *inner)), reshape(updates, (count, *inner))
+        return reshape(_put_rows(flat, _flat_places(columns, leading), new, function), x.shape)
     spend(indices.size, is_known=True)
-    rows = indices.reshape(count, depth)
+    rows = evaluate(indices).reshape(count, depth)
     if function:
         places, left = evaluate(_flat_places(list(rows.T), leading)), np.arange(count)
         # Each pass takes the first of the updates that are left for each place.
@@ -183,6 +193,20 @@ def put_at(x: Tensor, indices: Array, updates: Tensor, function: str | None = No
     sources[evaluate(_flat_places(list(rows.T), leading))] = np.arange(size, size + count)
     both = concat([reshape(x, (size, *inner)), reshape(updates, (count, *inner))], 0)
     return reshape(take(both, sources, 0), x.shape)
+
+
+def _put_rows(x: Tensor, places: Tensor, updates: Tensor, function: str | None) -> Tensor:
+    """At places that come with the call, as a ring buffer's does. Each meets every row."""
+    if (size := x.shape[0]) + places.size > MAX_EXACT_INTEGER:
+        raise ValueError(f"cannot index more than {MAX_EXACT_INTEGER} places, got {size}")
+    if places.size > 1 and not function:
+        is_here = apply("equal", places, positions(size, 0, 2))
+        return take(concat([x, updates], 0), _sources(is_here), 0)
+    for k in range(places.size):
+        place, new = (sliced(tensor, {0: slice(k, k + 1)}) for tensor in (places, updates))
+        is_here = apply("equal", place, positions(size, 0, x.ndim))
+        x = apply("where", is_here, apply(function, x, new) if function else new, x)
+    return x
 
 
 def _as_box(rows: Array, sizes: Sequence[int]) -> list[slice] | None:

@@ -283,3 +283,41 @@ def test_the_manual_lists_the_operators():
     page = (ROOT / "docs/onnx.md").read_text("utf-8")
     table = page[page.index("| arithmetic |") : page.index("Any others")]
     assert set(re.findall(r"\b[A-Z]\w+", table)) == {*OPERATORS, "Constant", "If", "Loop", "Scan"}
+
+
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
+@pytest.mark.parametrize("places", [[[2]], [[-1, 1]], [[3], [0]], [[[0, 2], [-2, 1], [1, 0]]]])
+def test_scattering_takes_places_that_come_with_the_call(places, reduction):
+    rng, places = generator(), np.array(places)
+    x = rng.standard_normal((4, 3, 2), np.float32)
+    new = rng.standard_normal((*places.shape[:-1], *x.shape[places.shape[-1] :]), np.float32)
+    feeds = {"x": x, "places": places, "new": new}
+    scatter = helper.make_node("ScatterND", [*feeds], ["y"], reduction=reduction)
+    model = model_of([scatter], feeds, {}, ["y"], 18)
+    session = InferenceSession(model.SerializeToString())
+    np.testing.assert_array_equal(session.run(None, feeds)[0], run(model, feeds)[0])
+    with pytest.raises(ValueError, match="must be from -4 to 3, got 4"):
+        session.run(None, feeds | {"places": np.full_like(places, 4)})
+
+
+@pytest.mark.parametrize("kind", ["ScatterND", "ScatterElements"])
+def test_each_stream_writes_its_ring_buffer_at_its_own_counter(kind):
+    state = {"ring": np.zeros((3, 5), "f"), "count": np.zeros(1, np.int64)}
+    X = generator().standard_normal((8, 6, 1, 5), np.float32)
+    nodes = [
+        helper.make_node("Mod", ["count", "three"], ["place"]),
+        helper.make_node("Expand", ["place", "shape"], ["places"]),
+        helper.make_node(kind, ["ring", "places", "x"], ["next_ring"]),
+        helper.make_node("Add", ["count", "one"], ["next_count"]),
+        helper.make_node("Neg", ["next_ring"], ["y"]),
+    ]
+    constants = {"three": 3, "one": 1, "shape": [1, 1 if kind == "ScatterND" else 5]}
+    model = model_of(nodes, {"x": X[0, 0], **state}, constants, ["y", "next_ring", "next_count"])
+    graph = lf.from_onnx(model, state={f"next_{name}": name for name in state})
+    streams, states = [graph.stream() for _ in X[0]], [state] * 6
+    for step, x in enumerate(X):
+        # One more joins at each step.
+        for k, y in enumerate(lf.step_many(streams[: step + 1], x[: step + 1])):
+            expected, *after = run(model, {"x": x[k], **states[k]})
+            states[k] = dict(zip(state, after, strict=True))
+            np.testing.assert_array_equal(y, expected)

@@ -150,7 +150,7 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 @operator("ScatterND")
 def _scatter_nd(
     x: Tensor,
-    indices: Array,
+    indices: Tensor,
     updates: Tensor,
     *,
     reduction: Literal["none", "add", "mul", "max", "min"] = "none",
