@@ -126,6 +126,19 @@ def test_an_epoch_of_stretches_scores_each_row_once():
     assert max(batch.x.shape[1] for batch in batches) <= rowwise.WHOLE
 
 
+def test_noise_is_added_only_where_the_target_cannot_depend_on_it():
+    x = np.random.default_rng(0).normal(size=(9000, 2))
+
+    def jitter(y):
+        series = rowwise.Sequences(x, np.array([4500, 4500]))
+        return rowwise.jitter(rowwise.Examples(series, y[:, None], np.ones(9000)))
+
+    assert_allclose(jitter(np.arange(9000.0) % 4500), 0.7, atol=0.05)
+    assert_array_equal(jitter(x[:, 0]), 0)
+    for total in (x[:, 0].cumsum(), (np.abs(x[:, 0]) > 2).cumsum()):
+        assert_allclose(jitter(total), [0, 0.7], atol=0.05)
+
+
 def test_held_out_rows_are_whole_series_or_groups():
     for groups in (None, X.unit % 4, pd.Series(EACH.index % 4, EACH.index)):
         model = regressor(epochs=1, validation_fraction=0.25).fit(X, WEAR, groups=groups)

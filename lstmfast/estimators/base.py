@@ -70,7 +70,7 @@ class RecurrentEstimator(SavableEstimator):
     dropout: float = 0.0
     epochs: int | str = "auto"
     batch_size: int | str = "auto"
-    learning_rate: float = 5e-3
+    learning_rate: float | str = 5e-3
     schedule: str | Callable[[int], float] = "cosine"
     weight_decay: float | str = 0.0
     clip_norm: float | None = 1.0
@@ -95,7 +95,7 @@ class RecurrentEstimator(SavableEstimator):
         if self.early_stopping != "auto":
             check_flag("early_stopping", self.early_stopping)
         check_number("dropout", self.dropout, minimum=0, below=1)
-        check_number("learning_rate", self.learning_rate, above=0)
+        self._learning_rate()
         self._weight_decay(1)
         check_number("validation_fraction", self.validation_fraction, above=0, below=1)
         if self.clip_norm is not None:
@@ -142,6 +142,9 @@ class RecurrentEstimator(SavableEstimator):
         )
         return layer
 
+    def _learning_rate(self) -> float:
+        return check_number("learning_rate", self.learning_rate, above=0)
+
     def _weight_decay(self, samples: int) -> float:
         return check_number("weight_decay", self.weight_decay, minimum=0)
 
@@ -153,8 +156,8 @@ class RecurrentEstimator(SavableEstimator):
         if callable(self.schedule):
             return self.schedule
         if self.schedule == "cosine" and updates:
-            return Cosine(self.learning_rate, updates, warmup=int(WARMUP_SHARE * updates))
-        return self.learning_rate
+            return Cosine(self._learning_rate(), updates, warmup=int(WARMUP_SHARE * updates))
+        return self._learning_rate()
 
     def _train(
         self,

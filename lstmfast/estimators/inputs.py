@@ -20,7 +20,7 @@ EMBEDDING_DIM, EMBEDDING_STD = 64, 0.1
 # Larger ids, and more than training has tokens, are codes or hashes rather than rows of a table.
 LARGEST_LIKELY_ID = 1 << 20
 # With more tokens than this, an update moves only the vectors of those in its batch.
-LARGE_VOCABULARY = 10_000
+LARGE_VOCABULARY = 30_000
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)

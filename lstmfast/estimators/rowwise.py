@@ -20,7 +20,12 @@ from .sequences import Examples, Sequences
 WHOLE, STRETCH, LEAD_IN = 512, 192, 192
 # An automatic batch has about this many rows.
 BATCH_ROWS = 1024
-UPDATES = 800
+PROBED_ROWS = 20_000
+UPDATES, LEARNING_RATE = 800, 0.004
+# Targets are smooth if a step changes them by less than this share of their deviation.
+SMOOTH = 0.05
+# Training then adds this share of a channel's own noise, unless that correlates with the targets.
+JITTER, RELATED = 0.7, 0.1
 # With coupled gates the state is a running mean, at first of about 20 steps. A plain LSTM tends to
 # count the steps instead, and learns a few long series by heart.
 CELLS: dict[str, dict[str, Any]] = {"lstm": {"forget_gate": "coupled", "forget_bias": 3.0}}
@@ -51,11 +56,39 @@ def split(
     return keep(data, ~held), keep(data, held)
 
 
+def jitter(data: Examples) -> Array:
+    """The deviation of the noise to add to each channel, so that a series is not known by its own.
+
+    It is zero unless the targets change slowly, as wear does, and ignore the channel's changes.
+    """
+    pairs = (data.weights[1:] > 0) & (data.weights[:-1] > 0)
+    pairs[data.x.starts[1:] - 1] = False
+    rows = np.flatnonzero(pairs)
+    rows = rows[:: max(len(rows) // PROBED_ROWS, 1)]
+    none = np.zeros(data.x.values.shape[1], data.x.values.dtype)
+    if data.y.ndim == 1 or len(rows) < 2:
+        return none
+    moves, changes = data.y[rows + 1] - data.y[rows], data.x.values[rows + 1] - data.x.values[rows]
+    if (moves.std(axis=0) >= SMOOTH * data.y[rows].std(axis=0)).any():
+        return none
+    related = np.maximum(_correlation(changes, moves), _correlation(np.abs(changes), moves))
+    # For normal noise, the median change is 0.954 deviations. Rare events count for nothing.
+    noise = np.median(np.abs(changes), axis=0) / 0.954
+    return np.where(related < RELATED, JITTER * noise, none).astype(none.dtype)
+
+
+def _correlation(a: Array, b: Array) -> Array:
+    """Of each column of `a`, the strongest with any of `b`."""
+    a, b = ((part - part.mean(axis=0)) / (part.std(axis=0) + 1e-12) for part in (a, b))
+    return np.asarray(np.abs(a.T @ b).max(axis=1) / len(a))
+
+
 class Stretches:
     """The parts of the series that training sees, each as a sample."""
 
     def __init__(self, data: Examples) -> None:
         self.data, lengths = data, data.x.lengths
+        self._jitter = jitter(data)
         self._counts = np.where(lengths > WHOLE, -(-lengths // STRETCH), 1)
 
     def __len__(self) -> int:
@@ -80,7 +113,11 @@ class Stretches:
         firsts, stops = x.starts[series] + (shares * x.lengths[series]).astype(np.intp)
         starts = np.maximum(firsts - LEAD_IN, x.starts[series])
         for rows in np.array_split(rng.permutation(len(series)), batches):
-            yield minibatch(self.data, starts[rows], firsts[rows], stops[rows])
+            batch = minibatch(self.data, starts[rows], firsts[rows], stops[rows])
+            if self._jitter.any():
+                noise = rng.standard_normal(batch.x.shape, np.float32)
+                batch = batch._replace(x=batch.x + self._jitter * noise)
+            yield batch
 
 
 def minibatch(data: Examples, starts: Array, firsts: Array, stops: Array) -> Minibatch:

@@ -28,7 +28,7 @@ ARCHITECTURE = (
     "cell", "hidden_size", "num_layers", "bidirectional", "patch_size", "dropout", "dtype", "views",
     "scale", "embedding_dim", "word_dropout", "rare_word_dropout", "pooling", "crf",
 )  # fmt: skip
-UPDATES = 800
+UPDATES, LEARNING_RATE = 800, 0.01
 # Multiply-adds with the inputs in the forward passes of a fit on a small data set.
 INPUT_WORK = 2.5e10
 
@@ -46,12 +46,13 @@ class Plan(NamedTuple):
 class SupervisedEstimator(Predictor):
     """loss: a name from `lstmfast.losses`, or a function like those.
     warm_start: `fit` goes on from the fitted weights and scales, with a new schedule.
+    learning_rate: "auto" is 0.01, or 0.004 for a y with a value for each row.
     early_stopping: "auto" is on with `validation_data`, and for a y with a value for each row.
     """
 
     hidden_size: int = 48
     bidirectional: bool = True
-    learning_rate: float = 0.01
+    learning_rate: float | str = "auto"
     weight_decay: float | str = 0.1
     loss: Loss = "cross_entropy"
     early_stopping: bool | str = "auto"
@@ -121,6 +122,11 @@ class SupervisedEstimator(Predictor):
         check_flag("warm_start", self.warm_start)
         if not callable(self.loss):
             check_choice("loss", self.loss, self._LOSSES)
+
+    def _learning_rate(self) -> float:
+        if self.learning_rate == "auto":
+            return rowwise.LEARNING_RATE if self._per_row else LEARNING_RATE
+        return super()._learning_rate()
 
     def _try_out(self: Any) -> None:
         check_count("patch_size_", self.patch_size_, maximum=self.model_.input_size or 1)

@@ -17,7 +17,17 @@ from ...checks import Array, check_choice, check_count, check_flag, check_number
 from ...layers import Layer
 from ...optimizers import Optimizer
 from ..base import RecurrentEstimator, count_or_auto
-from ..tables import Form, Reading, Roles, Series, as_names, check_orientation, read, write
+from ..tables import (
+    Form,
+    Reading,
+    Roles,
+    Series,
+    as_names,
+    check_keys,
+    check_orientation,
+    read,
+    write,
+)
 from . import legacy, pretrained, wild
 from .backtest import Backtest, run_backtest, run_score
 from .distribution import LOSSES, check_levels
@@ -205,10 +215,8 @@ class LSTMForecaster(RecurrentEstimator):
             check_number("freq", self.freq, above=0)
         if self.fill_value is not None:
             check_number("fill_value", self.fill_value)
-        for name in ("time_column", "id_column"):
-            if isinstance(given := getattr(self, name), list):
-                raise TypeError(f"{name} must name one column, got {given}; join them into one")
-        for name in ("joint", "refit", "allow_negative", "keep_outliers"):
+        check_keys(self.id_column, self.time_column)
+        for name in ("joint", "refit", "early_stopping", "allow_negative", "keep_outliers"):
             check_flag(name, getattr(self, name))
         weight = self.network_weight
         if weight != "auto" and check_number("network_weight", weight, minimum=0) > 1:
@@ -306,7 +314,7 @@ class LSTMForecaster(RecurrentEstimator):
         return Course(
             start, optimizer, count_or_auto("epochs", self.epochs, usual), self.steps_per_epoch,
             batch_size=count_or_auto("batch_size", self.batch_size, 0),
-            stop_after=self.patience * self.early_stopping,
+            stop_after=self.patience if self.early_stopping else 0,
             halve_after=max(self.patience // 2, 1) * (self.schedule == "plateau"),
             verbose=bool(self.verbose), forced=forced,
         )  # fmt: skip

@@ -71,7 +71,8 @@ class LongTable:
             ]
 
         check_present(Series(self._rows.name, self._rows.columns), list(columns))
-        return np.concatenate(self._on_all_rows(channels), axis=1).take(self._by_id, axis=0)
+        values: Array = np.concatenate(self._on_all_rows(channels), axis=1)[self._by_id]
+        return values
 
     def align(self, name: str, given: Any) -> tuple[Any, bool]:
         """Values for each step or each series, in their order, and whether they are for steps."""
