@@ -331,6 +331,11 @@ def test_the_seed_fixes_the_forecast(options):
     assert (first == again).all() and (first != other).all()
 
 
+def test_mixed_precision_reaches_the_training():
+    exact, mixed = (trained(precision=own).fit(seasonal(100)).predict() for own in (None, "mixed"))
+    assert 0 < np.abs(exact - mixed).max() < 0.01
+
+
 def test_a_pickled_or_saved_forecaster_serves_the_same(tmp_path):
     fitted = trained(network_weight=0.5, season=(4, 12)).fit(seasonal(150))
     lf.save(fitted, tmp_path / "model")

@@ -316,7 +316,7 @@ class LSTMForecaster(RecurrentEstimator):
             batch_size=count_or_auto("batch_size", self.batch_size, 0),
             stop_after=self.patience if self.early_stopping else 0,
             halve_after=max(self.patience // 2, 1) * (self.schedule == "plateau"),
-            verbose=bool(self.verbose), forced=forced,
+            precision=self.precision, verbose=bool(self.verbose), forced=forced,
         )  # fmt: skip
 
     def _model(self) -> Model | legacy.LegacyModel:

@@ -46,9 +46,13 @@ class Lesson(NamedTuple):
         goals, floors = (x.clip(-LARGEST, LARGEST).astype(np.float32) for x in (goals, floors))
         return cls(steps, cutoffs, leads, goals, floors, usable.astype(np.float32))
 
-    def learn(self, network: Network, rng: np.random.Generator) -> tuple[float, Gradients]:
+    def learn(
+        self, network: Network, rng: np.random.Generator, precision: str | None = None
+    ) -> tuple[float, Gradients]:
         """Huber's loss for the mean and the pinball loss for the quantiles, and their gradients."""
-        forecast, spread, backward = network.forward(self.steps, self.cutoffs, self.leads, rng)
+        forecast, spread, backward = network.forward(
+            self.steps, self.cutoffs, self.leads, rng, precision
+        )
         weights = self.weights / max(float(self.weights.sum()), 1)
         quantiles, goals, floors = forecast[..., 1:], self.goals[..., None], self.floors[..., None]
         clipped = np.maximum(quantiles, floors)

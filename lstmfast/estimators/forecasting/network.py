@@ -87,10 +87,15 @@ class Network(NamedTuple):
         return _decode(self.head(hidden.reshape(-1, HEAD_SIZE))[0], leads)[0]
 
     def forward(
-        self, steps: Array, cutoffs: slice, leads: Leads, rng: np.random.Generator
+        self,
+        steps: Array,
+        cutoffs: slice,
+        leads: Leads,
+        rng: np.random.Generator,
+        precision: str | None = None,
     ) -> tuple[Array, Array, Callable[[Array], Gradients]]:
         """For training: the forecast, its spread, and the way back from its gradient."""
-        summaries, _, encoder_back = self.encoder.forward(steps, rng=rng)
+        summaries, _, encoder_back = self.encoder.forward(steps, rng=rng, precision=precision)
         hidden, _, entry_back = self.entry.forward(_rows(leads.features))
         hidden = hidden.reshape(*leads.steps.shape, -1) + summaries[:, cutoffs, None]
         outputs, _, head_back = self.head.forward(hidden.reshape(-1, HEAD_SIZE))

@@ -48,6 +48,7 @@ class Course(NamedTuple):
     # The epochs without a better loss after which training stops or its rate halves; 0 for never.
     stop_after: int
     halve_after: int
+    precision: str | None
     verbose: bool
     # Whether the result is kept, whatever held-out time shows.
     forced: bool
@@ -248,7 +249,7 @@ class Tuner:
             total = 0.0
             for _ in range(course.steps_per_epoch):
                 lesson = lessons.draw(course.batch_size, self.rng)
-                loss, gradients = lesson.learn(model.network, self.rng)
+                loss, gradients = lesson.learn(model.network, self.rng, course.precision)
                 total += loss / course.steps_per_epoch
                 for optimizer, own in zip(optimizers, gradients, strict=True):
                     optimizer.step(own)
