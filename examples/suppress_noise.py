@@ -39,6 +39,8 @@ def main() -> None:
     parser.add_argument("noisy", help="a WAV file, of any rate and any count of channels")
     parser.add_argument("clean", type=Path, help="a new WAV file, with the same rate and channels")
     arguments = parser.parse_args()
+    if arguments.clean.suffix.lower() not in (".wav", ""):
+        parser.error(f"the result is a WAV file, so it cannot be named {arguments.clean}")
     try:
         model = lf.from_onnx(arguments.model, state={f"{name}_out": name for name in CACHES})
     except (OSError, ValueError) as error:

@@ -36,11 +36,16 @@ def example(monkeypatch, capsys, tmp_path):
 
 @pytest.mark.parametrize(
     ("rate", "encoding", "gains"),
-    [(16000, "PCM_16", [1]), (44100, "PCM_24", [0, 1]), (8000, "ULAW", [1, -1])],
+    [
+        (16000, "PCM_16", [1]),
+        (44100, "PCM_24", [0, 1]),
+        (8000, "ULAW", [1, -1]),
+        (16000, "FLOAT", [32768]),
+    ],
 )
 def test_speech_is_found_in_any_kind_of_file(example, rate, encoding, gains):
-    samples = resample_poly(SPEECH, rate, 16000)[:, None] * gains
-    printed = example("speech_segments", SILERO, samples.clip(-1, 1), rate, encoding)
+    samples = resample_poly(SPEECH, rate, 16000)[:, None].clip(-1, 1) * gains
+    printed = example("speech_segments", SILERO, samples, rate, encoding)
     found = np.float32(re.findall(r"([\d.]+) s to +([\d.]+) s", printed))
     np.testing.assert_allclose(found, [[0.03, 2.02], [2.69, 4.67], [4.99, 6.85]], atol=0.15)
 
@@ -77,3 +82,9 @@ def test_noise_is_suppressed_as_by_onnx_runtime(example, tmp_path, rate, channel
 def test_the_recording_is_not_written_over(example, tmp_path):
     with pytest.raises(SystemExit, match="the recording itself"):
         example("suppress_noise", GTCRN, NOISY, 16000, "FLOAT", tmp_path / "in.wav")
+
+
+def test_the_result_is_not_named_as_another_format(example, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        example("suppress_noise", GTCRN, NOISY, 16000, "FLOAT", tmp_path / "out.mp3")
+    assert "is a WAV file" in capsys.readouterr().err and not (tmp_path / "out.mp3").exists()
