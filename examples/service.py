@@ -23,6 +23,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from typing_extensions import TypedDict
 from uvicorn_worker import UvicornWorker
 
@@ -46,8 +47,30 @@ NUMBERS = {
 
 
 class Worker(UvicornWorker):
-    # Audio hardly compresses, and a small compressed message can stand for a huge one.
-    CONFIG_KWARGS = {"ws_per_message_deflate": False, "ws_max_size": MAX_BODY_BYTES}  # noqa: RUF012
+    CONFIG_KWARGS = {  # noqa: RUF012
+        # Audio hardly compresses, and a small compressed message can stand for a huge one.
+        "ws_per_message_deflate": False,
+        "ws_max_size": MAX_BODY_BYTES,
+        # Or one stalled client would hold up a restart until gunicorn kills the worker.
+        "timeout_graceful_shutdown": 5,
+    }
+
+
+def with_deadline(app: ASGIApp, seconds: float) -> ASGIApp:
+    """A client that stalls or vanishes in the middle of a body would keep its memory for ever."""
+
+    async def limited(scope: Scope, receive: Receive, send: Send) -> None:
+        deadline = asyncio.get_running_loop().time() + seconds
+
+        async def receive_in_time() -> Message:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    return await receive()
+            raise HTTPException(408, f"the body took over {seconds} s", {"Connection": "close"})
+
+        await app(scope, receive_in_time if scope["type"] == "http" else receive, send)
+
+    return limited
 
 
 class Served:
@@ -288,6 +311,7 @@ def create_app(
 
     app = FastAPI(title="lstmfast")
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
+    app.add_middleware(with_deadline, idle_seconds)
     # Only async handlers touch this, and none awaits meanwhile, so they take turns without a lock.
     streams = TTLCache(max_streams, idle_seconds)
 
@@ -374,10 +398,9 @@ def create_app(
                     message = await socket.receive()
                     if message["type"] == "websocket.disconnect":
                         raise WebSocketDisconnect
-                    if len(frame := message.get("bytes") or b"") != size:
-                        raise ValueError(
-                            f"a frame must be binary, of {size} bytes, got {len(frame)}"
-                        )
+                    if (frame := message.get("bytes")) is None or len(frame) != size:
+                        got = "text" if frame is None else len(frame)
+                        raise ValueError(f"a frame must be binary, of {size} bytes, got {got}")
                     await socket.send_bytes(await batcher.step(stream, frame))
         except ValueError as error:
             return status.WS_1007_INVALID_FRAME_PAYLOAD_DATA, str(error)

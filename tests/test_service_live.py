@@ -65,11 +65,11 @@ def test_a_silent_client_holds_up_no_other_and_frames_sent_ahead_keep_their_orde
 
 def test_a_bad_frame_closes_only_its_own_connection_and_says_why(tmp_path):
     with client_of(TEXT_MODEL, tmp_path, max_wait=NEVER) as client:
-        for frame in ("12345678", b"", bytes(9)):
+        for frame, got in [("12345678", "text"), (b"", 0), (bytes(9), 9)]:
             with live(client) as socket:
                 socket.send(frame)
                 code, reason = closing_of(socket)
-                assert code == 1007 and "binary, of 8 bytes" in reason
+                assert code == 1007 and f"binary, of 8 bytes, got {got}" in reason
         while health(client)["live"]:
             time.sleep(0.01)
         with ExitStack() as stack:

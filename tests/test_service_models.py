@@ -147,3 +147,10 @@ def test_a_small_request_cannot_ask_for_a_huge_reply(tmp_path):
         assert_outputs(post(client, path, {"steps": [1]})["outputs"], model([1])[0])
     with client_of(lf.Sequential(lf.GRU(1, 100), lf.Upsample1D(1000)), tmp_path) as client:
         post(client, "/predict", {"sequences": [[[0]] * 6]}, 413)
+
+
+def test_a_body_that_stalls_is_dropped_with_its_connection(tmp_path):
+    with client_of(lf.GRU(3, 4), tmp_path, idle_seconds=0.05) as client:
+        client.request("POST", "/predict", b"{", {"Content-Length": "100"})
+        reply = client.getresponse()
+        assert (reply.status, reply.will_close) == (408, True)
