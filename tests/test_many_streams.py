@@ -172,3 +172,12 @@ def test_a_symmetric_bank_of_filters_takes_half_the_terms(kind):
     graph = ImportedGraph(function, parameters={"bank": bank})
     assert_close(graph(x)[0], (x @ bank).astype("f"), 2e-6)
     assert (f"3 × {len(bank)} ×" in str(graph.plan(x))) == (kind == "nearly")
+
+
+@pytest.mark.parametrize(("terms", "huge"), [(slice(None), -1e30), (3, np.inf)])
+def test_a_huge_column_does_not_make_the_others_seem_symmetric(terms, huge):
+    matrix, x = generator("huge").normal(size=(2, 64, 64)).astype("f")
+    matrix[terms, 0] = huge
+    function = Traced(lambda weights, x: {"y": dense(x, weights["m"])}, {"x": x.shape}, ["y"])
+    y, _ = ImportedGraph(function, parameters={"m": matrix})(x)
+    assert_close(y[:, 1:], x @ matrix[:, 1:], 2e-6)

@@ -85,9 +85,11 @@ def _symmetry_of(matrix: Array, tolerance: float) -> Symmetry | None:
 
 def _even_and_odd(matrix: Array, tolerance: float) -> list[Array]:
     sizes = np.abs(matrix).max(axis=0)
-    # The sines at the highest frequency are all zero, but for their rounding.
-    limit = np.maximum(tolerance * sizes, NEGLIGIBLE * sizes.max())
-    return [np.abs(matrix - sign * matrix[::-1]).max(axis=0) <= limit for sign in (1, -1)]
+    # The sines at the highest frequency are all zero, but for their rounding. The measure for that
+    # is a small column, since beside a huge one all the others would seem to be zero.
+    limit = np.maximum(tolerance * sizes, NEGLIGIBLE * np.quantile(sizes, 0.1))
+    gaps = [np.abs(matrix - sign * matrix[::-1]).max(axis=0) for sign in (1, -1)]
+    return [(gap <= limit) & np.isfinite(gap) for gap in gaps]
 
 
 def _halved(x: Tensor, matrix: Tensor, symmetry: Symmetry) -> Tensor:
