@@ -296,6 +296,13 @@ def test_other_inputs_hold_for_the_clip_and_a_file_may_have_states_of_its_own(st
     assert len(graph.outputs) == 4 - len(state or ())
 
 
+def test_an_empty_chunk_is_refused_where_an_output_is_a_final_state():
+    stream = lf.from_onnx(LSTM, time={"ids": 0}).stream()
+    h = np.zeros((1, 3, 4), "f")
+    with pytest.raises(ValueError, match="at least one step, since the output 'hn'"):
+        stream.run({"ids": np.zeros((0, 3), int), "speaker": h[0], "h": h, "c": h})
+
+
 def test_its_state_is_ordinary_and_it_saves_copies_exports_and_quantizes(tmp_path):
     model, x = (
         model_of(CAUSAL["wide enough for Winograd"].replace("y =", "e =") + ";" + gru("e", "y")),

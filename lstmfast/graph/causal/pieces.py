@@ -48,6 +48,11 @@ class Cutter:
         """The arrays have so many axes in front of the function's own."""
         function, hop = self.function, self.function.hop
         hops = function.steps_in({n: x.shape[leading:] for n, x in arrays.items()}) // hop
+        if not hops and (timeless := [n for n in function.wanted if n not in function.axes]):
+            raise ValueError(
+                f"a chunk must have at least one step, since the output {timeless[0]!r:.200} has "
+                "no time axis: skip empty chunks, or leave that output out with outputs="
+            )
         inputs, start = [], 0
         for length in self._lengths(hops):
             inputs.append(piece := dict(arrays))
