@@ -55,6 +55,21 @@ def test_restored_weights_round_to_the_same_levels(inputs, precision):
         assert (rounded("w", again, precision)["w"] == first["w"]).mean() > 0.95
 
 
+@each_precision
+@pytest.mark.parametrize("large", [np.s_[7], np.s_[:10], np.s_[7, 3]], ids=str)
+def test_large_weights_leave_the_other_outputs_their_digits(large, precision):
+    weight, x = matrix(200, 150), normal(20, 150)
+    weight[large] *= 1e4
+    # One large weight is that of a feature in small units.
+    if isinstance(large, tuple):
+        weight[np.arange(200) != 7, 3], x[:, 3] = 0, x[:, 3] / 1e4
+    layer = lf.Dense(150, 200, bias=False, parameters={"weight": weight})
+    y, exact = lf.quantize(layer, precision)(x)[0], layer(x)[0]
+    assert (
+        np.linalg.norm(y - exact, axis=0) < ERROR[precision] * np.linalg.norm(exact, axis=0)
+    ).all()
+
+
 def convolution(weights, x):
     """Over (1, channels, time), with a scale for each channel folded into the taps."""
     taps = apply("multiply", weights["taps"], weights["scale"])
@@ -199,6 +214,20 @@ def test_without_samples_a_graph_is_measured_on_noise():
     assert lf.quantize(graph, "int8").precisions == {"first": "int16", "second": "int8"}
 
 
+@pytest.mark.parametrize(("shift", "second"), [(0, "int8"), (-5, "int16")])
+def test_noise_that_leads_to_nan_is_not_taken_for_a_trial(shift, second):
+    def trace(weights, x, h):
+        roots = apply("sqrt", apply("add", x, shift))
+        y = apply("multiply_add", h, 0.5, two_products(weights, apply("add", roots, 10))["y"])
+        return {"y": y, "next": y}
+
+    function = Traced(trace, {"x": (2, 128), "h": (2, 130)}, ["y", "next"])
+    graph = ImportedGraph(function, state={"next": "h"}, parameters=cancelling(0)[0])
+    assert lf.quantize(graph, "int8").precisions == {"first": "int16", "second": second}
+    with pytest.raises(ValueError, match="samples must not lead to NaN"):
+        lf.quantize(graph, "int8", normal(2, 128))
+
+
 def test_a_graph_whose_shapes_cannot_be_guessed_gets_int16():
     weights = {"first": matrix(130, 128), "second": matrix(128, 130)}
     graph, x = graph_of(two_products, (2, 130), **weights), normal(2, 130)
@@ -216,3 +245,31 @@ def test_a_graph_whose_shapes_cannot_be_guessed_gets_int16():
 def test_samples_that_do_not_fit_are_refused(samples, message):
     with pytest.raises(ValueError, match=message):
         lf.quantize(graph_of(two_products, (2, 128), **cancelling(0)[0]), "int8", samples)
+
+
+def test_a_matrix_stays_in_floats_if_its_scales_names_are_taken():
+    def trace(weights, x):
+        return {"y": apply("multiply", dense(x, weights["w"]), weights["w_row_scale"])}
+
+    graph, x = (
+        graph_of(trace, (2, 128), w=matrix(128, 128), w_row_scale=normal(128)),
+        normal(2, 128),
+    )
+    assert_same(lf.quantize(graph, "int8")(x), graph(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((2**62,) * 30_000, "axes"),
+        ((2**64, 128), "size"),
+        ((3, 5), "inputs"),
+        ((256, 128), "shape"),
+    ],
+    ids=["axes", "size", "inputs", "shape"],
+)
+def test_a_layout_that_does_not_fit_is_refused(shape, message):
+    small = lf.quantize(graph_of(two_products, (2, 128), **cancelling(0)[0]), "int16")
+    layouts = small.config()["layouts"] | {"second": (shape, 128, True)}
+    with pytest.raises(ValueError, match=message):
+        ImportedGraph(**small.config() | {"layouts": layouts}, parameters=small.parameters())

@@ -25,6 +25,8 @@ MIN_SIDE, MAX_DEPTH = 16, 1 << 16
 MIN_OUTPUTS, MIN_WEIGHTS = {"int16": 64, "int8": 128}, {"int16": 8192, "int8": 12288}
 # An int16 row's Euclidean norm: just under √2³¹, and what is aimed at before rounding.
 MAX_NORM, AIMED_NORM = 46340, 46000
+# For the columns' scales, a row counts as at most this many times as large as nine in ten are.
+MAX_ROW_RATIO, SAMPLED_COLUMNS = 16, 64
 
 # The name and the bytes of a level, for each matrix that is in integers.
 Integers: TypeAlias = tuple[tuple[str, int], ...]
@@ -73,7 +75,8 @@ def integers_among(arrays: Arrays) -> Integers:
 
 @np.errstate(under="ignore")
 def column_scales(weight: Array) -> Array:
-    sizes = np.sqrt(np.einsum("ij,ij->j", weight, weight, dtype=np.float64) / len(weight))
+    squares = np.einsum("ij,ij,i->j", weight, weight, _row_shares(weight) ** 2, dtype=np.float64)
+    sizes = np.sqrt(squares / len(weight))
     # Without the signs, mixing would gather a row of equal values into one.
     signs = np.random.default_rng(0).choice([-1, 1], len(sizes))
     return np.where(sizes < np.finfo(np.float32).tiny, 0, sizes * signs).astype("f")
@@ -170,6 +173,17 @@ def float_shapes(arrays: Arrays) -> Shapes:
     for name, _ in integers_among(arrays):
         shapes[name] = shapes.pop(name + ROW_SCALE) + shapes.pop(name + COLUMN_SCALE)
     return shapes
+
+
+def _row_shares(weight: Array) -> Array:
+    """How much each row counts in the columns' scales: 1, or less if it is far larger than most.
+
+    Such a row, as of a batch norm's dead channel, would set scales that fit none of the others.
+    """
+    sample = weight[:, :: -(-weight.shape[1] // SAMPLED_COLUMNS)]
+    sizes = np.median(np.abs(sample, dtype=np.float64), axis=1)
+    limit = MAX_ROW_RATIO * np.quantile(sizes, 0.9)
+    return limit / np.maximum(sizes, limit) if limit else np.ones(len(weight))
 
 
 def _levels_shape(shape: tuple[int, ...], precision: str) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..cells.levels import ROW_SCALE, SCALES, restored
 from ..checks import Array, Arrays, Shapes, as_numbers, check_count, check_shape
+from .reference import MAX_AXES
 from .values import Shape, Tensor, Value, in_order, is_known
 
 
@@ -45,7 +47,8 @@ def read_layouts(given: Mapping[str, Any] | None) -> dict[str, Layout]:
     """They may come from a file."""
     layouts = {}
     for name, (sizes, inputs, is_transposed) in (given or {}).items():
-        shape = tuple([check_count("a layout's size", size) for size in sizes])
+        check_count("a layout's count of axes", len(sizes), 2, MAX_AXES)
+        shape = tuple([check_count("a layout's size", size, 1, sys.maxsize) for size in sizes])
         if math.prod(shape) % check_count("a layout's inputs", inputs):
             raise ValueError(f"a weight of shape {shape} cannot have {inputs} inputs")
         layouts[name] = Layout(shape, inputs, bool(is_transposed))

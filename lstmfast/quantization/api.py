@@ -59,6 +59,8 @@ def _quantized(model: Layer, precision: str, samples: Any) -> Layer:
     chosen = by_rule(copies.candidates, precision)
     if calls:
         exact = results_of(model, calls)
+        if exact.has_nan:
+            raise ValueError("samples must not lead to NaN, which would hide the copy's errors")
         measurement = Measurement(
             lambda trial: exact.distance_to(results_of(copies.copy(trial), calls)),
             MAX_ERROR[precision],

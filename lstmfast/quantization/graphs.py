@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cells.levels import can_round, rounded
+from ..cells.levels import SCALES, can_round, rounded
 from ..graph.matrices import Layout, is_matrix, nearest_layout, uses_in
 from ..graph.reference import evaluate
 from ..graph.values import Tensor, Value, in_order, is_known
@@ -42,8 +42,9 @@ class GraphCopies:
         self, name: str, layout: Layout, sides: tuple[int, ...], is_compressed: bool
     ) -> None:
         weight = self.weights[name]
-        is_new = name not in self.layouts
-        if is_new and can_round(layout.matrix_shape) and np.isfinite(weight).all():
+        # Its scales must not take the names of other weights.
+        is_free = name not in self.layouts and all(name + own not in self.weights for own in SCALES)
+        if is_free and can_round(layout.matrix_shape) and np.isfinite(weight).all():
             self.layouts[name] = layout
             matrix = layout.matrix(weight.astype(np.float32))
             self.candidates[name] = Candidate(matrix, sides, is_compressed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from ..layers import ImportedGraph, Layer
 # Sizes to try for a graph's free axes. The first are long enough to show a drift, and quick.
 FREE_SIZES = (*[1 << power for power in range(5, 17)], 16, 1)
 MADE_UP_CALLS = 24
+# Sounds have a steep spectrum, and magnitudes are positive.
+NOISES = ("white", "steep", "positive")
 # An error in a state counts for less, as the outputs show what comes of it.
 STATE_WEIGHT = 0.25
 USUAL_PROBABILITY = 0.1
@@ -26,6 +29,11 @@ class Results(NamedTuple):
     outputs: list[Array]
     states: list[Array]
     calls: int
+
+    @property
+    def has_nan(self) -> bool:
+        """One would spread through the state, and leave nothing to compare."""
+        return any(np.isnan(array).any() for array in [*self.outputs, *self.states])
 
     @np.errstate(all="ignore")
     def distance_to(self, other: Results) -> float:
@@ -105,12 +113,15 @@ def made_up_calls(graph: ImportedGraph) -> list[Any]:
         tried.append(shapes)
         with contextlib.suppress(ValueError):
             graph.plan(shapes)
-            calls = [
-                {name: _noise(rng, shapes[name], own, turn) for name, own in graph.inputs.items()}
-                for turn in range(MADE_UP_CALLS if graph.states else 3)
-            ]
-            graph(calls[0])
-            return calls
+            # A graph may take the root or the logarithm of its input.
+            for kinds in (NOISES, ("positive",)):
+                calls = [
+                    {n: _noise(rng, shapes[n], own, kind) for n, own in graph.inputs.items()}
+                    for kind in islice(cycle(kinds), MADE_UP_CALLS if graph.states else len(NOISES))
+                ]
+                if not results_of(graph, calls).has_nan:
+                    return calls
+            break
     return []
 
 
@@ -124,12 +135,11 @@ def _sized(declared: Declared, size: int) -> tuple[int, ...]:
 
 
 def _noise(
-    rng: np.random.Generator, shape: tuple[int, ...], declared: Declared, turn: int
+    rng: np.random.Generator, shape: tuple[int, ...], declared: Declared, kind: str
 ) -> Array:
-    """In turn: white, with a steep spectrum as sounds have, and positive as magnitudes are."""
     if declared.dtype.kind != "f":
         return np.ones(shape, declared.dtype)
     noise = rng.standard_normal(shape)
-    if turn % 3 == 1 and shape:
+    if kind == "steep" and shape:
         noise = np.cumsum(noise, axis=-1) / max(shape[-1], 1) ** 0.5
-    return np.asarray(0.3 * (np.abs(noise) if turn % 3 == 2 else noise))
+    return np.asarray(0.3 * (np.abs(noise) if kind == "positive" else noise))
