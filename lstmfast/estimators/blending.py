@@ -55,7 +55,7 @@ class Head:
         self._graph, self._parts = Graph(self._x, self._features), kinds_of_features(members)
 
     def features_of(self, x: Sequences) -> Array:
-        features = np.empty((len(x), self._features.shape[-1]), x.values.dtype)
+        features = np.empty((len(x), self._features.shape[-1] or 0), x.values.dtype)
         for rows in x.chunks():
             features[rows] = self._graph(x.padded(rows), None, x.lengths[rows])[0]
         return features

@@ -47,8 +47,11 @@ FEW_SAMPLES = 400
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class PooledEstimator(
-    ClassNamePrefixFeaturesOutMixin, TransformerMixin, SupervisedEstimator, Attributor
-):  # type: ignore[misc]
+    ClassNamePrefixFeaturesOutMixin,  # type: ignore[misc]
+    TransformerMixin,  # type: ignore[misc]
+    SupervisedEstimator,
+    Attributor,
+):
     """pooling: any of "last", "mean", "max" and "attention", side by side.
     bank_size: how many small untrained LSTMs read a series beside the network, under a linear head
         of their own. "auto" has a bank where it tends to help, and 0 has none.

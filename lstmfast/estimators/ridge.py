@@ -53,7 +53,7 @@ def fit_ridge(
     fits = [fit(np.ones(features.shape[1])), *[fit(part.astype(float)) for part in parts]]
     errors = np.array([np.square((own.left_out - targets)[judges]).sum() + 1e-300 for own in fits])
     shares = (errors.min() / errors) ** (SHARPNESS * np.sqrt(len(targets)))
-    mean = Ridge(*[np.average(own, 0, shares) for own in zip(*fits, strict=True)])
+    mean = Ridge._make(np.average(own, 0, shares) for own in zip(*fits, strict=True))
     sizes = np.linalg.norm(mean.coefficients, axis=1)
     last = fit(np.sqrt(sizes / (sizes.max() or 1)), [mean.penalty])
     return last._replace(left_out=mean.left_out / roots)

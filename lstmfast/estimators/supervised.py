@@ -180,8 +180,8 @@ class SupervisedEstimator(Predictor):
         partial: bool,
     ) -> None:
         # A bank's head is solved for the data of one fit, and weighed against that network.
-        for name in ("bank_", "network_weight_"):
-            vars(self).pop(name, None)
+        for name in vars(self).keys() & {"bank_", "network_weight_"}:
+            delattr(self, name)
         data = data._replace(x=self._prepare(data.x, model.dtype, training=True))
         if held_out is not None:
             held_out = held_out._replace(x=self._prepare(held_out.x, model.dtype))

@@ -47,13 +47,13 @@ class Resampler:
         made: dict[Any, Any] = {}
         for value in traced.whole.order:
             if isinstance(value, Node):
-                operands = [x and made.get(x, x) for x in value.operands]
+                operands: list[Any] = [x and made.get(x, x) for x in value.operands]
                 if is_causal_window(value):
                     node = self._resumed(value, operands[0])
                     after += filter(None, node.results[1:])
                 else:
                     name = f"{value.primitive} {value.kind}"
-                    results = [y and like(y) for y in value.results]
+                    results = [None if y is None else like(y) for y in value.results]
                     node = Node(name, value.kernel, operands, results, value.rows)
                 made.update(zip(value.results, node.results, strict=True))
             elif value.primitive != "result":
