@@ -69,14 +69,15 @@ def test_no_modules_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(imports).prepare()
 
 
-def test_each_module_of_layers_holds_a_public_layer():
+def test_each_module_of_layers_holds_a_public_layer_or_a_base_of_one():
     layers = [
         own
         for own in vars(lf.layers).values()
         if isinstance(own, type) and issubclass(own, lf.Layer)
     ]
     modules = {path.stem for path in ROOT.glob("lstmfast/layers/*.py")} - {"__init__"}
-    assert modules == {layer.__module__.removeprefix("lstmfast.layers.") for layer in layers}
+    homes = {own.__module__ for layer in layers for own in layer.__mro__}
+    assert {f"lstmfast.layers.{name}" for name in modules} <= homes
 
 
 def test_each_part_imports_only_those_below_it():
