@@ -77,7 +77,9 @@ class Function(Protocol):
     outputs: dict[str, Declared]
     # The inputs whose values decide a shape or a branch.
     fixed: Collection[str]
-    # The weights that training leaves alone: statistics, and those that decide a shape or a branch.
+    # The weights that do so.
+    deciding: Collection[str]
+    # The weights that training leaves alone: those, statistics and fixed tables.
     untrained: Collection[str]
 
     def bind(self, weights: Mapping[str, Value]) -> Trace:

@@ -218,7 +218,7 @@ class ImportedGraph(Graph):
             *[(x.shape, x.tobytes() if name in fixed else None) for name, x in arrays.items()],
             *(shapes or {}).values(),
             # Those that decide a shape are part of the plans.
-            *[weights.arrays[name].tobytes() for name in self._untrained()],
+            *[weights.arrays[name].tobytes() for name in self._function.deciding],
         )
         if (stages := cache.get(key)) is None:
             if len(cache) >= MAX_PLANS:

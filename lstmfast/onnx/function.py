@@ -161,6 +161,7 @@ class OnnxFunction:
     opset: int
     frozen: tuple[str, ...] = ()
     fixed: Collection[str] = dataclasses.field(init=False)
+    deciding: Collection[str] = dataclasses.field(init=False)
     untrained: Collection[str] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -179,6 +180,7 @@ class OnnxFunction:
             raise ValueError("its names must be text")
         settings = self._find_settings()
         self.fixed = settings.intersection(self.inputs)
+        self.deciding = settings.intersection(self.weights)
         self.untrained = settings.union(statistics(self.nodes), self.frozen) & set(self.weights)
 
     def __repr__(self) -> str:

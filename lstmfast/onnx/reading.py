@@ -23,7 +23,7 @@ from .function import OnnxFunction, bind_node, is_true, needed, run
 from .fused import unfused
 from .nodes import Body, Node, every_node
 from .operators import DTYPES, OPERATORS
-from .roles import weights_among
+from .roles import fixed_tables, weights_among
 
 OLDEST_OPSET = 7
 # Operators whose output holds elements of their first input (for Concat, of all).
@@ -224,6 +224,7 @@ class OnnxFile:
             {name: array for name, array in tensors.items() if name not in weights},
             tuple(weights),
             self.opset,
+            fixed_tables(weights, nodes),
         )
         kinds = {x.dtype for x in weights.values()} | {x.dtype for x in function.inputs.values()}
         dtype = dtype or np.dtype("d" if np.dtype("d") in kinds else "f")

@@ -112,6 +112,28 @@ def test_updates_cost_no_planning_and_leave_a_pending_backward_alone(monkeypatch
     np.testing.assert_equal(first(dy)[2], expected)
 
 
+def test_fixed_tables_are_not_trained_and_their_like_are():
+    rng, (k, n) = generator(), np.ogrid[:16, :32]
+    angles = 2 * np.pi * k * n / 32
+    tables = {
+        "fourier": np.vstack([np.cos(angles), -np.sin(angles)]) * np.hanning(32),
+        "in turn": np.stack([np.cos(angles), np.sin(angles)], 1).reshape(32, 32),
+        "cosines": np.cos(np.pi * k * (n + 0.5) / 32) * np.where(k, 1, 0.5**0.5),
+        "filters": np.maximum(0, 1 - np.abs(n - 2 * k) / 3),
+    }
+    pruned = rng.normal(size=(16, 32)) * (rng.random((16, 32)) < 0.1)
+    learnt = {"pruned": pruned, "eye": np.eye(32), "zeros": 0 * angles, "ones": 1 + 0 * angles}
+    learnt["part of an eye"] = np.eye(16, 32)
+    matrices = {name: own.T.astype("f") for name, own in (tables | learnt).items()}
+    nodes = [helper.make_node("MatMul", ["x", name], [f"by {name}"]) for name in matrices]
+    x = rng.normal(size=(2, 32)).astype("f")
+    graph = lf.from_onnx(model_of(nodes, {"x": x}, matrices, [f"by {k}" for k in matrices]))
+    y, _, backward = graph.forward(x)
+    lf.SGD(graph).step(backward({name: own + 1 for name, own in y.items()})[2])
+    moved = {name for name, own in graph.parameters().items() if (own != matrices[name]).any()}
+    assert moved == learnt.keys()
+
+
 def test_frozen_weights_and_unwanted_gradients_are_left_out():
     graph = lf.from_onnx(detector(), state={"hn": "h"}, constants={"rate": 8000})
     y, state, backward = graph.forward(feeds_for()["x"])

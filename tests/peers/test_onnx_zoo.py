@@ -159,7 +159,12 @@ def test_a_model_is_fine_tuned_saved_exported_and_run_by_onnx_runtime(name, tmp_
     x = x.reshape(4, 8, *x.shape[1:])
     y, loss = (np.zeros((4, 8, 1)), "binary_cross_entropy") if name == "silero" else (x, "mse")
     before = lf.evaluate(graph, x, y, loss=loss)
+    weights = graph.parameters()
     lf.fit(graph, x, y, loss=loss, epochs=6, progress=False, seed=0)
+    # Silero's Fourier basis, and GTCRN's two banks of ERB filters.
+    tables = [own for own, w in weights.items() if "basis" in own or (w == 0).mean() > 0.9]
+    assert tables
+    assert all(np.array_equal(weights[own], graph.parameters()[own]) for own in tables)
     assert lf.evaluate(graph, x, y, loss=loss) < 0.7 * before
 
     lf.save(graph, tmp_path / "tuned.safetensors")

@@ -64,7 +64,7 @@ class Causal:
         self, source: Function, time: Mapping[str, int], state: Mapping[str, str], weights: Arrays
     ) -> None:
         self.source, self.time, self.zeroed = source, time, set(state.values())
-        self.fixed, self.untrained = source.fixed, source.untrained
+        self.fixed, self.deciding, self.untrained = source.fixed, source.deciding, source.untrained
         self.given = {n: own for n, own in source.inputs.items() if n not in self.zeroed}
         self.wanted = [name for name in source.outputs if name not in state]
         self.declared_steps, self.hop = _declared_steps(self.given, time), 1

@@ -17,6 +17,7 @@ from ...graph.tracing import Declared
 from ...layers import ImportedGraph
 from ...onnx.function import PART_ADVICE
 from ...onnx.reading import OnnxFile
+from ...onnx.roles import statistics
 from ..live_modules import embedding_caveats
 from .calling import FlatModule
 from .editing import Editor
@@ -145,7 +146,8 @@ class GraphImporter:
         arrays = function.constants | weights
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         learnt = {name for name in parameters if name in arrays and arrays[name].dtype.kind == "f"}
-        learnt.update(name for name, _ in self.module.named_buffers() if name in function.untrained)
+        kept = {*function.deciding, *statistics(function.nodes)}.intersection(function.weights)
+        learnt.update(name for name, _ in self.module.named_buffers() if name in kept)
         order = [name for name in self.module.state_dict() if name in learnt]
         weights = {name: arrays.pop(name) for name in dict.fromkeys([*order, *sorted(learnt)])}
         function = dataclasses.replace(
