@@ -118,7 +118,9 @@ class ChainImporter:
             if part.has_state and not part.has_mask and self.source.state_hides_mask:
                 self._ignore_mask(part)
             else:
-                self.fills.append(self.converter.fill(part))
+                self.fills.append(fill := self.converter.fill(part))
+                if part.has_state and fill != "zeros" and self.converter.starts_with_zeros(part):
+                    raise Unsupported("it gives zeros until its first live step")
         for layer, rate in zip(self._use(part, [*stack.layers]), stack.dropouts, strict=True):
             if rate and self.is_model:
                 self.layers.append(Dropout(rate, variational=True))

@@ -192,6 +192,12 @@ class Converter:
             )
         return ("zeros" if zeros else "previous") if config["return_sequences"] else None
 
+    def starts_with_zeros(self, part: Part) -> bool:
+        """Whether the output before the first live step is zeros, and not the initial h."""
+        config = part.config["layer"]["config"] if part.kind == "Bidirectional" else part.config
+        repeats = self.source.release >= (3,) and self.source.backend in (None, "jax", "numpy")
+        return not repeats or bool(config.get("unroll"))
+
     def unknown_reach(self) -> Unsupported:
         return Unsupported(
             f"whether Keras {self.source.version} passes a mask on from a recurrent layer is "

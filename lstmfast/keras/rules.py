@@ -14,7 +14,8 @@ import numpy as np
 from .. import ops
 from ..checks import Array
 from ..conversion import Unsupported, dtype_for
-from ..layers import Dropout, Flip, Layer, Merge, Parameter, Reshape
+from ..layers import CustomRNN, Dropout, Flip, Layer, Merge, Parameter, Reshape
+from ..layers.stacks import Recurrent
 from ..symbols.symbol import Symbol
 from . import compositions
 from .compositions import MERGES, Tensor, masked
@@ -122,7 +123,10 @@ class Rules:
             y = ops.with_mask(y, None) if mask is not None and y._has_time else y
             arrays = [h if ways > 1 else [h] for h in (state if parts > 1 else [state])]
             final += [h for direction in zip(*arrays, strict=True) for h in direction]
-        y = masked(y, mask) if mask is not None and fill == "zeros" else y
+        if mask is not None and fill == "zeros":
+            y = masked(y, mask)
+        elif mask is not None and initial and self.converter.starts_with_zeros(part):
+            y = _zero_until_live(y, mask, stack.layers[-1])
         y = Flip()(y) if stack.is_flipped else y
         y = Merge(stack.layers[0].hidden_size, stack.merge)(y) if stack.merge else y
         ys = ops.split(y, 2) if stack.is_unmerged else [y]
@@ -312,6 +316,19 @@ def _name(part: Part) -> str:
 
 def _numbers(value: Any) -> Array:
     return np.asarray(value["config"]["value"] if isinstance(value, dict) else value, np.float64)
+
+
+def _zero_until_live(y: Symbol, mask: Symbol, layer: Recurrent) -> Symbol:
+    """The layer's output, with zeros for as long as each of its directions has met no live step."""
+    if not y._has_time:
+        return masked(y, ops.max(mask, 1))
+
+    def has_started(live: Symbol, seen: Symbol) -> Symbol:
+        return ops.maximum(live, seen)
+
+    ways = {name: layer.config()[name] for name in ("bidirectional", "reverse", "dtype")}
+    seen = CustomRNN(has_started, 1, 1, **ways)(ops.reshape(mask, [1]))
+    return ops.where(seen[..., np.arange(seen.shape[-1] or 1).repeat(layer.hidden_size)], y, 0)
 
 
 def _with_mask(x: Symbol, mask: Symbol | None) -> Symbol:

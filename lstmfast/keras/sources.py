@@ -85,6 +85,7 @@ class Allowance:
 class Source:
     # None where the source does not record them.
     version: str | None = None
+    backend: str | None = None
     entry: dict[str, Any] | None = None
 
     def weights(self, trail: Trail) -> list[Array]:
@@ -119,6 +120,7 @@ class LiveSource(Source):
         self.package = sys.modules[_packages(model)[0]]
         # Keras 2 has TensorFlow's version, and in some releases no attribute of its own for it.
         self.version = getattr(self.package, "__version__", "2.15.0")
+        self.backend = self.package.backend.backend() if self.release >= (3,) else None
         with reproducing(f"the {type(model).__name__} {model.name!r}"):
             self.weights(())
         self.entry = {"class_name": type(model).__name__, "config": model.get_config()}
@@ -196,6 +198,8 @@ class LegacySource(FileSource):
         self.root = "model_weights/" if "model_weights" in self.groups else ""
         if "keras_version" in file.attrs:
             self.version = _text(file.attrs["keras_version"])
+        if "backend" in file.attrs:
+            self.backend = _text(file.attrs["backend"])
         if "model_config" in file.attrs:
             self.entry = json.loads(file.attrs["model_config"])
 

@@ -1,5 +1,6 @@
 """Whole Keras models, with branches or with layers that change their steps, match and train."""
 
+import h5py
 import numpy as np
 import pytest
 from keras_support import MASKED, SEQUENCES, TOKENS, VALUES, L, keras, quick, randomised, sources_of
@@ -223,6 +224,24 @@ def test_models_match_live_and_from_both_kinds_of_file(name, tmp_path):
         assert name in JOBS or isinstance(imported, lf.Graph) == (name in GRAPHS)
     lf.save(imported, tmp_path / "model.safetensors")
     assert_close(in_keras_order(lf.load(tmp_path / "model.safetensors")(x)[0]), expected, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [SEQUENCES, SEQUENCES | {"go_backwards": True}, {}], ids=["steps", "reverse", "last"]
+)
+def test_before_its_first_live_step_a_layer_gives_what_its_keras_does(options, tmp_path):
+    def keras_model(**more):
+        tokens, h = keras.Input((7,), dtype="int32"), keras.Input((3,))
+        y = last(**options, **more)(embedding()(tokens), initial_state=h, mask=tokens != 0)
+        return randomised(keras.Model([tokens, h], y))
+
+    # Unrolled, every backend gives zeros there. TensorFlow's loop does too.
+    x, unrolled = [TOKENS * [[1], [1], [0]], VALUES[:, 0]], keras_model(unroll=True)
+    keras_model().save(path := tmp_path / "model.h5")
+    with h5py.File(path, "r+") as file:
+        file.attrs["backend"] = "tensorflow"
+    for source in (unrolled, path):
+        assert_close(lf.from_keras(source)(x)[0], unrolled.predict_on_batch(x), 2e-5)
 
 
 @pytest.mark.parametrize("name", JOBS)
