@@ -232,6 +232,7 @@ SAME_WINDOWS = [
 OTHER_WINDOWS = [
     model(part("Conv1D", 3, 5, 3)),
     model(part("Conv1D", 3, 5, 1, stride=2)),
+    model(part("Conv1D", 3, 6, 1, groups=3, stride=2)),
     model(part("Conv1D", 3, 17, 2, stride=3, padding=(3, 1))),
     model(part("Conv1D", 5, 4, 4, stride=3, padding="same")),
     model(part("Conv1D", 2, 4, 3, stride=2, dilation=2, padding="causal")),
@@ -241,6 +242,7 @@ OTHER_WINDOWS = [
         for pool in ("MaxPool1D", "AveragePool1D")
         for size, options in [(2, {}), (3, {"stride": 2, "padding": "same"}), (2, {"stride": 3})]
     ),
+    model(part("Dense", 2, 3), part("MaxPool1D", 3, padding=(2, 1))),
     model(part("Upsample1D", 3)),
     model(part("Pad1D", 2, 3)),
     model(part("Crop1D", 2, 1)),

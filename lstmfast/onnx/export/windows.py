@@ -29,7 +29,8 @@ class Windows:
         self.x = graph.read(x) if x.rows >= Rows.STEP else op.unsqueezed(graph.read(x), 0)
         self.ndim = x.ndim
         width = y.size // self.taps.size if node.kind == "windows" else y.size
-        if (parts := x.size // width) > 1:
+        parts = x.size // width
+        if parts > 1 or (node.kind == "depthwise" and x.ndim > 1):
             rows = op("Transpose", op("Reshape", self.x, [0, 0, parts, width]), perm=[0, 2, 1, 3])
             self.x = op("Reshape", rows, op("Concat", [-1], graph.batch, [width], axis=0))
             self.axis, self.ndim = self.axis.derived(scale=parts), 1
@@ -108,11 +109,13 @@ def side_by_side(graph: Translation, node: Node) -> str:
 
 def pool(graph: Translation, node: Node) -> str:
     op, windows = graph.op, _windows(graph, node)
-    if node.kind == "window-max":
-        return reduced(op, "max", windows.gathered(-math.inf)[0], [1])
-    taps, is_there = windows.gathered(0.0)
-    counts = op("Max", reduced(op, "sum", op.cast(is_there, op.dtype), [1]), 1.0)
-    return op("Div", reduced(op, "sum", taps, [1]), op.unsqueezed(counts, 2, windows.ndim))
+    is_max = node.kind == "window-max"
+    taps, is_there = windows.gathered(-math.inf if is_max else 0.0)
+    counts = op.unsqueezed(reduced(op, "sum", op.cast(is_there, op.dtype), [1]), 2, windows.ndim)
+    # A window that has only padding gives zero.
+    if is_max:
+        return op("Where", op("Greater", counts, 0.0), reduced(op, "max", taps, [1]), 0.0)
+    return op("Div", reduced(op, "sum", taps, [1]), op("Max", counts, 1.0))
 
 
 def convolution(graph: Translation, node: Node) -> str:
