@@ -45,9 +45,13 @@ class Both(NamedTuple):
 
 
 class Writer:
-    """Each method whose name starts with "add" writes one more part in both libraries."""
+    """Each method whose name starts with "add" writes one more part in both libraries.
 
-    def __init__(self, seed, dtype):
+    With `norms_batches` it may write a batch norm, and PyTorch's results are those of training.
+    """
+
+    def __init__(self, seed, dtype, norms_batches=False):
+        self.norms_batches = norms_batches
         self.rng, self.dtype = generator("graph", seed), dtype
         self.inputs, self.arrays, self.leaves, self.weights = {}, {}, {}, {}
         self.values, self.used, self.reusable = [], set(), []
@@ -180,6 +184,9 @@ class Writer:
     def add_resampling(self):
         ours, theirs = self.choose([
             (lf.AveragePool1D(2), lambda x: F.avg_pool1d(x.T, 2).T),
+            (lf.MaxPool1D(2, stride=1), lambda x: F.max_pool1d(x.T, 2, 1).T),
+            (lf.MaxPool1D(3, stride=2, padding=1), lambda x: F.max_pool1d(x.T, 3, 2, 1).T),
+            (lf.Pad1D(1, 2), lambda x: F.pad(x, (0, 0, 1, 2))),
             (lf.Upsample1D(2), lambda x: x.repeat_interleave(2, 0)),
             (lambda x: x[:, 1:] - x[:, :-1], lambda x: x.diff(dim=0)),
             (lambda x: x[:, ::-1], lambda x: x.flip(0)),
@@ -191,6 +198,21 @@ class Writer:
         x = self.pick()
         w = self.own(layer := lf.LayerNorm(x.width, eps=0.1, dtype=self.dtype))
         return self.layered(layer, lambda x: F.layer_norm(x, x.shape[-1:], *w.values(), 0.1), x)
+
+    def add_reshape(self):
+        x = self.sequence(2)
+        size = self.choose([1, 2 * x.width, x.width + 1])
+        return self.mapped(lf.Reshape((-1, size)), lambda x: x.ravel().unfold(0, size, size), x)
+
+    def add_batch_norm(self):
+        if not self.norms_batches:
+            return None
+        x = self.pick()
+        w = self.own(layer := lf.BatchNorm(x.width, eps=0.1, dtype=self.dtype))
+        rows = [own.reshape(-1, x.width) for own in x.tensors]
+        y = F.batch_norm(torch.cat(rows), None, None, w["weight"], w["bias"], True, eps=0.1)
+        ys = zip(y.split([*map(len, rows)]), x.tensors, strict=True)
+        return Both(layer(x.symbol), [own.view_as(like) for own, like in ys])
 
     def add_activation(self):
         name = self.choose(ACTIVATIONS)
@@ -260,7 +282,7 @@ def padded(tensors, shape):
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))
 def test_outputs_and_all_gradients_match_pytorch(seed, dtype):
-    writer = Writer(seed, dtype)
+    writer = Writer(seed, dtype, norms_batches=seed % 2)
     ends = [x for x in writer.values[:-1] if x.symbol not in writer.used] + writer.values[-1:]
     outputs = {f"y{index}": x for index, x in enumerate([*ends, writer.pick()])}
     model = lf.Graph(writer.inputs, {name: x.symbol for name, x in outputs.items()})
@@ -285,7 +307,8 @@ def test_outputs_and_all_gradients_match_pytorch(seed, dtype):
         expected[name] = np.zeros(leaf.shape) if leaf.grad is None else leaf.grad.numpy()
     found = grads | (dx if isinstance(dx, dict) else {"x": dx})
     # The second call takes the compiled path.
-    for results in (y, model(x, None, lengths)[0], model(x, None, lengths)[0]):
+    has_norm = any(isinstance(layer, lf.BatchNorm) for layer in model.layers.values())
+    for results in (y, *[model(x, None, lengths)[0] for _ in range(0 if has_norm else 2)]):
         for name, own in expected.items():
             error = np.abs((found | results)[name] - own).max()
             assert error <= TOLERANCE[dtype] * max(1, np.abs(own).max()), name

@@ -77,7 +77,7 @@ def test_gradients_are_pytorchs(kind):
         k: x.grad.numpy() for k, x in module.named_parameters(remove_duplicate=False) if k in grads
     }
     found, wanted = (np.concatenate([own[k] for k in expected], None) for own in (grads, expected))
-    assert_close(found, wanted, 1e-4)
+    assert_close(found, wanted, 2e-5)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import lstmfast as lf
+from lstmfast.layers.resampling import AlongTime
 
 # A model without weights may rightly claim frames that are too large to try.
 LARGEST_STEP = 1 << 16
@@ -60,6 +61,16 @@ def exercise_graph(graph: lf.Graph, scratch: Path) -> None:
     np.testing.assert_equal(loaded(x)[0], y)
     if isinstance(graph, lf.layers.ImportedGraph):
         np.testing.assert_equal(graph.stream().step(x), y)
+    elif not graph.quantized:
+        outputs, _, backward = graph.forward(x, rng=0)
+        assert backward(outputs)[2].keys() == graph.parameters().keys()
+
+
+def most_steps_made(model: lf.Layer) -> int:
+    """By one layer. It may rightly pad or repeat further than can be tried."""
+    along_time = [layer for _, layer in model._leaves() if isinstance(layer, AlongTime)]
+    counts = [n for layer in along_time for own in layer.config().values() for n in np.ravel(own)]
+    return max([int(n) for n in counts if isinstance(n, np.integer)], default=0)
 
 
 def exercise(model: lf.Layer, scratch: Path) -> None:
@@ -67,10 +78,12 @@ def exercise(model: lf.Layer, scratch: Path) -> None:
     assert isinstance(model, lf.Layer), f"got a {type(model).__name__}"
     if isinstance(model, lf.Graph):
         return exercise_graph(model, scratch)
-    if (model.input_size or 0) > LARGEST_STEP:
+    if max(model.input_size or 0, most_steps_made(model)) > LARGEST_STEP:
         return
     x, options = input_for(model), {"targets": [[0], [0]]} if model.takes_targets else {}
-    y = model(x, **options)[0]
+    # A Reshape meets its sizes only in a call.
+    with may_refuse(naming="reshape"):
+        y = model(x, **options)[0]
     lf.save(model, scratch)
     np.testing.assert_array_equal(lf.load(scratch)(x, **options)[0], y)
     if not model.quantized:
