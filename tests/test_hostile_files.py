@@ -116,3 +116,19 @@ def test_a_state_dicts_shapes_are_checked_before_a_layer_of_their_size_is_made(e
     safetensors.numpy.save_file(weights | extra, tmp_path / "state")
     with refusing("weight_ih"):
         lf.from_torch(tmp_path / "state", batch_first=True)
+
+
+def test_calls_of_one_layer_with_many_groups_are_counted_by_what_they_make(tmp_path, monkeypatch):
+    def graph(calls):
+        h = x = lf.Input((None, 64))
+        layer = lf.Conv1D(64, 64, 1, groups=8)
+        for _ in range(calls):
+            h = layer(h)
+        return lf.Graph(x, h)
+
+    lf.save(graph(20), tmp_path / "graph")
+    monkeypatch.setattr("lstmfast.symbols.recipes.MAX_PRIMITIVES", 200)
+    graph(2)
+    for make in (lambda: graph(20), lambda: lf.load(tmp_path / "graph")):
+        with pytest.raises(ValueError, match="at most 200 primitives"):
+            make()

@@ -94,7 +94,8 @@ class Graph(Layer):
         self.pools, self._direction = self.uses_time and not y._has_time, y._timing.direction
         self._starts_time = y._has_time and not self.uses_time
         self._ends_in_softmax = y._call.operation == "softmax" or type(y._call.layer) is Softmax
-        traced = self._traced(self._usual_mode())
+        with recipes.within_size():
+            traced = self._traced(self._usual_mode())
         self._output_rows = {name: value.rows for name, value in traced.outputs.items()}
 
     def output_lengths(self, lengths: Any) -> Any:

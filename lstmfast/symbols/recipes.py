@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ..checks import Array, check_count
 from ..graph.scopes import Scope
 from ..graph.states import State
-from ..graph.values import Rows
+from ..graph.values import Allowance, Rows, spending
 from .calls import Composable, call_layer, levels_of, nested, parts_of
 from .inputs import Input
 from .nodes import LAYER, Carried, Node, add_layer, add_operation
@@ -19,6 +21,21 @@ Result = TypeVar("Result")
 
 # So that a small file cannot ask for a huge graph. Each level of a stack counts as a call.
 MAX_INPUTS, MAX_CALLS = 1000, 20_000
+# One call can make many: a convolution has some for each group, and a product for each row.
+MAX_PRIMITIVES = 1 << 18
+
+
+@contextlib.contextmanager
+def within_size() -> Iterator[None]:
+    """Around one pass over a graph's calls."""
+    left = Allowance(MAX_PRIMITIVES, sys.maxsize, sys.maxsize)
+    try:
+        with spending(left):
+            yield
+    except ValueError:
+        if left.nodes >= 0:
+            raise
+        raise ValueError(f"a graph's calls must make at most {MAX_PRIMITIVES} primitives") from None
 
 
 class Recipe(NamedTuple):
@@ -115,6 +132,7 @@ def _operands(node: Node, results: Sequence[Result]) -> list[Any]:
     return [results[x] if isinstance(x, int) else x for x in node.operands]
 
 
+@within_size()
 def replay(
     recipe: Recipe, inputs: Sequence[Symbol], state: State = None, prefix: str = ""
 ) -> tuple[dict[str, Symbol], list[State]]:
