@@ -236,7 +236,7 @@ def attribution(explained: Any, *, most: int = 20) -> Figure:
     image = heat.imshow(values, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto")
     heat.set_yticks(range(len(names)), names, parse_math=False)
     heat.set_title(
-        f"{explained.target}: {explained.prediction:.4g}, from a baseline of "
+        f"target {explained.target}: {explained.prediction:.4g}, from a baseline of "
         f"{explained.baseline:.4g}",
         loc="left", parse_math=False,
     )  # fmt: skip
@@ -245,7 +245,8 @@ def attribution(explained: Any, *, most: int = 20) -> Figure:
     by_channel.set(ylim=heat.get_ylim(), yticks=[])
     by_channel.xaxis.set_tick_params(labelbottom=True)
     corner.set_axis_off()
-    figure.colorbar(image, cax=corner.inset_axes((0, 0.3, 1, 0.15)), orientation="horizontal")
+    scale = corner.inset_axes((0, 0.3, 1, 0.15))
+    figure.colorbar(image, cax=scale, location="bottom", ticks=[-largest, largest], format="%.2g")
     # A short text shows every word.
     count = len(explained.steps)
     places = range(0, count, -(-count // (40 if isinstance(explained.steps, list) else 8)))

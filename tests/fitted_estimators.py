@@ -37,6 +37,7 @@ KEYS = {"id_column": "unit", "time_column": "cycle"}
 CAUSAL = {"bidirectional": False, "pooling": "last", "patch_size": 1}
 CASES = {
     "classifier": (LSTMClassifier, {}, X, LABELS),
+    "bank": (LSTMClassifier, {"bank_size": 2}, with_holes(X), LABELS),
     "one channel": (LSTMClassifier, {"cell": "gru", "pooling": "attention"}, X[..., :1], LABELS),
     "channels first": (LSTMClassifier, {"channels_first": True}, X.swapaxes(1, 2), LABELS),
     "several labels": (LSTMClassifier, {}, X, (X[:, -1] > X[:, 0]).astype(int)),
@@ -61,6 +62,7 @@ CASES = {
 
 def fit(name, **options):
     kind, own, inputs, y = CASES[name]
+    own = own if kind is LSTMTagger else {"bank_size": 0} | own
     return kind(**{"hidden_size": 6, "epochs": 3, "random_state": 0} | own | options).fit(inputs, y)
 
 

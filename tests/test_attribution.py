@@ -11,12 +11,12 @@ from lstmfast.estimators import LSTMClassifier, LSTMRegressor, attribution
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("classifier", {"views": ("values", "differences")}), ("regressor", {"pooling": "mean"})],
+    [("bank", {"views": ("values", "differences")}), ("regressor", {"pooling": "mean"})],
 )
 def test_it_is_the_integral_of_finite_differences_in_raw_units(name, options):
     estimator, x = fit(name, dtype="float64", **options), X[0, :7]
     (found,) = estimator.attribute([x], baseline=(level := np.array([1, 280, 2])))
-    column = estimator.classes_.tolist().index(found.target) if name == "classifier" else 0
+    column = estimator.classes_.tolist().index(found.target) if name == "bank" else 0
     path = level + (np.arange(100)[:, None, None, None] + 0.5) / 100 * (x - level)
     nudges = 1e-6 * np.eye(x.size).reshape(-1, *x.shape) * (x - level)
     above, below = (
@@ -54,7 +54,9 @@ def test_it_finds_the_bump_that_made_the_label():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(120, 30, 3)), np.arange(120) % 2
     x[y == 1, 12:16, 1] += 4
-    estimator = LSTMClassifier(hidden_size=16, epochs=15, random_state=0).fit(x * [1, 1e3, 1], y)
+    estimator = LSTMClassifier(hidden_size=16, epochs=15, bank_size=0, random_state=0).fit(
+        x * [1, 1e3, 1], y
+    )
     parts = np.mean([own.values for own in estimator.attribute(x[1:12:2] * [1, 1e3, 1], 1)], axis=0)
     assert parts[12:16, 1].sum() > 0.5 * parts.sum() > 0
 
@@ -71,7 +73,7 @@ def test_a_table_names_the_rows_and_columns_in_any_order():
 
 def test_frames_and_texts_keep_their_names():
     frames = [pd.DataFrame(x, columns=["a", "b", "c"]) for x in with_holes(X)]
-    estimator = LSTMRegressor(hidden_size=4, epochs=1).fit(frames, X[:, 0, 0])
+    estimator = LSTMRegressor(hidden_size=4, epochs=1, bank_size=0).fit(frames, X[:, 0, 0])
     assert estimator.attribute(frames[:1])[0].channels == ["a", "b", "c"]
     assert fitted("texts").attribute(TEXTS)[1].steps == ["dogs", "bark"]
 

@@ -14,11 +14,13 @@ from ..layers import Graph, Layer, Sequential
 from ..layers.word_dropout import UNKNOWN
 from . import graphs
 from .prediction import Predictor
-from .sequences import CHUNK_STEPS, Sequences, as_list
+from .sequences import Sequences, as_list
 
 # The path has between so many intervals. They double until the parts miss the change of the
 # prediction by less than this share of their total size.
 FEWEST_INTERVALS, MOST_INTERVALS, TOLERANCE = 32, 2048, 1e-3
+# A pass takes points of the path with this many steps in all. A bank keeps much of each.
+BATCH_STEPS = 1024
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,8 +70,13 @@ class Attributor(Predictor):
             (prediction,) = self._link(last).values()
             return ops.reshape(prediction, (-1,))
 
-        network = Sequential([*map(_without_dropout, fitted.model_.layers)])
-        graph = graphs.prepared_graph(fitted._replace(model_=network), link)
+        def make() -> Graph:
+            network = Sequential([*map(_without_dropout, fitted.model_.layers)])
+            return graphs.prepared_graph(fitted._replace(model_=network), link)
+
+        # A copy of a layer would not follow further training, so it is not kept.
+        has_copies = any(own.config().get("dropout") for own in fitted.model_.layers)
+        graph = make() if has_copies else self._graphs().get("gradients", make)
         columns, found = self._column_of_each_channel(), []
         channels = [*dict.fromkeys(columns)]
         is_in_column = np.array([[own == name for name in channels] for own in columns])
@@ -143,7 +150,8 @@ class Attributor(Predictor):
         if x.table is not None:
             times = x.table.times()
             steps = [times[start : start + n] for start, n in zip(x.starts, x.lengths, strict=True)]
-            return [*zip(x.table.ids, steps, strict=True)]
+            ids = [0] if x.table.ids.isna().all() else x.table.ids
+            return [*zip(ids, steps, strict=True)]
         if self.input_kind_ == "words":
             return [*enumerate(self.vocabulary_._split(as_list(X) or X))]
         return [*enumerate(map(np.arange, x.lengths))]
@@ -195,7 +203,7 @@ def _mean_gradient(
     gradient: Callable[[Array], Array], start: Array, end: Array, change: float
 ) -> Array:
     """Along the straight path, by the trapezoid rule. The function moves by `change` on it."""
-    way, size = end - start, max(CHUNK_STEPS // len(start), 1)
+    way, size = end - start, max(BATCH_STEPS // len(start), 1)
 
     def summed(shares: Array) -> Array:
         total = np.zeros(start.shape)

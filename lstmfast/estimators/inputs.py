@@ -101,10 +101,6 @@ class SequenceInputs(SequenceReader):
             sparse=len(counts) > LARGE_VOCABULARY, dtype=self.dtype, seed=rng, parameters=weights,
         )  # fmt: skip
 
-    def _known(self, ids: Array) -> Array:
-        seen = self.seen_tokens_
-        return np.where(seen.take(ids, mode="clip") & (ids < len(seen)), ids, UNKNOWN)
-
     def _prepare(self, data: Sequences, dtype: Any, training: bool = False) -> Sequences:
         """What the network takes, before patching. A token that it never trained on is unknown."""
         if self.input_kind_ != "numbers":
@@ -112,9 +108,16 @@ class SequenceInputs(SequenceReader):
                 count = len(self.seen_tokens_)
                 ids = np.where(data.values < count, data.values, UNKNOWN)
                 self.seen_tokens_ = self.seen_tokens_ | (np.bincount(ids, minlength=count) > 0)
-            return Sequences(self._known(data.values), data.lengths)
+            return Sequences(
+                known_ids(self.seen_tokens_).take(data.values, mode="clip"), data.lengths
+            )
         values = np.empty((len(data.values), *self.input_mean_.shape), dtype)
         for index, view in enumerate(self.views_ if len(values) else ()):
             mean, scale = self.input_mean_[index], self.input_scale_[index]
             standardize(VIEWS[view](data), mean, scale, values[:, index])
         return data.with_values(values.reshape(-1, self.input_mean_.size))
+
+
+def known_ids(seen: Array) -> Array:
+    """What the network gets for each id. The last entry is for all that are beyond its table."""
+    return np.append(np.where(seen, np.arange(len(seen)), UNKNOWN), UNKNOWN)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from . import graphs
 from .base import patch
 from .examples import ExampleReader
 from .graphs import Fitted
+from .inputs import known_ids
 from .sequences import CHUNK_STEPS, Sequences, as_list
 
 # Series and scales within this factor of 1 are safe in float32 before they are standardised.
@@ -37,6 +39,10 @@ class Graphs:
         self.takes_tokens, self.has_flags = fitted.model_.takes_tokens, bool(fitted.flagged)
         self.scales_fit = self.takes_tokens or self.dtype != FLOAT32 or _are_within_reach(fitted)
 
+    @functools.cached_property
+    def _known(self) -> Array:
+        return known_ids(self.fitted.seen_tokens_)
+
     def get(self, key: Any, make: Callable[[], Graph]) -> Graph:
         if (graph := self._made.get(key)) is None:
             graph = self._made.setdefault(key, make())
@@ -44,7 +50,7 @@ class Graphs:
 
     def of_tokens(self, ids: Array, lengths: Any) -> Array:
         graph = self.get("tokens", lambda: graphs.token_graph(self.fitted))
-        outputs: Array = graph(ids, None, lengths)[0]
+        outputs: Array = graph(self._known.take(ids, mode="clip"), None, lengths)[0]
         return outputs
 
     def of_prepared(self, views: Array, lengths: Any) -> Array:
@@ -107,6 +113,7 @@ class Predictor(ExampleReader):
             ),
             "patch_size=1": fitted.patch_size_ > 1,
             f"views={causal_views}": "shape" in views,
+            "bank_size=0": fitted.bank_ is not None,
             "crf=False": isinstance(layers[-1], CRF),
         }
         if options := [option for option, is_needed in needs.items() if is_needed]:
@@ -166,14 +173,13 @@ class Predictor(ExampleReader):
         if self.input_kind_ == "words":
             if not (is_one and type(X[0]) in (str, list)):
                 return None
-            x = self.vocabulary_.transform(X)[0].view(np.ndarray)[None]
-        else:
-            x = X[0][None] if is_one and type(X[0]) is np.ndarray else X
+            return made.of_tokens(np.asarray(self.vocabulary_.transform(X)[0])[None], None)
+        x = X[0][None] if is_one and type(X[0]) is np.ndarray else X
         if type(x) is not np.ndarray or not x.size:
             return None
         if made.takes_tokens:
             is_plain = x.ndim == 2 and x.dtype.kind == "i" and x.size <= CHUNK_STEPS
-            return made.of_tokens(self._known(x), None) if is_plain and x.min() >= 0 else None
+            return made.of_tokens(x, None) if is_plain and x.min() >= 0 else None
         if x.ndim == 2 and (is_one or self._has_usual_columns(x)):
             x = x[..., None]
         elif x.ndim == 3 and self.channels_first:
@@ -193,7 +199,7 @@ class Predictor(ExampleReader):
         for rows in x.chunks():
             batch, lengths = x.padded(rows), x.lengths[rows]
             if made.takes_tokens:
-                yield rows, made.of_tokens(self._known(batch), lengths)
+                yield rows, made.of_tokens(batch, lengths)
                 continue
             batch = batch if batch.dtype == FLOAT32 else batch.astype(np.float64, copy=False)
             if (outputs := made.of_series(batch, lengths, False)) is None:

@@ -55,6 +55,13 @@ class Rows(int):
         """The axis of the call that this one follows from, or `SEQUENCE` for a fixed one."""
         return self.rule.parent.root if self.rule else self
 
+    @property
+    def spacing(self) -> int:
+        """How many steps of its root there are for each of its own, and at least 1."""
+        if self.rule is None or self.root == Rows.SEQUENCE:
+            return 1
+        return max(self.rule.parent.spacing * self.rule.stride // self.rule.scale, 1)
+
     def windowed(self, offset: int, stride: int) -> Rows:
         """The axis with (n + offset) // stride steps.
 

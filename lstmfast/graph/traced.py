@@ -37,7 +37,7 @@ class Traced:
         self.flows = {node.kernel.flow for node in self.whole.nodes}
         along = [value for value in self.whole.order if value.rows >= Rows.STEP]
         self._axes = {Rows.STEP, *[value.rows for value in along]}
-        self._widest = max(value.size for value in (self.x, *along))
+        self._widest = max(value.size // value.rows.spacing for value in (self.x, *along))
         self._pixels = max([1, *[node.kernel.pixels for node in self.whole.nodes]])
         self._gains_from_windows = sum(value.primitive != "result" for value in along) > 1
         floats = [*filter(is_float, self.inputs.values())]

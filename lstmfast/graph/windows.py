@@ -36,7 +36,7 @@ def window_steps(batch: Batch, axis: Rows) -> int:
     if batch.checkpoint is True:
         steps = batch.steps_on(axis)
         return max(math.isqrt(steps), min(MIN_WINDOW_ROWS // size, steps // 16), 1)
-    return batch.checkpoint or max(batch.window_rows // size, MIN_WINDOW_STEPS)
+    return batch.checkpoint or max(batch.window_rows // (size * axis.spacing), MIN_WINDOW_STEPS)
 
 
 def infer_by_sequences(section: Section, values: Values, batch: Batch, size: int) -> None:

@@ -37,7 +37,7 @@ def test_the_file_predicts_from_raw_input_of_any_size(name, tmp_path):
         np.testing.assert_allclose(found, wanted, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["classifier", "holes", "tagger", "rows"])
+@pytest.mark.parametrize("name", ["bank", "holes", "tagger", "rows"])
 def test_a_padded_batch_takes_lengths(name):
     estimator, lengths = fitted(name), np.array([17, 4, 1], np.int32)
     x, _ = raw_input(estimator, 3, 17)
