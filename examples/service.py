@@ -12,7 +12,7 @@ import gc
 import math
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -138,7 +138,7 @@ class Served:
                 f"{path} cannot take a step of {described(self.takes)}: {error}. Where a graph "
                 "leaves sizes free, give them as in create_app(path, shapes={'input': (1, 576)})"
             ) from error
-        named = y if isinstance(y, dict) else dict.fromkeys(model.outputs, y)
+        named = by_name(y, model.outputs)
         return np.dtype([(name, array.dtype, array.shape) for name, array in named.items()])
 
     def sequence_type(self) -> Any:
@@ -172,8 +172,17 @@ class Served:
 
     def run(self, stream: lf.Stream, steps: list[Any]) -> Any:
         if isinstance(self.model, lf.Graph) and (self.is_imported or isinstance(steps[0], dict)):
-            return [stream.step(step) for step in steps]
+            return [self.checked(stream.step(step)) for step in steps]
         return stream.run(steps)
+
+    def checked(self, y: Any, leading_axes: int = 0) -> Any:
+        """An imported graph's state or input may decide a shape, and so the size of the reply."""
+        for name, array in by_name(y, self.gives.names).items() if self.is_imported else ():
+            if (shape := array.shape[leading_axes:]) != self.gives[name].shape:
+                raise ValueError(
+                    f"{name} is served with shape {self.gives[name].shape}, not {shape}"
+                )
+        return y
 
     def stream(self, state: Any = None) -> lf.Stream:
         if self.why_no_streams:
@@ -198,6 +207,10 @@ class Served:
             )
 
 
+def by_name(y: Any, names: Iterable[str]) -> dict[str, Any]:
+    return y if isinstance(y, dict) else dict.fromkeys(names, y)
+
+
 def unpacked(records: np.ndarray) -> Any:
     """As a model takes them: one array, or a dict of several."""
     arrays = {name: records[name].copy() for name in records.dtype.names}
@@ -206,7 +219,7 @@ def unpacked(records: np.ndarray) -> Any:
 
 def packed(y: Any, record: np.dtype) -> np.ndarray:
     """A record for each row of a model's output, or of its several."""
-    named = y if isinstance(y, dict) else dict.fromkeys(record.names, y)
+    named = by_name(y, record.names)
     records = np.empty(len(named[record.names[0]]), record)
     for name in record.names:
         records[name] = named[name]
@@ -267,11 +280,12 @@ class Batcher:
         streams, frames, replies = zip(*ready, strict=True)
         try:
             y = lf.step_many(streams, unpacked(np.frombuffer(b"".join(frames), self.served.takes)))
+            self.served.checked(y, leading_axes=1)
         except Exception as error:
             if len(ready) == 1:
                 replies[0].set_exception(error)
                 return
-            # No stream has moved, so only the client with the bad frame need fail.
+            # A refused call moves no stream, so only the client with the bad frame need fail.
             for client in ready:
                 self.answer([client])
             return

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from service_support import app_of, client_of, live, open_stream, post
 from support import assert_close, generator
+from websockets.exceptions import ConnectionClosedError
 
 import lstmfast as lf
 
@@ -147,6 +148,23 @@ def test_a_small_request_cannot_ask_for_a_huge_reply(tmp_path):
         assert_outputs(post(client, path, {"steps": [1]})["outputs"], model([1])[0])
     with client_of(lf.Sequential(lf.GRU(1, 100), lf.Upsample1D(1000)), tmp_path) as client:
         post(client, "/predict", {"sequences": [[[0]] * 6]}, 413)
+
+
+def test_a_state_or_an_input_that_decides_a_shape_cannot_enlarge_the_reply(tmp_path):
+    parser = pytest.importorskip("onnx.parser")
+    source = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[1] x, int64[1] k, float[n] h) => (float[m] y, float[m] z, float[n] hn)
+        <int64[1] one = {1}>
+        { copies = Add(k, one) y = Tile(x, copies) z = Add(x, h) hn = Abs(z) }""")
+    step = {"x": [1], "k": [0]}
+    with client_of(lf.from_onnx(source, state={"hn": "h"}), tmp_path) as client:
+        assert post(client, open_stream(client), {"steps": [step]})["outputs"][0]["y"] == [1]
+        reply = post(client, "/predict", {"sequences": [[step | {"k": [999]}]]}, 422)
+        assert reply["detail"] == "y is served with shape (1,), not (1000,)"
+        post(client, open_stream(client, state=[0] * 1000), {"steps": [step]}, 422)
+        with live(client) as socket, pytest.raises(ConnectionClosedError, match="y is served"):
+            socket.send(np.float32(1).tobytes() + np.int64(2).tobytes())
+            socket.recv()
 
 
 def test_a_body_that_stalls_is_dropped_with_its_connection(tmp_path):
