@@ -240,7 +240,12 @@ def test_a_graph_whose_shapes_cannot_be_guessed_gets_int16():
 
 @pytest.mark.parametrize(
     ("samples", "message"),
-    [([], "at least one call"), (np.ones((3, 2, 5)), "input 'x' must be"), ({"z": 1}, "'z'")],
+    [
+        ([], "at least one call"),
+        (np.ones((3, 2, 5)), "input 'x' must be"),
+        ({"z": 1}, "'z'"),
+        (np.ones(256), r"got shape \(256,\)"),
+    ],
 )
 def test_samples_that_do_not_fit_are_refused(samples, message):
     with pytest.raises(ValueError, match=message):

@@ -327,12 +327,20 @@ class ImportedGraph(Graph):
         self, name: str, named: Mapping[str, Any], count: int | str, plans: Plans
     ) -> Arrays:
         """The inputs of several calls, on a new first axis of this size, or of any."""
+        for key, rows in named.items():
+            if isinstance(rows, list | tuple):
+                shapes = {row.shape for row in rows if isinstance(row, np.ndarray)}
+                if len(shapes) > 1:
+                    raise ValueError(
+                        f"input {key!r:.100} must stack arrays of one shape, got "
+                        f"{sorted(shapes)!s:.200}: make a call for each shape"
+                    )
         arrays = {key: as_numbers(f"input {key!r:.100}", value) for key, value in named.items()}
         sizes = {len(array) if array.ndim else 0 for array in arrays.values()}
         if len(sizes) != 1 or 0 in sizes or (isinstance(count, int) and count not in sizes):
-            rows = f"the {count} streams" if isinstance(count, int) else "one or more steps"
+            each = f"the {count} streams" if isinstance(count, int) else "one or more steps"
             came = {key: array.shape for key, array in arrays.items()}
-            raise ValueError(f"{name} must stack {rows} on a new first axis, got {came!s:.300}")
+            raise ValueError(f"{name} must stack {each} on a new first axis, got {came!s:.300}")
         for key in plans.read({key: array[0, ...] for key, array in arrays.items()}):
             arrays[key] = read_input(key, arrays[key], self.inputs[key]._replace(shape=None))
             if key in plans.function.fixed and len({row.tobytes() for row in arrays[key]}) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -67,6 +68,10 @@ def from_onnx(
     for argument, mapping in (("state", state), ("time", time), ("constants", constants)):
         if not isinstance(mapping, Mapping | None):
             raise TypeError(f"{argument} must be a dict by name, got {type(mapping).__name__}")
+    if not all(isinstance(name, str) for name in (state or {}).values()):
+        raise TypeError(f"state must map each output to the name of one input, got {state!r:.200}")
+    if not all(isinstance(axis, Integral) for axis in (time or {}).values()):
+        raise TypeError(f"time must map each input to the index of an axis, got {time!r:.200}")
     for argument, names in (("inputs", inputs), ("outputs", outputs)):
         if not isinstance(names, list | tuple | None):
             raise TypeError(f"{argument} must be a list of names, got {names!r:.80}")

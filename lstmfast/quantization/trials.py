@@ -90,7 +90,9 @@ def read_samples(model: Layer, samples: Any) -> list[Any]:
         stacked = {
             name: array
             for name, array in arrays.items()
-            if name in model.inputs and not model.inputs[name].allows(array.shape) and array.ndim
+            if name in model.inputs
+            and array.ndim == len(model.inputs[name].shape or ()) + 1
+            and not model.inputs[name].allows(array.shape)
         }
         if len(counts := {len(array) for array in stacked.values()}) > 1:
             raise ValueError(f"samples must stack as many calls in each input, got {counts}")

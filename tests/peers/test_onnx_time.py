@@ -352,7 +352,13 @@ def test_wrong_axes_and_chunks_get_a_message():
     ]:  # fmt: skip
         with pytest.raises(ValueError, match=message):
             lf.from_onnx(model, time=time)
+    for options in ({"time": {"x": "T"}}, {"state": {"y": ["x"]}}):
+        with pytest.raises(TypeError, match="must map each"):
+            lf.from_onnx(model, **options)
     stream = lf.from_onnx(model, time={"x": 2, "other": 2}).stream()
+    with pytest.raises(ValueError, match="a call for each shape"):
+        ragged = [clip(hops=2), clip(hops=3)]
+        lf.step_many([stream, stream.copy()], {"x": ragged, "other": ragged})
     with pytest.raises(ValueError, match="equally many steps"):
         stream.run({"x": clip(1, 1, 3), "other": clip(1, 1, 1)})
     with pytest.raises(ValueError, match="a multiple of 3"):
