@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,11 +52,15 @@ def choose_seasons(panel: Panel, calendar: tuple[int, ...]) -> tuple[int, ...]:
     tracks = np.random.default_rng(0).permutation(tracks)[
         : EXAMINED_SERIES // panel.targets.shape[1] + 1
     ]
-    series = []
+    series, peaks = [], []
     for start, length in zip(panel.starts[tracks], panel.lengths[tracks], strict=True):
         rows = panel.targets[start : start + length][-EXAMINED_STEPS:].T
-        series += list(np.where(find_wild(rows, ()), np.nan, rows))
+        for values, wild in zip(rows, find_wild(rows, ()), strict=True):
+            peaks.append(_season_of_peaks(values, wild))
+            series.append(values if peaks[-1] else np.where(wild, np.nan, values))
     found = find_seasons(series[:EXAMINED_SERIES], strict=bool(calendar))
+    # Two or three peaks are too few for a spectrum.
+    found = found or statistics.mode(peaks)
     calendar = tuple(season for season in calendar if season > 1)
 
     def is_foreign(season: int) -> bool:
@@ -137,6 +142,17 @@ def whole_cycles(seasons: tuple[int, ...]) -> tuple[int, ...]:
     return short, nearest if abs(nearest - long) < 0.02 * long else long
 
 
+def _season_of_peaks(values: Array, wild: Array) -> tuple[int, ...]:
+    """The distance between the wild values, if one comes in every cycle of that length."""
+    if len(places := np.flatnonzero(wild)) < 2:
+        return ()
+    season = int(places[1] - places[0])
+    is_regular = np.array_equal(places, np.arange(places[0] % season, len(values), season))
+    if is_regular and (season in USUAL or len(places) > 2):
+        return () if find_wild(values[None], (season,))[0, places].any() else (season,)
+    return ()
+
+
 @functools.lru_cache(maxsize=8)
 def _candidates(longest: int) -> tuple[Array, Array, Array]:
     """The periods, their harmonics' frequencies, and the chance that each of those is a peak."""
@@ -154,7 +170,7 @@ def _spectrum(values: Array) -> tuple[int, Array] | None:
     values = values[present[0] : present[-1] + 1][-EXAMINED_STEPS:]
     moves = np.diff(fill(values[None, :, None], 1).ravel())
     moves -= np.median(moves)
-    if not (size := np.abs(moves).mean()) > 1e-10 * np.abs(values[-1]):
+    if not (size := np.abs(moves).mean()) > 1e-14 * np.abs(values[-1]):
         return None
     moves = (moves / size).clip(-8, 8)
     # The ends are tapered, or a strong peak would leak all over the spectrum.

@@ -21,6 +21,8 @@ MOST = 3
 # A stray lies this many times the range of the other values outside that range. A spike is this
 # many times a large step of its series, and SPIKE_LEAD times any other spike.
 STRAY, SPIKE, SPIKE_LEAD = 2.0, 6.0, 2.5
+# Numbers that stand for a missing one: these of either sign, and any so many times all others.
+CODES, CODE_SIZE = (99, 99.9, 99.99, 999, 999.9, 9999, 9999.9, 99999, 999999), 100
 # A covariate is rare this many deviations from its mean.
 RARE = 3
 # How many wild values a warning names.
@@ -93,6 +95,8 @@ def find_wild(values: Array, seasons: tuple[int, ...]) -> Array:
     if enough.any():
         values = values[enough]
         found = _strays(values) | _strays(-values)
+        for row in np.flatnonzero(found.sum(axis=1) > 1):
+            found[row] &= ~_new_levels(values[row], found[row])
         found |= _spikes(np.where(found, np.nan, values), seasons)
         wild[enough] = found & ~_recurs(values, seasons, found)
     return wild
@@ -107,17 +111,32 @@ def _strays(values: Array) -> Array:
     for _ in range(MOST):
         others = (ordered < top).sum(axis=1, keepdims=True)
         below = _at(ordered, others - 1)
-        reach = below - least
+        # A constant has no range, so its size stands in. That leaves a sale among zeros alone.
+        reach = np.where(below == least, abs(below), below - least)
         # Floods and lumpy sales have long tails of their own, so a stray must lie further out.
         tail = np.clip(reach / np.maximum(2 * (high - low), abs(reach) / 15 + 1e-300), 1, None)
         far = (top - below > STRAY * tail * reach) & (reach > 0) & (others >= 0.8 * count)
         found |= far & (values >= top)
         top = below
-    # Two or more in a row that differ are a new level, or fast growth.
-    onward = found[:, 1:] & found[:, :-1] & (values[:, 1:] != values[:, :-1])
-    found[:, 1:] &= ~onward
-    found[:, :-1] &= ~onward
     return found
+
+
+def _new_levels(values: Array, found: Array) -> Array:
+    """Of one series' strays, those in a row that differ, or that last to its end."""
+    runs, levels = np.cumsum(~found & ~np.isnan(values)), np.zeros_like(found)
+    places, is_code = np.flatnonzero(found), _codes(values, found)
+    for run in np.split(places, np.flatnonzero(np.diff(runs[places])) + 1):
+        lasts = len(run) > 1 and runs[run[0]] == runs[-1] and not is_code[run[0]]
+        levels[run] = lasts or np.ptp(values[run]) > 0
+    return levels
+
+
+def _codes(values: Array, found: Array) -> Array:
+    """Where the series has a number that, if it comes again, is no amount but a code."""
+    others = np.where(found, 0, np.nan_to_num(values))
+    is_huge = abs(values) > CODE_SIZE * abs(others).max(axis=-1, keepdims=True)
+    is_only_negative = (values < 0) & (others >= 0).all(axis=-1, keepdims=True)
+    return np.asarray(is_huge | is_only_negative | np.isin(abs(values), CODES))
 
 
 def _spikes(values: Array, seasons: tuple[int, ...]) -> Array:
@@ -147,14 +166,22 @@ def _spikes(values: Array, seasons: tuple[int, ...]) -> Array:
     # The last value may begin a new level, so it must leap twice as far, and as none did before.
     earlier = surprises[:, :-1].max(axis=1)
     found[:, -1] = surprises[:, -1] > np.maximum(2 * SPIKE * usual[:, 0], SPIKE_LEAD * earlier)
-    return np.asarray(found & dense & (usual > 0))
+    # A series that seldom moves gives no measure, but for being the only spike.
+    found[:, :-1] &= (usual > 0) | (second == 0)
+    found[:, -1:] &= usual > 0
+    return np.asarray(found & dense)
 
 
 def _recurs(values: Array, seasons: tuple[int, ...], found: Array) -> Array:
     """Those that were found in two cycles in a row, at the same phase: a yearly peak, say."""
     again = np.zeros(values.shape, bool)
+    if not found.any():
+        return again
+    # The same amount may come again, as a rent does.
+    is_amount = ~_codes(values, found)
     for season in seasons:
-        both = found[:, season:] & found[:, :-season] & (values[:, season:] != values[:, :-season])
+        both = found[:, season:] & found[:, :-season]
+        both &= (values[:, season:] != values[:, :-season]) | is_amount[:, season:]
         again[:, season:] |= both
         again[:, :-season] |= both
     return again
