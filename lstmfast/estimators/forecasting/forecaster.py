@@ -230,6 +230,13 @@ class LSTMForecaster(RecurrentEstimator):
         if not (trains or self._is_pretrained()):
             raise ValueError("fine_tune=False needs the default cell, hidden_size and num_layers")
 
+    def _saved_options(self) -> dict[str, Any]:
+        if self.freq is None:
+            return super()._saved_options()
+        from ..tables.calendars import plain_freq
+
+        return super()._saved_options() | {"freq": plain_freq(self.freq)}
+
     @classmethod
     def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return legacy.migrate(fields) if "shape_" in fields else fields

@@ -137,6 +137,8 @@ def _stacked(
     if ids.nlevels > 1 or not ids.is_unique:
         raise ValueError(f"{name} has its dates across, so needs one distinct id for each row")
     form["across"] = (ids.name, in_index)
+    if all(re.fullmatch(r"\d{4}", str(date).strip()) for date in dates):
+        form["years"] = "str" if isinstance(dates[0], str) else "int64"
     times = parse_times(f"the header of {name}", pd.Index(dates), reading.date_format)
     each = np.arange(len(frame)).repeat(len(dates))
     long = frame[[column for column in others if column in reading.covariates]].iloc[each]
@@ -152,6 +154,8 @@ def _stacked(
 def _write_across(forecasts: Sequence[Array], series: Sequence[Series], form: Form) -> Any:
     name, in_index = form["across"]
     times = series[0].stamps(len(forecasts[0]))
+    if "years" in form:
+        times = getattr(times, "year", times).astype(form["years"])
     is_pandas = form["library"] == "pandas"
     frame = pd.DataFrame(
         np.stack(forecasts)[..., 0],

@@ -28,7 +28,7 @@ def to_pandas(data: Any) -> tuple[Any, Form] | None:
             if isinstance(dtype, pd.ArrowDtype):
                 frame.isetitem(place, _from_arrow(frame.iloc[:, place]).array)
         return frame, form
-    columns = [table] if form["series"] else list(table.iter_columns())
+    columns = [table] if form["series"] else [*filter(_is_data, table.iter_columns())]
     if days := [column.name for column in columns if column.dtype == nw.Date]:
         form["days"] = days
     return pd.DataFrame({column.name: _from_column(column) for column in columns}, copy=False), form
@@ -69,6 +69,11 @@ def from_pandas(frame: Any, form: Form) -> Any:
             made = made.dt.replace_time_zone("UTC").dt.convert_time_zone(calendar["tz"])
         columns[name] = made
     return (made if form["series"] else nw.from_dict(columns)).to_native()
+
+
+def _is_data(column: Any) -> bool:
+    """Not the row numbers that pandas leaves in an Arrow table or a Parquet file."""
+    return not (column.name.startswith("__index_level_") and column.dtype.is_integer())
 
 
 def _from_arrow(column: Any) -> Any:

@@ -34,10 +34,10 @@ class Roles(NamedTuple):
         if twice := [name for name in taken if taken.count(name) > 1]:
             raise ValueError(f"column {twice[0]!r} can have only one part, but is named twice")
         names = groups[0] or [name for name in series[0].columns if name not in taken]
-        for name in names:
-            own = [one for one in series if name in one.columns]
-            if own and all(np.isnan(numbers(one, name)).all() for one in own):
-                raise ValueError(f"column {name!r} has only missing values")
+        empty = [name for name in names if _is_empty(series, name)]
+        # Beside others, it may be a product that is not yet on sale.
+        if empty and (joint or empty == names):
+            raise ValueError(f"column {empty[0]!r} has only missing values")
         return cls(names, bool(groups[0]), joint, *(learn_codes(series, g) for g in groups[1:]))
 
     def target_values(self, series: Series) -> dict[Any, Array]:
@@ -93,6 +93,11 @@ def as_names(given: Any) -> list[Any]:
     if given is None:
         return []
     return list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+
+
+def _is_empty(series: Sequence[Series], name: Any) -> bool:
+    own = [one for one in series if name in one.columns]
+    return bool(own) and all(np.isnan(numbers(one, name)).all() for one in own)
 
 
 def _check_known(future: Series, name: Any, code: Any, rows: Array) -> None:
