@@ -24,7 +24,7 @@ class ExampleReader(SequenceInputs):
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
         x = self._read(X, first)
-        y, per_row = (y, False) if x.table is None else x.table.align("y", y)
+        y, per_row = (y, False) if x.table is None else x.table.align("y", y, self._per_row)
         if first:
             self.per_row_ = per_row
         elif per_row != self._per_row:
@@ -53,7 +53,7 @@ class ExampleReader(SequenceInputs):
         """For a long table: from a value for each row or for each series to what y has."""
         if given is None or x.table is None:
             return given
-        values, per_row = x.table.align(name, given)
+        values, per_row = x.table.align(name, given, self._per_row)
         values = np.asarray(values)
         if per_row == self._per_row:
             return values

@@ -81,7 +81,7 @@ class PooledEstimator(
         x = self._read_fitted(X)
         if x.table is None:
             return y, self._answers_for(X, x, self._from_outputs), sample_weight
-        y, per_row = x.table.align("y", y)
+        y, per_row = x.table.align("y", y, self._per_row)
         if per_row != self._per_row:
             raise ValueError(
                 f"y must have a value for each {'series' if per_row else 'row'}, as in training"

@@ -131,7 +131,10 @@ class SequenceReader(RecurrentEstimator):
         require_frames()
         from .tables.long import LongTable
 
-        table = LongTable("X", X, Reading(self.time_column, self.id_column, self.date_format))
+        # An input of training, such as "day", must not be taken for the time of a shorter table.
+        inputs = tuple(getattr(self, "columns_", ()))
+        reading = Reading(self.time_column, self.id_column, self.date_format, covariates=inputs)
+        table = LongTable("X", X, reading)
         if first:
             self.input_kind_ = "numbers"
             self.n_features_in_: int = len(column_names(X)) or 1

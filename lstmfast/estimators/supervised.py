@@ -134,6 +134,8 @@ class SupervisedEstimator(Predictor):
         sample: Any = ["", ""] if kind == "words" else np.zeros(2, np.intp)
         if kind == "numbers":
             channels = check_count("n_channels_", self.n_channels_, maximum=self.input_mean_.size)
+            if hasattr(self, "fill_values_"):
+                check_shape("fill_values_", self.fill_values_, (channels,))
             sample = np.zeros((channels, 2) if self.channels_first else (2, channels))
         self.predict([sample])
         if hasattr(self, "predict_proba"):

@@ -74,7 +74,7 @@ class LSTMTagger(LabelEstimator):
         """The share of all steps that get the right label."""
         if self._per_row and (x := self._read_fitted(X)).table is not None:
             weights = self._like_y("sample_weight", sample_weight, x)
-            y, found = x.table.align("y", y)[0], self.predict(X)[x.table.order]
+            y, found = x.table.align("y", y, True)[0], self.predict(X)[x.table.order]
             return float(accuracy_score(y, found, sample_weight=weights))
         predicted = Sequences.from_list(list(self.predict(X)))
         tags = _read_tags(y, predicted.lengths)

@@ -74,8 +74,11 @@ class LongTable:
         values: Array = np.concatenate(self._on_all_rows(channels), axis=1)[self._by_id]
         return values
 
-    def align(self, name: str, given: Any) -> tuple[Any, bool]:
-        """Values for each step or each series, in their order, and whether they are for steps."""
+    def align(self, name: str, given: Any, expects_steps: bool) -> tuple[Any, bool]:
+        """Values for each step or each series, in their order, and whether they are for steps.
+
+        Where each series has one step, the count cannot tell, and `expects_steps` does.
+        """
         if isinstance(given, Mapping):
             given = pd.Series(
                 list(given.values()), pd.Index(list(given), name=self.ids.name or "id")
@@ -88,7 +91,8 @@ class LongTable:
             )
         if not isinstance(given, pd.Series | pd.DataFrame):
             given = pd.Series(given) if _is_flat_list(given) else np.asanyarray(given)
-        if len(given) == len(self.order) > len(self.ids):
+        has_each_row = len(given) == len(self.order) and not self._is_by_id(given)
+        if has_each_row and (expects_steps or len(self.order) > len(self.ids)):
             return self._for_steps(name, given), True
         return self._for_series(name, given), False
 
@@ -135,6 +139,11 @@ class LongTable:
                 stacklevel=2,
             )
         return one_hot(places, len(categories))
+
+    def _is_by_id(self, given: Any) -> bool:
+        """Values for more series than the table has may be as many as its rows by chance."""
+        index = getattr(given, "index", None)
+        return index is not None and index.name == (self.ids.name or "id") and index.is_unique
 
     def _for_steps(self, name: str, given: Any) -> Any:
         if isinstance(given, np.ndarray):
