@@ -6,7 +6,7 @@ from sklearn.metrics import log_loss
 from support import assert_close, assert_same, generator
 
 import lstmfast as lf
-from lstmfast.estimators import LSTMClassifier, LSTMRegressor, ridge
+from lstmfast.estimators import LSTMClassifier, LSTMRegressor, bank, blending, ridge
 from lstmfast.graph import windows
 
 QUICK = {"hidden_size": 8, "epochs": 2, "random_state": 0}
@@ -65,14 +65,64 @@ def test_ragged_series_get_what_they_would_alone_and_survive_a_file(tmp_path):
 
 def test_a_large_graph_is_cut_between_its_sequences(monkeypatch):
     X, y = bursts(9, 100)
-    bank = LSTMClassifier(bank_size=12, **QUICK).fit(X, y).bank_
+    graph = LSTMClassifier(bank_size=12, **QUICK).fit(X, y).bank_
     x, lengths = generator().normal(size=(7, 60, 3)).astype("f"), [60, 3, 0, 41, 60, 7, 59]
-    whole, sizes, cut = bank(x, None, lengths), [], windows.infer_by_sequences
+    whole, sizes, cut = graph(x, None, lengths), [], windows.infer_by_sequences
     monkeypatch.setattr(windows, "WINDOW_ELEMENTS", 1)
     monkeypatch.setattr(windows, "MIN_WINDOW_ROWS", 180)
     monkeypatch.setattr(windows, "infer_by_sequences", lambda *a: (sizes.append(a[3]), cut(*a)))
-    assert_same(lf.Graph._from_saved_fields(bank._saved_fields())(x, None, lengths), whole)
+    assert_same(lf.Graph._from_saved_fields(graph._saved_fields())(x, None, lengths), whole)
     assert sizes == [3]
+
+
+def test_copies_of_a_sample_do_not_vouch_for_each_other():
+    rng = generator()
+    X, y = rng.normal(size=(260, 40)), rng.integers(2, size=260)
+    model = LSTMClassifier(bank_size=4, **QUICK).fit(X[:60].repeat(3, axis=0), y[:60].repeat(3))
+    assert log_loss(y[60:], model.predict_proba(X[60:])) < 0.85
+
+
+def test_a_rare_class_reaches_a_head_that_cannot_take_every_sample(monkeypatch):
+    monkeypatch.setattr(blending, "MAX_SAMPLES", 30)
+    y = np.r_[np.arange(297) % 2, 2, 2, 2]
+    X = np.sin(np.arange(40) * (0.3 + y[:, None])) + generator().normal(size=(300, 40)) / 9
+    heads, blend = [], LSTMClassifier._blend
+    monkeypatch.setattr(LSTMClassifier, "_blend", lambda *a: (heads.append(a[1]), blend(*a))[1])
+    model = LSTMClassifier(bank_size=2, class_weight="balanced", **QUICK).fit(X, y)
+    assert len(heads[0].data.y) == 30
+    assert_close(np.bincount(heads[0].data.y, heads[0].data.weights), np.full(3, 100.0), 1e-9)
+    assert model.score(X, y) == 1
+
+
+def test_one_glitch_does_not_set_the_scale_of_the_bank():
+    rng, y = generator(), np.arange(100) % 2
+    X = np.sin(np.arange(64) * (0.3 + 0.1 * y[:, None]) + rng.uniform(0, 6, (100, 1)))
+    X[3, 10] = 1e9
+    assert LSTMClassifier(bank_size=6, **QUICK).fit(X[:12], y[:12]).score(X[12:], y[12:]) > 0.9
+
+
+def test_one_long_series_does_not_pad_the_samples_that_set_the_scales(monkeypatch):
+    X, shapes = [*generator().normal(size=(11, 20)), generator().normal(size=2000)], []
+    through = bank.Sample.through
+    monkeypatch.setattr(
+        bank.Sample, "through", lambda *a: (shapes.append(a[0].values.shape), through(*a))[1]
+    )
+    LSTMClassifier(bank_size=2, **QUICK).fit(X, np.arange(12) % 2)
+    assert max(shape[1] for shape in shapes) < 800
+
+
+def test_a_wide_mean_is_taken_in_stages():
+    values = generator().normal(size=(1, 3000, 1))
+    source = bank.Sample(lf.Input((None, 1), dtype="float64"), values, np.array([3000]))
+    found = bank._smoothed(source, 2048).values[0, 1500, 0]
+    means = np.convolve(values[0, :, 0], np.full(2048, 1 / 2048), "valid")
+    assert np.abs(means[1500 - 1024 - 2 : 1500 - 1024 + 3] - found).min() < 1e-12
+
+
+def test_a_float64_estimator_predicts_after_quantizing():
+    X, y = bursts(20, 70)
+    model = LSTMClassifier(bank_size=2, dtype="float64", **QUICK).fit(X, y)
+    assert_close(lf.quantize(model, "int16").predict_proba(X), model.predict_proba(X), 1e-3)
 
 
 def has_bank(X, y, options=(), **fitting):

@@ -15,9 +15,10 @@ import scipy.linalg
 
 from .. import ops
 from ..checks import Array
-from ..layers import LSTM, AveragePool1D, Conv1D, Layer, Pad1D
+from ..layers import LSTM, AveragePool1D, Conv1D, Graph, Layer, Pad1D
 from ..symbols.symbol import Symbol
 from .holdout import find_overlaps, have_overlaps
+from .scaling import WILD
 from .sequences import Sequences
 
 BANK_SIZE, UNITS, TAPS = 24, 48, 9
@@ -29,8 +30,10 @@ FEATURES, POOLED_TOGETHER = 5, 4
 STEPS = 256
 # A member reads at most this many channels, through this many filters.
 CHANNELS, FILTERS = 4, 16
-# Scales and thresholds come from this many samples.
-SAMPLES = 12
+# Scales and thresholds come from this many samples, each cut to this many times the mean length.
+SAMPLES, LONGEST = 12, 4
+# A mean over more steps than this is taken in stages, or its time would grow with length squared.
+WIDEST = 32
 # A threshold is a steep ramp, so that the features have slopes and round alike in any runtime.
 RAMP = 16.0
 
@@ -61,8 +64,8 @@ def gains_from_bank(series: Sequences) -> bool:
 
 def pooled_features(x: Symbol, series: Sequences, members: int, rng: np.random.Generator) -> Symbol:
     """(batch, members × UNITS × FEATURES) of `x`, whose training values are `series`."""
-    rows = rng.permutation(np.flatnonzero(series.lengths > 1))[:SAMPLES]
-    values, lengths = series.padded(rows), series.lengths[rows]
+    usual = float(series.lengths.mean())
+    values, lengths = _typical_samples(series, math.ceil(LONGEST * usual) + 1, rng)
     # Without its own mean, a series meets no cliff at the zeros around it.
     centred = Sample(
         x - ops.mean(x, axis=1),
@@ -71,7 +74,6 @@ def pooled_features(x: Symbol, series: Sequences, members: int, rng: np.random.G
     )
     # With a zero in front, since ONNX Runtime cannot convolve a series of no steps.
     changes = Sample(_changes(x), np.diff(values, axis=1), lengths - 1).through(Pad1D(1, 0))
-    usual = float(series.lengths.mean())
     spacings = np.geomspace(1, max((usual - 1) / (TAPS - 1), 1), members).round().astype(int)
     stride, parts = max(round(usual / STEPS), 1), []
     for view, source in enumerate((centred, changes)):
@@ -79,7 +81,7 @@ def pooled_features(x: Symbol, series: Sequences, members: int, rng: np.random.G
         for spacing in spacings[view::2].tolist():
             # Steps are averaged before any are skipped, or fine detail would pass for coarse.
             if (width := min(spacing, stride)) not in smoothed:
-                smoothed[width] = source.through(AveragePool1D(width, stride=1, padding="same"))
+                smoothed[width] = _smoothed(source, width)
             taps = _taps(values.shape[2], spacing, stride, values.dtype, rng)
             windows = smoothed[width].through(taps)
             states.append(windows.through(_untrained_lstm(windows.steps, rng)))
@@ -88,11 +90,49 @@ def pooled_features(x: Symbol, series: Sequences, members: int, rng: np.random.G
     return ops.concatenate(parts)
 
 
+def with_dtype(bank: Graph, dtype: Any) -> Graph:
+    """The same bank in another precision."""
+    fields, name = bank._saved_fields(), np.dtype(dtype).name
+    layers = {
+        key: type(own)(**own.config() | {"dtype": name, "parameters": own.parameters()})
+        if own.dtype is not None
+        else own
+        for key, own in fields["layers"].items()
+    }
+    return Graph._from_saved_fields(fields | {"layers": layers, "dtype": name})
+
+
 def kinds_of_features(members: int) -> list[Array]:
     """Masks of the features of the values, of their changes, and of each group of time scales."""
     member = np.argsort(np.arange(members) % 2, kind="stable").repeat(UNITS * FEATURES)
     views, scales = member % 2, member // (2 * POOLED_TOGETHER)
     return [labels == label for labels in (views, scales) for label in np.unique(labels)]
+
+
+def _typical_samples(
+    series: Sequences, longest: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Padded, with their lengths. None has a wild value, which would set every member's scale."""
+    series = series[np.flatnonzero(series.lengths > 1)]
+    peaks = np.maximum.reduceat(np.abs(series.values).max(axis=1), series.starts)
+    limit = WILD * np.quantile(peaks, 0.9, method="lower")
+    rows = rng.permutation(np.flatnonzero(peaks <= (limit or np.inf)))[:SAMPLES]
+    cut = [series.values[series.starts[row] :][: min(series.lengths[row], longest)] for row in rows]
+    chosen = Sequences.from_list(cut)
+    return chosen.padded(np.arange(len(rows))), chosen.lengths
+
+
+def _smoothed(source: Sample, width: int) -> Sample:
+    """The mean of about `width` steps around each."""
+    reach, channels = min(width, WIDEST), source.values.shape[2]
+    mean = source.through(AveragePool1D(reach, stride=1, padding="same"))
+    while (taps := min(round(width / reach), WIDEST)) > 1:
+        stage = Conv1D(
+            channels, channels, taps, dilation=reach, groups=channels, padding="same", bias=False,
+            dtype=mean.values.dtype, parameters={"weight": np.full((channels, 1, taps), 1 / taps)},
+        )  # fmt: skip
+        mean, reach = mean.through(stage), reach * taps
+    return mean
 
 
 def _changes(x: Symbol) -> Symbol:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from .sequences import Examples, Sequences
 
 # The head's time grows with the cube of its samples, so it takes no more than these.
 MAX_SAMPLES = 2000
+# Where it must choose, each class first gets this many.
+FEWEST_OF_A_CLASS = 10
 # A feature that hardly varies is not blown up beyond this share of the usual deviation.
 LEAST_DEVIATION = 0.1
 # What turns a ridge's scores into logits, until the samples show otherwise.
@@ -44,10 +47,10 @@ class Head:
     def __init__(
         self, data: Examples, channels: int, members: int, rng: np.random.Generator
     ) -> None:
-        rows = np.flatnonzero(data.weights > 0)
+        data = _without_copies(data.subset(np.flatnonzero(data.weights > 0)))
         # The network sees all of the data, and so counts for more where the head does not.
-        self.reach = min(MAX_SAMPLES / len(rows), 1) ** 0.5
-        self.data = data.subset(np.sort(rng.permutation(rows)[:MAX_SAMPLES]))
+        self.reach = min(MAX_SAMPLES / len(data.x), 1) ** 0.5
+        self.data = _at_most(data, MAX_SAMPLES, rng)
         values = self.data.x.values
         self._x = Input((None, values.shape[1]), name="x", dtype=values.dtype)
         series = Sequences(values[:, :channels], self.data.x.lengths)
@@ -76,6 +79,31 @@ class Head:
         dense = Dense(*coefficients.shape, dtype=self.mean.dtype, parameters=parameters)
         outputs: Symbol = dense(self._features - self.mean)
         return Graph(self._x, outputs)
+
+
+def _without_copies(data: Examples) -> Examples:
+    """Copies become one heavier sample, since a copy left in would predict the one left out."""
+    firsts: dict[bytes, int] = {}
+    owners = np.empty(len(data.x), np.intp)
+    for row, values in enumerate(np.split(data.x.values, data.x.starts[1:])):
+        digest = hashlib.blake2b(values.tobytes() + data.y[row].tobytes()).digest()
+        owners[row] = firsts.setdefault(digest, row)
+    return data._replace(weights=np.bincount(owners, data.weights)).subset(np.unique(owners))
+
+
+def _at_most(data: Examples, count: int, rng: np.random.Generator) -> Examples:
+    """Random samples, among which no class is lost and each keeps its total weight."""
+    order = rng.permutation(len(data.x))
+    if len(order) <= count:
+        return data
+    labels = data.y if data.y.ndim == 1 else np.zeros(len(order), int)
+    by_class, ranks = labels[order].argsort(kind="stable"), np.empty_like(order)
+    ordered = labels[order][by_class]
+    ranks[by_class] = np.arange(len(order)) - ordered.searchsorted(ordered)
+    rows = np.sort(order[ranks.clip(max=FEWEST_OF_A_CLASS).argsort(kind="stable")[:count]])
+    chosen, own = data.subset(rows), labels[rows]
+    factors = np.bincount(labels, data.weights)[own] / np.bincount(own, chosen.weights)[own]
+    return chosen._replace(weights=chosen.weights * factors)
 
 
 def blend_for_classes(head: Head, classes: int) -> Blend:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn import get_config
@@ -30,9 +30,9 @@ from ..training import Minibatch
 from ..training.objective import Loss
 from .attribution import Attributor
 from .augmentation import is_tied_to_a_step, mix, mixed_loss, usable_warp, warped_steps
-from .bank import BANK_SIZE, gains_from_bank
+from .bank import BANK_SIZE, gains_from_bank, with_dtype
 from .base import count_or_auto, with_inherited_options
-from .blending import Blend, Head, blend_for_classes, blend_for_numbers, squared_error
+from .blending import MAX_SAMPLES, Blend, Head, blend_for_classes, blend_for_numbers, squared_error
 from .custom_losses import Function
 from .labels import LabelEstimator, as_indicators
 from .scaling import moments, wild_targets
@@ -120,6 +120,12 @@ class PooledEstimator(
         """Its head is solved for the default loss, with one answer for each series."""
         is_series = self.input_kind_ == "numbers" and not self._per_row
         return is_series and self.loss == self._LOSSES[0] and (data.x.lengths > 2).sum() > 1
+
+    def _with_network(self, convert: Callable[[Layer], Layer]) -> Self:
+        twin = super()._with_network(convert)
+        if hasattr(twin, "bank_") and twin.bank_.dtype != twin.model_.dtype:
+            twin.bank_ = with_dtype(twin.bank_, twin.model_.dtype)
+        return twin
 
     def _prepared(self, data: Examples) -> Examples:
         x = self._prepare(data.x, self.model_.dtype)
@@ -243,7 +249,9 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
         return self._sample_loss() if self._has_several_labels else mixed_loss(self._sample_loss())
 
     def _can_have_bank(self, data: Examples) -> bool:
-        return super()._can_have_bank(data) and not self._has_several_labels
+        # The head judges itself on classes of which it has two samples at least.
+        has_room = 2 * len(self.classes_) <= MAX_SAMPLES
+        return super()._can_have_bank(data) and has_room and not self._has_several_labels
 
     def _blend(self, head: Head, held_out: Examples | None) -> Blend:
         return blend_for_classes(head, len(self.classes_))
