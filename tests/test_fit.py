@@ -406,11 +406,11 @@ def test_arguments_may_come_as_keras_takes_them():
         (lf.Activation("sigmoid"), "binary_cross_entropy", [[0, 1]]),
     ],
 )
-def test_probabilities_given_to_a_loss_of_logits_draw_a_warning_whose_advice_works(last, loss, y):
-    model = lf.Sequential(lf.Dense(1, 2, seed=0), last)
-    with pytest.warns(UserWarning, match="takes logits") as caught:
-        lf.fit(model, [[1.0]], y, loss=loss, progress=False)
-    assert caught[0].filename == __file__
-    before = model([[1.0]])[0]
-    lf.fit(lf.Sequential(*model.layers[:-1]), [[1.0]], y, loss=loss, progress=False)
-    assert model([[1.0]])[0][0, 1] > before[0, 1]
+def test_a_model_that_ends_in_probabilities_trains_as_its_logits_would(last, loss, y):
+    models = lf.Sequential(lf.Dense(1, 2, seed=0), last), lf.Sequential(lf.Dense(1, 2, seed=0))
+    found, expected = (
+        lf.fit(model, [[1.0]], y, loss=loss, optimizer=lf.SGD(model, 1), epochs=3, progress=False)
+        for model in models
+    )
+    np.testing.assert_allclose(found["loss"], expected["loss"], rtol=1e-5)
+    assert found["loss"][-1] < found["loss"][0] / 2

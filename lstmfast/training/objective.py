@@ -20,7 +20,6 @@ from .probabilities import (
     plain,
     takes_logits,
     through_logits,
-    warn_of_probabilities,
 )
 from .trainees import Trainee
 
@@ -60,11 +59,8 @@ class Head:
             raise ValueError("metrics must not have accuracy where the targets are not aligned")
         self._last: Layer | None
         self._prefix, self._last = trainee.last_layer(name) or ("", None)
-        self._is_in_graph = isinstance(model, Graph)
-        scored = self._last if self._is_in_graph else model
+        scored = self._last if isinstance(model, Graph) else model
         self._score = self.function if scored is None else scored._scorer(self.function)
-        if self._last is not None and not self._is_in_graph:
-            warn_of_probabilities(self._last, self.function)
 
     @functools.cached_property
     def _has_probabilities(self) -> bool:
@@ -107,7 +103,7 @@ class Head:
         return Score(loss, result[1], grads, targets, weight, figures)
 
     def _on_outputs(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if self._is_in_graph and takes_logits(function) and self._has_probabilities:
+        if takes_logits(function) and self._has_probabilities:
             return functools.partial(through_logits, function)
         return function
 

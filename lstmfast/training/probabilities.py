@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -51,20 +50,10 @@ def _is_softmax(powers: Tensor, scale: Tensor) -> bool:
     return False
 
 
-def warn_of_probabilities(last: Layer, loss: Callable[..., Any]) -> None:
-    """Keras chains end in these, and would train badly with nothing to show why."""
-    if takes_logits(loss) and gives_probabilities(last):
-        warnings.warn(
-            f"{plain(loss).__name__} takes logits, but the model ends in {last!r}, which gives "
-            "probabilities. Pass Sequential(*model.layers[:-1]), which shares the model's weights",
-            stacklevel=6,
-        )
-
-
 def through_logits(
     loss: Callable[..., Any], probabilities: Array, targets: Array, **options: Any
 ) -> tuple[float, Array]:
-    """A graph has no last layer to take off, so the logits are worked out again."""
+    """The loss of the logits, which are worked out again, and its gradient by the probabilities."""
     limits = np.finfo(probabilities.dtype)
     kept = np.maximum(probabilities, np.sqrt(limits.tiny))
     logits = np.log(kept)
