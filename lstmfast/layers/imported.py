@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Collection, Mapping
@@ -128,6 +129,11 @@ class ImportedGraph(Graph):
         return self._prepare(self._plans(), self._example(x), state)[0].plan
 
     def _summary_lines(self, x: Any) -> list[Line]:
+        # A window or a pool may not fit the shortest input.
+        for size in [2**power for power in range(13)] if x is None else ():
+            shapes = {name: declared.sized(size) for name, declared in self.inputs.items()}
+            with contextlib.suppress(ValueError):
+                return self._summary_lines(shapes)
         return lines_of_values(self._outputs_for(self._example(x)).values())
 
     def _example(self, x: Any) -> dict[str, Any]:

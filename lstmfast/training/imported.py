@@ -29,6 +29,8 @@ class Arrangement(NamedTuple):
     # "batch": they lie along the first axis of one call. "ones": each is a call whose first axis
     # is 1. "whole": each has all the axes of a call.
     samples: str
+    # The outputs' counts of axes, in a call on a batch of several samples.
+    ranks: Mapping[str, int] = {}
 
     def to_streams(self, array: Array) -> Array:
         return {"batch": array[None], "ones": array[:, None], "whole": array}[self.samples]
@@ -46,6 +48,8 @@ class Arrangement(NamedTuple):
         outputs = {}
         for name, targets in batch.targets.items():
             each = [self.to_samples(y[name]) for y in ys]
+            # `squeeze()` also drops the batch, if that has one sample.
+            each = [y[None] if y.ndim < self.ranks.get(name, 0) else y for y in each]
             outputs[name] = (
                 np.stack(each, 1)[:, : targets.y.shape[1]] if self.has_steps else each[0].copy()
             )
@@ -175,8 +179,9 @@ class ImportedTrainee(Trainee):
             firsts = {own[0] for own in declared.values() if own and isinstance(own[0], int)}
             if firsts == {1}:
                 return Arrangement(bool(extra), "ones")
-            if not firsts and self._is_batch_first({k: s[1 + extra :] for k, s in shapes.items()}):
-                return Arrangement(bool(extra), "batch")
+            rows = {name: shape[1 + extra :] for name, shape in shapes.items()}
+            if not firsts and (ranks := self._ranks_in_a_batch(rows)):
+                return Arrangement(bool(extra), "batch", ranks)
         if len(extras) < 2 and extra in (1, 2):
             return Arrangement(extra == 2, "whole")
         expected = ", ".join(f"{name!r}: {own}" for name, own in self.model.inputs.items())
@@ -185,27 +190,28 @@ class ImportedTrainee(Trainee):
             f"{dict(shapes)}. Only a first axis that is a batch can count the samples itself"
         )
 
-    def _is_batch_first(self, shapes: Mapping[str, Shape]) -> bool:
-        """Whether two rows in one call give what each gives alone."""
+    def _ranks_in_a_batch(self, shapes: Mapping[str, Shape]) -> dict[str, int] | None:
+        """None unless four rows in one call give what their two halves give alone."""
         draw = functools.partial(np.random.default_rng(0).uniform, 0.1, 1)
         x: dict[str, Any] = {
-            name: draw((2, *shapes[name])) if own.dtype.kind == "f" else np.ones((2, *shapes[name]))
+            name: draw((4, *shapes[name])) if own.dtype.kind == "f" else np.ones((4, *shapes[name]))
             for name, own in self.model.inputs.items()
         }
         try:
-            both, *alone = [
+            whole, *halves = [
                 self._named(self.model({name: own[rows] for name, own in x.items()})[0])
-                for rows in (slice(2), slice(1), slice(1, 2))
+                for rows in (slice(4), slice(2), slice(2, 4))
             ]
-            joined = {name: np.concatenate([y[name] for y in alone]) for name in both}
+            joined = {name: np.concatenate([y[name] for y in halves]) for name in whole}
         except ValueError:
-            return False
-        return all(
+            return None
+        is_batch = all(
             y.shape == joined[name].shape
-            and len(y) == 2
+            and len(y) == 4
             and np.allclose(y, joined[name], 1e-3, 1e-4, equal_nan=True)
-            for name, y in both.items()
+            for name, y in whole.items()
         )
+        return {name: y.ndim for name, y in whole.items()} if is_batch else None
 
 
 def _shape_of(value: Any) -> Shape:

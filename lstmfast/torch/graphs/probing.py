@@ -131,10 +131,11 @@ class Prober:
         for size, equal in by_size.items():
             left = set(equal)
             for group in itertools.islice(_subsets(equal), MAX_TRIALS):
-                # An axis of 1 may be free alone, by broadcasting, and also with others.
-                is_new = [axis in left for axis in group]
-                if any(is_new) and (all(is_new) or size == 1):
-                    others = {2 * size, size + 3, size - 1} - {0}
+                # An axis may be free alone, by broadcasting or indexing, and also with others.
+                within = {axis for own in groups if set(own) < set(group) for axis in own}
+                if left & set(group) and (set(group) <= left | within or size == 1):
+                    # A size of 1 shows nothing, as any axis may be broadcast.
+                    others = {2 * size, size + 3, size - 1} - {0, 1}
                     if any(self.at({group: other}) for other in others) and not any(
                         set(own) < set(group) and self._is_idle(group, own) for own in groups
                     ):
@@ -144,7 +145,8 @@ class Prober:
 
     def _is_idle(self, group: Group, part: Group) -> bool:
         """Whether the rest of the group is free without this part of it."""
-        return self.at({tuple([axis for axis in group if axis not in part]): 2}) is not None
+        rest = tuple([axis for axis in group if axis not in part])
+        return self.at({rest: 2 * self.size(group)}) is not None
 
     def _are_lengths(self, name: str, group: Group) -> bool:
         x, size = self.example[name], self.size(group)
