@@ -289,3 +289,9 @@ def test_a_summary_counts_shared_weights_once_and_their_work_each_time(capsys):
         "mean (batch, 2)",
     ]
     assert lines[-1] == "total 84 114 10"
+
+
+def test_a_stream_of_an_autoencoder_is_refused_for_its_repeat():
+    model = lf.Sequential(lf.GRU(3, 4, return_sequences=False), lf.Repeat(5), lf.GRU(4, 3))
+    with pytest.raises(ValueError, match="cannot stream: Repeat needs the whole sequence"):
+        model.stream()

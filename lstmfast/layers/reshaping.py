@@ -52,6 +52,8 @@ class Repeat(AlongTime):
         return super()._on_symbols(x, None, name)
 
     def _build(self, x: Value, scope: Scope) -> Value:
+        if scope.mode.streams:
+            raise ValueError("this model cannot stream: Repeat needs the whole sequence first")
         if x.rows >= Rows.STEP:
             raise ValueError(
                 "Repeat takes a vector, but gets a sequence: put a pool or a layer with "
