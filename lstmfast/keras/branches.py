@@ -22,6 +22,7 @@ from .time_axes import timed
 
 # Models that call each other twice could ask for more calls than any real one has.
 MAX_CALLS = 20_000
+ATTENDED = ("query", "value", "key")
 
 
 class Unknown:
@@ -74,6 +75,8 @@ class BranchImporter:
         if part.kind == "TimeDistributed" and not is_each_step:
             return self._each_step(part, arguments[0])
         try:
+            if part.kind == "Lambda" and not is_each_step:
+                return self._function(part, arguments[0] if arguments else keywords["inputs"])
             operation = operation_of(part)
             if operation is None:
                 self.rules.check(part)
@@ -123,6 +126,19 @@ class BranchImporter:
             results[key] = self._call(part, arguments, keywords, is_each_step)
         return [*map(value, references(wiring.outputs))]
 
+    def _function(self, part: Part, given: Any) -> Any:
+        """A Lambda, as the operations that its function records. It ends a mask."""
+        if part.config.get("mask") is not None:
+            raise Unsupported("its mask must not be set")
+        record = self.converter.source.recorder(part.trail)
+        if any(flattened(given, Unknown)):
+            return Unknown()
+        model = Part.of(record(replaced(given, lambda x: x.symbol, Tensor)), part.trail)
+        if any(own.kind != "InputLayer" and not operation_of(own) for own in model.children()):
+            raise Unsupported("its function must call operations only, and no layers")
+        ys = self._model(model, given, False)
+        return Unknown() if any(flattened(ys, Unknown)) else [Tensor(y.symbol) for y in ys]
+
     def _each_step(self, part: Part, x: Any) -> Any:
         given = x if isinstance(x, Unknown) else Tensor(timed(x.symbol))
         ys = self._call(part.wrapped(), [given], {}, True)
@@ -136,6 +152,11 @@ class BranchImporter:
         first: Any = (
             keywords.get("inputs", keywords.get("sequences")) if not arguments else arguments[0]
         )
+        if part.kind == "MultiHeadAttention":
+            named = dict(zip(ATTENDED, arguments, strict=False)) | keywords
+            first = [named[name] for name in ATTENDED if named.get(name) is not None]
+            if arguments[len(ATTENDED) :]:
+                raise Unsupported("its options must be given by name")
         xs = list(flattened(_with_masks(first, keywords.get("mask")), Tensor))
         if part.kind not in (*JOINING, *RECURRENT):
             (x,) = xs
@@ -145,7 +166,7 @@ class BranchImporter:
         if part.kind in JOINING:
             if len(xs) != len(first):
                 raise Unsupported("it is called with a constant")
-            return [self.rules.joining(part, xs, keywords)]
+            return self.rules.joining(part, xs, keywords)
         # Keras 2 lists the initial state behind the input.
         x, *states = xs
         stated = [arguments[1:2], keywords.get("initial_state")]

@@ -19,7 +19,7 @@ STOCK_KINDS = ("Dense", "Embedding", "GRU", "LSTM", "SimpleRNN")
 # As a .weights.h5 file names them.
 STOCK_CLASSES = ("dense", "embedding", "gru", "lstm", "simple_rnn", "rnn", "bidirectional")
 SAME_NAME = ("linear", "sigmoid", "tanh", "relu", "softsign")
-# Those that only a layer of their own computes, and no cell.
+# Those that only a layer of their own computes, and no built-in cell.
 LAYER_ACTIVATIONS = {name: name for name in ("elu", "selu", "gelu", "silu", "softplus")}
 LAYER_ACTIVATIONS["swish"] = "silu"
 
@@ -76,7 +76,7 @@ def cell_of(part: Part, release: tuple[int, ...]) -> tuple[str, dict[str, Any], 
         kind, config = cell.kind.removesuffix("Cell"), cell.config | config
     if kind not in KINDS:
         raise Unsupported(f"its cell must be LSTM, GRU or SimpleRNN, got {kind}")
-    activation = read_activation(config.get("activation", "tanh"), release)
+    activation = read_activation(config.get("activation", "tanh"), release, LAYER_ACTIVATIONS)
     options = {
         "nonlinearity" if kind == "SimpleRNN" else "activation": activation,
         "batch_first": not config.get("time_major"),
@@ -85,7 +85,7 @@ def cell_of(part: Part, release: tuple[int, ...]) -> tuple[str, dict[str, Any], 
     }
     if kind != "SimpleRNN":
         gate = config.get("recurrent_activation", "sigmoid")
-        options["gate_activation"] = read_activation(gate, release)
+        options["gate_activation"] = read_activation(gate, release, LAYER_ACTIVATIONS)
     if KINDS[kind] == "GRU":
         options["reset_after"] = config.get("reset_after", kind == "CuDNNGRU")
     return KINDS[kind], options, config

@@ -10,12 +10,13 @@ from numpy.typing import DTypeLike
 
 from .. import layers as ours
 from ..checks import Array, check_choice, check_shape
-from ..conversion import Unsupported, dtype_for, recurrent_layer
+from ..conversion import Unsupported, dtype_for
 from ..layers import Layer
 from ..layers.stacks import Recurrent
 from .cells import LAYER_ACTIVATIONS, cell_of, cell_weights, layer_activation, read_activation
 from .graph import Part
 from .sources import Source
+from .written_cells import cell_layer
 
 # Gives the whole shape of a layer's input. Only the layers that need it ask, as it may be unknown.
 ShapeOf: TypeAlias = Callable[[], tuple[int | None, ...]]
@@ -163,7 +164,7 @@ class Converter:
                 for k in range(0, len(arrays), each)
             ]
             options |= {"dtype": dtype_for(arrays[0], self.dtype), "backend": self.backend}
-            layers.append(recurrent_layer(kind, directions, reverse=backwards, **options))
+            layers.append(cell_layer(kind, directions, reverse=backwards, **options))
             dropouts.append(config.get("dropout") or 0.0)
         if inner.config.get("stateful"):
             self.caveats.append(

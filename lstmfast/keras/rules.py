@@ -17,7 +17,7 @@ from ..conversion import Unsupported, dtype_for
 from ..layers import CustomRNN, Dropout, Flip, Layer, Merge, Parameter, Reshape
 from ..layers.stacks import Recurrent
 from ..symbols.symbol import Symbol
-from . import compositions
+from . import attention, compositions
 from .compositions import MERGES, Tensor, masked
 from .graph import ENDS_MASK, RECURRENT, Part
 from .layers import (
@@ -37,7 +37,7 @@ from .time_axes import in_either_form, reshaped, reshaped_steps, timed, untimed
 
 Made = TypeVar("Made")
 
-JOINING = (*MERGES, "Concatenate", "Dot", "Attention")
+JOINING = (*MERGES, "Concatenate", "Dot", *attention.ATTENTION)
 COMPOSED = (
     *("Conv1DTranspose", "Flatten", "Masking", "Normalization", "Permute", "PReLU"),
     *("RepeatVector", "Rescaling", "Reshape", "UnitNormalization"),
@@ -83,27 +83,13 @@ class Rules:
             )
         return Tensor(y) if part.kind.startswith(ENDS_MASK) else x._replace(symbol=y, vector=None)
 
-    def joining(self, part: Part, given: list[Tensor], keywords: dict[str, Any]) -> Tensor:
+    def joining(self, part: Part, given: list[Tensor], keywords: dict[str, Any]) -> list[Tensor]:
         if part.kind == "Dot":
-            return Tensor(compositions.dot(part, *[x.symbol for x in given]))
-        if part.kind != "Attention":
-            merged = compositions.merged(part, given, self.release)
-            return merged._replace(has_lost_mask=any(x.has_lost_mask for x in given))
-        if (
-            part.config.get("score_mode", "dot") != "dot"
-            or part.config.get("causal")
-            or any(keywords.get(name) for name in ("use_causal_mask", "return_attention_scores"))
-        ):
-            raise Unsupported("it must have dot scores, and neither be causal nor return them")
-        if part.config.get("dropout"):
-            self.converter.caveats.append(f"{part} drops scores in training, which is left out")
-        queries, values, keys = [*given, given[1]][:3]
-        scaled, live = timed(queries.symbol), self.mask_of(values)
-        for scale in self._parameters(part, int(part.config["use_scale"])):
-            scaled = scaled * scale
-        y = ops.attention(scaled, _with_mask(timed(keys.symbol), live), timed(values.symbol))
-        mask = self.mask_of(queries)
-        return Tensor(y if mask is None else masked(y, mask), mask)
+            return [Tensor(compositions.dot(part, *[x.symbol for x in given]))]
+        if part.kind in attention.ATTENTION:
+            return self._attention(part, [*given, given[1]][:3], keywords)
+        merged = compositions.merged(part, given, self.release)
+        return [merged._replace(has_lost_mask=any(x.has_lost_mask for x in given))]
 
     def recurrent(
         self, part: Part, x: Tensor, initial: list[Symbol], mask: Symbol | None
@@ -152,6 +138,28 @@ class Rules:
             self.converter.note_end_of_mask()
         return x.mask
 
+    def _attention(self, part: Part, given: list[Tensor], keywords: dict[str, Any]) -> list[Tensor]:
+        """`given` has the queries, the values and the keys."""
+        if part.config.get("dropout"):
+            self.converter.caveats.append(f"{part} drops scores in training, which is left out")
+        xs = [x.symbol for x in given]
+        if part.kind != "MultiHeadAttention":
+            roles = attention.weight_roles(part)
+            weights = dict(zip(roles, self._parameters(part, len(roles), roles), strict=True))
+            mask, live = map(self.mask_of, given[:2])
+            y, *scores = attention.one_head(part, xs, live, weights, keywords)
+            return [Tensor(y if mask is None else masked(y, mask), mask), *map(Tensor, scores)]
+        masks = [keywords.get(f"{name}_mask") for name in ("query", "value", "key", "attention")]
+        if any(mask is not None for mask in [*masks, *map(self.mask_of, given)]):
+            raise Unsupported("it must not get a mask, which Keras's versions treat differently")
+
+        def make() -> dict[str, Parameter]:
+            arrays = attention.projections(self.converter.original(part), self.converter.source)
+            return {role: self._parameter(part, role, own) for role, own in arrays.items()}
+
+        weights = self._once(part, "parameters", make)
+        return [*map(Tensor, attention.several_heads(part, xs, weights, keywords))]
+
     def _once(self, part: Part, role: Hashable, make: Callable[[], Made]) -> Made:
         if (key := (self.converter.original(part).trail, role)) not in self._made:
             self._made[key] = make()
@@ -160,14 +168,14 @@ class Rules:
 
     def _parameters(self, part: Part, count: int, roles: Sequence[str] = ("",)) -> list[Parameter]:
         def make() -> list[Parameter]:
-            return [
-                Parameter(
-                    own, name=f"{_name(part)}{role}", dtype=dtype_for(own, self.converter.dtype)
-                )
-                for own, role in zip(self.converter.weights(part, count), roles, strict=False)
-            ]
+            arrays = self.converter.weights(part, count)
+            return [self._parameter(part, *own) for own in zip(roles, arrays, strict=False)]
 
         return self._once(part, "parameters", make)
+
+    def _parameter(self, part: Part, role: str, array: Array) -> Parameter:
+        dtype = dtype_for(array, self.converter.dtype)
+        return Parameter(array, name=f"{_name(part)}{role}", dtype=dtype)
 
     def _through(self, part: Part, x: Symbol, is_each_step: bool = False) -> Symbol:
         """The ordinary layers that stand for it."""

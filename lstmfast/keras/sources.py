@@ -14,7 +14,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ MAX_COMPRESSION, SMALL_BYTES = 200, 1 << 20
 CHUNK_RECORD_BYTES, HDF5_CACHE_BYTES = 4096, 4 << 20
 # Deflate, shuffle and Fletcher's checksum are built into HDF5. Other filters load plugins.
 BUILT_IN_FILTERS = {1, 2, 3}
+ZIP = b"PK\x03\x04"
 STORED_OR_DEFLATED = (0, 8)
 VARIABLE = re.compile(r"(forward_layer/|backward_layer/)?(?:cell/)?vars/(\d+)")
 NOT_A_LAYER = re.compile(r"(^|/)_?(optimizer|metrics|compile_metrics|seed_generators?)/")
@@ -96,6 +97,10 @@ class Source:
         """Whether two layers of one name and class are one, whose weights `first` has."""
         return first == other
 
+    def recorder(self, trail: Trail) -> Callable[[Any], dict[str, Any]]:
+        """For a Lambda: from symbols like its inputs, to a model of what its function does."""
+        raise Unsupported("the code in a file is never run, so import the live model")
+
     def named_layers(self) -> list[Stored]:
         """For a source without an architecture."""
         raise NotImplementedError
@@ -131,6 +136,8 @@ class LiveSource(Source):
             _require_stock(layer)
             if step.key.startswith(CELLS):
                 layer = next(cell for cell in layer.cell.cells if cell.name == step.name)
+            elif type(layer).__name__ == "MultiHeadAttention":
+                layer = getattr(layer, f"_{step.key}")
             else:
                 layer = layer.layer if step.name is None else layer.get_layer(step.name)
         _require_stock(layer)
@@ -146,6 +153,25 @@ class LiveSource(Source):
         else:
             arrays = [] if hasattr(layer, "layers") else layer.get_weights()
         return [a.astype(np.float32) if a.dtype.name == "bfloat16" else a for a in arrays]
+
+    def recorder(self, trail: Trail) -> Callable[[Any], dict[str, Any]]:
+        layer = self._layer(trail)
+        if {"mask", "training"} & inspect.signature(layer.function).parameters.keys():
+            raise Unsupported("its function must take neither mask nor training")
+
+        def placeholder(x: Any) -> Any:
+            return self.package.Input(x.shape[1:], dtype=layer.compute_dtype)
+
+        def record(given: Any) -> dict[str, Any]:
+            inputs = [*map(placeholder, given)] if isinstance(given, list) else placeholder(given)
+            try:
+                model = self.package.Model(inputs, layer.function(inputs, **layer.arguments or {}))
+            except Exception as error:  # The user's own code may fail in any way.
+                cause = " ".join(str(error).split())
+                raise Unsupported(f"its function must run on Keras's symbols: {cause}") from error
+            return {"class_name": "Functional", "config": model.get_config()}
+
+        return record
 
     def keeps_mask(self) -> bool:
         return self.release < (3,) or self.package.layers.SimpleRNN(1, name="_").supports_masking
@@ -364,7 +390,8 @@ def opened(source: Any) -> Iterator[Source]:
     with open(path, "rb") as handle:
         try:
             # Before version 2.13, a name that ended in .keras got an HDF5 file too.
-            if h5py.is_hdf5(path):
+            # HDF5 also looks at later offsets, where an archive may happen to have its weights.
+            if not handle.peek(len(ZIP)).startswith(ZIP) and h5py.is_hdf5(path):
                 with _open_hdf5(h5py, handle) as file:
                     legacy = any(key.startswith(("layer_names", "model_c")) for key in file.attrs)
                     yield (LegacySource if legacy else VariablesSource)(file, allowance)

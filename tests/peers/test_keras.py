@@ -168,7 +168,7 @@ def unmerged(x):
 @pytest.mark.parametrize(
     ("build", "named"),
     [
-        (lambda x: gru(activation="gelu")(x), "gelu"),
+        (lambda x: gru(activation="mish")(x), "mish"),
         (lambda x: gru(activation=lambda v: v)(x), "lambda"),
         (lambda x: gru()(x, initial_state=keras.ops.ones((3, 3))), "a constant"),
         (lambda x: L.Dropout(0.5)(x, training=True), "training=True"),

@@ -1,5 +1,7 @@
 """Whole Keras models, with branches or with layers that change their steps, match and train."""
 
+import zipfile
+
 import h5py
 import numpy as np
 import pytest
@@ -10,7 +12,9 @@ import lstmfast as lf
 
 pytestmark = [
     pytest.mark.peer,
-    pytest.mark.filterwarnings("ignore:.*(destroy the mask|ends a mask|copy keyword|masked steps)"),
+    pytest.mark.filterwarnings(
+        "ignore:.*(destroy the mask|ends a mask|copy keyword|masked steps|drops scores)"
+    ),
 ]
 
 ops = keras.ops
@@ -127,6 +131,29 @@ def masks_that_meet(masked, tokens):
     return [*ys, zeros, L.GlobalAveragePooling1D()(L.Attention(use_scale=True)([a, b]))]
 
 
+def attention_of_other_kinds(fixed, tokens):
+    h, scores = dense()(fixed), {"return_attention_scores": True}
+    gaps = L.Masking(-1.0)(ops.where(ops.expand_dims(tokens, -1) > 0, h, -1.0))
+    return keras.tree.flatten([
+        L.AdditiveAttention()([h[:, :2], gaps], **scores),
+        L.Attention(use_scale=True, score_mode="concat")([h, fixed, -h]),
+        L.Attention(use_scale=True)([gaps, gaps], use_causal_mask=True, **scores),
+    ])  # fmt: skip
+
+
+def several_heads(fixed, other):
+    shared = L.MultiHeadAttention(2, 4, kernel_initializer="zeros")
+    narrow = L.MultiHeadAttention(
+        3, 2, 5, 0.1, use_bias=False, output_shape=(4,), kernel_initializer="zeros"
+    )
+    causal = L.MultiHeadAttention(2, 3, kernel_initializer="zeros")
+    return [
+        shared(other, other) + shared(other, fixed),
+        *causal(fixed, fixed, use_causal_mask=True, return_attention_scores=True),
+        narrow(query=other, value=fixed, key=fixed[..., :2]),
+    ]
+
+
 def arithmetic(x, static):
     change = x[:, 1:] - x[:, :-1]
     z = 2 * change[:, -1, :2] / (1 + static**2) - np.array([1, 2], "f")
@@ -154,6 +181,14 @@ CHAINS = {
     "flattened steps": lambda fixed: through(fixed, lstm(), L.Flatten(), dense(1)),
     "several steps ahead": lambda x: through(x, last(), dense(6), L.Reshape((-1, 2)), lstm()),
     "stacked cells": lambda x: L.RNN([quick(L.LSTMCell, 4), quick(L.GRUCell, 2)])(x),
+    "activations that no built-in cell has": lambda masked: through(
+        masked,
+        L.Masking(-1.0),
+        L.Bidirectional(lstm(activation="elu", recurrent_activation="hard_sigmoid")),
+        last(activation="selu", go_backwards=True, recurrent_dropout=0.1, **SEQUENCES),
+        last(activation="swish", reset_after=False, use_bias=False, **SEQUENCES),
+        quick(L.SimpleRNN, 2, activation="gelu"),
+    ),
     "windows": lambda x: through(
         x,
         L.ZeroPadding1D((2, 1)),
@@ -175,6 +210,11 @@ GRAPHS = {
     "shared and nested": shared_and_nested,
     "stacked cells with a mask and a state": stacked_cells,
     "attention over steps": attention_over_steps,
+    "attention of other kinds": attention_of_other_kinds,
+    "several heads": several_heads,
+    "a state for a cell with ELU": lambda x, other: lstm(activation="elu")(
+        other, initial_state=lstm(activation="elu", return_state=True)(x)[1:]
+    ),
     "masks that meet": masks_that_meet,
     "arithmetic": arithmetic,
     "small layers": small_layers,
@@ -272,11 +312,47 @@ def test_names_are_kerass_and_shared_layers_stay_shared(tmp_path):
     assert list(graph.inputs) == ["x", "static"] and {"head", "rnn"} < graph.layers.keys()
 
 
+def test_a_live_lambda_comes_as_its_operations_and_one_in_a_file_is_refused(tmp_path):
+    def build(masked, static):
+        h = L.Lambda(lambda v, by: v * by, arguments={"by": 3})(L.Masking(-1.0)(masked))
+        h = L.Lambda(lambda v: v[:, -1, :])(lstm(2)(h))
+        return L.Lambda(lambda v: ops.exp(-ops.sum(abs(v[0] - v[1]), 1)))([h, static])
+
+    model, x = model_of(build)
+    assert_close(lf.from_keras(model)(x)[0], model.predict_on_batch(x), 2e-5)
+    model.save(tmp_path / "model.keras")
+    with pytest.raises(ValueError, match="never run, so import the live model"):
+        lf.from_keras(tmp_path / "model.keras")
+
+
+def test_an_archive_whose_weights_lie_where_hdf5_looks_for_a_header_is_read(tmp_path):
+    model, x = model_of(lambda static: dense()(static))
+    model.save(path := tmp_path / "model.keras")
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["config.json"] += b" " * (4096 - path.read_bytes().index(b"\x89HDF"))
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    assert path.read_bytes().index(b"\x89HDF") == 4096
+    assert_close(lf.from_keras(path)(x)[0], model.predict_on_batch(x), 2e-5)
+
+
+def test_several_heads_refuse_a_mask():
+    def build(masked):
+        return L.MultiHeadAttention(1, 2, kernel_initializer="zeros")(h := L.Masking()(masked), h)
+
+    with pytest.raises(ValueError, match="must not get a mask"):
+        lf.from_keras(model_of(build)[0])
+
+
 def test_one_error_names_all_that_is_missing():
     def build(x):
-        inner = keras.Sequential([L.Lambda(lambda v: v, name="first"), L.GroupNormalization(1)])
-        return ops.cumsum(lstm(activation="gelu", name="third")(inner(x) + x), 1)
+        inner = keras.Sequential(
+            [L.Lambda(lambda v, training: v, name="first"), L.GroupNormalization(1)]
+        )
+        return ops.cumsum(lstm(activation="mish", name="third")(inner(x) + x), 1)
 
-    named = "Lambda 'first'.*GroupNormalization.*'third'.*gelu.*Cumsum"
+    named = "Lambda 'first'.*GroupNormalization.*'third'.*mish.*Cumsum"
     with pytest.raises(ValueError, match=f"cannot reproduce.*{named}"):
         lf.from_keras(model_of(build)[0])
