@@ -13,16 +13,22 @@
 #define HAS_MIXED_PRECISION
 
 /* Each input's largest weight, and its inverse. The products multiply an input by the first and
- * its weights by the second, so that what is rounded does not depend on a feature's units. */
+ * its weights by the second, so that what is rounded does not depend on a feature's units. A weight
+ * counts as a share of its row's largest, or one large row would set the scales for all. */
 static void measure_inputs(char *sizes, char *inverses, lf_matrix weights) {
     const lf_rows rows = {weights.data, weights.depth * sizeof(real)};
     real *size = (real *)sizes;
     for (ptrdiff_t k = 0; k < weights.depth; k += LANES) v_store(size + k, v_zero());
-    for (ptrdiff_t r = 0; r < weights.gates * weights.units; r++)
-        for (ptrdiff_t k = 0; k < weights.depth; k += LANES) {
-            const vec weight = v_load_first(row_of(rows, r) + k, weights.depth - k);
-            v_store(size + k, v_larger_size(v_load(size + k), v_abs(weight)));
-        }
+#define WEIGHT_SIZE(r, k) v_abs(v_load_first(row_of(rows, r) + k, weights.depth - k))
+    for (ptrdiff_t r = 0; r < weights.gates * weights.units; r++) {
+        vec largest = v_splat(1e-37f);
+        for (ptrdiff_t k = 0; k < weights.depth; k += LANES)
+            largest = v_larger_size(largest, WEIGHT_SIZE(r, k));
+        const real share = 1 / largest_lane(largest);
+        for (ptrdiff_t k = 0; k < weights.depth; k += LANES)
+            v_store(size + k, v_larger_size(v_load(size + k), WEIGHT_SIZE(r, k) * share));
+    }
+#undef WEIGHT_SIZE
     for (ptrdiff_t k = 0; k < weights.depth; k += LANES)
         v_store((real *)inverses + k, v_keep(v_load(size + k) > 1e-37f, 1 / v_load(size + k)));
 }

@@ -73,6 +73,7 @@ class GatherJob(Job):
     ) -> None: ...
 
 class TakeJob(Job):
+    complaint: str | None
     def __init__(
         self,
         target: _Target,

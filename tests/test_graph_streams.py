@@ -173,6 +173,15 @@ def test_a_state_of_integers_is_refused_if_it_would_be_rounded():
         counter().stream([2**24 + 1])
 
 
+@pytest.mark.parametrize("advance", FIRST_STEPS.values(), ids=FIRST_STEPS)
+def test_a_count_stops_with_an_error_before_it_would_be_rounded(advance):
+    stream = counter().stream([2**24 - 3])
+    advance(stream, [2])
+    with pytest.raises(ValueError, match=r"reached 2²⁴.*float64"):
+        advance(stream, [2])
+    assert stream.state.tolist() == [2**24 - 1]
+
+
 def test_an_idle_stream_does_not_keep_replaced_weights():
     stream = graph_of().stream()
     stream.step(X[0, 0])

@@ -82,6 +82,14 @@ def test_features_in_very_different_units_keep_their_digits():
     assert_near(in_common_units("mixed"), in_common_units(None), ERROR)
 
 
+def test_one_very_large_row_costs_the_others_no_digits():
+    weight, x = normal(128, 96), normal(70, 96)
+    weight[5, ::2] *= 1e4
+    layer = lf.Dense(96, 128, bias=False, parameters={"weight": weight})
+    with taking("mixed"):
+        assert_near(layer.forward(x, precision="mixed")[0][:, 6:], x @ weight[6:].T, ERROR)
+
+
 @pytest.mark.parametrize("size", [1e-25, 1e-16, 1e16, 1e25])
 def test_gradients_need_no_loss_scaling(size):
     layer, x, dy = lf.LSTM(64, 64, seed=0), normal(8, 20, 64), normal(8, 20, 64)

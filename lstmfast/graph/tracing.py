@@ -10,12 +10,13 @@ import numpy as np
 
 from .._calls import Signature
 from ..checks import Array, Arrays, as_numbers
+from .counters import kept_exact
 from .lanes import fits_lanes, gains_from_lanes, in_lanes
 from .lowering.schedule import Streams, Target
 from .many import Together
 from .plans import plan
 from .symmetry import Mirroring
-from .values import Shape, Tensor, Value, placeholder, weight
+from .values import Shape, Tensor, Value, is_known, placeholder, weight
 
 # The plans of this many shapes are kept. They share their weights.
 MAX_PLANS = 32
@@ -222,11 +223,14 @@ class Planner(NamedTuple):
                 if data is None
                 else np.frombuffer(data, dtype).reshape(shape)
             )
-        outputs = self.trace(inputs)
+        outputs = dict(self.trace(inputs))
         for after, before in self.state.items():
             if outputs[after].shape != inputs[before].shape:
                 raise ValueError(
                     f"the output {after!r} has shape {outputs[after].shape}, so it cannot feed "
                     f"{before!r}"
                 )
+            is_counted = outputs[after].dtype.kind in "iu" and not is_known(outputs[after])
+            if is_counted and self.target.dtype == np.float32:
+                outputs[after] = kept_exact(outputs[after])
         return inputs, {name: outputs[name] for name in self.output_names}

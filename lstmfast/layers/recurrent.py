@@ -30,6 +30,7 @@ class LSTM(Recurrent):
     cell_clip: clamps c to ± this.
     gate_activation, activation, output_activation: of i, f and o; of g; of c (by default g's).
 
+    >>> import numpy as np
     >>> y, (h, c) = LSTM(3, 8, num_layers=2)(np.zeros((4, 10, 3)))
     >>> y.shape, h.shape
     ((4, 10, 8), (2, 4, 8))
@@ -93,6 +94,7 @@ class GRU(Recurrent):
         it, as Cho et al. (2014) do.
     gate_activation, activation: of r and z; and of n.
 
+    >>> import numpy as np
     >>> y, h = GRU(3, 8, bidirectional=True)(np.zeros((4, 10, 3)))
     >>> y.shape, h.shape
     ((4, 10, 16), (2, 4, 8))
@@ -126,6 +128,7 @@ class GRU(Recurrent):
 class RNN(Recurrent):
     """The plain recurrent network. The state is h; see `Recurrent` for the shared options.
 
+    >>> import numpy as np
     >>> y, h = RNN(3, 8, nonlinearity="relu")(np.zeros((10, 3)))
     >>> y.shape, h.shape
     ((10, 8), (1, 8))

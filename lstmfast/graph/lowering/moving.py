@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from ..._jobs import TakeJob
+from ..counters import NOT_EXACT, ZERO_IF_EXACT
 from ..reference import moved
 from ..values import Rows, Shape, Value
 from .pending import Addresses, Expression, Joined, Place, leaves_of, memory_order, with_leaves
@@ -115,6 +116,8 @@ def taken(schedule: Schedule, value: Value, x: Place, indices: Place) -> View:
     job = TakeJob(
         schedule.target, value.rows, operands, matrices, choices, count, row_bytes, scatters
     )
+    if value.inputs[0] is ZERO_IF_EXACT:
+        job.complaint = NOT_EXACT
     source = value.inputs[1]
     while isinstance(source, Value) and source.primitive in ("move", "map"):
         source = source.inputs[0]

@@ -78,6 +78,8 @@ cdef class TakeJob(DividedJob):
     cdef const Py_ssize_t *operands
     cdef Py_ssize_t count, taken, row_bytes
     cdef bint scatters
+    # What an index out of range means, if it is more than that.
+    cdef public str complaint
 
     def __cinit__(
         self, target, Rows rows, operands, Py_ssize_t outer, Py_ssize_t count, Py_ssize_t taken,
@@ -91,7 +93,7 @@ cdef class TakeJob(DividedJob):
     may_fail = True
 
     def error(self, double number):
-        return ValueError(
+        return ValueError(self.complaint) if self.complaint else ValueError(
             f"an index in {self.description} must be from {-self.count} to {self.count - 1}, "
             f"got {number:.0f}"
         )
