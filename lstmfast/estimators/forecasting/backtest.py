@@ -153,10 +153,16 @@ def _gap(tail: Series, one: Series, most: int) -> int:
     """The steps between the two."""
     if tail.times is None or one.times is None:
         return 0
-    start = one.head(1).stamps()
-    for ahead in (1, most):
-        if (gap := int(tail.stamps(ahead).get_indexer(start)[0])) >= 0:
-            return gap
+    start = one.head(2).stamps()
+    for ahead in (2, most + 1):
+        gap, *second = tail.stamps(ahead).get_indexer(start).tolist()
+        if 0 <= gap < ahead - 1:
+            if second and second != [gap + 1]:
+                raise ValueError(
+                    f"y must have the steps of the training data, but {one.label} goes from "
+                    f"{start[0]} to {start[1]}; set freq if the times between are missing"
+                )
+            return int(gap)
     raise ValueError(
         f"y must follow the training data, which ends at {tail.stamps()[-1]}, but {one.label} "
         f"starts at {start[0]}; to score the end of one whole series, call backtest"

@@ -8,7 +8,7 @@ import itertools
 import numbers
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
@@ -34,7 +34,7 @@ from .distribution import LOSSES, check_levels
 from .effects import Effects
 from .features import STEP_FEATURES
 from .inputs import input_sizes
-from .linear import Linear
+from .linear import LONGEST_WINDOW, Linear
 from .model import Model
 from .network import Network
 from .panel import Cutoffs, Panel, Windows, side_by_side
@@ -139,7 +139,7 @@ class LSTMForecaster(RecurrentEstimator):
     ) -> dict[float, Any]:
         """A forecast like `predict`'s for each level; by default the fitted ones or 5, 50, 95%."""
         if quantiles is None:
-            quantiles = self.quantiles if len(self.quantiles) else (0.05, 0.5, 0.95)
+            quantiles = self.quantiles if np.size(self.quantiles) else (0.05, 0.5, 0.95)
         levels = check_levels("quantiles", quantiles)
         return dict(zip(levels, self._predict(history, future, levels)[1:], strict=True))
 
@@ -246,7 +246,19 @@ class LSTMForecaster(RecurrentEstimator):
         check_count("the window", self.window_, 2)
         if check_seasons(self.seasons_) != self.seasons_ or len(tails) != len(panel.static):
             raise ValueError("the fitted attributes do not belong together")
+        if isinstance(model := self._model(), Model):
+            check_number("stretch_", model.stretch, above=0)
+            if model.linear is not None:
+                longest = min(self.window_, LONGEST_WINDOW)
+                check_count("the regression's window", model.linear.window, maximum=longest)
+                check_choice("the regression's season", model.linear.season, [model.season])
         self._forecast(panel, panel.ends().take(slice(1)), [0.5])
+
+    def _for_export(self, has_state: bool) -> NoReturn:
+        raise TypeError(
+            "an LSTMForecaster cannot be exported, as its features are computed outside its "
+            "network; write it with lstmfast.save"
+        )
 
     def _read(self, name: str, data: Any, lookup: bool = False) -> tuple[list[Series], Form]:
         options = self.time_column, self.id_column, self.date_format, self.freq

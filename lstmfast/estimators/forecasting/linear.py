@@ -15,7 +15,7 @@ from .holes import fill, moments
 from .panel import Cutoffs, Panel, Windows
 
 MOST_FEATURES, MOST_WINDOWS = 768, 20_000
-FOLDS = 5
+FOLDS, LONGEST_WINDOW = 5, 512
 # As shares of a feature's mean square.
 PENALTIES = np.logspace(-7, 1.5, 18)
 # A window is constant if it varies by less than this share of its level.
@@ -58,7 +58,7 @@ def scale(history: Array, season: int) -> tuple[Array, Array, Array]:
 
 def choose_window(steps: int, horizon: int, seasons: tuple[int, ...]) -> int:
     """A few horizons and seasons, if that leaves most of a series of `steps` to learn from."""
-    wanted = min(max(72, 4 * horizon, *(4 * season for season in seasons)), 512)
+    wanted = min(max(72, 4 * horizon, *(4 * season for season in seasons)), LONGEST_WINDOW)
     return max(min(wanted, max(steps // 3, *seasons[:1], 2)), 2)
 
 
