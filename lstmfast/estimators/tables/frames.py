@@ -130,8 +130,7 @@ def _stacked(
     others = list(frame.columns.difference(dates, sort=False))
     key = reading.id_column
     if key is None:
-        free = [column for column in others if column not in reading.covariates]
-        key = next((column for column in free if frame[column].is_unique), None)
+        key = _id_column(frame, [own for own in others if own not in reading.covariates])
     in_index = key not in others
     ids = frame.index if in_index else pd.Index(frame[key])
     if ids.nlevels > 1 or not ids.is_unique:
@@ -149,6 +148,14 @@ def _stacked(
     return long.infer_objects(), reading._replace(
         id_column="id", time_column=TIME, date_format=None
     )
+
+
+def _id_column(frame: Any, free: list[Any]) -> Any:
+    """Text, or else numbers in the first column. Other numbers may be each row's total or mean."""
+    names = [column for column in free if frame[column].dtype.kind == "O"]
+    counts_rows = frame.index.name is None and frame.index.dtype.kind in "iu"
+    names += [column for column in frame.columns[:1] if counts_rows and column in free]
+    return next((column for column in names if frame[column].is_unique), None)
 
 
 def _write_across(forecasts: Sequence[Array], series: Sequence[Series], form: Form) -> Any:

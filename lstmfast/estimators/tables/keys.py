@@ -16,6 +16,8 @@ TIME_NAMES = (
     "date", "ds", "timestamp", "time", "year", "quarter", "month", "week", "day", "period", "step",
     "cycle", "seconds", "t",
 )  # fmt: skip
+# These start again, so their order need not be that of time.
+CYCLES = ("quarter", "month", "week", "day")
 # Dates that are spread over columns, the finest first.
 DATE_PARTS = (("year", "month", "day"), ("year", "month"), ("year", "week"), ("year", "quarter"))
 
@@ -80,12 +82,12 @@ def _take_time(name: str, frame: Any, reading: Reading, ids: Any, may_be_named: 
             dates = join_parts(name, {part: frame.pop(named[part]) for part in parts})
             return dates.rename("date")
     for word in TIME_NAMES if len(frame.columns) > 1 else ():
-        if word in named and _tells_time(frame[named[word]], ids, word):
+        if word in named and _tells_time(name, frame[named[word]], ids, word):
             return pd.Index(frame.pop(named[word]))
     return None
 
 
-def _tells_time(column: Any, ids: Any, word: str) -> bool:
+def _tells_time(name: str, column: Any, ids: Any, word: str) -> bool:
     values = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
     present = ~np.isnan(values)
     if word in ("year", "date"):
@@ -95,9 +97,16 @@ def _tells_time(column: Any, ids: Any, word: str) -> bool:
     pairs = pd.DataFrame({"id": groups[present], "time": values[present]})
     if pairs.empty or pairs.duplicated().any():
         return False
-    # Fractions in no order are measurements, such as the time that something took.
     changes = pairs.groupby("id")["time"].diff().dropna()
-    return bool((changes > 0).all() or (changes < 0).all() or (pairs["time"] % 1 == 0).all())
+    if (changes > 0).all() or (changes < 0).all():
+        return True
+    if word in CYCLES and (changes < 0).groupby(pairs["id"]).sum().max() == 1:
+        raise ValueError(
+            f"column {column.name!r} of {name} falls back once, so it may start again or the rows "
+            "may be out of order; add a column of dates, or set time_column to sort by it"
+        )
+    # Fractions in no order are measurements, such as the time that something took.
+    return bool((pairs["time"] % 1 == 0).all())
 
 
 def _check_order(name: str, row_numbers: Any, ids: Any) -> None:
