@@ -213,6 +213,8 @@ def _without_torch_export(monkeypatch):
         (lambda _, y: y.lgamma().digamma().nonzero(), "(?=.*lgamma)(?=.*digamma)(?=.*NonZero)"),
         (lambda _, y: y if y.max() < 9 else -y, r"reads the data at .*test_torch_graphs.py:\d+"),
         (lambda _, y: y / float(y.size(0)), r"x of shape.* is off by[\s\S]*free="),
+        (lambda _, y: y[:, -64:] if y.size(1) > 64 else y, r"x of shape \(2, 129, 3\)"),
+        (lambda _, y: y[:, : min(y.size(1), 50)], r"x of shape \(2, 101, 3\)"),
         (lambda _, y: y + torch.randn_like(y), "draws random numbers"),
         (lambda _, y: nn.utils.rnn.pack_sequence(list(y)), "PackedSequence"),
     ],
@@ -223,7 +225,7 @@ def test_what_cannot_be_matched_is_refused_with_its_cause(function, cause):
 
 
 def test_a_branch_on_a_size_that_only_a_trace_can_take_is_reported():
-    module = Custom(lambda _, y: y[:, :999] if y.size(1) > 999 else y)
+    module = Custom(lambda _, y: y[:, :9999] if y.size(1) > 9999 else y)
     with pytest.warns(UserWarning, match=r"branches on a size at .*test_torch_graphs.py:\d+"):
         graph = lf.from_torch(module, example=modules.frames(2, 5))
     assert_matches(graph, module, modules.frames)

@@ -25,7 +25,7 @@ from .probing import Group, Prober
 from .rolling import MIN_TRIPS, Count, rolled
 from .symbolics import OPSET, own_symbolics
 from .trips import Run, Site, counting
-from .watching import DataReads, FreeSizes
+from .watching import DataReads, Decision, FreeSizes
 
 
 class Exporter:
@@ -33,7 +33,7 @@ class Exporter:
 
     def __init__(self, flat: FlatModule, prober: Prober) -> None:
         self.flat, self.prober = flat, prober
-        self.decisions: list[str] = []
+        self.decisions: list[Decision] = []
         # A free axis is named after the first input that has it.
         self.free: dict[str, dict[int, str]] = {}
         for group in prober.groups:

@@ -22,7 +22,7 @@ from ..live_modules import embedding_caveats
 from .calling import FlatModule
 from .editing import Editor
 from .exporters import Exporter
-from .probing import Probe, Prober, difference, largest_values
+from .probing import LONG, Probe, Prober, difference, largest_values
 
 EXPORTERS = {
     "torch.jit.trace": Exporter.traced,
@@ -31,6 +31,8 @@ EXPORTERS = {
 }
 FIXED_ADVICE = "To fix the size of an axis, name only the others in free=, as in free={{{!r}: [0]}}"
 PADDING_ADVICE = "Pass total_length to pad_packed_sequence"
+# A call at a larger size may take too long to try.
+MAX_BOUND = 1024
 
 
 class Mismatch(Unsupported):
@@ -95,7 +97,9 @@ class GraphImporter:
                 break
             decisions = self.exporter.decisions = []
             try:
-                graph, caveats = self._checked(EXPORTERS[way](self.exporter))
+                file = EXPORTERS[way](self.exporter)
+                self._probe_past({own.bound for own in decisions})
+                graph, caveats = self._checked(file)
             except MemoryError:
                 raise
             except Exception as error:  # The exporters raise errors of many kinds.
@@ -103,7 +107,7 @@ class GraphImporter:
                 continue
             if not decisions:
                 return graph, caveats
-            places = listing([*dict.fromkeys(decisions)], 5)
+            places = listing([*dict.fromkeys(own.place for own in decisions)], 5)
             caveats.append(
                 f"the module branches on a size at {places}, and the graph always goes the way "
                 "that the example did. The two agreed at all the sizes that were tried"
@@ -115,6 +119,13 @@ class GraphImporter:
         if self.free and any(isinstance(error, Mismatch) for error in errors.values()):
             lines.append(FIXED_ADVICE.format(next(iter(self.free))))
         raise Unsupported("\n".join(lines)) from next(iter(errors.values()))
+
+    def _probe_past(self, bounds: set[int]) -> None:
+        """Try the other side of branches on a size that the usual probes do not reach."""
+        for bound in sorted(n for n in bounds if LONG <= n <= MAX_BOUND)[:3]:
+            for group in self.prober.groups:
+                self.probes += filter(None, [self.prober.at({group: 2 * bound + 1})])
+        self.largest = largest_values(self.probes)
 
     def _checked(self, file: OnnxFile) -> tuple[ImportedGraph, list[str]]:
         """The exporters drop `pad_packed_sequence`, and with it its cut to the longest sequence."""

@@ -6,7 +6,7 @@ import linecache
 import re
 import sys
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,7 +18,15 @@ CONVERSIONS = {
     *("__bool__", "__float__", "__int__", "__index__"),
     *("__array__", "item", "numpy", "tolist"),
 }
+COMPARISON = re.compile(r"(__)?[gl][et](__)?")
 POOL = re.compile(r"_?(max|avg)_pool[123]d")
+
+
+class Decision(NamedTuple):
+    """A branch of Python's that a trace takes as final. `bound` is 0 where none is known."""
+
+    place: str
+    bound: int
 
 
 class DataReads(TorchFunctionMode):
@@ -46,14 +54,17 @@ class DataReads(TorchFunctionMode):
 class FreeSizes(TorchFunctionMode):
     """For a trace, in which the size of an axis is a tensor. It keeps such sizes free.
 
-    Where Python branches on one, the place is added to `decisions`. `len` must give a plain int.
-    If that is among the `free` sizes, the tensor takes its place wherever PyTorch is given it.
+    Where Python branches on one, the place is added to `decisions`, with any number that it was
+    compared with. `len` must give a plain int. If that is among the `free` sizes, the tensor takes
+    its place wherever PyTorch is given it.
     """
 
-    def __init__(self, decisions: list[str], free: Collection[int]) -> None:
+    def __init__(self, decisions: list[Decision], free: Collection[int]) -> None:
         super().__init__()
         self.decisions, self.free = decisions, free
         self.sizes: dict[int, Any] = {}
+        # From the call before this one.
+        self.bound = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -62,7 +73,9 @@ class FreeSizes(TorchFunctionMode):
         elif self.sizes:
             args, kwargs = pytree.tree_map_only(int, lambda n: self.sizes.get(n, n), (args, kwargs))
         if name == "__bool__":
-            self.decisions += _caller()
+            self.decisions += [Decision(place, self.bound) for place in _caller()]
+        numbers = [n for n in args if type(n) is int] if COMPARISON.fullmatch(name) else []
+        self.bound = max(numbers, default=0)
         if (pool := POOL.fullmatch(name)) and (
             y := _whole_pool(pool[1], *args, **kwargs)
         ) is not None:
