@@ -99,9 +99,8 @@ def several_heads(
     queries, values, keys = map(projected, given, ("query", "value", "key"))
     queries = queries / math.sqrt(part.config["key_dim"])
     parts = [ops.split(x, part.config["num_heads"]) for x in (queries, keys, values)]
-    ys, *scores = zip(
-        *[_by_dot(part, *own, None, keywords) for own in zip(*parts, strict=True)], strict=True
-    )
+    heads = [_by_dot(part, q, k, v, None, keywords) for q, k, v in zip(*parts, strict=True)]
+    ys, *scores = zip(*heads, strict=True)
     y = projected(ops.concatenate([*ys]), "attention_output")
     return [y, *[ops.stack([*own], 1) for own in scores]]
 
