@@ -22,6 +22,7 @@ from .examples import ExampleReader
 from .graphs import Fitted
 from .inputs import known_ids
 from .sequences import CHUNK_STEPS, Sequences, as_list
+from .streams import RowStream
 
 # Series and scales within this factor of 1 are safe in float32 before they are standardised.
 REACH = 1e18
@@ -97,10 +98,14 @@ class Predictor(ExampleReader):
         return made.get("raw", lambda: graphs.raw_graph(made.fitted, self._link))
 
     def stream(self, state: State = None) -> Stream:
-        """A stream of `graph_`. Each raw step gives the prediction for the sequence so far."""
+        """A stream of `graph_`. Each raw step gives the prediction for the sequence so far.
+
+        After a fit on named columns, it also takes rows and frames, and matches them by name.
+        """
         graph = self.graph_
         self._check_causal("stream")
-        return graph.stream(state)
+        columns = getattr(self, "columns_", dict.fromkeys(getattr(self, "channel_names_", ())))
+        return RowStream(graph, state, columns) if columns else graph.stream(state)
 
     def _check_causal(self, action: str) -> None:
         layers, fitted = self._layers(), self._graphs().fitted

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ...checks import Array
-from .libraries import to_pandas
+from .libraries import to_numpy, to_pandas
 from .rows import read_rows
 from .series import Reading, Series
 from .values import category_numbers, check_present, learn_codes, numbers, one_hot
@@ -60,18 +60,9 @@ class LongTable:
 
     def values(self, columns: Mapping[Any, list[str] | None]) -> Array:
         """(steps, channels), with NaN where missing. A category is one-hot, and a new one zeros."""
-
-        def channels(series: list[Series]) -> list[Array]:
-            return [
-                numbers(one, name)[:, None]
-                if categories is None
-                else self._one_hot(name, categories)
-                for name, categories in columns.items()
-                for one in (series if categories is None else series[:1])
-            ]
-
         check_present(Series(self._rows.name, self._rows.columns), list(columns))
-        values: Array = np.concatenate(self._on_all_rows(channels), axis=1)[self._by_id]
+        parts = self._on_all_rows(lambda series: [_channels(one, columns) for one in series])
+        values: Array = np.concatenate(parts)[self._by_id]
         return values
 
     def align(self, name: str, given: Any, expects_steps: bool) -> tuple[Any, bool]:
@@ -129,17 +120,6 @@ class LongTable:
             pass
         return work(self._rows.series())
 
-    def _one_hot(self, name: Any, categories: list[str]) -> Array:
-        values = self._rows.columns[name]
-        places = category_numbers(values, categories)
-        if (new := places < 0).any():
-            warnings.warn(
-                f"the category {values[new].tolist()[0]!r} in column {name!r} counts as none of "
-                f"those in training, {categories!r:.200}",
-                stacklevel=2,
-            )
-        return one_hot(places, len(categories))
-
     def _is_by_id(self, given: Any) -> bool:
         """Values for more series than the table has may be as many as its rows by chance."""
         index = getattr(given, "index", None)
@@ -148,10 +128,17 @@ class LongTable:
     def _for_steps(self, name: str, given: Any) -> Any:
         if isinstance(given, np.ndarray):
             return given[self.order]
-        own, index = given.index, self._frame.index
         keys = [self._form.get("id"), self._form.get("time")]
+        if isinstance(given, pd.DataFrame) and all(key in given for key in keys):
+            given = given.set_index(keys)
+            given = given.iloc[:, 0] if given.shape[1] == 1 else given
+        own, index = given.index, self._frame.index
         if own.nlevels == 2 and index.nlevels == 1 and all(key in self._frame for key in keys):
             index = pd.MultiIndex.from_frame(self._frame[keys])
+        is_keyed = own.nlevels == 2 and None not in own.names and {*own.names} == {*index.names}
+        own = own.reorder_levels(index.names) if is_keyed else own
+        if is_keyed and not (found := index.isin(own)).all():
+            raise ValueError(f"{name} has no value for the row {index.tolist()[found.argmin()]!r}")
         if own.nlevels == index.nlevels and own.is_unique and not own.equals(index):
             places = own.get_indexer(index)
             if places.min() >= 0 and own.nlevels == 2:
@@ -193,6 +180,33 @@ class LongTable:
                 f"pd.Series(values, pd.Index(ids, name={key or 'id'!r}))"
             )
         return given
+
+
+def channels_of(name: str, rows: Any, columns: Mapping[Any, list[str] | None]) -> Array:
+    """(rows, channels) from a frame or a list of dicts, in the order in which the rows come."""
+    frame = found[0] if (found := to_pandas(rows)) else pd.DataFrame(rows)
+    series = Series(name, {column: to_numpy(values) for column, values in frame.items()})
+    check_present(series, list(columns))
+    return _channels(series, columns)
+
+
+def _channels(series: Series, columns: Mapping[Any, list[str] | None]) -> Array:
+    return np.column_stack([
+        numbers(series, name) if categories is None else _one_hot(series, name, categories)
+        for name, categories in columns.items()
+    ])  # fmt: skip
+
+
+def _one_hot(series: Series, name: Any, categories: list[str]) -> Array:
+    values = series.columns[name]
+    places = category_numbers(values, categories)
+    if (new := places < 0).any():
+        warnings.warn(
+            f"the category {values[new].tolist()[0]!r} in column {name!r} counts as none of "
+            f"those in training, {categories!r:.200}",
+            stacklevel=2,
+        )
+    return one_hot(places, len(categories))
 
 
 def _is_flat_list(given: Any) -> bool:
