@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,6 +95,11 @@ class SequenceInputs(SequenceReader):
                 "strings, or set vocabulary_size to give each number up to it a vector"
             )
         counts = np.bincount(data.values, minlength=size or 0)
+        if self.pretrained_ and not pretrained[counts > 0].any():
+            warnings.warn(
+                "word_vectors has no vector for any word of X; check their case and type",
+                stacklevel=2,
+            )
         self.seen_tokens_: Array = (counts > 0) | pretrained
         rare = np.where(pretrained, 0, self.rare_word_dropout / np.maximum(counts, 1))
         return WordDropoutEmbedding(

@@ -108,13 +108,33 @@ def check_rows_are_samples(X: Any) -> None:
         if clocks or ID_NAME.search(str(key)):
             time = f" and times in {clocks[0]!r}" if clocks else ""
             raise ValueError(f"X looks like a long table, with ids in {key!r}{time}. {WAYS_TO_SAY}")
-    is_dated = getattr(getattr(X, "index", None), "dtype", np.dtype(int)).kind in "Mm"
-    if is_dated and not all(re.search(r"\d", str(name)) for name in names):
-        warnings.warn(
-            f"X has times in its index, but its columns {names[:3]} are read as the time steps of "
-            f"each row. {WAYS_TO_SAY}",
-            stacklevel=7,
-        )
+    if _has_time_index(X) and not all(re.search(r"\d", str(name)) for name in names):
+        sign = "times in its index"
+    elif getattr(getattr(X, "index", None), "nlevels", 1) > 2:
+        sign = f"the index levels {list(X.index.names)}"
+    else:
+        return
+    warnings.warn(
+        f"X has {sign}, but its columns {names[:3]} are read as the time steps of each row. "
+        f"{WAYS_TO_SAY}",
+        stacklevel=7,
+    )
+
+
+def warn_if_out_of_order(samples: list[Any]) -> None:
+    """Only a long table is sorted by its times."""
+    for place, sample in enumerate(samples):
+        if _has_time_index(sample) and not sample.index.is_monotonic_increasing:
+            warnings.warn(
+                f"the times in the index of X[{place}] are out of order, but its rows are read as "
+                "they come; call sort_index() on each sample",
+                stacklevel=7,
+            )
+            return
+
+
+def _has_time_index(table: Any) -> bool:
+    return getattr(getattr(getattr(table, "index", None), "dtype", None), "kind", "i") in "Mm"
 
 
 def _is_label(value: Any) -> bool:

@@ -190,6 +190,7 @@ class SequenceReader(RecurrentEstimator):
     def _by_name(self, samples: list[Any], first: bool) -> list[Any]:
         if self.channels_first:
             return samples
+        layouts.warn_if_out_of_order(samples)
         names = getattr(self, "channel_names_", None) or channel_names(samples)
         if first and names:
             self.channel_names_ = names
@@ -197,6 +198,8 @@ class SequenceReader(RecurrentEstimator):
 
     def _as_array(self, X: Any, first: bool) -> Array:
         """A table gets scikit-learn's checks of its columns, if training was on one as well."""
+        if (was_long := hasattr(self, "columns_")) and column_names(X):
+            raise ValueError("X must have an (id, time) index, as in training")
         plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim > 1 and X.size
         if np.ma.is_masked(X):
             X = X.astype(np.float64).filled(np.nan)
@@ -210,7 +213,6 @@ class SequenceReader(RecurrentEstimator):
         except ValueError as error:
             error.add_note(FORMS)
             raise
-        was_long = hasattr(self, "columns_")
         if array.ndim == 2 and not was_long and (first or hasattr(self, "n_features_in_")):
             same = array.shape[1] == getattr(self, "n_features_in_", None)
             if not (plain and same) or hasattr(self, "feature_names_in_"):
@@ -218,8 +220,6 @@ class SequenceReader(RecurrentEstimator):
                               skip_check_array=True)  # fmt: skip
         elif array.shape[1:] == (1,) and len(array) > 1:
             raise ValueError(f"X of shape {array.shape} has one step in each sample: {ONE_SAMPLE}")
-        elif array.ndim == 2 and was_long and column_names(X):
-            raise ValueError("X must have an (id, time) index, as in training")
         return array
 
     def _saved_options(self) -> dict[str, Any]:

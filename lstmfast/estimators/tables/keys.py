@@ -39,7 +39,8 @@ def take_keys(name: str, frame: Any, reading: Reading, form: Form) -> dict[str, 
             raise ValueError(f"{name} has no {role}_column {given!r}, only {list(frame.columns)}")
     if "time" not in keys:
         dated = [level for level in free if holds_times(level, reading.date_format)]
-        level = (dated or free or [None])[-1] if form["library"] == "pandas" else None
+        named = [level for level in free if str(level.name).lower() in TIME_NAMES]
+        level = (dated or named or free or [None])[-1] if form["library"] == "pandas" else None
         counts_rows = len(levels) == 1 and levels[0].name is None and levels[0].dtype.kind in "iu"
         may_be_named = not form["series"] and (level is None or counts_rows)
         column = None if dated else _take_time(name, frame, reading, keys.get("id"), may_be_named)

@@ -40,11 +40,13 @@ def to_pandas_index(level: Any) -> Any:
 
 
 def to_numpy(column: Any) -> Array:
-    """Floats with NaN, or else objects with None."""
+    """Floats with NaN, durations in seconds among them, or else objects with None."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         # A missing value has the code -1.
         names = np.array([*map(Category.of, column.cat.categories), None], object)
         return np.asarray(names[column.cat.codes.to_numpy()])
+    if column.dtype.kind == "m":
+        column = column.dt.total_seconds()
     numeric = column.dtype.kind in "fiub"
     values: Array = column.to_numpy(float, na_value=np.nan) if numeric else column.to_numpy(object)
     return values if numeric else np.where(column.isna(), np.array(None), values)

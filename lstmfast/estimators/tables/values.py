@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import datetime
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,8 @@ Codes: TypeAlias = dict[Any, Any]
 MOST_CATEGORIES = 256
 # Squares of larger values overflow.
 LARGEST = 1e150
+# With a decimal comma, or with marks between the thousands.
+WRITTEN_AMOUNT = re.compile(r"[-+]?(\d+|\d{1,3}([,.' ]\d{3})+)([.,]\d+)?")
 
 
 def check_present(series: Series, names: Sequence[Any]) -> None:
@@ -58,9 +61,9 @@ def learn_codes(series: Sequence[Series], names: Sequence[Any]) -> Codes:
         check_present(one, names)
     for name in names:
         values = np.concatenate([one.columns[name] for one in series])
-        kinds = set(values.tolist()) - {None} if values.dtype.kind in "OU" else set()
+        kinds = _distinct(name, values) if values.dtype.kind in "OU" else set()
         # A few words among numbers are typing errors, which `numbers` names.
-        is_text = 2 * sum(map(_is_number, kinds)) < len(kinds)
+        is_text = 2 * sum(map(_is_amount, kinds)) < len(kinds)
         if is_text or any(isinstance(kind, Category) for kind in kinds):
             if len(kinds) > MOST_CATEGORIES:
                 raise ValueError(
@@ -74,6 +77,17 @@ def learn_codes(series: Sequence[Series], names: Sequence[Any]) -> Codes:
             raise ValueError(f"column {name!r} has only missing values")
         codes[name] = float(values.mean()), float(values.std()) if np.ptp(values) else 1.0
     return codes
+
+
+def _distinct(name: Any, values: Array) -> set[Any]:
+    """Only what can be a number or a category: as one, no later date would ever be known."""
+    first = next((value for value in values if value is not None), None)
+    if isinstance(first, datetime.date) or not isinstance(first, Hashable):
+        raise ValueError(
+            f"column {name!r} must have a number or a category in each row, got {first!r:.60}; "
+            "leave it out, or make columns of numbers from it"
+        )
+    return set(values.tolist()) - {None}
 
 
 def width(codes: Codes) -> int:
@@ -125,6 +139,10 @@ def category_numbers(values: Array, categories: list[str]) -> Array:
 
 def one_hot(places: Array, count: int) -> Array:
     return np.where(np.isnan(places)[:, None], np.nan, places[:, None] == np.arange(count))
+
+
+def _is_amount(value: Any) -> bool:
+    return _is_number(value) or bool(WRITTEN_AMOUNT.fullmatch(str(value).strip("$€£% ")))
 
 
 def _is_number(value: Any) -> bool:
