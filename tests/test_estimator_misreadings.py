@@ -107,3 +107,9 @@ def test_samples_with_the_newest_row_first_get_a_warning():
 def test_word_vectors_for_none_of_the_words_get_a_warning():
     with pytest.warns(UserWarning, match="no vector for any word"):
         LSTMClassifier(word_vectors={"GOOD": np.ones(3)}, **QUICK).fit(["good", "bad"], [1, 0])
+
+
+def test_a_stray_target_does_not_hide_a_code_for_missing_ones():
+    y = np.r_[-9999, -9999, 1e6, Y[3:]]
+    with pytest.warns(UserWarning, match="3 in all"):
+        assert fitted(y=y).target_scale_ < 2

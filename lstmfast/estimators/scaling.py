@@ -18,6 +18,8 @@ ROUNDING = 1e-13
 WILD = 20
 # Wild targets lie this many times beyond all others, and are at most this share of them.
 WILD_GAP, WILD_SHARE = 5, 0.005
+# What files write for a missing value.
+CODE = re.compile(r"-?999+(\.9*|\.0)")
 
 
 def moments(values: Array) -> tuple[Array, Array]:
@@ -56,10 +58,8 @@ def wild_targets(y: Array, counts: Array) -> Array:
         tail = np.sort(distances)[(len(rows) - 1) * 4 // 5 :]
         for tame in tail[:-1][(tail[1:] > WILD_GAP * tail[:-1]) & (tail[1:] > WILD * tail[0])]:
             far = distances > tame
-            is_code = all(
-                re.fullmatch(r"-?999+(\.9*|\.0)", str(v)) for v in set(values[far].tolist())
-            )
-            if is_code or (tame > 0 and far.sum() <= max(WILD_SHARE * len(rows), 1)):
+            strays = sum(not CODE.fullmatch(str(value)) for value in values[far].tolist())
+            if not strays or (tame > 0 and strays <= max(WILD_SHARE * len(rows), 1)):
                 wild[rows[far], column] = True
                 break
     return wild
