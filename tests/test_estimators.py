@@ -409,6 +409,8 @@ def test_a_quantized_estimator_predicts_and_saves(
 def test_only_a_fitted_estimator_is_quantized_and_then_only_fitted_afresh():
     with pytest.raises(NotFittedError):
         lf.quantize(classifier(), "int8")
+    with pytest.raises(ValueError, match="samples must be None for an estimator"):
+        lf.quantize(classifier(), "int8", X)
     small = lf.quantize(classifier(epochs=1).fit(X, Y), "int8")
     with pytest.raises(ValueError, match="int8 model cannot be trained further"):
         small.partial_fit(X, Y)

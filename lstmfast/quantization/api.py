@@ -23,9 +23,9 @@ def quantize(model: Model, precision: str, samples: Any = None) -> Model:
     trained. Its `precisions` says what became of each matrix. Given a fitted estimator, it returns
     a copy of that around such a network.
 
-    `samples` are typical inputs, as the model or the estimator's network takes them. For an
-    imported graph they may be a list or a stack of consecutive calls. Matrices that would move the
-    outputs too far on them keep more digits.
+    `samples` are typical inputs, as the model takes them. For an imported graph they may be a list
+    or a stack of consecutive calls. Matrices that would move the outputs too far on them keep more
+    digits. An estimator takes none.
 
     >>> import lstmfast as lf
     >>> quantize(lf.LSTM(4, 128), "int8").precisions
@@ -33,7 +33,9 @@ def quantize(model: Model, precision: str, samples: Any = None) -> Model:
     """
     precision = check_choice("precision", precision, PRECISIONS)
     if hasattr(model, "_with_network"):
-        return cast(Model, model._with_network(lambda own: quantize(own, precision, samples)))
+        if samples is not None:
+            raise ValueError("samples must be None for an estimator, which scales its own inputs")
+        return cast(Model, model._with_network(lambda own: quantize(own, precision)))
     if not isinstance(model, Layer):
         raise TypeError(
             f"model must be an lstmfast layer or a fitted estimator, got {type(model).__name__}"
