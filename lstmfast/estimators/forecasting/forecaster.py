@@ -47,7 +47,8 @@ Plain: TypeAlias = tuple[Any, ...]
 LONGEST_HORIZON = 100_000
 # With fewer values than this and no covariates, training is not worth trying.
 ENOUGH_VALUES = 1000
-VALUES_PER_EPOCH, EPOCHS = 60_000, (2, 8)
+# The values that call for an epoch, and the fewest and most epochs. More would learn them by heart.
+FINE_TUNING, FROM_SCRATCH = (60_000, 2, 8), (150, 2, 24)
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -266,7 +267,10 @@ class LSTMForecaster(RecurrentEstimator):
         covariates = tuple(column for names in roles for column in as_names(names))
         usual = getattr(self, "freq_", None)
         parts = covariates, tuple(as_names(self.target_columns))
-        return read(name, data, Reading(*options, usual, lookup, self.fill_value, *parts))
+        series, form = read(name, data, Reading(*options, usual, lookup, self.fill_value, *parts))
+        if not (lookup or self.keep_outliers or hasattr(self, "legacy_")):
+            series = wild.clean_covariates(series, [*as_names(roles[0]), *as_names(roles[1])])
+        return series, form
 
     def _fit(self, series: list[Series], form: Form) -> LSTMForecaster:
         covariates = self.past_columns, self.future_columns, self.static_columns
@@ -329,7 +333,8 @@ class LSTMForecaster(RecurrentEstimator):
             made.lr = self._rate(updates)
             return made
 
-        usual = int(np.clip(values // VALUES_PER_EPOCH, *EPOCHS)) if self._is_pretrained() else 24
+        each, fewest, most = FINE_TUNING if self._is_pretrained() else FROM_SCRATCH
+        usual = int(np.clip(values // each, fewest, most))
         return Course(
             start, optimizer, count_or_auto("epochs", self.epochs, usual), self.steps_per_epoch,
             batch_size=count_or_auto("batch_size", self.batch_size, 0),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,12 @@ MOST = 3
 # A stray lies this many times the range of the other values outside that range. A spike is this
 # many times a large step of its series, and SPIKE_LEAD times any other spike.
 STRAY, SPIKE, SPIKE_LEAD = 2.0, 6.0, 2.5
-# Numbers that stand for a missing one: these of either sign, and any so many times all others.
-CODES, CODE_SIZE = (99, 99.9, 99.99, 999, 999.9, 9999, 9999.9, 99999, 999999), 100
+# In a series of mostly zeros, a stray lies at least this many times as far out.
+SPARSE_TAIL = 4
+# Codes for a missing value: NINES of either sign that are NINES_SIZE times all the other values,
+# and any number that is CODE_SIZE times them.
+NINES = (99, 99.9, 99.99, 999, 999.9, 9999, 9999.9, 99999, 999999)
+NINES_SIZE, CODE_SIZE = 3, 100
 # A covariate is rare this many deviations from its mean.
 RARE = 3
 # How many wild values a warning names.
@@ -65,10 +69,28 @@ def clean(
         # A rare offer or holiday explains a rare amount.
         centre, spread = moments(future := windows.future[:, :length])
         is_rare = (np.abs(future - centre) > RARE * spread + 1e-4).any(axis=2, keepdims=True)
-        wild &= ~is_rare | (windows.targets < 0)
+        is_code = _codes(windows.targets.swapaxes(1, 2), wild.swapaxes(1, 2)).swapaxes(1, 2)
+        wild &= ~is_rare | is_code
     rows, steps, columns = np.nonzero(wild)
     found = Found(tracks[rows], ends[rows] - length + steps, columns, windows.targets[wild])
     return windows._replace(targets=np.where(wild, np.nan, windows.targets)), found
+
+
+def clean_covariates(series: list[Series], names: Sequence[Any]) -> list[Series]:
+    """With NaN in place of codes. Other rare values are what covariates are for."""
+    series, named = list(series), []
+    for name in names:
+        for number, one in enumerate(series):
+            values = one.columns.get(name)
+            if values is None or values.dtype.kind != "f" or not _may_hold_codes(values):
+                continue
+            found = (_strays(values[None]) | _strays(-values[None]))[0]
+            if (found := found & _codes(values, found)).any():
+                named += [f"{values[at]:g} at {one.place(name, at)}" for at in found.nonzero()[0]]
+                columns = one.columns | {name: np.where(found, np.nan, values)}
+                series[number] = one._replace(columns=columns)
+    _warn(named[:NAMED], len(named))
+    return series
 
 
 def warn_of(found: Found, panel: Panel, series: Sequence[Series], roles: Roles) -> None:
@@ -79,12 +101,16 @@ def warn_of(found: Found, panel: Panel, series: Sequence[Series], roles: Roles) 
         one = series[panel.owners[track]]
         name = list(roles.target_values(one))[panel.column(track, target)]
         named.append(f"{value:g} at {one.place(name, step)}")
+    _warn(named, len(places))
+
+
+def _warn(named: list[str], count: int) -> None:
     if named:
-        more = f"; and {len(places) - NAMED} more" * (len(places) > NAMED)
+        more = f"; and {count - NAMED} more" * (count > NAMED)
         warnings.warn(
             f"these are so far from the other values that they count as missing: {'; '.join(named)}"
             f"{more}. If one is a glitch, set it to NaN; if all are real, set keep_outliers=True",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -107,7 +133,7 @@ def _strays(values: Array) -> Array:
     ordered, count = np.sort(values, axis=1), (~np.isnan(values)).sum(axis=1, keepdims=True)
     low, high = _at(ordered, count // 10), _at(ordered, count - 1 - count // 10)
     least, found = _at(ordered, count // 50), np.zeros(values.shape, bool)
-    top = _at(ordered, count - 1)
+    top, is_sparse = _at(ordered, count - 1), _at(ordered, count // 2) == 0
     for _ in range(MOST):
         others = (ordered < top).sum(axis=1, keepdims=True)
         below = _at(ordered, others - 1)
@@ -115,6 +141,8 @@ def _strays(values: Array) -> Array:
         reach = np.where(below == least, abs(below), below - least)
         # Floods and lumpy sales have long tails of their own, so a stray must lie further out.
         tail = np.clip(reach / np.maximum(2 * (high - low), abs(reach) / 15 + 1e-300), 1, None)
+        # Among mostly zeros, a few sales say little about how large the next may be.
+        tail = np.maximum(tail, SPARSE_TAIL * is_sparse)
         far = (top - below > STRAY * tail * reach) & (reach > 0) & (others >= 0.8 * count)
         found |= far & (values >= top)
         top = below
@@ -131,12 +159,20 @@ def _new_levels(values: Array, found: Array) -> Array:
     return levels
 
 
+def _may_hold_codes(values: Array) -> bool:
+    """A quick look, as a panel has many covariates and few codes."""
+    sizes = np.sort(abs(values[~np.isnan(values)]))
+    least = max(NINES[0], NINES_SIZE * sizes[len(sizes) // 2]) if len(sizes) >= FEWEST else np.inf
+    return bool((sizes >= least).any())
+
+
 def _codes(values: Array, found: Array) -> Array:
     """Where the series has a number that, if it comes again, is no amount but a code."""
     others = np.where(found, 0, np.nan_to_num(values))
-    is_huge = abs(values) > CODE_SIZE * abs(others).max(axis=-1, keepdims=True)
+    factors = np.where(np.isin(abs(values), NINES), NINES_SIZE, CODE_SIZE)
+    is_huge = abs(values) > factors * abs(others).max(axis=-1, keepdims=True)
     is_only_negative = (values < 0) & (others >= 0).all(axis=-1, keepdims=True)
-    return np.asarray(is_huge | is_only_negative | np.isin(abs(values), CODES))
+    return np.asarray(is_huge | is_only_negative)
 
 
 def _spikes(values: Array, seasons: tuple[int, ...]) -> Array:
