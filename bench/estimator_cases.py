@@ -59,7 +59,8 @@ class Job(NamedTuple):
             tokens = len(fitted.model_[0].parameters()["weight"])
             options |= {"tokens": tokens, "shortest": int(self.lengths(SAMPLES).min())}
         else:
-            steps, options["pools"] = ceil(self.steps / fitted.patch_size_), tuple(fitted.pooling)
+            steps = ceil(self.steps / fitted.patch_size_)
+            options["pools"] = fitted.model_[-3].kinds
         return Case(Shape(SAMPLES, steps, body.input_size, self.hidden), **options)
 
 

@@ -137,6 +137,13 @@ def test_a_label_that_is_tied_to_one_step_turns_the_warp_off(step):
         assert (on.loss_curve_ != off.loss_curve_) == is_warped
 
 
+@pytest.mark.parametrize(("step", "pools_last"), [(-1, True), (0, True), (12, False)])
+def test_a_label_from_an_end_of_the_series_adds_the_last_step_to_the_pooling(step, pools_last):
+    X = np.random.default_rng(0).normal(size=(100, 30, 8))
+    fitted = classifier(epochs=1, bank_size=0).fit(X, X[:, step, 5] > 0)
+    assert fitted.model_[-3].kinds == ("last",) * pools_last + ("mean", "max")
+
+
 @pytest.mark.parametrize(("wild", "count"), [(-9999, 1), (-9999, 6), (1e6, 1)])
 def test_a_wild_target_is_named_and_left_out(wild, count):
     y, weights = X.mean(axis=(1, 2)), np.ones(64)

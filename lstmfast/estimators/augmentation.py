@@ -37,8 +37,8 @@ def usable_warp(x: Sequences, limit: float) -> float:
     return float(usable / steps)
 
 
-def is_tied_to_a_step(x: Sequences, y: Array) -> bool:
-    """Whether one step, such as the last, tells much more of the labels than any other does.
+def telling_step(x: Sequences, y: Array) -> int | None:
+    """How far from the nearer end a step lies that tells much more of the labels than any other.
 
     A warp would move another step into its place, and teach the network to ignore it.
     """
@@ -59,8 +59,8 @@ def is_tied_to_a_step(x: Sequences, y: Array) -> bool:
         channel, step = np.unravel_index(explained.argmax(), explained.shape)
         others = explained[channel, np.abs(np.arange(steps) - step) > 1]
         if explained[channel, step] > max(chance, STANDS_OUT * others.max(initial=0)):
-            return True
-    return False
+            return int(min(step, steps - 1 - step))
+    return None
 
 
 def _explained(values: Array, directions: Array) -> Array:

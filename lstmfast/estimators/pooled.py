@@ -29,7 +29,7 @@ from ..symbols.symbol import Symbol
 from ..training import Minibatch
 from ..training.objective import Loss
 from .attribution import Attributor
-from .augmentation import is_tied_to_a_step, mix, mixed_loss, usable_warp, warped_steps
+from .augmentation import LABELLED_SAMPLES, mix, mixed_loss, telling_step, usable_warp, warped_steps
 from .bank import BANK_SIZE, gains_from_bank, with_dtype
 from .base import count_or_auto, with_inherited_options
 from .blending import MAX_SAMPLES, Blend, Head, blend_for_classes, blend_for_numbers, squared_error
@@ -52,12 +52,13 @@ class PooledEstimator(
     SupervisedEstimator,
     Attributor,
 ):
-    """pooling: any of "last", "mean", "max" and "attention", side by side.
+    """pooling: any of "last", "mean", "max" and "attention", side by side. "auto" is "mean"
+        and "max", with "last" in the regressor, or if the label hangs on an end of the series.
     bank_size: how many small untrained LSTMs read a series beside the network, under a linear head
         of their own. "auto" has a bank where it tends to help, and 0 has none.
     """
 
-    pooling: str | Sequence[str] = ("mean", "max")
+    pooling: str | Sequence[str] = "auto"
     bank_size: int | str = "auto"
 
     def transform(self, X: Any) -> Any:
@@ -99,7 +100,8 @@ class PooledEstimator(
 
     def _check_options(self) -> None:
         super()._check_options()
-        check_choices("pooling", self.pooling, POOLINGS)
+        if not self._pools_automatically:
+            check_choices("pooling", self.pooling, POOLINGS)
         if self.bank_size != 0:
             count_or_auto("bank_size", self.bank_size, 1)
 
@@ -137,9 +139,19 @@ class PooledEstimator(
     def _automatic_patch_size(self, lengths: Array) -> int:
         return math.ceil(float(lengths.mean()) / PATCHES)
 
-    def _head(self, width: int, outputs: int, rng: np.random.Generator) -> list[Layer]:
+    @property
+    def _pools_automatically(self) -> bool:
+        return isinstance(self.pooling, str) and self.pooling == "auto"
+
+    def _automatic_pooling(self, data: Examples) -> Sequence[str]:
+        return "last", "mean", "max"
+
+    def _head(
+        self, data: Examples, width: int, outputs: int, rng: np.random.Generator
+    ) -> list[Layer]:
         direction = "both" if self.bidirectional else "forward"
-        pool = JoinedPool(width, self.pooling, direction=direction, dtype=self.dtype)
+        kinds = self._automatic_pooling(data) if self._pools_automatically else self.pooling
+        pool = JoinedPool(width, kinds, direction=direction, dtype=self.dtype)
         dense = Dense(pool.output_size or 0, outputs, dtype=self.dtype, seed=rng)
         return [pool, Dropout(self.dropout), dense]
 
@@ -222,13 +234,22 @@ class LSTMClassifier(ClassifierMixin, PooledEstimator, LabelEstimator):  # type:
         check_number("time_warp", self.time_warp, minimum=0, below=0.5)
         check_number("mixup", self.mixup, minimum=0)
 
+    def _automatic_pooling(self, data: Examples) -> Sequence[str]:
+        """The mean and the peak hardly tell one step from the others."""
+        if self.input_kind_ == "numbers":
+            rows = np.flatnonzero(data.x.lengths)
+            rows = rows[:: math.ceil(len(rows) / LABELLED_SAMPLES)]
+            if telling_step(self._prepare(data.x[rows], self.dtype), data.y[rows]) in (0, 1):
+                return super()._automatic_pooling(data)
+        return "mean", "max"
+
     def _training_batches(
         self, data: Examples, rng: np.random.Generator
     ) -> Callable[[Array], Minibatch]:
         if self.input_kind_ != "numbers":
             return super()._training_batches(data, rng)
         warp, share = usable_warp(data.x, self.time_warp), FEW_SAMPLES / len(data.x)
-        if warp and is_tied_to_a_step(data.x, data.y):
+        if warp and telling_step(data.x, data.y) is not None:
             warp = 0
 
         def minibatch(rows: Array) -> Minibatch:
@@ -280,7 +301,6 @@ class LSTMRegressor(MultiOutputMixin, RegressorMixin, PooledEstimator):  # type:
     (5, 2)
     """
 
-    pooling: str | Sequence[str] = ("last", "mean", "max")
     loss: Loss = "mse"
     weight_decay: float | str = "auto"
     early_stopping: bool | str = True

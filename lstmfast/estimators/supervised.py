@@ -158,7 +158,7 @@ class SupervisedEstimator(Predictor):
             dense = Dense(self.hidden_size, outputs, dtype=self.dtype, seed=rng)
             return Sequential(body, Dropout(self.dropout), dense)
         body = self._recurrent(width * self.patch_size_, rng)
-        return Sequential(*layers, body, *self._head(body.output_size or 0, outputs, rng))
+        return Sequential(*layers, body, *self._head(data, body.output_size or 0, outputs, rng))
 
     def _architecture(self) -> dict[str, Any]:
         options = vars(self) | {"dtype": np.dtype(self.dtype)}
@@ -264,7 +264,9 @@ class SupervisedEstimator(Predictor):
         """For each sample or step. It also learns what it needs of the targets."""
         raise NotImplementedError
 
-    def _head(self, width: int, outputs: int, rng: np.random.Generator) -> list[Layer]:
+    def _head(
+        self, data: Examples, width: int, outputs: int, rng: np.random.Generator
+    ) -> list[Layer]:
         raise NotImplementedError
 
     def _minibatch(self, data: Examples, rows: Array) -> Minibatch:

@@ -123,7 +123,9 @@ class LSTMTagger(LabelEstimator):
         patches = x.lengths.mean() / self.patch_size_
         return min(super()._automatic_batch_size(x), math.ceil(4 * PATCHES / patches))
 
-    def _head(self, width: int, outputs: int, rng: np.random.Generator) -> list[Layer]:
+    def _head(
+        self, data: Examples, width: int, outputs: int, rng: np.random.Generator
+    ) -> list[Layer]:
         dense = Dense(width, self.patch_size_ * outputs, dtype=self.dtype, seed=rng)
         banned = CRF.bio_bans(self.classes_.tolist()) if self.crf == "bio" else ()
         crf = [CRF(outputs, banned=banned, dtype=self.dtype)] if self.crf else []
