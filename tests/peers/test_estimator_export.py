@@ -3,18 +3,19 @@
 import json
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 from fitted_estimators import CASES, answer, fitted, raw_input
+from onnx_models import onnx, ort
 
 import lstmfast as lf
 
+pytestmark = pytest.mark.peer
+
 
 def session_of(proto):
-    options = onnxruntime.SessionOptions()
+    options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    return ort.InferenceSession(proto.SerializeToString(), options)
 
 
 def expected(estimator, X):

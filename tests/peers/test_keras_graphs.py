@@ -2,7 +2,6 @@
 
 import zipfile
 
-import h5py
 import numpy as np
 import pytest
 from keras_support import MASKED, SEQUENCES, TOKENS, VALUES, L, keras, quick, randomised, sources_of
@@ -17,7 +16,7 @@ pytestmark = [
     ),
 ]
 
-ops = keras.ops
+h5py, ops = pytest.importorskip("h5py"), keras.ops
 DATA = {
     "x": VALUES, "fixed": VALUES, "masked": MASKED, "static": VALUES[:, 0, :2], "tokens": TOKENS,
     "id": TOKENS[:, 3:4], "other": generator(1).normal(size=(3, 5, 3)).astype("f"),

@@ -7,16 +7,15 @@ import os
 import pickle
 
 import numpy as np
-import onnx.parser
 import pytest
-from onnx import numpy_helper
-from onnx_models import RandomModel, run
+from onnx_models import RandomModel, onnx, run
 from support import assert_close, generator
 
 import lstmfast as lf
 from lstmfast.graph import tracing
 
 pytestmark = pytest.mark.peer
+numpy_helper = onnx.numpy_helper
 
 EXAMPLES = int(os.environ.get("LSTMFAST_EXAMPLES", 60))
 WEIGHTS = {
