@@ -63,7 +63,8 @@ def _sequence(case: Case, values: np.ndarray) -> Any:
 def _batch_first(like: Any, values: torch.Tensor) -> np.ndarray:
     if isinstance(like, PackedSequence):
         values, _ = pad_packed_sequence(like._replace(data=values))
-    return values.detach().to(values_of(like).dtype).numpy().swapaxes(0, 1)
+    values = values.float() if values.dtype == torch.bfloat16 else values
+    return values.detach().numpy().swapaxes(0, 1)
 
 
 def _step(case: Case, data: Arrays, module: torch.nn.Module) -> dict[str, Variant]:

@@ -33,7 +33,7 @@ def estimator_variants(case: EstimatorCase, threads: int) -> dict[str, Variant]:
     def fit() -> None:
         model = Network(replace(network, mode="train"), settings.dropout)
         parameters = list(trainable(model).values())
-        optimizer = torch.optim.AdamW(parameters, settings.learning_rate, fused=True)
+        optimizer = torch.optim.AdamW(parameters, settings._learning_rate(), fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.epochs * BATCHES)
         for _ in range(settings.epochs):
             for rows in torch.randperm(SAMPLES).split(BATCH):
