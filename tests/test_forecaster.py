@@ -415,8 +415,15 @@ def test_a_wild_value_is_named_and_skipped(step, value):
     with pytest.warns(UserWarning, match=f"at history, step {step}"):
         assert (clean.predict(spoilt) == from_fit).all()
     assert (from_fit == clean.predict(holed)).all()
-    assert np.abs(from_fit - y[120:]).mean() < 1.1 * np.abs(clean.predict() - y[120:]).mean()
     assert (clean.set_params(keep_outliers=True).predict(spoilt) != from_fit).all()
+
+    # One forecast's error is mostly its own noise, so this takes twenty.
+    panel = np.stack([seasonal(132, slope=0.05, seed=seed) for seed in range(20)])[..., None]
+    histories, forecaster = panel[:, :120].copy(), quick(12).fit(y[:120])
+    error = np.abs(forecaster.predict(histories) - panel[:, 120:]).mean()
+    histories[:, step] = value
+    with pytest.warns(UserWarning, match="keep_outliers=True"):
+        assert np.abs(forecaster.predict(histories) - panel[:, 120:]).mean() < 1.1 * error
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,6 +1,6 @@
 """Trains the forecaster's packaged network: python -m tools.pretraining
 
-It takes ten minutes on one core. The same seed, build and processor give the same weights.
+It takes about 22 minutes on one core. The same seed, build and processor give the same weights.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from lstmfast.estimators.forecasting.pretrained import HIDDEN_SIZE, LAYERS, WEIG
 
 from .curriculum import draw_lesson
 
-UPDATES, LEARNING_RATE, WEIGHT_DECAY = 10_000, 3e-3, 0.03
+UPDATES, LEARNING_RATE, WEIGHT_DECAY = 24_000, 3e-3, 0.03
 # The rate rises over so many updates, and falls over this share of them at the end.
 WARMUP, COOLING = 300, 0.2
 REPORT_EVERY = 1000
