@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from support import engine
 
 import lstmfast as lf
 
@@ -86,8 +87,10 @@ def test_a_dropped_backward_frees_what_it_kept():
             y, _, backward = lstm.forward(x)
             backward(y)
 
-    train(1)
-    assert peak_bytes(lambda: train(30)) < 1.5 * peak_bytes(lambda: train(3))
+    # On one thread, since a change of load may bring another division with a scratch of its own.
+    with engine(threads=1):
+        train(1)
+        assert peak_bytes(lambda: train(30)) < 1.5 * peak_bytes(lambda: train(3))
 
 
 @pytest.mark.parametrize("pool", [lf.LastPool, lf.MeanPool, lf.MaxPool])
