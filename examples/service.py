@@ -36,6 +36,7 @@ MAX_BATCH_STEPS = 20_000  # Padding included.
 MAX_CHUNK_STEPS = 500  # A chunk holds up its worker's other requests.
 SEQUENCES_AT_ONCE = 256  # Each needs a state, however short it is.
 FRAMES_AT_ONCE = 64  # More would cost no less for each, and the first would wait longer.
+DEPARTURES_PER_COLLECTION = 200
 
 # By NumPy's letter for the kind. A float must be finite in float32.
 NUMBERS = {
@@ -256,7 +257,7 @@ class Batcher:
 
     def __init__(self, served: Served, max_wait: float) -> None:
         self.served, self.max_wait = served, max_wait
-        self.clients = self.frames = self.batches = 0
+        self.clients = self.departures = self.frames = self.batches = 0
         self.ready: list[tuple[lf.Stream, bytes, asyncio.Future[bytes]]] = []
         self.timer: asyncio.TimerHandle | None = None
 
@@ -268,6 +269,12 @@ class Batcher:
         elif self.timer is None:
             self.timer = loop.call_later(self.max_wait, self.flush)
         return reply
+
+    def leave(self) -> None:
+        self.clients, self.departures = self.clients - 1, self.departures + 1
+        # A closed socket leaves cycles of references, which Python would let pile up for minutes.
+        if not self.departures % DEPARTURES_PER_COLLECTION:
+            gc.collect()
 
     def flush(self) -> None:
         if self.timer is not None:
@@ -431,7 +438,7 @@ def create_app(
                 try:
                     code, reason = await answer_frames(socket)
                 finally:
-                    batcher.clients -= 1
+                    batcher.leave()
             async with asyncio.timeout(1):
                 # The protocol has room for 123 bytes.
                 await socket.close(code, reason.encode()[:123].decode(errors="ignore"))
