@@ -3,6 +3,7 @@
 Both get raw input and one thread. The times are CPU times, the best of interleaved rounds.
 """
 
+import argparse
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -52,6 +53,7 @@ def microseconds(*calls: Callable[[], Any]) -> list[float]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(prog="python -m bench.deployed", description=__doc__).parse_args()
     lf.set_num_threads(1)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
