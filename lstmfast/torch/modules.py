@@ -8,7 +8,7 @@ import torch
 from torch import fx, jit, nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from ..checks import check_choice
+from ..graph.batches import read_precision
 from .call import call
 from .tensors import is_eager, widened
 
@@ -22,7 +22,7 @@ class _Accelerated(nn.RNNBase):
 
     def __init__(self, *arguments: Any, precision: str | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        if check_choice("precision", precision, (None, "mixed")):
+        if read_precision(precision, None):
             self.precision = precision
 
     def forward(self, input: Any, hx: Any = None) -> Any:
@@ -108,7 +108,7 @@ def accelerate(model: Model, precision: str | None = None) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    check_choice("precision", precision, (None, "mixed"))
+    read_precision(precision, None)
     found = [module for module in model.modules() if isinstance(module, nn.LSTM | nn.GRU | nn.RNN)]
     if not found:
         reason = "Cells and quantized modules are left alone"
