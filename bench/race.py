@@ -4,18 +4,18 @@ import argparse
 from itertools import product
 from pathlib import Path
 
-from bench.arena import add_timing_arguments, positive
-from bench.cases import CELLS, GATES, Case, Shape
-from bench.charts import draw_cases
+from bench.cases.recurrent import CELLS, GATES, Case, Shape
+from bench.cases.regimes import DEFAULT_SHAPES, random_shapes, suits
 from bench.contestants import FLOAT_PEERS, PEERS
-from bench.regimes import DEFAULT_SHAPES, random_shapes, suits
-from bench.report import write_json
-from bench.results import Heat, fail_on, race_heats
-from bench.summary import print_table, summarize
+from bench.harness.arena import add_timing_arguments, positive
+from bench.harness.charts import draw_cases
+from bench.harness.report import write_json
+from bench.harness.results import Heat, fail_on, race_heats
+from bench.harness.summary import print_table, summarize
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench race", description=__doc__)
     add = parser.add_argument
     add("shapes", nargs="*", type=Shape.parse, help="each as batch,time,input,hidden[,layers]")
     add("--random", type=positive, default=0, metavar="N", help="N fresh shapes for each mode")

@@ -4,13 +4,13 @@ import argparse
 import json
 from pathlib import Path
 
-from bench.arena import add_timing_arguments, positive
-from bench.charts import draw_regimes
+from bench.cases.regimes import REGIMES
 from bench.contestants import FLOAT_PEERS
-from bench.regimes import REGIMES
-from bench.report import write_json
-from bench.results import Heat, fail_on, race_heats
-from bench.summary import print_table, summarize
+from bench.harness.arena import add_timing_arguments, positive
+from bench.harness.charts import draw_regimes
+from bench.harness.report import write_json
+from bench.harness.results import Heat, fail_on, race_heats
+from bench.harness.summary import print_table, summarize
 
 
 def heats_of(rows: list[str], count: int, seed: int) -> list[Heat]:
@@ -27,7 +27,7 @@ def heats_of(rows: list[str], count: int, seed: int) -> list[Heat]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.targets", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench targets", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=0, help="of the fresh shapes")
     add("--shapes", type=positive, default=6, metavar="N", help="for each row (%(default)s)")

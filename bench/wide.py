@@ -9,12 +9,12 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from bench.arena import add_timing_arguments
+from bench.cases.groups import GROUPS, Draw
+from bench.cases.regimes import seed_for
 from bench.contestants import FLOAT_PEERS, OURS
-from bench.groups import GROUPS, Draw
-from bench.regimes import seed_for
-from bench.report import microseconds, print_markdown, times, write_json
-from bench.results import Heat, Result, fail_on, race_heats
+from bench.harness.arena import add_timing_arguments
+from bench.harness.report import microseconds, print_markdown, times, write_json
+from bench.harness.results import Heat, Result, fail_on, race_heats
 
 SIZES = ("small", "large")
 
@@ -58,7 +58,7 @@ def _group_row(group: str, results: list[Result]) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.wide", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench wide", description=__doc__)
     add = parser.add_argument
     add("groups", nargs="*", metavar="GROUP", help=f"by default all of {', '.join(GROUPS)}")
     add("--seed", type=int, default=0, help="of the fresh shapes")

@@ -131,16 +131,20 @@ def check_arguments(program, arguments):
     """The program's own parser accepts the arguments, or knows the options among placeholders."""
 
     def stop(parser):
-        raise ParserBuilt(parser)
+        # A program with commands has taken the command's name off by now.
+        raise ParserBuilt(parser, sys.argv[1:])
 
     with (
         mock.patch.object(argparse.ArgumentParser, "parse_args", stop),
         mock.patch.object(sys, "path", [str(ROOT), str(ROOT / "examples"), *sys.path]),
+        mock.patch.object(sys, "argv", [program, *arguments]),
         pytest.raises(ParserBuilt) as stopped,
     ):
-        path = program if program.endswith(".py") else program.replace(".", "/") + ".py"
-        runpy.run_path(str(ROOT / path), run_name="__main__")
-    (parser,) = stopped.value.args
+        if program.endswith(".py"):
+            runpy.run_path(str(ROOT / program), run_name="__main__")
+        else:
+            runpy.run_module(program, run_name="__main__")
+    parser, arguments = stopped.value.args
     if any(argument.isupper() for argument in arguments) or "--help" in arguments:
         known = re.findall(r"--[\w-]+", parser.format_help())
         assert {argument for argument in arguments if argument.startswith("--")} <= {*known}

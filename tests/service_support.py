@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 import uvicorn
 from websockets.sync.client import connect
 
-from bench.service import PATIENCE_SECONDS, Client
+from bench.serving.service import PATIENCE_SECONDS, Client
 from examples import service
 
 

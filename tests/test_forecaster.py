@@ -393,7 +393,7 @@ def test_defaults_hold_their_own_on_public_series(task, monkeypatch):
     if "LSTMFAST_DATA" not in os.environ:
         pytest.skip("LSTMFAST_DATA does not name the folder that holds data/")
     monkeypatch.syspath_prepend(ROOT)
-    from bench.forecasts import run
+    from bench.accuracy.forecasts import run
 
     scores = run(
         task, Path(os.environ["LSTMFAST_DATA"], "data"), seed=0, validate=True, fine_tune=False

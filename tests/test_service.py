@@ -11,7 +11,7 @@ from service_support import live, open_stream, post
 from support import TOLERANCE, assert_close, generator
 
 import lstmfast as lf
-from bench.service import Client, a_client_of_each_worker, serving
+from bench.serving.service import Client, a_client_of_each_worker, serving
 
 MAX_STREAMS = 20
 # Wide enough for its calls to run on a team, the one before the fork included.

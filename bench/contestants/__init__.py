@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench.cases import Arrays, Work
+from bench.cases.recurrent import Arrays, Work
 
 OURS, DROP_IN, ORT_INT8 = "lstmfast", "lstmfast.torch", "ort-int8"
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import lstmfast as lf
-from bench.cases import Case
+from bench.cases.recurrent import Case
 from bench.contestants import Variant, imported, ours, pytorch, pytorch_models
 from lstmfast.torch import accelerate
 

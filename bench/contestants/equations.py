@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench.cases import STATES, Arrays, Case, weights_of
+from bench.cases.recurrent import STATES, Arrays, Case, weights_of
 
 
 class Operations(NamedTuple):

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 import lstmfast as lf
-from bench.cases import Case, make_data, make_weights, time_major, weights_of
+from bench.cases.recurrent import Case, make_data, make_weights, time_major, weights_of
 from bench.contestants import Variant, onnx_graph, ours, pytorch_models
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from bench.cases import (
+from bench.cases.recurrent import (
     STATES,
     Arrays,
     Case,

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import onnxruntime
 
-from bench.cases import Arrays, Case
+from bench.cases.networks import NetworkCase
+from bench.cases.published import PublishedCase
+from bench.cases.recurrent import Arrays, Case
 from bench.contestants import Variant, numbered, onnx_graph
-from bench.networks import NetworkCase
-from bench.published_cases import PublishedCase
 
 
 def version() -> str:

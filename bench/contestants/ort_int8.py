@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from onnxruntime.quantization import quantize_dynamic
 
-from bench.cases import Case
+from bench.cases.recurrent import Case
 from bench.contestants import Variant, onnx_graph, ort
 
 version = ort.version

@@ -9,7 +9,11 @@ import numpy as np
 from threadpoolctl import threadpool_info
 
 import lstmfast as lf
-from bench.cases import LEARNING_RATE, STATES, Arrays, Case, make_data
+from bench.cases.convlstm import FrameCase
+from bench.cases.estimators import EstimatorCase
+from bench.cases.recurrent import LEARNING_RATE, STATES, Arrays, Case, make_data
+from bench.cases.seq2seq import BEAM_WIDTH, PairsCase
+from bench.cases.text import TEXT_CASE, Text
 from bench.contestants import Variant
 from bench.contestants.ours_language import ctc_variants as ctc_variants
 from bench.contestants.ours_language import generation_variants as generation_variants
@@ -18,10 +22,6 @@ from bench.contestants.ours_models import case_names, model_of, recurrent_layer,
 from bench.contestants.ours_networks import network_variants as network_variants
 from bench.contestants.ours_parts import part_variants as part_variants
 from bench.contestants.ours_published import published_variants as published_variants
-from bench.estimator_cases import EstimatorCase
-from bench.frames import FrameCase
-from bench.pairs import BEAM_WIDTH, PairsCase
-from bench.text import TEXT_CASE, Text
 from lstmfast import _runtime
 
 

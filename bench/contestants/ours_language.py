@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 import lstmfast as lf
-from bench.cases import make_weights
+from bench.cases.language import CtcCase, GenerationCase, PerplexityCase
+from bench.cases.recurrent import make_weights
 from bench.contestants import Variant
-from bench.language_cases import CtcCase, GenerationCase, PerplexityCase
 
 
 def ctc_variants(case: CtcCase, threads: int) -> dict[str, Variant]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import lstmfast as lf
-from bench.cases import Arrays, Case, make_ends, make_weights
+from bench.cases.recurrent import Arrays, Case, make_ends, make_weights
 
 
 def recurrent_layer(case: Case) -> Any:

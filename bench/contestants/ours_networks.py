@@ -1,12 +1,12 @@
-"""The networks of bench/networks.py in lstmfast."""
+"""The networks of bench/cases/networks.py in lstmfast."""
 
 from functools import partial
 from typing import Any
 
 import lstmfast as lf
-from bench.cases import LEARNING_RATE, Arrays
+from bench.cases.networks import NetworkCase
+from bench.cases.recurrent import LEARNING_RATE, Arrays
 from bench.contestants import Variant
-from bench.networks import NetworkCase
 
 
 def network_of(case: NetworkCase) -> lf.Layer:

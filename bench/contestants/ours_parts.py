@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import lstmfast as lf
+from bench.cases.parts import CRF, DROPOUT, LAYERS, LOSSES, OPTIMIZERS, QUANTILE, RATE, PartCase
 from bench.contestants import Variant, numbered
-from bench.part_cases import CRF, DROPOUT, LAYERS, LOSSES, OPTIMIZERS, QUANTILE, RATE, PartCase
 
 
 def _layer(case: PartCase, x: Any, y: Any, weight: Any = None) -> Variant:

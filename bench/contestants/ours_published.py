@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 import lstmfast as lf
+from bench.cases.published import PublishedCase
 from bench.contestants import Variant, numbered
-from bench.published_cases import PublishedCase
 
 
 def published_variants(case: PublishedCase, threads: int) -> dict[str, Variant]:

@@ -12,7 +12,8 @@ import torch._dynamo  # Training loads it on first use, which each fork for memo
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from bench.cases import (
+from bench.cases.language import GenerationCase, PerplexityCase
+from bench.cases.recurrent import (
     LEARNING_RATE,
     STATES,
     Arrays,
@@ -22,9 +23,10 @@ from bench.cases import (
     time_major,
     weights_of,
 )
+from bench.cases.text import TEXT_CASE, Text
 from bench.contestants import Variant, equations
+from bench.contestants.pytorch_convlstm import frame_variants as frame_variants
 from bench.contestants.pytorch_estimators import estimator_variants as estimator_variants
-from bench.contestants.pytorch_frames import frame_variants as frame_variants
 from bench.contestants.pytorch_language import ctc_variants as ctc_variants
 from bench.contestants.pytorch_language import generation_loops, perplexity_call
 from bench.contestants.pytorch_models import (
@@ -37,8 +39,6 @@ from bench.contestants.pytorch_models import (
 from bench.contestants.pytorch_networks import network_variants as network_variants
 from bench.contestants.pytorch_parts import part_variants as part_variants
 from bench.contestants.pytorch_seq2seq import seq2seq_variants as seq2seq_variants
-from bench.language_cases import GenerationCase, PerplexityCase
-from bench.text import TEXT_CASE, Text
 
 
 def version() -> str:

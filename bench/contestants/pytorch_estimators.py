@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from bench.cases import Arrays, make_data, time_major
+from bench.cases.estimators import BATCH, BATCHES, CLASSES, SAMPLES, EstimatorCase
+from bench.cases.recurrent import Arrays, make_data, time_major
 from bench.contestants import Variant
 from bench.contestants.pytorch_models import Network, trainable, values_of
-from bench.estimator_cases import BATCH, BATCHES, CLASSES, SAMPLES, EstimatorCase
 
 _LOSSES = {"Regressor": functional.mse_loss}
 

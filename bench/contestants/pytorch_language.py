@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bench.cases import Arrays, time_major, weights_of
+from bench.cases.language import CtcCase, GenerationCase, PerplexityCase
+from bench.cases.recurrent import Arrays, time_major, weights_of
 from bench.contestants import Variant
-from bench.language_cases import CtcCase, GenerationCase, PerplexityCase
 
 
 def ctc_variants(case: CtcCase, threads: int) -> dict[str, Variant]:

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from bench.cases import Case, make_ends, make_weights, two_biases, weights_of
+from bench.cases.recurrent import Case, make_ends, make_weights, two_biases, weights_of
 
 
 def recurrent_module(case: Case) -> torch.nn.RNNBase:

@@ -1,4 +1,4 @@
-"""The networks of bench/networks.py in PyTorch, where each layer gets the layout that suits it."""
+"""The networks of bench/cases/networks.py in PyTorch, each layer in the layout that suits it."""
 
 import io
 import warnings
@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from bench.cases import LEARNING_RATE, Arrays
+from bench.cases.networks import Link, NetworkCase
+from bench.cases.recurrent import LEARNING_RATE, Arrays
 from bench.contestants import Variant
-from bench.networks import Link, NetworkCase
 
 # The order of batch, time and features that a layer takes. The others take any with features last.
 LAYOUTS = dict.fromkeys(["Conv1D", "MaxPool1D", "AveragePool1D", "BatchNorm"], "bft")

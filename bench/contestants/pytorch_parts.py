@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from bench.cases.parts import DROPOUT, OPTIMIZERS, QUANTILE, RATE, PartCase
 from bench.contestants import Variant, numbered
-from bench.part_cases import DROPOUT, OPTIMIZERS, QUANTILE, RATE, PartCase
 
 
 def _pinball(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from bench.cases import LEARNING_RATE
+from bench.cases.recurrent import LEARNING_RATE
+from bench.cases.seq2seq import BEAM_WIDTH, PairsCase
 from bench.contestants import Variant
-from bench.pairs import BEAM_WIDTH, PairsCase
 
 Memory = tuple[Tensor, ...]  # The hidden steps, the keys and the values.
 

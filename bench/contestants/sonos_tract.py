@@ -5,8 +5,8 @@ from importlib.metadata import version as installed_version
 
 import tract
 
+from bench.cases.published import PublishedCase
 from bench.contestants import Variant, numbered
-from bench.published_cases import PublishedCase
 
 
 def version() -> str:

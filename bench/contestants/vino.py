@@ -5,9 +5,9 @@ from functools import cache, partial
 
 import openvino
 
-from bench.cases import Arrays, Case
+from bench.cases.published import PublishedCase
+from bench.cases.recurrent import Arrays, Case
 from bench.contestants import Variant, numbered, onnx_graph
-from bench.published_cases import PublishedCase
 
 _core = cache(openvino.Core)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bench.cases import Case, make_data, make_ends, make_weights, time_major
+from bench.cases.recurrent import Case, make_data, make_ends, make_weights, time_major
 from bench.contestants import Variant, equations
 from bench.contestants.xla_parts import part_variants as part_variants
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bench.cases.parts import DROPOUT, QUANTILE, PartCase
 from bench.contestants import Variant, numbered
-from bench.part_cases import DROPOUT, QUANTILE, PartCase
 
 
 def _picked(x: Any, labels: Any) -> Any:

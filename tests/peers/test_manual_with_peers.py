@@ -12,7 +12,7 @@ def test_python_blocks_run_and_print_what_they_show(page, tmp_path, monkeypatch)
     check_script(page, tmp_path)
 
 
-@pytest.mark.parametrize(("program", "arguments"), [*python_commands("bench.")])
+@pytest.mark.parametrize(("program", "arguments"), [*python_commands("bench")])
 def test_benchmarks_take_the_arguments_shown(program, arguments):
     pytest.importorskip("torch")
     check_arguments(program, arguments)

@@ -1,0 +1,1 @@
+"""Commands that score models on public data."""

@@ -1,0 +1,1 @@
+"""Commands that time one feature more closely than `bench wide` does."""
