@@ -135,7 +135,7 @@ def check_arguments(program, arguments):
         raise ParserBuilt(parser, sys.argv[1:])
 
     with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", stop),
+        mock.patch.multiple(argparse.ArgumentParser, parse_args=stop, print_help=stop),
         mock.patch.object(sys, "path", [str(ROOT), str(ROOT / "examples"), *sys.path]),
         mock.patch.object(sys, "argv", [program, *arguments]),
         pytest.raises(ParserBuilt) as stopped,
