@@ -4,11 +4,13 @@ VENV := .venv
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := setup.py $(shell find include pyx -type f)
+BENCH := $(RUN) -m bench
 QUICK := --seconds 0.002 --repeats 1
 # Some tools start others by name.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: help build dist test test-install test-peers demo bench bench-suite bench-smoke docs lint peers clean
+.PHONY: smoke-wide smoke-speed smoke-serving smoke-with-data
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -31,38 +33,48 @@ demo: build ## Train a character model; TEXT=file trains it on your own text
 	$(RUN) examples/demo.py $(if $(TEXT),"$(TEXT)")
 
 bench: build $(VENV)/extra-plot peers ## Race the other frameworks; ARGS=--help lists the options
-	$(RUN) -m bench race --chart build/race.png --json build/race.json $(ARGS)
+	$(BENCH) race --chart build/race.png --json build/race.json $(ARGS)
 
 bench-suite: build $(VENV)/extra-test ## Time each layer, loss and optimiser
 	$(RUN) -m pytest bench --benchmark-only --benchmark-max-time=0.2 $(ARGS)
 
 bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(VENV)/extra-dask peers ## Run every benchmark too briefly to measure anything
 	$(RUN) -m pytest bench --benchmark-disable -q
-	$(RUN) -m bench targets --shapes 1 --no-memory --rows step ragged int8 ort-int8 blas64 --threads 1 \
+	$(MAKE) --jobs=2 --output-sync smoke-wide smoke-speed smoke-serving smoke-with-data
+
+# Nothing is measured, so these run side by side.
+smoke-wide:
+	$(BENCH) wide --sizes small --peers pytorch ort --threads 1 $(QUICK)
+	$(BENCH) wide crf cells --sizes small --peers jax --threads 1 $(QUICK)
+
+smoke-speed:
+	$(BENCH) targets --shapes 1 --no-memory --rows step ragged int8 ort-int8 blas64 --threads 1 \
 		$(QUICK) --json build/smoke.json
-	$(RUN) -m bench targets --redraw build/smoke.json --chart build/smoke.png
-	$(RUN) -m bench torch-graphs --rounds 1
-	$(RUN) -m bench wide --sizes small --peers pytorch ort --threads 1 $(QUICK)
-	$(RUN) -m bench wide crf stateless --sizes small --peers jax --threads 1 $(QUICK)
-	$(RUN) -m bench race 3,7,5,9,2 --bidirectional --mode inference train --cell gru --memory \
+	$(BENCH) targets --redraw build/smoke.json --chart build/smoke.png
+	$(BENCH) race 3,7,5,9,2 --bidirectional --mode inference train --cell gru --memory \
 		--peers openvino jax --threads 1 $(QUICK) --chart build/smoke.png
-	$(RUN) -m bench costs all --shapes 3,20,5,9 --threads 1 $(QUICK)
-	$(RUN) -m bench overheads --seconds 0.01
-	$(RUN) -m bench own-cells --seconds 0.01 --shapes 1
-	$(RUN) -m bench characters bench/cases/recurrent.py --steps 4 --every 2 --threads 1
-	$(RUN) -m bench serving all --shapes 3,7,5,9 $(QUICK)
-	$(RUN) -m bench scaling --seconds 0.01 --repeats 1
-	$(RUN) -m bench architectures bench/cases/recurrent.py --seconds 0.1 --widths 8 32
-	$(if $(LSTMFAST_DATA),$(RUN) -m bench accuracy "$(LSTMFAST_DATA)/data" BasicMotions --seeds 1)
-	$(if $(LSTMFAST_DATA),$(RUN) -m bench published "$(LSTMFAST_DATA)/models/zoo.json" unitree --threads 1 $(QUICK))
-	$(if $(LSTMFAST_DATA),$(RUN) -m bench streams "$(LSTMFAST_DATA)/models/zoo.json" silero --peers ort --streams 9 --counts 5 --threads 1 $(QUICK))
-	$(if $(LSTMFAST_DATA),$(RUN) -m bench frames-of-clips "$(LSTMFAST_DATA)/models/zoo.json" deepfilternet_df --threads 1 $(QUICK))
-	$(RUN) -m bench planner 3,7,20,17 $(QUICK)
-	$(RUN) -m bench distributed mpi --shapes 4,7,5,9 --seconds 0.00001 --repeats 1
-	$(RUN) -m bench distributed dask --samples 30 --epochs 1 --repeats 1
-	$(RUN) -m bench startup --repeats 1
-	$(RUN) -m bench soak --requests 400
-	$(if $(LSTMFAST_DATA),$(RUN) -m bench live "$(LSTMFAST_DATA)/models" --clients 4 --seconds 2 --untimed)
+	$(BENCH) costs all --shapes 3,20,5,9 --peers pytorch --threads 1 $(QUICK)
+	$(BENCH) overheads --seconds 0.01
+	$(BENCH) characters bench/cases/recurrent.py --steps 4 --every 2 --threads 1
+	$(BENCH) architectures bench/cases/recurrent.py --seconds 0.1 --widths 8 32
+	$(BENCH) planner 3,7,20,17 $(QUICK)
+	$(BENCH) distributed mpi --shapes 4,7,5,9 --seconds 0.00001 --repeats 1
+	$(BENCH) distributed dask --samples 30 --epochs 1 --repeats 1
+
+smoke-serving:
+	$(BENCH) serving all --shapes 3,7,5,9 $(QUICK)
+	$(BENCH) scaling --seconds 0.01 --repeats 1
+	$(BENCH) startup --repeats 1
+	$(BENCH) soak --requests 400
+
+smoke-with-data:
+ifdef LSTMFAST_DATA
+	$(BENCH) accuracy "$(LSTMFAST_DATA)/data" BasicMotions --seeds 1
+	$(BENCH) forecasts "$(LSTMFAST_DATA)/data" --tasks airline
+	$(BENCH) published "$(LSTMFAST_DATA)/models/zoo.json" silero --streams 3 --threads 1 $(QUICK) \
+		--json build/smoke-published.json
+	$(BENCH) live "$(LSTMFAST_DATA)/models" --clients 4 --seconds 2 --untimed
+endif
 
 docs: $(VENV)/extra-lint ## Write docs/api.md from the docstrings
 	$(RUN) tools/api_reference.py

@@ -4,7 +4,7 @@ import argparse
 from itertools import product
 from pathlib import Path
 
-from bench.cases.recurrent import CELLS, GATES, Case, Shape
+from bench.cases.recurrent import BUILT_IN, CELLS, Case, Shape
 from bench.cases.regimes import DEFAULT_SHAPES, random_shapes, suits
 from bench.contestants import FLOAT_PEERS, PEERS
 from bench.harness.arena import add_timing_arguments, positive
@@ -20,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     add("shapes", nargs="*", type=Shape.parse, help="each as batch,time,input,hidden[,layers]")
     add("--random", type=positive, default=0, metavar="N", help="N fresh shapes for each mode")
     add("--seed", type=int, default=0, help="of the fresh shapes")
-    add("--cell", nargs="+", choices=list(GATES), default=CELLS)
+    add("--cell", nargs="+", choices=list(BUILT_IN), default=CELLS)
     add("--mode", nargs="+", choices=["inference", "train", "ragged", "fit"], default=["inference"])
     add("--bidirectional", action="store_true")
     add("--dtype", nargs="+", choices=["float32", "float64"], default=["float32"])

@@ -5,7 +5,6 @@ import tempfile
 from itertools import compress
 from math import inf
 from pathlib import Path
-from statistics import geometric_mean
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from bench.cases.regimes import seed_for
 from bench.contestants import FLOAT_PEERS, OURS
 from bench.harness.arena import add_timing_arguments
 from bench.harness.report import microseconds, print_markdown, times, write_json
-from bench.harness.results import Heat, Result, fail_on, race_heats
+from bench.harness.results import Heat, Result, fail_on, print_heats, race_heats
 
 SIZES = ("small", "large")
 
@@ -46,17 +45,6 @@ def _case_row(result: Result) -> dict[str, str]:
     }
 
 
-def _group_row(group: str, results: list[Result]) -> dict[str, str]:
-    ratios = [result.ratio() for result in results if result.heat == group]
-    figures = {"mean": times(geometric_mean(ratios)), "worst": times(min(ratios))}
-    return {
-        "group": group,
-        "races": str(len(ratios)),
-        **figures,
-        "lost": str(sum(r < 1 for r in ratios)),
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench wide", description=__doc__)
     add = parser.add_argument
@@ -76,9 +64,8 @@ def main() -> None:
         run = race_heats(heats, arguments)
     run.results.sort(key=lambda result: result.ratio() or inf)
     write_json(arguments.json, **run.as_json(), seed=arguments.seed)
-    raced = [result for result in run.results if result.ratio()]
     print_markdown([_case_row(result) for result in run.results])
-    print_markdown([_group_row(group, raced) for group in dict.fromkeys(r.heat for r in raced)])
+    print_heats(run.results)
     fail_on(run.mismatches)
 
 

@@ -4,6 +4,7 @@ Both learn to repeat their input two steps later.
 """
 
 import argparse
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,14 @@ from lstmfast import Symbol, ops
 
 
 def slstm(x: Symbol, h: Symbol, c: Symbol, n: Symbol, m: Symbol) -> tuple[Symbol, ...]:
-    """Beck et al., 2024. Its input gate is an exponential, which m keeps from overflowing."""
+    """Beck et al., 2024."""
     inputs, units = x.shape[-1], h.shape[-1]
     sums = lf.Dense(inputs, 4 * units)(x) + lf.Dense(units, 4 * units, bias=False)(h)
+    return exponential_gates(ops, sums, c, n, m)
+
+
+def exponential_gates(ops: Any, sums: Any, c: Any, n: Any, m: Any) -> tuple[Any, ...]:
+    """The sLSTM's next states, in any library's `ops`. m keeps the gates from overflowing."""
     i, f, z, o = ops.split(sums, 4)
     kept = ops.log_sigmoid(f) + m
     m = ops.maximum(kept, i)

@@ -93,3 +93,34 @@ def estimator_cases(job: Job, predicted: int) -> list[EstimatorCase]:
     fewer = replace(network, shape=network.shape._replace(batch=predicted))
     fewer = fewer if predicted > 1 else replace(fewer, shortest=None)
     return [EstimatorCase(job, "fit", network), EstimatorCase(job, "predict", fewer)]
+
+
+@dataclass(frozen=True)
+class ForecastCase(Work):
+    """`predict` from raw histories for lstmfast. The peers run the network's encoder alone."""
+
+    series: int
+    steps: int
+    horizon: int
+
+    builder: ClassVar = "forecast_variants"
+
+    def histories(self) -> list[np.ndarray]:
+        noise = np.random.default_rng(0).standard_normal((self.series, self.steps))
+        return [*(50 + 5 * np.sin(np.arange(self.steps) * np.pi / 6) + noise.cumsum(axis=1))]
+
+    @property
+    def plain(self) -> Case:
+        from lstmfast.estimators.forecasting import network, pretrained
+
+        body, *_, last = pretrained.read().encoder.layers
+        steps = self.steps - network.first_read(self.steps)
+        shape = Shape(self.series, steps, body.input_size, body.hidden_size, body.num_layers)
+        return Case(shape, pools=("last",), outputs=last.output_size)
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        return self.plain.peers
+
+    def __str__(self) -> str:
+        return f"LSTMForecaster.predict {self.series} × {self.steps}, horizon {self.horizon}"

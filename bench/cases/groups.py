@@ -1,7 +1,9 @@
 """The wide benchmark's cases: each feature through each interface, small and large."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,15 @@ import numpy as np
 
 from bench.cases import networks, parts
 from bench.cases.convlstm import FrameCase, FrameShape
-from bench.cases.estimators import KINDS, SAMPLES, Job, estimator_cases
+from bench.cases.deployed import series_case, stream_cases, text_case
+from bench.cases.estimators import KINDS, SAMPLES, ForecastCase, Job, estimator_cases
 from bench.cases.language import CtcCase, GenerationCase, PerplexityCase
+from bench.cases.modules import BRANCHING, MODULES, ModuleCase
 from bench.cases.networks import NetworkCase
 from bench.cases.parts import PartCase
 from bench.cases.pretrained import pretrained_cases
-from bench.cases.recurrent import CELLS, Case, Shape, Work
+from bench.cases.published import RACES, Manifest
+from bench.cases.recurrent import BUILT_IN, CELLS, Case, Shape, Work
 from bench.cases.regimes import fresh_sizes
 from bench.cases.seq2seq import PairsCase
 
@@ -44,7 +49,7 @@ class Draw:
         """Options may fix sizes of the shape too."""
         shape = Shape(*self.sizes((2, 5, 1, 8), (8, 30, 32, 80), (48, 80, 160, 256)))
         fixed = {name: options.pop(name) for name in Shape._fields if name in options}
-        cell = cell or CELLS[self.rng.integers(len(CELLS))]
+        cell = cell or self.choice(CELLS)
         return Case(shape._replace(**fixed), cell, mode, **options)
 
     def parts(self, names: Any, *widths: int) -> Cases:
@@ -55,10 +60,17 @@ class Draw:
         sizes = self.sizes((2, 16, 1, 8), (16, 50, 16, 64), (64, 200, 64, 256))
         return NetworkCase(name, mode, *sizes, kernel=int(self.rng.choice([3, 5, 7])))
 
+    def module(self, name: str, mode: Any, interface: Any) -> ModuleCase:
+        sizes = self.sizes((1, 12, 4, 8), (8, 30, 16, 64), (48, 80, 64, 192))
+        return ModuleCase(name, mode, *sizes, interface)
+
+    def choice(self, options: Sequence[str]) -> str:
+        return options[self.rng.integers(len(options))]
+
 
 def layers(draw: Draw) -> Cases:
     for mode in _MODES:
-        yield from (draw.case(mode, cell) for cell in ("lstm", "gru", "rnn"))
+        yield from (draw.case(mode, cell) for cell in BUILT_IN)
         yield draw.case(mode, batch=1, layers=3)
         yield draw.case(mode, batch=1, bidirectional=True)
         yield draw.case(mode, **_STACK)
@@ -131,6 +143,7 @@ def drop_in(draw: Draw) -> Cases:
     cases = [draw.case(mode, cell) for mode, cell in product(_MODES, CELLS)]
     cases += [draw.case("train", "lstm", **_STACK), draw.case("train", shortest=1)]
     cases += [draw.case(batch=1, time=1), draw.case("fit", "lstm", hidden=draw.size(8, 48, 128))]
+    cases += [draw.case("train", "lstm", precision="mixed")]
     return (replace(case, interface="drop-in") for case in cases)
 
 
@@ -203,15 +216,72 @@ def deepbench(draw: Draw) -> Cases:
         yield Case(Shape(batch, time, hidden, hidden))
 
 
+@cache
+def _models_folder() -> Path | None:
+    if data := os.environ.get("LSTMFAST_DATA"):
+        return Path(data, "models")
+    print("Published models are left out, as LSTMFAST_DATA does not name a folder with models/.")
+    return None
+
+
 def pretrained(draw: Draw) -> Cases:
-    return iter([] if draw.large else pretrained_cases(draw.folder))
+    if not draw.large and (models := _models_folder()):
+        yield from pretrained_cases(models, draw.folder)
+
+
+def published(draw: Draw) -> Cases:
+    """The seed picks a model for each race. `bench published` runs them all."""
+    if models := _models_folder():
+        manifest = Manifest(models / "zoo.json", draw.folder)
+        for race in RACES:
+            if draw.large or race != "clip":
+                yield manifest.case(draw.choice(manifest.names(race)), race, draw.size(4, 32, 256))
+
+
+def graphs(draw: Draw) -> Cases:
+    for mode, way in product(_MODES, ("from_symbols", "from_keras", "from_onnx")):
+        yield draw.module(BRANCHING, mode, way)
+
+
+def modules(draw: Draw) -> Cases:
+    yield from (draw.module(name, "inference", "from_torch") for name in MODULES)
+    yield from (draw.module(name, "train", "from_torch") for name in ("Attention", "CellLoop"))
+
+
+def cells(draw: Draw) -> Cases:
+    for mode, cell in product(_MODES, ("lstm", "slstm")):
+        yield draw.case(mode, cell, interface="equations")
+    yield draw.case(cell="lstm", interface="equations", batch=1, time=1)
+
+
+def mixed(draw: Draw) -> Cases:
+    cases = [draw.case("train", cell) for cell in CELLS]
+    cases += [draw.case("fit", "lstm", hidden=draw.size(8, 96, 192))]
+    return (replace(case, precision="mixed") for case in cases)
+
+
+def deployed(draw: Draw) -> Cases:
+    def sizes() -> list[int]:
+        return [draw.size(1, 1, 16), *draw.sizes((20, 1), (80, 4), (400, 12))]
+
+    yield series_case("Classifier", *sizes(), draw.folder)
+    yield series_case("Regressor", *sizes(), draw.folder)
+    yield series_case("Tagger", *sizes(), draw.folder)
+    yield (plain := series_case("Classifier", *sizes(), draw.folder, bank_size=0))
+    yield replace(plain, interface="session")
+    yield text_case(draw.size(1, 1, 64), draw.size(5, 20, 100), draw.folder)
+    yield from stream_cases(*draw.sizes((1, 16, 4), (4, 48, 32), (24, 128, 256)), draw.folder)
+
+
+def forecaster(draw: Draw) -> Cases:
+    yield ForecastCase(draw.size(1, 1, 200), *draw.sizes((48, 4), (150, 12), (600, 48)))
 
 
 GROUPS: dict[str, Callable[[Draw], Cases]] = {
     group.__name__.replace("_", "-"): group
     for group in (
-        layers, options, sequential, stateless, streams, fit, estimators, drop_in, imported,
-        quantized, losses, optimizers, crf, ctc, language, seq2seq, convlstm, deepbench, pretrained,
-        models, temporal,
+        layers, options, cells, sequential, stateless, temporal, models, graphs, streams, fit,
+        mixed, estimators, deployed, forecaster, drop_in, imported, modules, published, pretrained,
+        quantized, losses, optimizers, crf, ctc, language, seq2seq, convlstm, deepbench,
     )
 }  # fmt: skip

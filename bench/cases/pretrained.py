@@ -1,6 +1,5 @@
 """One frame through the recurrent layers of published models."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -33,12 +32,9 @@ def _imported_case(path: Path, names: list[str], weights_file: Path) -> Case:
     return Case(shape, weights_file=str(weights_file))
 
 
-def pretrained_cases(folder: Path) -> list[Case]:
-    """Their weights go into `folder`. There are none without `LSTMFAST_DATA`."""
-    if not (data := os.environ.get("LSTMFAST_DATA")):
-        print("pretrained: left out, as LSTMFAST_DATA does not name the folder that holds models/")
-        return []
+def pretrained_cases(models: Path, folder: Path) -> list[Case]:
+    """Their weights go into `folder`."""
     return [
-        _imported_case(Path(data, "models", file), names, folder / f"{title}.npz")
+        _imported_case(models / file, names, folder / f"{title}.npz")
         for title, (file, names) in STACKS.items()
     ]

@@ -10,8 +10,9 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 CELLS = ("lstm", "gru")  # Those that have targets.
-GATES = {"lstm": 4, "gru": 3, "rnn": 1}
-STATES = {"lstm": ("h", "c"), "gru": ("h",), "rnn": ("h",)}
+BUILT_IN = ("lstm", "gru", "rnn")
+GATES = {"lstm": 4, "gru": 3, "rnn": 1, "slstm": 4}
+STATES = {"lstm": ("h", "c"), "gru": ("h",), "rnn": ("h",), "slstm": ("h", "c", "n", "m")}
 FIT_BATCHES = 8
 LEARNING_RATE = 2e-3
 # How lstmfast is called.
@@ -23,6 +24,7 @@ Interface = Literal[
     "run",  # `stream.run` on one sequence.
     "list",  # A ragged batch as a list of sequences.
     "loaded",  # Saved and loaded again.
+    "equations",  # The cell as a `CustomRNN`.
     "from_torch",
     "from_onnx",
     "from_keras",
@@ -110,7 +112,7 @@ class Case(Work):
     @property
     def peers(self) -> tuple[str, ...]:
         onnx = (self.mode, self.dtype) == ("inference", "float32")
-        onnx = onnx and not (self.layer_norm or self.projection)
+        onnx = onnx and not (self.layer_norm or self.projection) and self.cell in BUILT_IN
         scan = not (self.mode == "fit" or self.ragged or self.projection or self.reset_before)
         able = {
             "pytorch": not self.reset_before,
@@ -153,7 +155,8 @@ class Case(Work):
 
     @property
     def has_custom_cell(self) -> bool:
-        return bool(self.peephole or self.layer_norm or self.recurrent_dropout)
+        options = self.peephole, self.layer_norm, self.recurrent_dropout
+        return any(options) or self.cell not in BUILT_IN
 
     def is_comparable(self, result: str) -> bool:
         """Where two steps tie for a maximum, rounding decides which of them gets the gradient."""

@@ -45,8 +45,7 @@ CONTESTANTS = {
     ORT_INT8: Contestant("ort_int8", "onnxruntime"),
     "tract": Contestant("sonos_tract", "tract"),
 }
-# tract enters only the race on whole files.
-PEERS = [name for name in CONTESTANTS if name not in (OURS, DROP_IN, "tract")]
+PEERS = [name for name in CONTESTANTS if name not in (OURS, DROP_IN)]
 FLOAT_PEERS = [name for name in PEERS if name != ORT_INT8]
 
 

@@ -7,6 +7,7 @@ import torch
 import lstmfast as lf
 from bench.cases.recurrent import Case
 from bench.contestants import Variant, imported, ours, pytorch, pytorch_models
+from bench.contestants.ours_modules import module_case_variants as module_case_variants
 from lstmfast.torch import accelerate
 
 version = ours.version
@@ -17,7 +18,7 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
     lf.set_num_threads(threads)
     if case.interface != "drop-in":
         return {"auto": imported.variant(case)}
-    module = accelerate(pytorch_models.model_of(case))
+    module = accelerate(pytorch_models.model_of(case), precision=case.precision)
     variant = pytorch.module_variants(case, module)["module"]
     if case.mode != "train":
         return {"module": variant}

@@ -1,4 +1,4 @@
-"""The cells as array code, for JAX to compile and for PyTorch to loop over.
+"""The cells as array code, for JAX to compile, PyTorch to loop over and `CustomRNN` to trace.
 
 Matrices are stored transposed, (inputs, gates), and sequences are time-major.
 """
@@ -9,13 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench.cases.recurrent import STATES, Arrays, Case, weights_of
+from examples import own_cells
 
 
 class Operations(NamedTuple):
     """What the equations need from a framework."""
 
     sigmoid: Callable
+    log_sigmoid: Callable
     tanh: Callable
+    exp: Callable
+    maximum: Callable
     split: Callable  # (array, parts), along the last axis
     join: Callable  # (arrays), along the last axis
     normalize: Callable  # (array, gain)
@@ -57,10 +61,17 @@ def _rnn(ops: Operations, w: dict, inputs: Any, recurrent: Any, state: tuple) ->
     return (ops.tanh(inputs + recurrent),)
 
 
+def _slstm(ops: Operations, w: dict, inputs: Any, recurrent: Any, state: tuple) -> tuple:
+    return own_cells.exponential_gates(ops, inputs + recurrent, *state[1:])
+
+
+CELLS = {"lstm": _lstm, "gru": _gru, "rnn": _rnn, "slstm": _slstm}
+
+
 def _direction(
     ops: Operations, case: Case, w: dict, x: Any, state: tuple, reverse: bool, hoist: bool
 ) -> tuple:
-    cell = {"lstm": _lstm, "gru": _gru, "rnn": _rnn}[case.cell]
+    cell = CELLS[case.cell]
     mask = ops.mask(state[0].shape, case.recurrent_dropout) if case.recurrent_dropout else None
 
     def input_sums(x: Any) -> Any:

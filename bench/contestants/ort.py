@@ -6,10 +6,12 @@ from functools import partial
 import numpy as np
 import onnxruntime
 
+from bench.cases.files import FileCase
+from bench.cases.modules import ModuleCase
 from bench.cases.networks import NetworkCase
-from bench.cases.published import PublishedCase
 from bench.cases.recurrent import Arrays, Case
 from bench.contestants import Variant, numbered, onnx_graph
+from bench.contestants.peer_files import over_streams
 
 
 def version() -> str:
@@ -20,15 +22,30 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
     return session_variants(partial(onnx_graph.results, case), threads, *onnx_graph.build(case))
 
 
-def published_variants(case: PublishedCase, threads: int) -> dict[str, Variant]:
-    model, inputs = case.folded.read_bytes(), case.inputs()
+def _on_any_file(
+    results: Callable, threads: int, model: bytes, inputs: Arrays
+) -> dict[str, Variant]:
     trial = onnxruntime.InferenceSession(model)
     outputs = zip(trial.get_outputs(), trial.run(None, inputs), strict=True)
-    return session_variants(numbered, threads, model, inputs, {k.name: y.shape for k, y in outputs})
+    return session_variants(results, threads, model, inputs, {k.name: y.shape for k, y in outputs})
+
+
+def file_variants(case: FileCase, threads: int) -> dict[str, Variant]:
+    def build(batch: int) -> dict[str, Variant]:
+        model, inputs = case.folded(batch).read_bytes(), case.inputs(batch)
+        return _on_any_file(case.compared, threads, model, inputs)
+
+    return over_streams(case, build)
+
+
+def module_case_variants(case: ModuleCase, threads: int) -> dict[str, Variant]:
+    # Only these cases and the networks load PyTorch, which writes their files.
+    from bench.contestants.pytorch_modules import exported
+
+    return _on_any_file(numbered, threads, *exported(case))
 
 
 def network_variants(case: NetworkCase, threads: int) -> dict[str, Variant]:
-    # Only these cases load PyTorch, which writes their files.
     from bench.contestants.pytorch_networks import exported
 
     model, inputs, shape, network = exported(case)

@@ -10,18 +10,18 @@ from threadpoolctl import threadpool_info
 
 import lstmfast as lf
 from bench.cases.convlstm import FrameCase
-from bench.cases.estimators import EstimatorCase
+from bench.cases.estimators import EstimatorCase, ForecastCase
 from bench.cases.recurrent import LEARNING_RATE, STATES, Arrays, Case, make_data
 from bench.cases.seq2seq import BEAM_WIDTH, PairsCase
 from bench.cases.text import TEXT_CASE, Text
 from bench.contestants import Variant
+from bench.contestants.ours_files import file_variants as file_variants
 from bench.contestants.ours_language import ctc_variants as ctc_variants
 from bench.contestants.ours_language import generation_variants as generation_variants
 from bench.contestants.ours_language import perplexity_variants as perplexity_variants
 from bench.contestants.ours_models import case_names, model_of, recurrent_layer, with_weights
 from bench.contestants.ours_networks import network_variants as network_variants
 from bench.contestants.ours_parts import part_variants as part_variants
-from bench.contestants.ours_published import published_variants as published_variants
 from lstmfast import _runtime
 
 
@@ -121,6 +121,7 @@ def _fit(case: Case, layer: Any, data: Arrays) -> Variant:
         optimizer=lf.Adam(model, lr=LEARNING_RATE),
         epochs=1,
         batch_size=case.shape.batch,
+        precision=case.precision,
         shuffle=False,
         progress=False,
     )
@@ -173,19 +174,30 @@ def character_model(text: Text, precision: str | None, threads: int) -> Variant:
     return Variant(step, validate)
 
 
+def _as_the_peers_run(model: lf.Layer, network: Case, _: Any) -> Arrays:
+    """Shows that the peers' network is the estimator's own."""
+    model = with_weights(copy.deepcopy(model), network)
+    y = as_steps(model(make_data(network)["x"], None, network.lengths())[0])
+    return {"y": y[:, -1:] if network.pools else y}
+
+
 def estimator_variants(case: EstimatorCase, threads: int) -> dict[str, Variant]:
     lf.set_num_threads(threads)
-    fitted, network = case.job.fitted(), case.network
-    data = case.job.data(network.shape.batch)
-
-    def results(_: Any) -> Arrays:
-        """Shows that the peers' network is the estimator's own."""
-        model = with_weights(copy.deepcopy(fitted.model_), network)
-        return {"y": as_steps(model(make_data(network)["x"], None, network.lengths())[0])}
-
+    fitted, data = case.job.fitted(), case.job.data(case.network.shape.batch)
+    results = partial(_as_the_peers_run, fitted.model_, case.network)
     if case.mode == "fit":
         return {"auto": Variant(partial(case.job.estimator().fit, *data), results)}
     return {"auto": Variant(partial(fitted.predict, data[0]), results)}
+
+
+def forecast_variants(case: ForecastCase, threads: int) -> dict[str, Variant]:
+    from lstmfast.estimators import LSTMForecaster
+
+    lf.set_num_threads(threads)
+    histories = case.histories()
+    fitted = LSTMForecaster(case.horizon, season=12, fine_tune=False).fit(histories[0])
+    results = partial(_as_the_peers_run, fitted.model_, case.plain)
+    return {"auto": Variant(partial(fitted.predict, histories), results)}
 
 
 def seq2seq_variants(case: PairsCase, threads: int) -> dict[str, Variant]:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import lstmfast as lf
-from bench.cases.recurrent import Arrays, Case, make_ends, make_weights
+from bench.cases.recurrent import BUILT_IN, GATES, STATES, Arrays, Case, make_ends, make_weights
+from bench.contestants import equations
 
 
 def recurrent_layer(case: Case) -> Any:
@@ -30,8 +31,27 @@ def recurrent_layer(case: Case) -> Any:
     )
 
 
+def _written_as_equations(case: Case) -> lf.CustomRNN:
+    """Of a cell whose only weights are its two matrices and its bias."""
+    features, hidden = case.shape.input, case.shape.hidden
+    rows = GATES[case.cell] * hidden
+
+    def step(x: lf.Symbol, *state: lf.Symbol) -> tuple:
+        inputs = lf.Dense(features, rows)(x, name="ih")
+        recurrent = lf.Dense(hidden, rows, bias=False)(state[0], name="hh")
+        return equations.CELLS[case.cell](lf.ops, {}, inputs, recurrent, state)
+
+    return with_weights(lf.CustomRNN(step, features, [hidden] * len(STATES[case.cell])), case)
+
+
 def case_names(model: lf.Layer) -> dict[str, str]:
     """For each of the model's parameters, the name that cases give it."""
+    if isinstance(model, lf.CustomRNN):
+        return {
+            "ih_weight_l0": "weight_ih_l0",
+            "hh_weight_l0": "weight_hh_l0",
+            "ih_bias_l0": "bias_l0",
+        }
     if not isinstance(model, lf.Sequential):
         return {name: name for name in model.parameters()}
     ends = {lf.Embedding: "embedding_", lf.Dense: "head_"}
@@ -60,6 +80,8 @@ def _network(case: Case) -> lf.Layer:
 
 
 def model_of(case: Case) -> lf.Layer:
+    if case.interface == "equations" or case.cell not in BUILT_IN:
+        return _written_as_equations(case)
     model = _network(case) if case.is_network else recurrent_layer(case)
     model = lf.quantize(model, case.precision) if case.precision in ("int16", "int8") else model
     if case.interface != "loaded":

@@ -33,9 +33,11 @@ from bench.contestants.pytorch_models import (
     final_h,
     model_of,
     recurrent_module,
+    settings,
     trainable,
     values_of,
 )
+from bench.contestants.pytorch_modules import module_case_variants as module_case_variants
 from bench.contestants.pytorch_networks import network_variants as network_variants
 from bench.contestants.pytorch_parts import part_variants as part_variants
 from bench.contestants.pytorch_seq2seq import seq2seq_variants as seq2seq_variants
@@ -43,13 +45,6 @@ from bench.contestants.pytorch_seq2seq import seq2seq_variants as seq2seq_varian
 
 def version() -> str:
     return torch.__version__
-
-
-@contextmanager
-def _settings(case: Case, onednn: bool) -> Iterator[None]:
-    torch.backends.mkldnn.enabled = onednn
-    with torch.inference_mode(case.mode == "inference"):
-        yield
 
 
 def _sequence(case: Case, values: np.ndarray) -> Any:
@@ -154,7 +149,10 @@ def _loop(case: Case, data: Arrays) -> dict[str, Variant]:
     dtype = getattr(torch, case.dtype)
     operations = equations.Operations(
         sigmoid=torch.sigmoid,
+        log_sigmoid=functional.logsigmoid,
         tanh=torch.tanh,
+        exp=torch.exp,
+        maximum=torch.maximum,
         split=partial(torch.chunk, dim=-1),
         join=partial(torch.cat, dim=-1),
         normalize=lambda sums, gain: functional.layer_norm(sums, gain.shape, gain),
@@ -191,7 +189,7 @@ def module_variants(case: Case, module: torch.nn.Module, onednn: bool = True) ->
 
 
 def _with_settings(found: dict[str, Variant], case: Case, onednn: bool) -> dict[str, Variant]:
-    return {name: v._replace(context=partial(_settings, case, onednn)) for name, v in found.items()}
+    return {name: v._replace(context=partial(settings, case, onednn)) for name, v in found.items()}
 
 
 def variants(case: Case, threads: int) -> dict[str, Variant]:
@@ -212,7 +210,7 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
 @contextmanager
 def _in_bfloat16(case: Case) -> Iterator[None]:
     # The weights change between real training steps, so their casts cannot be kept.
-    with _settings(case, True), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+    with settings(case, True), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         yield
 
 

@@ -1,6 +1,7 @@
 """A case's model in PyTorch, time-major."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +9,14 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from bench.cases.recurrent import Case, make_ends, make_weights, two_biases, weights_of
+
+
+@contextmanager
+def settings(case: Any, onednn: bool) -> Iterator[None]:
+    """Around the timed calls of any case that has a mode."""
+    torch.backends.mkldnn.enabled = onednn
+    with torch.inference_mode(case.mode == "inference"):
+        yield
 
 
 def recurrent_module(case: Case) -> torch.nn.RNNBase:

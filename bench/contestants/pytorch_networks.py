@@ -2,8 +2,6 @@
 
 import io
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +13,7 @@ from torch.nn import functional
 from bench.cases.networks import Link, NetworkCase
 from bench.cases.recurrent import LEARNING_RATE, Arrays
 from bench.contestants import Variant
+from bench.contestants.pytorch_models import settings
 
 # The order of batch, time and features that a layer takes. The others take any with features last.
 LAYOUTS = dict.fromkeys(["Conv1D", "MaxPool1D", "AveragePool1D", "BatchNorm"], "bft")
@@ -101,13 +100,6 @@ def _without_height(weight: torch.Tensor) -> torch.Tensor:
     return weight.squeeze(2) if weight.ndim == 4 else weight
 
 
-@contextmanager
-def _settings(case: NetworkCase, onednn: bool) -> Iterator[None]:
-    torch.backends.mkldnn.enabled = onednn
-    with torch.inference_mode(case.mode == "inference"):
-        yield
-
-
 def _variant(case: NetworkCase, as_image: bool) -> Variant:
     network = Network(case, as_image)
     x, leaves = network.taken(case.x(), 0), dict(network.trained)
@@ -147,7 +139,7 @@ def network_variants(case: NetworkCase, threads: int) -> dict[str, Variant]:
     for as_image in (False, True)[: 1 + has_channels]:
         for onednn in (True, False):
             name = ("channels last" if as_image else "module") + " without oneDNN" * (not onednn)
-            context = partial(_settings, case, onednn)
+            context = partial(settings, case, onednn)
             found[name] = _variant(case, as_image)._replace(context=context)
     return found
 

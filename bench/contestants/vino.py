@@ -5,9 +5,11 @@ from functools import cache, partial
 
 import openvino
 
-from bench.cases.published import PublishedCase
+from bench.cases.files import FileCase
+from bench.cases.modules import ModuleCase
 from bench.cases.recurrent import Arrays, Case
 from bench.contestants import Variant, numbered, onnx_graph
+from bench.contestants.peer_files import over_streams
 
 _core = cache(openvino.Core)
 
@@ -30,9 +32,26 @@ def _inference(model: bytes, inputs: Arrays, threads: int) -> Callable:
     return partial(request.infer, share_outputs=True)
 
 
-def published_variants(case: PublishedCase, threads: int) -> dict[str, Variant]:
-    call = _inference(case.folded.read_bytes(), case.inputs(), threads)
-    return {"latency": Variant(call, lambda outputs: numbered(outputs.to_tuple()))}
+def _on_any_file(
+    results: Callable, threads: int, model: bytes, inputs: Arrays
+) -> dict[str, Variant]:
+    call = _inference(model, inputs, threads)
+    return {"latency": Variant(call, lambda outputs: results(outputs.to_tuple()))}
+
+
+def file_variants(case: FileCase, threads: int) -> dict[str, Variant]:
+    def build(batch: int) -> dict[str, Variant]:
+        model = case.folded(batch).read_bytes()
+        return _on_any_file(case.compared, threads, model, case.inputs(batch))
+
+    return over_streams(case, build)
+
+
+def module_case_variants(case: ModuleCase, threads: int) -> dict[str, Variant]:
+    # Only these cases load PyTorch, which writes their files.
+    from bench.contestants.pytorch_modules import exported
+
+    return _on_any_file(numbered, threads, *exported(case))
 
 
 def variants(case: Case, threads: int) -> dict[str, Variant]:

@@ -26,7 +26,10 @@ def _operations(case: Case, key: Any) -> equations.Operations:
 
     return equations.Operations(
         sigmoid=jax.nn.sigmoid,
+        log_sigmoid=jax.nn.log_sigmoid,
         tanh=jnp.tanh,
+        exp=jnp.exp,
+        maximum=jnp.maximum,
         split=partial(jnp.split, axis=-1),
         join=partial(jnp.concatenate, axis=-1),
         normalize=lambda sums, gain: jax.nn.standardize(sums, epsilon=1e-5) * gain,

@@ -18,6 +18,7 @@ from bench.cases.recurrent import Arrays, Work
 # Relative to the largest value of each array. These catch different work, not lost digits.
 _TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "int16": 2e-3, "int8": 8e-2, "mixed": 8e-2}
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # Its ONNX exporter would write into the tables.
 _WAKING_SECONDS = 0.02  # The first few calls after a pause are slow, unless each is this long.
 
 
@@ -65,7 +66,7 @@ class Worker:
                 ],
                 pass_fds=[theirs.fileno()],
                 cwd=Path(__file__).parents[2],
-                env=os.environ | dict.fromkeys(_THREAD_LIMITS, str(threads)),
+                env=_QUIET | os.environ | dict.fromkeys(_THREAD_LIMITS, str(threads)),
                 stdin=subprocess.DEVNULL,
                 # If we are killed, the system hangs up on a suspended group that we orphan.
                 process_group=0,

@@ -49,6 +49,8 @@ def print_markdown(rows: list[dict[str, str]]) -> None:
 
 def write_json(path: Path | None, **content: Any) -> None:
     def plain(value: Any) -> Any:
+        if isinstance(value, Path):
+            return str(value)
         summary = (
             {"median": value.median, "spread": value.spread} if isinstance(value, Timing) else {}
         )

@@ -1,14 +1,16 @@
 """Races lists of cases on each thread count, and prints each result as it comes."""
 
 import argparse
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from bench.cases.recurrent import Work
 from bench.contestants import FLOAT_PEERS, ORT_INT8, OURS, entrants, our_contestant
 from bench.harness.arena import Arena, Entry, Mismatch, Timing
-from bench.harness.report import describe_machine, microseconds, print_row, times
+from bench.harness.report import describe_machine, microseconds, print_markdown, print_row, times
 
 UNQUANTIZED = "float32"  # lstmfast's own, which integer results are checked against.
 
@@ -58,6 +60,19 @@ class Run(NamedTuple):
 def fail_on(mismatches: list[str]) -> None:
     if mismatches:
         raise SystemExit("\n".join(["not timed, as the results differ:", *mismatches]))
+
+
+def print_heats(results: list[Result]) -> None:
+    """A row for each heat that had a peer, with its geometric mean and its worst ratio."""
+    ratios = defaultdict(list)
+    for result in filter(Result.ratio, results):
+        ratios[result.heat].append(result.ratio())
+    rows = [
+        {"group": heat, "races": str(len(own)), "mean": times(geometric_mean(own)),
+         "worst": times(min(own)), "lost": str(sum(ratio < 1 for ratio in own))}
+        for heat, own in ratios.items()
+    ]  # fmt: skip
+    print_markdown(rows)
 
 
 def _entries(case: Work, peers: list[str]) -> dict[str, Entry]:

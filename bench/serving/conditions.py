@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.cases.recurrent import GATES, Case, Shape
+from bench.cases.recurrent import BUILT_IN, Case, Shape
 from bench.contestants import CONTESTANTS, OURS, entrants
 from bench.harness.arena import Arena, Entry, positive, usable_cores
 from bench.harness.report import describe_machine, print_row, times, write_json
@@ -189,7 +189,7 @@ def main() -> None:
     add = parser.add_argument
     add("measurement", choices=[*MEASUREMENTS, "all"])
     add("--shapes", nargs="+", type=Shape.parse, help="each as batch,time,input,hidden[,layers]")
-    add("--cell", choices=list(GATES), default="lstm")
+    add("--cell", choices=list(BUILT_IN), default="lstm")
     add("--backend", choices=["auto", "packed", "blas"], default="auto")
     add("--peers", nargs="*", choices=["ort"], default=["ort"], help="with no name, none")
     add("--seconds", type=float, default=1.0, help="scales each measurement (%(default)s)")

@@ -1,4 +1,4 @@
-"""What options, ragged batches, denormals, length and checkpointing cost lstmfast."""
+"""What options, own cells, ragged batches, denormals, length and checkpointing cost."""
 
 import argparse
 from collections import defaultdict
@@ -8,7 +8,7 @@ from itertools import product
 from statistics import geometric_mean
 from typing import Any
 
-from bench.cases.recurrent import GATES, Case, Shape
+from bench.cases.recurrent import BUILT_IN, Case, Shape
 from bench.contestants import OURS, entrants
 from bench.harness.arena import Arena, Entry, add_timing_arguments
 from bench.harness.report import describe_machine, microseconds, print_row, times, write_json
@@ -38,7 +38,7 @@ def _changes(arena: Arena, changes: list[tuple[str, Case, Case]], peers: list[st
 
 
 def _plain_cases(
-    arguments: argparse.Namespace, shapes: list[Shape], cells: Any = GATES
+    arguments: argparse.Namespace, shapes: list[Shape], cells: Any = BUILT_IN
 ) -> list[Case]:
     choices = product(_MODES, cells, arguments.shapes or shapes)
     return [Case(shape, cell, mode, backend=arguments.backend) for mode, cell, shape in choices]
@@ -72,6 +72,12 @@ def denormals(arena: Arena, arguments: argparse.Namespace) -> Rows:
     cases = _plain_cases(arguments, [Shape(1, 400, 16, 64), Shape(16, 400, 16, 64)])
     pairs = product(cases, ["decaying", "denormal"])
     return _changes(arena, [(name, c, replace(c, signal=name)) for c, name in pairs], [])
+
+
+def equations(arena: Arena, arguments: argparse.Namespace) -> Rows:
+    """An LSTM that is written as equations against the built-in one."""
+    cases = _plain_cases(arguments, [Shape(1, 100, 16, 32), *_SHAPES], ["lstm"])
+    return _changes(arena, [("equations", c, replace(c, interface="equations")) for c in cases], [])
 
 
 def _peak_bytes(case: Case, threads: int) -> int:
@@ -108,7 +114,9 @@ def checkpoint(arena: Arena, arguments: argparse.Namespace) -> Rows:
             yield from _with_memory(arena, pair)
 
 
-TOPICS = {topic.__name__: topic for topic in (options, ragged, denormals, length, checkpoint)}
+TOPICS = {
+    topic.__name__: topic for topic in (options, equations, ragged, denormals, length, checkpoint)
+}
 
 
 def main() -> None:
