@@ -7,7 +7,7 @@ from . import _runtime
 from ._weights import PACKED, Backend
 from .threads import get_num_threads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 BACKENDS = ("auto", "packed", "blas")
 

@@ -36,8 +36,8 @@ grep "WRITE of size 1001" overrun.log > /dev/null || { cat overrun.log; exit 1; 
 
 # Resident memory says nothing here, as the sanitizer holds on to freed blocks. And training to a
 # given accuracy, as some of the manual's pages do too, repeats the same calls for minutes.
-left_out="memory_is_flat or pin_its_workspace or _learn or defaults_beat or intervals_cover"
-left_out+=" or python_blocks_run"
+left_out="memory_is_flat or pin_its_workspace or _learn or defaults_beat or share_of_coverage"
+left_out+=" or training_is_kept or training_teaches or the_bank_finds or python_blocks_run"
 # Reports go straight to the descriptor, and would be lost if pytest captured that.
 "${sanitized[@]}" -m pytest -q --capture=sys --ignore=tests/peers -k "not ($left_out)" \
     ${LSTMFAST_TESTS:-} "$@"

@@ -33,6 +33,7 @@ grep "ThreadSanitizer: data race" race.log > /dev/null || { cat race.log; exit 1
 # The sanitizer cannot start threads in a forked child.
 chosen="(team or thread or split or disband or ctrl_c or caller) and not (fork or child or memory_is_flat)"
 files=(tests/test_{contract,ctc,folding,losses,optimizers,planner,quantization,seq2seq,servers}.py)
+files+=(tests/test_{custom_cells,many_streams,mixed_precision}.py)
 # Reports go straight to the descriptor, and would be lost if pytest captured that.
 "${sanitized[@]}" -m pytest -q --capture=sys -p tools.sample_cases --cases 6 -k "$chosen" \
     ${LSTMFAST_TESTS:-"${files[@]}"} "$@"

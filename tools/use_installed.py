@@ -1,9 +1,12 @@
-"""Checks an installed lstmfast, with nothing but its own dependencies. Run it with `python -I`.
+"""Checks an installed lstmfast. Run it with `python -I`.
 
-The argument says how it was installed: "wheel" (OpenMP bundled), "source" or "serial" (no OpenMP).
+The first argument says how it was installed: "wheel" (OpenMP bundled), "source" or "serial" (no
+OpenMP). It needs nothing but lstmfast's own dependencies. With "extras" as a second argument, it
+needs the extras onnx and forecast, and also runs an ONNX model and forecasts.
 """
 
 import importlib.metadata
+import os
 import sys
 import tempfile
 import time
@@ -20,7 +23,7 @@ RUNTIME_FOLDERS = [INSTALLED.with_name("lstmfast.libs"), INSTALLED / ".dylibs"]
 
 
 def check_files(bundled: bool) -> None:
-    """Every module, stub and extension of the sources is there, and nothing else is."""
+    """Every module, stub, extension and file of weights is there, and nothing else is."""
     assert INSTALLED.is_relative_to(Path(sys.prefix).resolve()), INSTALLED
     distribution = importlib.metadata.distribution("lstmfast")
     assert distribution.version == lf.__version__
@@ -98,7 +101,67 @@ def check_training_and_saving() -> None:
     np.testing.assert_allclose(loaded.stream().step(x[512, 0]), predicted[0, 0], atol=1e-5)
 
 
-def main(kind: str) -> None:
+def small_onnx_model() -> bytes:
+    """A convolution and an LSTM, with Silero VAD's inputs and outputs but for its rate."""
+    import onnx
+
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        detector (float[1, 576] input, float[2, 1, 128] state)
+            => (float[1, 1] output, float[2, 1, 128] stateN) {
+            shape = Constant<value = int64[3] {1, 1, 576}>()
+            sound = Reshape(input, shape)
+            features = Conv<strides = [64]>(sound, filters)
+            steps = Transpose<perm = [2, 0, 1]>(features)
+            h, c = Split<axis = 0>(state)
+            y, hn, cn = LSTM<hidden_size = 128>(steps, W, R, "", "", h, c)
+            stateN = Concat<axis = 0>(hn, cn)
+            mean = ReduceMean<axes = [2], keepdims = 0>(hn)
+            output = Sigmoid(mean)
+        }
+    """)
+    rng = np.random.default_rng(0)
+    for name, shape in {"filters": (8, 1, 64), "W": (1, 512, 8), "R": (1, 512, 128)}.items():
+        weights = rng.uniform(-0.1, 0.1, shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    return model.SerializeToString()
+
+
+def check_an_onnx_model() -> None:
+    """Silero VAD if LSTMFAST_DATA has it, against the onnx package's own evaluator."""
+    from onnx.reference import ReferenceEvaluator
+
+    if data := os.environ.get("LSTMFAST_DATA"):
+        file = Path(data, "models/silero_vad/silero_vad.onnx").read_bytes()
+        name, constants = "Silero VAD", {"sr": np.array(16000)}
+    else:
+        name, file, constants = "a small ONNX model", small_onnx_model(), {}
+    reference, session = ReferenceEvaluator(file), lf.onnx.InferenceSession(file)
+    stream = lf.from_onnx(file, state={"stateN": "state"}, constants=constants).stream()
+    state = np.zeros((2, 1, 128), np.float32)
+    for frame in np.random.default_rng(0).uniform(-0.5, 0.5, (3, 1, 576)).astype(np.float32):
+        inputs = {"input": frame, "state": state, **constants}
+        speech, state = reference.run(None, inputs)
+        np.testing.assert_allclose(session.run(None, inputs)[0], speech, atol=1e-4)
+        np.testing.assert_allclose(stream.step(frame), speech, atol=1e-4)
+        np.testing.assert_allclose(stream.state, state, atol=1e-4)
+    print(f"ran {name}")
+
+
+def check_forecasting() -> None:
+    """With the packaged network, as nothing trains. It must beat a repeat of the last season."""
+    from lstmfast.estimators import LSTMForecaster
+
+    t = np.arange(156)
+    truth = 20 + 0.1 * t + 3 * np.sin(t * np.pi / 6)
+    history = (truth + np.random.default_rng(0).normal(0, 0.3, len(t)))[:-12]
+    forecaster = LSTMForecaster(horizon=12, fine_tune=False).fit(history)
+    error = np.abs(forecaster.predict() - truth[-12:]).mean()
+    assert error < 0.4 * np.abs(history[-12:] - truth[-12:]).mean(), error
+    print(f"forecast with a mean error of {error:.2f}")
+
+
+def main(kind: str, *options: str) -> None:
     bundled = kind == "wheel"
     check_files(bundled)
     if kind != "serial":
@@ -109,6 +172,9 @@ def main(kind: str) -> None:
         assert (lf.get_config()["openmp"], lf.get_num_threads()) == (False, 1)
     check_against_the_reference()
     check_training_and_saving()
+    if "extras" in options:
+        check_an_onnx_model()
+        check_forecasting()
     lf.show_config()
 
 
