@@ -32,20 +32,26 @@ static void add_product(lf_rows out, lf_rows left, int transposed, lf_rows right
     }
 }
 
+INLINE void add_to_scores(vec sums[DOTS], const real *query, const real *const keys[DOTS],
+                          const real *additive, ptrdiff_t k, ptrdiff_t lanes) {
+    const vec q = v_load_first(query + k, lanes);
+    UNROLLED for (int d = 0; d < DOTS; d++) {
+        const vec key = v_load_first(keys[d] + k, lanes);
+        sums[d] = additive ? v_fma(v_load_first(additive + k, lanes), v_tanh(q + key), sums[d])
+                           : v_fma(q, key, sums[d]);
+    }
+}
+
 /* The score of `query` with each of `count` keys. */
 INLINE void score_keys(real *scores, const real *query, lf_rows keys, const real *additive,
                        ptrdiff_t count, ptrdiff_t width) {
     for (ptrdiff_t s = 0; s < count; s += DOTS) {
         vec sums[DOTS] = {{0}};
-        for (ptrdiff_t k = 0; k < width; k += LANES) {
-            const vec q = v_load_first(query + k, width - k);
-            UNROLLED for (int d = 0; d < DOTS; d++) {
-                vec key = v_load_first(row_of(keys, smaller(s + d, count - 1)) + k, width - k);
-                sums[d] = additive
-                    ? v_fma(v_load_first(additive + k, width - k), v_tanh(q + key), sums[d])
-                    : v_fma(q, key, sums[d]);
-            }
-        }
+        const real *own[DOTS];
+        UNROLLED for (int d = 0; d < DOTS; d++) own[d] = row_of(keys, smaller(s + d, count - 1));
+        ptrdiff_t k = 0;
+        for (; k + LANES <= width; k += LANES) add_to_scores(sums, query, own, additive, k, LANES);
+        if (k < width) add_to_scores(sums, query, own, additive, k, width - k);
         UNROLLED for (int d = 0; d < DOTS; d++)
             if (s + d < count) scores[s + d] = v_total(sums[d])[0];
     }
@@ -107,20 +113,47 @@ static void additive_backward(const lf_attention *a, const lf_attention *d, ptrd
     }
 }
 
-/* Reads `d->outputs`, uses `d->weights` for the scores' gradient, and adds to the rest of `d`. */
+/* From `d->outputs` to the gradient of one target's scores, in `d->weights`. */
+INLINE void scores_backward(const lf_attention *a, const lf_attention *d, ptrdiff_t t) {
+    const real *weights = row_of(a->weights, t);
+    real *slopes = row_of(d->weights, t), mean = 0;
+    score_keys(slopes, row_of(d->outputs, t), a->values, NULL, a->sources, a->value_width);
+    for (ptrdiff_t s = 0; s < a->sources; s++) mean += weights[s] * slopes[s];
+    for (ptrdiff_t s = 0; s < a->sources; s++) slopes[s] = weights[s] * (slopes[s] - mean);
+}
+
+/* Reads `d->outputs`, uses `d->weights` as scratch, and adds to the rest of `d`. */
 static void attend_backward(const lf_attention *a, const lf_attention *d) {
     for (ptrdiff_t t = 0; t < a->targets; t++) {
-        const real *weights = row_of(a->weights, t);
-        real *slopes = row_of(d->weights, t), mean = 0;
-        score_keys(slopes, row_of(d->outputs, t), a->values, NULL, a->sources, a->value_width);
-        for (ptrdiff_t s = 0; s < a->sources; s++) mean += weights[s] * slopes[s];
-        for (ptrdiff_t s = 0; s < a->sources; s++) slopes[s] = weights[s] * (slopes[s] - mean);
+        scores_backward(a, d, t);
         if (a->score) additive_backward(a, d, t);
     }
     add_product(d->values, a->weights, 1, d->outputs, a->sources, a->targets, a->value_width);
     if (a->score) return;
     add_product(d->queries, d->weights, 0, a->keys, a->targets, a->sources, a->key_width);
     add_product(d->keys, d->weights, 1, a->queries, a->sources, a->targets, a->key_width);
+}
+
+INLINE void write_key_gradient(real *to, const real *dy, real weight, const real *query, real slope,
+                               ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    EACH_OF_BLOCK(v, at, k, count) {
+        const vec as_value = v_load_first(dy + at, lanes) * weight;
+        v_store_first(to + at, v_fma(v_load_first(query + at, lanes), v_splat(slope), as_value), lanes);
+    }
+}
+
+/* For one target whose keys are the values too. It writes their gradient, and does not add to it. */
+static void attend_pool_backward(const lf_attention *a, const lf_attention *d) {
+    const real *weights = row_of(a->weights, 0), *slopes = row_of(d->weights, 0);
+    const real *dy = row_of(d->outputs, 0), *query = row_of(a->queries, 0);
+    const ptrdiff_t width = a->key_width;
+    scores_backward(a, d, 0);
+    add_product(d->queries, d->weights, 0, a->keys, 1, a->sources, width);
+    for (ptrdiff_t s = 0; s < a->sources; s++) {
+        real *to = row_of(d->keys, s);
+        const real weight = weights[s], slope = slopes[s];
+        COVERING_ROW(width, write_key_gradient, to, dy, weight, query, slope);
+    }
 }
 
 #endif

@@ -1,5 +1,5 @@
-/* A linear-chain CRF on one sequence. Paths are summed as logarithms, but each step's sums are one
- * product of the exponentials of those, relative to the largest, with the transitions'. */
+/* A linear-chain CRF on one sequence. Paths are summed as rescaled probabilities, so a step is one
+ * product with the exponentials of the transitions. Where that could underflow, it takes logarithms. */
 #ifndef LF_CRF_H
 #define LF_CRF_H
 
@@ -11,6 +11,10 @@
 /* The transitions' marginals are summed over this many steps at a time, between which it can stop. */
 #define PAIRED_STEPS 128
 
+#define EACH_VECTOR_OF_TAGS(j) for (ptrdiff_t j = 0; j < c->width; j += LANES)
+
+INLINE int v_any(ivec mask) { return v_total(v_keep(mask, v_splat(1)))[0] != 0; }
+
 /* log Σ exp(a + b) */
 static real log_sum(const real *a, const real *b, ptrdiff_t count) {
     double top = -INFINITY, total = 0;
@@ -19,106 +23,147 @@ static real log_sum(const real *a, const real *b, ptrdiff_t count) {
     return top == -INFINITY ? top : top + log(total);
 }
 
-/* Writes exp(logs − top), and returns top, the largest of them. */
-INLINE real relative_exponentials(real *out, const real *logs, ptrdiff_t count) {
-    real top = -INFINITY;
-    for (ptrdiff_t i = 0; i < count; i++) top = logs[i] > top ? logs[i] : top;
-    for (ptrdiff_t i = 0; i < count; i += LANES)
-        v_store_first(out + i, v_exp(v_load_first(logs + i, count - i) - top), count - i);
+/* Takes the largest of a step's logarithms off them all, and returns it. Their exponentials become
+ * the step's shares. */
+INLINE real relative_exponentials(const lf_crf *c, ptrdiff_t t) {
+    real *logs = row_of(c->logs, t), *shares = row_of(c->shares, t);
+    const real top = largest_of(logs, c->width);
+    EACH_VECTOR_OF_TAGS(j) {
+        const vec relative = v_load(logs + j) - top;
+        v_store(logs + j, relative);
+        v_store(shares + j, v_exp(relative));
+    }
     return top;
 }
 
 /* out = row · matrix */
-INLINE void times_square(real *out, real *row, lf_rows matrix, ptrdiff_t tags) {
-    memset(out, 0, tags * sizeof(real));
-    add_product((lf_rows){(char *)out, 0}, (lf_rows){(char *)row, 0}, 0, matrix, 1, tags, tags);
+INLINE void times_square(const lf_crf *c, real *out, real *row, lf_rows matrix) {
+    multiply(&(lf_product){
+        .rows = 1, .depth = c->tags, .strips = c->width / LANES, .left = {(char *)row, 0},
+        .left_depth_stride = sizeof(real), .right = {matrix.data, matrix.stride, VECTOR_BYTES},
+        .out = {(char *)out, 0}});
+}
+
+INLINE real total_of_shares(const lf_crf *c, ptrdiff_t t) {
+    vec total = v_zero();
+    EACH_VECTOR_OF_TAGS(j) total += v_load(row_of(c->shares, t) + j);
+    return v_total(total)[0];
+}
+
+/* Adds log(scale · sum) to a step's logarithms, except where the sum is too small. */
+static void add_logs_of_sums(const lf_crf *c, ptrdiff_t t, real scale) {
+    real *logs = row_of(c->logs, t);
+    EACH_VECTOR_OF_TAGS(j) {
+        const vec sum = v_load(row_of(c->sums, t) + j);
+        v_store(logs + j, v_load(logs + j) + v_keep(~(sum < LEAST_SUM), v_log(sum * scale)));
+    }
+}
+
+/* A step that has a sum too small, from the logarithms of the shares before it. Leaves those of its
+ * own shares, and returns the logarithm of what it has divided them by. */
+static real step_in_logarithms(const lf_crf *c, ptrdiff_t t) {
+    add_logs_of_sums(c, t, 1);
+    for (ptrdiff_t j = 0; j < c->tags; j++)
+        if (row_of(c->sums, t)[j] < LEAST_SUM)
+            row_of(c->logs, t)[j] +=
+                log_sum(row_of(c->logs, t - 1), row_of(c->into, j), c->tags) - c->highest;
+    return relative_exponentials(c, t);
+}
+
+/* Fills the shares, which are in proportion to all the paths that end in each tag. Returns log Z. */
+static double crf_forward(const lf_crf *c) {
+    double log_z = (c->steps - 1) * c->highest, divisors = 1;
+    for (ptrdiff_t t = 0; t < c->steps; t++) {
+        if (lf_should_stop(c->watch, t)) return 0;
+        log_z += relative_exponentials(c, t);
+    }
+    /* What the last step's sums were multiplied by, or 0 if it has its shares' logarithms. */
+    real scale = 0;
+    for (ptrdiff_t t = 1; t < c->steps; t++) {
+        if (lf_should_stop(c->watch, t)) return 0;
+        real *shares = row_of(c->shares, t), *sums = row_of(c->sums, t);
+        /* Scaling by the step before keeps the division from waiting for the product. */
+        const real total = total_of_shares(c, t - 1), inverse = 1 / total;
+        times_square(c, sums, row_of(c->shares, t - 1), c->factors_out_of);
+        ivec is_too_small = {0};
+        EACH_VECTOR_OF_TAGS(j) {
+            is_too_small |= v_load(sums + j) < LEAST_SUM;
+            v_store(shares + j, v_load(sums + j) * inverse * v_load(shares + j));
+        }
+        if (v_any(is_too_small)) {
+            if (scale) add_logs_of_sums(c, t - 1, scale);
+            log_z += step_in_logarithms(c, t);
+            scale = 0;
+        } else {
+            scale = inverse;
+            divisors *= total;
+            if (divisors < 1e-100 || divisors > 1e100) log_z += log(divisors), divisors = 1;
+        }
+    }
+    return log_z + log(divisors * total_of_shares(c, c->steps - 1));
+}
+
+/* Hands the marginal of tag j at step t back to the step before, in logarithms. */
+static void crf_rare_pairs(const lf_crf *c, ptrdiff_t t, ptrdiff_t j) {
+    const real *logs = row_of(c->logs, t - 1), *into = row_of(c->into, j);
+    const real before = log_sum(logs, into, c->tags), marginal = row_of(c->marginals, t)[j];
+    for (ptrdiff_t i = 0; i < c->tags; i++) {
+        real pair = marginal * exp(logs[i] + into[i] - before);
+        row_of(c->marginals, t - 1)[i] += pair;
+        if (c->rare_pairs.data) row_of(c->rare_pairs, j)[i] += pair;
+    }
 }
 
 INLINE lf_rows rows_from(lf_rows rows, ptrdiff_t first) {
     return (lf_rows){(char *)row_of(rows, first), rows.stride};
 }
 
-/* Fills the scratch and the last marginals. Returns log Z. */
-static double crf_forward(const lf_crf *c) {
-    const ptrdiff_t tags = c->tags;
-    real top = 0, total = 0;
-    memcpy(c->paths.data, c->scores.data, tags * sizeof(real));
-    for (ptrdiff_t t = 0; t < c->steps; t++) {
-        if (lf_should_stop(c->watch, t)) return 0;
-        real *paths = row_of(c->paths, t), *sums = row_of(c->sums, t);
-        const real *scores = row_of(c->scores, t);
-        if (t) {
-            times_square(sums, row_of(c->shares, t - 1), c->factors_out_of, tags);
-            for (ptrdiff_t j = 0; j < tags; j += LANES) {
-                vec before = v_log(v_load_first(sums + j, tags - j)) + (top + (real)c->highest);
-                v_store_first(paths + j, before + v_load_first(scores + j, tags - j), tags - j);
-            }
-            for (ptrdiff_t j = 0; j < tags; j++)
-                if (sums[j] < LEAST_SUM)
-                    paths[j] =
-                        scores[j] + log_sum(row_of(c->paths, t - 1), row_of(c->into, j), tags);
-        }
-        top = relative_exponentials(row_of(c->shares, t), paths, tags);
-    }
-    real *marginals = row_of(c->marginals, c->steps - 1), *last = row_of(c->shares, c->steps - 1);
-    for (ptrdiff_t j = 0; j < tags; j++) total += last[j];
-    for (ptrdiff_t j = 0; j < tags; j++) marginals[j] = c->weight * last[j] / total;
-    return top + log(total);
-}
-
-/* Hands the marginal of tag j at step t back to the step before, in logarithms. */
-static void crf_rare_pairs(const lf_crf *c, ptrdiff_t t, ptrdiff_t j) {
-    const real *paths = row_of(c->paths, t - 1), *into = row_of(c->into, j);
-    const real before = log_sum(paths, into, c->tags), marginal = row_of(c->marginals, t)[j];
-    for (ptrdiff_t i = 0; i < c->tags; i++) {
-        real pair = marginal * exp(paths[i] + into[i] - before);
-        row_of(c->marginals, t - 1)[i] += pair;
-        row_of(c->rare_pairs, j)[i] += pair;
-    }
-}
-
 static double crf_marginals(const lf_crf *c) {
-    const ptrdiff_t tags = c->tags;
     const double log_z = crf_forward(c);
-    for (ptrdiff_t t = c->steps - 1; t > 0; t--) {
-        if (lf_should_stop(c->watch, c->steps - 1 - t)) return 0;
+    const ptrdiff_t last = c->steps - 1;
+    const real factor = c->weight / total_of_shares(c, last);
+    EACH_VECTOR_OF_TAGS(j)
+        v_store(row_of(c->marginals, last) + j, v_load(row_of(c->shares, last) + j) * factor);
+    for (ptrdiff_t t = last; t > 0; t--) {
+        if (lf_should_stop(c->watch, last - t)) return 0;
         /* Each sum gives way to its marginal over it, which is zero where the sum is too small. */
         real *scales = row_of(c->sums, t), *earlier = row_of(c->marginals, t - 1);
         const real *marginals = row_of(c->marginals, t), *shares = row_of(c->shares, t - 1);
-        for (ptrdiff_t j = 0; j < tags; j += LANES) {
-            vec sum = v_load_first(scales + j, tags - j);
-            vec scale = v_load_first(marginals + j, tags - j) / sum;
-            v_store_first(scales + j, v_keep(~(sum < LEAST_SUM), scale), tags - j);
+        ivec is_too_small = {0};
+        EACH_VECTOR_OF_TAGS(j) {
+            const vec sum = v_load(scales + j);
+            is_too_small |= sum < LEAST_SUM;
+            v_store(scales + j, v_load(marginals + j) * v_keep(~(sum < LEAST_SUM), 1 / sum));
         }
-        times_square(earlier, scales, c->factors_into, tags);
-        for (ptrdiff_t i = 0; i < tags; i += LANES) {
-            vec share = v_load_first(shares + i, tags - i);
-            v_store_first(earlier + i, v_load_first(earlier + i, tags - i) * share, tags - i);
-        }
-        for (ptrdiff_t j = 0; j < tags; j++)
+        times_square(c, earlier, scales, c->factors_into);
+        EACH_VECTOR_OF_TAGS(i) v_store(earlier + i, v_load(earlier + i) * v_load(shares + i));
+        if (!v_any(is_too_small)) continue;
+        for (ptrdiff_t j = 0; j < c->tags; j++)
             if (scales[j] == 0 && marginals[j] != 0) crf_rare_pairs(c, t, j);
     }
+    if (!c->pairs.data) return log_z;
     for (ptrdiff_t t = 1; t < c->steps && !lf_should_stop(c->watch, t - 1); t += PAIRED_STEPS)
-        add_product(c->pairs, rows_from(c->sums, t), 1, rows_from(c->shares, t - 1), tags,
-                    smaller(PAIRED_STEPS, c->steps - t), tags);
+        add_product(c->pairs, rows_from(c->sums, t), 1, rows_from(c->shares, t - 1), c->tags,
+                    smaller(PAIRED_STEPS, c->steps - t), c->width);
     return log_z;
 }
 
-/* Fills `paths` with the score of the best path that ends in each tag at each step. */
+INLINE void add_best_ways_in(const lf_crf *c, ptrdiff_t t, ptrdiff_t k, const int count,
+                             ptrdiff_t lanes) {
+    const real *earlier = row_of(c->logs, t - 1);
+    vec best[ROW_BLOCK];
+    EACH_OF_BLOCK(v, at, k, count) best[v] = v_splat(-INFINITY);
+    for (ptrdiff_t i = 0; i < c->tags; i++)
+        EACH_OF_BLOCK(v, at, k, count)
+            best[v] = v_at_least(best[v], load_at(c->out_of, i, at, lanes) + earlier[i]);
+    EACH_OF_BLOCK(v, at, k, count)
+        store_at(c->logs, t, at, lanes, load_at(c->logs, t, at, lanes) + best[v]);
+}
+
+/* Leaves in `logs` the score of the best path that ends in each tag at each step. */
 static void crf_best_paths(const lf_crf *c) {
-    const ptrdiff_t tags = c->tags;
-    memcpy(c->paths.data, c->scores.data, tags * sizeof(real));
     for (ptrdiff_t t = 1; t < c->steps && !lf_should_stop(c->watch, t - 1); t++)
-        for (ptrdiff_t j = 0; j < tags; j += LANES) {
-            const real *earlier = row_of(c->paths, t - 1);
-            vec best = v_splat(-INFINITY);
-            for (ptrdiff_t i = 0; i < tags; i++) {
-                vec transitions = v_load_first(row_of(c->out_of, i) + j, tags - j);
-                best = v_at_least(best, transitions + earlier[i]);
-            }
-            best += v_load_first(row_of(c->scores, t) + j, tags - j);
-            v_store_first(row_of(c->paths, t) + j, best, tags - j);
-        }
+        ALONG_ROW(c->width, add_best_ways_in, c, t);
 }
 
 #endif

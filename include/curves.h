@@ -1,5 +1,5 @@
-/* An activation as a layer, on rows that need be neither aligned nor padded. Backward keeps
- * nothing, and finds each slope again from x. */
+/* An activation as a layer, on rows that need be neither aligned nor padded. Training keeps
+ * each slope, so backward is one multiplication. */
 #ifndef LF_CURVES_H
 #define LF_CURVES_H
 
@@ -52,26 +52,38 @@ INLINE curve_point curve_at(const int curve, const lf_activation *f, vec x) {
     return (curve_point){y.value, y.slope};
 }
 
-INLINE void follow_curve(const int curve, const int backward, const lf_activation f, lf_rows out,
-                         lf_rows x, lf_rows dy, ptrdiff_t rows, ptrdiff_t width) {
+INLINE void follow_curve(const int curve, const int keeps_slopes, const lf_activation f, lf_rows out,
+                         lf_rows slopes, lf_rows x, ptrdiff_t rows, ptrdiff_t width) {
     for (ptrdiff_t r = 0; r < rows; r++)
         for (ptrdiff_t k = 0; k < width; k += LANES) {
             const curve_point y = curve_at(curve, &f, load_at(x, r, k, width - k));
-            const vec result = backward ? y.slope * load_at(dy, r, k, width - k) : y.value;
-            store_at(out, r, k, width - k, result);
+            store_at(out, r, k, width - k, y.value);
+            if (keeps_slopes) store_at(slopes, r, k, width - k, y.slope);
         }
 }
 
-/* Gives y, or for a `dy` with data, dx. */
-static void apply_curve(const lf_activation *f, lf_rows out, lf_rows x, lf_rows dy, ptrdiff_t rows,
-                        ptrdiff_t width) {
+/* Then they can be taken as one long row. */
+INLINE int have_no_gaps(lf_rows a, lf_rows b, lf_rows c, ptrdiff_t width) {
     const ptrdiff_t size = width * sizeof(real);
-    if (out.stride == size && x.stride == size && (!dy.data || dy.stride == size))
-        width *= rows, rows = 1;
-#define FOLLOW(own)                                                         \
-    if (f->curve == own) {                                                  \
-        if (dy.data) follow_curve(own, 1, *f, out, x, dy, rows, width);     \
-        else follow_curve(own, 0, *f, out, x, dy, rows, width);             \
+    return a.stride == size && b.stride == size && c.stride == size;
+}
+
+static void apply_slopes(lf_rows dx, lf_rows slopes, lf_rows dy, ptrdiff_t rows, ptrdiff_t width) {
+    if (have_no_gaps(dx, slopes, dy, width)) width *= rows, rows = 1;
+    for (ptrdiff_t r = 0; r < rows; r++)
+        for (ptrdiff_t k = 0; k < width; k += LANES)
+            store_at(dx, r, k, width - k,
+                     load_at(slopes, r, k, width - k) * load_at(dy, r, k, width - k));
+}
+
+/* Also writes the slopes, unless they are `out` itself. */
+static void apply_curve(const lf_activation *f, lf_rows out, lf_rows slopes, lf_rows x,
+                        ptrdiff_t rows, ptrdiff_t width) {
+    if (have_no_gaps(out, slopes, x, width)) width *= rows, rows = 1;
+#define FOLLOW(own)                                                                         \
+    if (f->curve == own) {                                                                  \
+        if (slopes.data != out.data) follow_curve(own, 1, *f, out, slopes, x, rows, width); \
+        else follow_curve(own, 0, *f, out, slopes, x, rows, width);                         \
     }
     FOLLOW(LF_TANH) FOLLOW(LF_LINEAR) FOLLOW(LF_SOFTSIGN) FOLLOW(LF_SIGMOID) FOLLOW(LF_ELU)
     FOLLOW(LF_GELU) FOLLOW(LF_GELU_TANH) FOLLOW(LF_SILU) FOLLOW(LF_SOFTPLUS)

@@ -232,14 +232,15 @@ typedef struct {
     lf_watch *watch;
 } lf_ctc;
 
-/* One sequence of at least one step. Every row has an element for each tag. */
+/* One sequence of at least one step. Every row has an element for each tag, and is padded to a
+ * `width` of whole vectors: with −∞ in `logs`, with 1 in `factors_out_of`, and otherwise with 0. */
 typedef struct {
-    ptrdiff_t steps, tags;
-    /* A row for each step. The first two may be the same, and the last three are scratch. */
-    lf_rows scores, marginals, paths, shares, sums;
+    ptrdiff_t steps, tags, width;
+    /* A row for each step. `logs` comes with the scores, and is scratch like the last two. */
+    lf_rows logs, marginals, shares, sums;
     /* The transitions into and out of each tag, and exp(transitions − highest). */
     lf_rows into, out_of, factors_into, factors_out_of;
-    /* Added to. The marginals of the transitions are pairs ⊙ factors_into + rare_pairs. */
+    /* Added to, if given. The marginals of the transitions are pairs ⊙ factors_into + rare_pairs. */
     lf_rows pairs, rare_pairs;
     double highest, weight;
     lf_watch *watch;
@@ -300,6 +301,7 @@ typedef struct {
 
     void (*attend)(const lf_attention *attention);
     void (*attend_backward)(const lf_attention *attention, const lf_attention *gradients);
+    void (*attend_pool_backward)(const lf_attention *attention, const lf_attention *gradients);
 
     void (*dropout)(char *to, const char *from, ptrdiff_t width, uint64_t seed, double rate);
     void (*sum_down)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, double divisor);
@@ -307,8 +309,13 @@ typedef struct {
     void (*sum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*maximum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*combine_taps)(const lf_window *window, const lf_window *gradients);
-    void (*apply_curve)(const lf_activation *curve, lf_rows out, lf_rows x, lf_rows dy,
+    void (*apply_curve)(const lf_activation *curve, lf_rows out, lf_rows slopes, lf_rows x,
                         ptrdiff_t rows, ptrdiff_t width);
+    void (*apply_slopes)(lf_rows dx, lf_rows slopes, lf_rows dy, ptrdiff_t rows, ptrdiff_t width);
+    void (*softmax)(lf_rows out, lf_rows probabilities, lf_rows x, ptrdiff_t rows, ptrdiff_t width,
+                    int is_log);
+    void (*softmax_backward)(lf_rows dx, lf_rows probabilities, lf_rows dy, ptrdiff_t rows,
+                             ptrdiff_t width, int is_log);
     void (*layer_norm)(const lf_norm *norm);
     void (*add_moments)(double *sums, lf_rows x, lf_rows d, const char *mean, ptrdiff_t rows,
                         ptrdiff_t width);

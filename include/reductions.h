@@ -11,25 +11,30 @@
 #define POOL_VECTORS 64
 typedef double totals __attribute__((vector_size(8 * LANES)));
 
+/* Adds the run of rows from `first` on to the totals `before`, and after the last writes the result. */
+INLINE void sum_run(real *to, totals *before, lf_rows from, ptrdiff_t first, ptrdiff_t rows,
+                    real divisor, ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    const ptrdiff_t last = smaller(first + POOL_RUN, rows);
+    vec sums[ROW_BLOCK] = {0};
+    for (ptrdiff_t r = first; r < last; r++)
+        EACH_OF_BLOCK(v, at, k, count) sums[v] += load_at(from, r, at, lanes);
+    EACH_OF_BLOCK(v, at, k, count) {
+        if (rows > POOL_RUN) {
+            const totals total = __builtin_convertvector(sums[v], totals);
+            before[at / LANES] = first ? before[at / LANES] + total : total;
+            sums[v] = __builtin_convertvector(before[at / LANES], vec);
+        }
+        if (last == rows) v_store_first(to + at, sums[v] / divisor, lanes);
+    }
+}
+
 static void sum_down(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, double divisor) {
     for (ptrdiff_t start = 0; start < width; start += POOL_VECTORS * LANES) {
-        const ptrdiff_t end = smaller(start + POOL_VECTORS * LANES, width);
+        const ptrdiff_t own = smaller(POOL_VECTORS * LANES, width - start);
+        const lf_rows columns = {from.data + start * sizeof(real), from.stride};
         totals before[POOL_VECTORS];
-        for (ptrdiff_t first = 0; first < rows; first += POOL_RUN) {
-            const ptrdiff_t last = smaller(first + POOL_RUN, rows);
-            for (ptrdiff_t k = start, v = 0; k < end; k += LANES, v++) {
-                vec sum = v_zero();
-                for (ptrdiff_t r = first; r < last; r++)
-                    sum += v_load_first(row_of(from, r) + k, width - k);
-                if (rows > POOL_RUN) {
-                    totals total = __builtin_convertvector(sum, totals);
-                    before[v] = first ? before[v] + total : total;
-                    if (last < rows) continue;
-                    sum = __builtin_convertvector(before[v], vec);
-                }
-                v_store_first((real *)to + k, sum / (real)divisor, width - k);
-            }
-        }
+        for (ptrdiff_t first = 0; first < rows; first += POOL_RUN)
+            ALONG_ROW(own, sum_run, (real *)to + start, before, columns, first, rows, divisor);
     }
 }
 

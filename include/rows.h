@@ -50,12 +50,20 @@ INLINE void copy_block(real *target, const real *source, ptrdiff_t spacing, cons
     }
 }
 
+/* The last vector overlaps the one before, so it is added up before that one is written. */
+INLINE void add_row(real *target, const real *source, ptrdiff_t width) {
+    const vec last = v_load(target + width - LANES) + v_load(source + width - LANES);
+    ALONG_ROW((width - 1) / LANES * LANES, copy_block, target, source, 1, 1);
+    v_store(target + width - LANES, last);
+}
+
 /* Neither side need be padded. A source without data is zeros. */
 static void copy(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int add) {
     for (ptrdiff_t r = 0; r < rows; r++) {
         real *target = row_of(to, r);
         if (!from.data && !add) COVERING_ROW(width, copy_block, target, NULL, 1, 0);
         else if (!add) COVERING_ROW(width, copy_block, target, row_of(from, r), 1, 0);
+        else if (from.data && width >= LANES) add_row(target, row_of(from, r), width);
         else if (from.data) ALONG_ROW(width, copy_block, target, row_of(from, r), 1, 1);
     }
 }

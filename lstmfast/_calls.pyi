@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,39 @@ class Latest:
         time_major: bool = False,
     ) -> None: ...
     def call(self, given: Any, given_state: Any, given_lengths: Any) -> tuple[Any, Any] | None: ...
+
+class Layout:
+    leading: tuple[int, ...]
+    time_major: bool
+    is_single: bool
+    def __init__(self, leading: tuple[int, ...], time_major: bool) -> None: ...
+    def to_plan(self, array: Array, pooled: bool = False) -> Array: ...
+    def to_caller(self, array: Array, pooled: bool = False) -> Array: ...
+    def results(self, named: Mapping[str, Any], arrays: dict[Any, Array]) -> Any: ...
+
+class Recorder:
+    def __init__(self, training: Any) -> None: ...
+    def forward(self, values: dict[Any, Any], batch: Any) -> Callable[..., dict[Any, Any]]: ...
+
+class Trainer:
+    traced: Any
+    least_rows: int
+    most_rows: int
+    def __init__(
+        self,
+        traced: Any,
+        states: Any,
+        batches: Any,
+        time_major: bool,
+        least_rows: int,
+        most_rows: int,
+    ) -> None: ...
+    def call(
+        self, model: Any, given: Any, state: Any, given_lengths: Any, rng: Any
+    ) -> tuple[Any, Any, Any] | None: ...
+    def forward(
+        self, model: Any, values: dict[Any, Any], batch: Any, layout: Layout, rng: Any
+    ) -> tuple[Any, Any, Any]: ...
 
 def zero_state(
     form: Any,

@@ -1,3 +1,5 @@
+from typing import Any
+
 from .checks import Array
 
 DESCENT: int
@@ -6,12 +8,13 @@ NESTEROV: int
 ADAM: int
 
 def norm(gradients: tuple[Array, ...]) -> float: ...
+def are_like(gradients: tuple[Any, ...], weights: tuple[Array, ...]) -> bool: ...
 def update(
     gradients: tuple[Array, ...],
     weights: tuple[Array, ...],
     moments: tuple[Array, ...],
     counts: tuple[int, ...],
-    results: list[Array],
+    results: list[Any],
     rule: int,
     rate: float,
     decay: float,
@@ -19,6 +22,7 @@ def update(
     beta1: float,
     beta2: float,
     epsilon: float,
-    gradient_scale: float,
+    norm_limit: float,
     gradient_limit: float,
+    largest: float,
 ) -> None: ...

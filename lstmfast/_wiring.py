@@ -58,10 +58,9 @@ USES: dict[str, tuple[str, ...]] = {
     "mask": ("adds", "constant kept", "writes"),
     "peephole": ("gates", "adds kept", "vector"),
     "reset": ("adds", "constant kept", "writes"),
-    "softmax": ("sets", "writes kept"),
     "zoneout": ("adds", "adds", "writes", "constant kept optional"),
 }
-READ_WHOLE_ROWS = {"layer_norm", "softmax"}
+READ_WHOLE_ROWS = {"layer_norm"}
 # Equations that each write a part of the gates' gradient, and the counts of gates that they take.
 TOGETHER: dict[tuple[str, ...], tuple[int, ...]] = {
     ("lstm_cell", "lstm_output"): (3, 4),

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ._lists import pad_alike
+
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -154,6 +156,8 @@ def as_sequences(
 
 def pad(name: str, sequences: Sequence[object]) -> tuple[Array, Array]:
     """A list of (time, ...) arrays as one zero-padded (batch, time, ...) array, and lengths."""
+    if alike := pad_alike(sequences):
+        return alike
     arrays, lengths, shape, dtype = as_sequences(name, sequences)
     padded = np.zeros(shape, dtype)
     for row, array in zip(padded, arrays, strict=True):

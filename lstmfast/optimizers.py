@@ -85,26 +85,23 @@ class Optimizer:
         A gradient that is not finite raises FloatingPointError, and nothing changes. A weight of
         -inf, such as a transition that a `CRF` bans, stays as it is. So do running statistics.
         """
-        if isinstance(grads, Mapping) and self._untrained:
+        if self._untrained and isinstance(grads, Mapping):
             grads = {name: own for name, own in grads.items() if name not in self._untrained}
-        weights = self.model.parameters()
+        weights = self.model._named_weights()
         gradients, parts, rows = self._read(grads, weights)
-        norm = _optimizers.norm(gradients)
-        scale = min(self.clip_norm / (norm + 1e-6), 1.0) if self.clip_norm else 1.0
-        limit = self.clip_value or math.inf
-        if not (norm < math.inf and min(norm * scale, limit) < self._largest):
-            raise FloatingPointError(_blame(dict(zip(grads, gradients, strict=True)), norm))
-
         rule, rate = self._rule, self.current_lr
         decay = (0.0, 1 - rate * self.weight_decay) if rule.decoupled else (self.weight_decay, 1.0)
         counts = {name: self._counts.get(name, 0) + 1 for name in grads}
         for name in grads.keys() - self._moments.keys():
             self._moments[name] = np.zeros((rule.moments, *weights[name].shape), self.model.dtype)
         steps = self.steps + 1
-        moments = self._moments | {name: self._moments[name].take(rows[name], 1) for name in rows}
-        updated: list[Array] = []
+        moments = self._moments
+        if rows:
+            moments = moments | {name: moments[name].take(rows[name], 1) for name in rows}
+        results: list[Any] = []
 
         def commit() -> None:
+            norm, updated = results
             new = dict(zip(grads, updated, strict=True))
             for name, own in rows.items():
                 self._moments[name][:, own] = moments[name]
@@ -115,14 +112,16 @@ class Optimizer:
 
         try:
             _optimizers.update(
-                gradients, parts, tuple([moments[name] for name in grads]), tuple(counts.values()),
-                updated, rule.kind, rate, *decay, rule.beta1, rule.beta2, rule.epsilon, scale,
-                limit,
+                gradients, parts, tuple(map(moments.__getitem__, grads)), tuple(counts.values()),
+                results, rule.kind, rate, *decay, rule.beta1, rule.beta2, rule.epsilon,
+                self.clip_norm or math.inf, self.clip_value or math.inf, self._largest,
             )  # fmt: skip
+            if not results:
+                raise FloatingPointError(_blame(dict(zip(grads, gradients, strict=True))))
             commit()
         except BaseException:
             # Ctrl-C came after the moments had moved, so the weights must follow them.
-            if updated:
+            if results:
                 commit()
             raise
 
@@ -173,22 +172,17 @@ class Optimizer:
         if not grads:
             raise ValueError("grads must hold at least one gradient, got none")
         _check_names("grads", grads, weights)
+        given, likes = tuple(grads.values()), tuple(map(weights.__getitem__, grads))
+        if not self._sparse and _optimizers.are_like(given, likes):
+            return given, likes, {}
         gradients, parts, rows = [], [], {}
-        for name, gradient in grads.items():
-            like = weights[name]
+        for name, gradient, like in zip(grads, given, likes, strict=True):
+            label = f"grads[{name!r}]"
             if name in self._sparse:
-                rows[name], gradient = rows_in_use(f"grads[{name!r}]", gradient, like)
+                rows[name], gradient = rows_in_use(label, gradient, like)
                 like = like[rows[name]]
-            if not (
-                type(gradient) is np.ndarray
-                and gradient.dtype is like.dtype
-                and gradient.shape == like.shape
-                and gradient.flags.carray
-            ):
-                label = f"grads[{name!r}]"
-                gradient = check_shape(label, as_floats(label, gradient, like.dtype), like.shape)
-                gradient = np.ascontiguousarray(gradient)
-            gradients.append(gradient)
+            gradient = check_shape(label, as_floats(label, gradient, like.dtype), like.shape)
+            gradients.append(np.ascontiguousarray(gradient))
             parts.append(like)
         return tuple(gradients), tuple(parts), rows
 
@@ -275,9 +269,10 @@ def _check_names(argument: str, given: Mapping[str, Any], weights: dict[str, Arr
         )
 
 
-def _blame(grads: dict[str, Array], norm: float) -> str:
+def _blame(grads: dict[str, Array]) -> str:
     if names := [name for name, gradient in grads.items() if not np.isfinite(gradient).all()]:
         return f"the gradient of {', '.join(names)} is not finite; the weights were not updated"
+    norm = _optimizers.norm(tuple(grads.values()))
     return (
         f"the gradient's norm is {norm:.3g}, which would overflow; the weights were not updated. "
         "Set clip_norm, or lower lr"

@@ -6,7 +6,6 @@
 #include "cells/masks.h"
 #include "cells/rnn.h"
 #include "cells/routes.h"
-#include "cells/softmax.h"
 #include "crf.h"
 #include "ctc.h"
 #include "curves.h"
@@ -22,6 +21,7 @@
 #include "product.h"
 #include "reductions.h"
 #include "rows.h"
+#include "softmax.h"
 #include "taps.h"
 
 #define ENTRY(name) {#name, name##_forward, name##_backward}
@@ -34,7 +34,6 @@ static const lf_equation equations[] = {
     ENTRY(gru_output),
     ENTRY(activation),
     ENTRY(layer_norm),
-    ENTRY(softmax),
     ENTRY(mask),
     ENTRY(reset),
     ENTRY(zoneout),
@@ -83,6 +82,7 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .map = map,
     .attend = attend,
     .attend_backward = attend_backward,
+    .attend_pool_backward = attend_pool_backward,
     .dropout = dropout,
     .sum_down = sum_down,
     .maximum_down = maximum_down,
@@ -90,6 +90,9 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .maximum_along = maximum_along,
     .combine_taps = combine_taps,
     .apply_curve = apply_curve,
+    .apply_slopes = apply_slopes,
+    .softmax = softmax,
+    .softmax_backward = softmax_backward,
     .layer_norm = layer_norm,
     .add_moments = add_moments,
     .standardise = standardise,

@@ -152,8 +152,8 @@ cdef extern from "kernels.h" nogil:
         lf_watch *watch
 
     ctypedef struct lf_crf:
-        ptrdiff_t steps, tags
-        lf_rows scores, marginals, paths, shares, sums
+        ptrdiff_t steps, tags, width
+        lf_rows logs, marginals, shares, sums
         lf_rows into, out_of, factors_into, factors_out_of
         lf_rows pairs, rare_pairs
         double highest, weight
@@ -209,6 +209,7 @@ cdef extern from "kernels.h" nogil:
 
         void (*attend)(const lf_attention *) noexcept nogil
         void (*attend_backward)(const lf_attention *, const lf_attention *) noexcept nogil
+        void (*attend_pool_backward)(const lf_attention *, const lf_attention *) noexcept nogil
 
         void (*dropout)(char *, const char *, ptrdiff_t, uint64_t, double) noexcept nogil
         void (*sum_down)(char *, lf_rows, ptrdiff_t, ptrdiff_t, double) noexcept nogil
@@ -218,6 +219,11 @@ cdef extern from "kernels.h" nogil:
         void (*combine_taps)(const lf_window *, const lf_window *) noexcept nogil
         void (*apply_curve)(
             const lf_activation *, lf_rows, lf_rows, lf_rows, ptrdiff_t, ptrdiff_t
+        ) noexcept nogil
+        void (*apply_slopes)(lf_rows, lf_rows, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
+        void (*softmax)(lf_rows, lf_rows, lf_rows, ptrdiff_t, ptrdiff_t, int) noexcept nogil
+        void (*softmax_backward)(
+            lf_rows, lf_rows, lf_rows, ptrdiff_t, ptrdiff_t, int
         ) noexcept nogil
         void (*layer_norm)(const lf_norm *) noexcept nogil
         void (*add_moments)(

@@ -6,7 +6,7 @@ import numpy as np
 from support import assert_same, engine
 
 import lstmfast as lf
-from lstmfast import _crf, _ctc
+from lstmfast import _ctc
 from lstmfast.graph import steps
 from lstmfast.graph.axes import Extent
 from lstmfast.graph.batches import Batch
@@ -31,18 +31,14 @@ def ctc_beam_search(size):
     return lambda: _ctc.beam_search(scores, np.array([0, 20 * size]), 0, size, 1)[1:]
 
 
-def crf_arguments(size):
-    return np.zeros((1, 4 * size, size)), np.array([4 * size]), np.zeros((size, size))
-
-
 def crf_loss(size):
-    scores, *others = crf_arguments(size)
-    return lambda: _crf.forward_backward(scores if size > 1 else scores.copy(), *others, np.ones(1))
+    crf, scores = lf.CRF(size), np.zeros((1, 4 * size, size))
+    return lambda: crf.loss(scores, np.zeros((1, 4 * size), int))[1]
 
 
 def crf_decode(size):
-    arguments = crf_arguments(size)
-    return lambda: _crf.viterbi(*arguments)
+    crf, scores = lf.CRF(size), np.zeros((1, 4 * size, size))
+    return lambda: crf.decode(scores)
 
 
 def attention(size):

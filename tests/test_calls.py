@@ -1,5 +1,6 @@
 """A model plans once. Plain arrays then reach the plan without Python, and others through it."""
 
+import copy
 import gc
 import weakref
 
@@ -47,6 +48,75 @@ def test_a_compiled_call_gives_the_bits_of_the_general_path(leading, batch_first
             assert short[0].flags.c_contiguous >= general[0].flags.c_contiguous
             assert_same(list(arrays(state).values()), list(given.values()))
             state = short[1]
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("leading", [(6,), (2, 6), (6, 1)])
+def test_compiled_training_gives_the_bits_of_the_general_path(leading, batch_first):
+    for model in models(batch_first=batch_first):
+        rng, state = generator(), None
+        x = rng.integers(4, size=leading) if model.takes_tokens else rng.random((*leading, 3), "f")
+        batch, time = (
+            (1, *leading) if len(leading) == 1 else leading[:: 1 if model.batch_first else -1]
+        )
+        for lengths in (None, rng.integers(time + 1, size=batch), [time - 1] * batch):
+            *general, general_backward = model.forward(x.view(Subclass), state, lengths, 5)
+            dy, dstate = rng.random(general[0].shape, "f"), state
+            expected = general_backward(dy.view(Subclass), dstate)
+            own_x, own_lengths = x.copy(), copy.copy(lengths)
+            *short, backward = model._cache.trainer.call(model, own_x, state, own_lengths, 5)
+            assert_same(short, general, repr(model))
+            # Backward reads nothing that the caller gave or got.
+            own_x[...] = short[0][...] = 0
+            if lengths is not None:
+                own_lengths[0] = 0
+            assert_same(backward(dy, dstate), expected, repr(model))
+            state = short[1]
+
+
+def test_compiled_training_follows_updates_and_leaves_the_rest_to_python(monkeypatch):
+    model = lf.Sequential(lf.Embedding(9, 4), lf.GRU(4, 4), lf.BatchNorm(4), lf.Dense(4, 2))
+    few, many = np.ones((2, 2), int), np.ones((9, 9), int)
+    for x, other in [(few, many), (many, few)]:
+        model.forward(x)
+        # One of the two has its embedding folded.
+        assert model._cache.trainer.call(model, other, None, None, None) is None
+    with pytest.raises(ValueError, match="from 0 to 8, got 9 in sequence 0 at step 0"):
+        model.forward(9 * many)
+    with pytest.raises(ValueError, match="lengths must be from 0 to 9"):
+        model.forward(many, None, [10] * 9)
+    twin, x = copy.deepcopy(model), generator().integers(9, size=(9, 9))
+    for own, given in [(twin, x.tolist()), (model, x)]:
+        optimizer = lf.SGD(own, 0.1)
+        for _ in range(3):
+            y, _, backward = own.forward(given)
+            optimizer.step(backward(y * y)[2])
+        monkeypatch.setattr(lf.Sequential, "_train", None)
+    assert_same(model.parameters(), twin.parameters())
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("lengths", [[4, 0, 6], [3, 3, 3], [2]])
+def test_a_list_of_plain_sequences_is_padded_without_python(lengths, batch_first):
+    for model in models(batch_first=batch_first):
+        rng = generator()
+        x = [
+            rng.integers(4, size=n) if model.takes_tokens else rng.random((n, 3), "f")
+            for n in lengths
+        ]
+        general = model([own.view(Subclass) for own in x])
+        assert_same(model._cache.calls.call(x, None, None), general, repr(model))
+
+
+def test_a_list_of_unlike_sequences_is_converted_or_refused():
+    gru, x = lf.GRU(3, 4), [np.ones((2, 3), "f"), np.ones((5, 3), "f")]
+    expected = gru(x)
+    for other in (np.ones((5, 3)), np.ones((5, 6), "f")[:, ::2], np.ones((5, 3), ">f4")):
+        assert_same([gru([x[0], other]), gru([other, x[0]])[0][::-1]], [expected, expected[0]])
+    with pytest.raises(ValueError, match=r"x\[1\] must be a sequence with steps of shape \(3,\)"):
+        gru([x[0], np.ones((5, 2), "f")])
+    with pytest.raises(ValueError, match="lengths must be None"):
+        gru(x, None, [1, 1])
 
 
 @pytest.mark.parametrize("leading", [(), (4,), (2, 4), (2, 3, 4)])

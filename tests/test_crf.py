@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from scipy.special import logsumexp
+from support import engine
 
 import lstmfast as lf
 
@@ -116,6 +117,55 @@ def test_many_tags_match_the_recursions_in_logarithms(spread):
         crf.marginals([scores])[0], np.exp(sums - logsumexp(sums[0])), atol=1e-9
     )
     np.testing.assert_array_equal(crf.decode([scores])[0], through_each_tag(np.max).argmax(1))
+
+
+@pytest.mark.parametrize("count", [2, 7, 21])
+def test_steps_in_logarithms_among_rescaled_ones_are_exact(count):
+    """Huge scores and bans at a few steps make the kernel change between its two ways."""
+    rng, steps = np.random.default_rng(count), 300
+    transitions, scores = rng.standard_normal((count, count)), rng.standard_normal((steps, count))
+    transitions[1:, 0], transitions[0, 1:] = -np.inf, -600
+    scores[rng.integers(steps, size=30), 0] += rng.choice([-900, -450, 450, 900], 30)
+    ends = dict.fromkeys(["start", "end"], np.zeros(count))
+    crf = lf.CRF(count, dtype="float64", parameters={"transitions": transitions, **ends})
+    ahead, behind = [scores[0]], [np.zeros(count)]
+    for step in range(1, steps):
+        ahead.append(np.logaddexp.reduce(ahead[-1][:, None] + transitions) + scores[step])
+        behind.append(np.logaddexp.reduce(transitions + scores[-step] + behind[-1], axis=1))
+    ahead, behind, log_z = np.array(ahead), np.array(behind[::-1]), logsumexp(ahead[-1])
+    pairs = np.exp(ahead[:-1, :, None] + transitions + (scores + behind)[1:, None] - log_z).sum(0)
+    pairs[1, 1] -= steps - 1
+    loss, _, grads = crf.loss([scores], np.ones((1, steps), int))
+    true_score = scores[:, 1].sum() + (steps - 1) * transitions[1, 1]
+    assert loss == pytest.approx((log_z - true_score) / steps, rel=1e-12)
+    np.testing.assert_allclose(grads["transitions"], pairs / steps, atol=1e-9)
+    marginals = np.exp(ahead + behind - log_z)
+    np.testing.assert_allclose(crf.marginals([scores])[0], marginals, atol=1e-9)
+
+
+def test_threads_and_float32_give_the_same_results():
+    weights, scores, tags = problem()
+
+    def results(crf, scores):
+        loss, dscores, grads = crf.loss(scores, tags, LENGTHS, sample_weight=[1, 0, 2, 3])
+        decoded = crf.decode(scores, LENGTHS), crf.marginals(scores, LENGTHS)
+        return [loss, dscores, *grads.values(), *decoded]
+
+    expected = results(crf_with(weights), scores)
+    time_major = np.ascontiguousarray(scores.swapaxes(0, 1), np.float32).swapaxes(0, 1)
+    with engine(threads=2, split="rows"):
+        found = results(lf.CRF(TAGS, parameters=weights), time_major)
+    for own, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(own, wanted, atol=1e-6)
+
+
+def test_a_sequence_without_a_path_is_refused_and_an_empty_batch_is_not():
+    crf, scores = lf.CRF(2, banned=[(0, 0), (0, 1), (1, 0), (1, 1)]), np.zeros((2, 3, 2))
+    for method in (crf.decode, crf.marginals):
+        with pytest.raises(ValueError, match="sequence 1 has no allowed path: every path of 2"):
+            method(scores, [1, 2])
+        assert method(scores[:0]).shape[:2] == (0, 3) and method(scores[:, :0]).shape[:2] == (2, 0)
+    assert crf.loss(scores, np.zeros((2, 3), int), [0, 0])[0] == 0
 
 
 def test_listed_bans_are_weights_of_minus_infinity_that_outlive_a_reload(tmp_path):

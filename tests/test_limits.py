@@ -16,15 +16,12 @@ def translator():
 
 
 def go_past_each_limit():
-    # Pages that are never touched, mapped before the cap.
-    wide = np.zeros((1, WIDEST + 1), np.float32)
     endless = np.broadcast_to(ONE, (1, 2**59, 2))
     attempts = [
         ("input_size must be at most 268435456", lambda: lf.LSTM(WIDEST + 1, 1)),
         ("hidden_size must be at most 268435456", lambda: lf.GRU(1, WIDEST + 1)),
         ("proj_size must be at most 268435456", lambda: lf.LSTM(1, 1, proj_size=WIDEST + 1)),
         ("output_size must be at most 268435456", lambda: lf.Dense(1, WIDEST + 1)),
-        ("268435456", lambda: lf.Softmax()(wide)),
         ("input_shape must .* at most 268435456", lambda: lf.ConvLSTM((2**14, 2**14, 2), 1)),
         ("268435456", lambda: lf.ConvLSTM((2**14, 2**14, 1), 2)),
         ("268435456", lambda: lf.Conv2D((2**14, 2**14, 1), 2)),

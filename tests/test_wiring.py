@@ -105,9 +105,9 @@ def phase_of_another_width(p, sums, before, after):
     p.equation("activation", sums, after)
 
 
-def softmax_on_parts_of_rows(p, sums, before, after):
+def norm_on_parts_of_rows(p, sums, before, after):
     p.phase(UNITS)
-    p.equation("softmax", sums, after)
+    p.equation("layer_norm", before, after, p.vector("gain", UNITS))
 
 
 def half_of_an_lstm(p, sums, before, after):
@@ -132,7 +132,7 @@ FAULTS = {
     value_for_backward_is_not_kept: "kept=True",
     mask_that_needs_a_gradient: "gives no gradient",
     phase_of_another_width: "in a phase of 1",
-    softmax_on_parts_of_rows: "whole_rows=True",
+    norm_on_parts_of_rows: "whole_rows=True",
     half_of_an_lstm: "must go through one of",
 }
 
@@ -158,14 +158,14 @@ def random_program(rng):
             target = int(rng.choice(fields))
         if number == count - 1:
             target = after
-        name = rng.choice(["product", "activation", "softmax", "layer_norm"])
+        name = rng.choice(["product", "activation", "layer_norm"])
         if name == "product":
             p.product(source, f"u{number}", target, target if target in fields else 0)
         elif name == "layer_norm":
             gain, variant = p.vector(f"gain{number}", UNITS), rng.integers(4)
             p.equation("layer_norm", source, target, gain, variant=variant, whole_rows=True)
         else:
-            p.equation(str(name), source, target, whole_rows=name == "softmax")
+            p.equation(str(name), source, target)
         fields.append(target)
     return p.finish(after)
 

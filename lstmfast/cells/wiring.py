@@ -334,15 +334,3 @@ def compile_dense(
     y = p.sums(outputs)
     p.product(p.input, "weight", y, p.vector("bias", outputs) if bias else 0, folds=folds)
     return p.finish(y)
-
-
-@functools.lru_cache(maxsize=256)
-def compile_equation(
-    name: str, width: int, dtype: np.dtype[Any], isa: str, **settings: Any
-) -> Program:
-    """One kernel of include/cells, on rows of this width."""
-    p = Program(dtype, isa, width)
-    y = p.value(width, kept=True)
-    p.phase(width)
-    p.equation(name, p.input, y, **settings)
-    return p.finish(y)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._calls import Layout as Layout
 from ..cells.frames import Frame, flattened, framed
 from ..checks import (
     Array,
@@ -120,39 +119,6 @@ class Batch(NamedTuple):
             return self._replace(steps=stop - start, lengths=lengths, first_step=start)
         others = {**self.others, axis: Extent(stop - start, lengths)}
         return self._replace(others=others, first_step=start)
-
-
-@dataclasses.dataclass(slots=True)
-class Layout:
-    """The caller's axes before the features, and how they map to (batch, time)."""
-
-    leading: tuple[int, ...]
-    time_major: bool
-
-    @property
-    def is_single(self) -> bool:
-        return len(self.leading) == 1
-
-    def to_plan(self, array: Array, pooled: bool = False) -> Array:
-        if len(self.leading) == 2:
-            return array.swapaxes(0, 1) if self.time_major and not pooled else array
-        if self.is_single:
-            return array[None]
-        return array.reshape(1, math.prod(self.leading), *array.shape[len(self.leading) :])
-
-    def to_caller(self, array: Array, pooled: bool = False) -> Array:
-        if len(self.leading) == 2:
-            return array.swapaxes(0, 1) if self.time_major and not pooled else array
-        single: Array = array[0, ...]
-        return single if self.is_single else array.reshape((*self.leading, *array.shape[2:]))
-
-    def results(self, named: Mapping[str, Value], arrays: Mapping[Any, Array]) -> Any:
-        """The array of one value, or a dict of several. One that has no array gives None."""
-        results: dict[str, Array | None] = dict.fromkeys(named)
-        for name, value in named.items():
-            if value in arrays:
-                results[name] = self.to_caller(arrays[value], value.rows < Rows.STEP)
-        return results if len(results) > 1 else results[name]
 
 
 def read_batch(

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from .. import _runtime
-from .._calls import Latest, Signature
+from .._calls import Latest, Signature, Trainer
 from .._snapshots import Holder, Snapshot, swap
 from .._steps import WindowJob
 from ..checks import FLOAT32, Array, Arrays, Shapes, as_floats, as_integers, check_tokens
-from . import steps, windows
-from .batches import Batch, Interface, Layout, dropout_key, read_gradients
+from . import batches, steps, windows
+from .batches import Batch, Interface, Layout
 from .causal.pieces import Cutter
 from .norms import Statistics
 from .resampling import is_causal_window
@@ -61,8 +61,9 @@ class Cache:
         self.logits: Runnable | None = None
         # What graph/rates.py makes of the graph for streams.
         self.resampler: Any = None
-        # What compiled code tries first, for calls and for streams.
+        # What compiled code tries first, for calls, for streams and for training.
         self.calls, self.steps = Latest(), Latest()
+        self.trainer: Trainer | None = None
 
     def forget_weights(self) -> None:
         """So that replaced weights are freed now, and not at the next call."""
@@ -256,46 +257,15 @@ class Runnable(Interface):
     def _train(
         self, given: Arrays, state: State, batch: Batch, layout: Layout, rng: Any
     ) -> tuple[Any, State, Backward]:
-        traced, single = self._graph_for(given, batch, trains=True), layout.is_single
-        values, scope = self._values(traced, self._snapshot(), given, state, single), traced.scope
-        state = self._final_state(traced, values, batch.size, single)
-        if scope.is_random:
-            batch = batch._replace(key=dropout_key(rng))
-            values |= {y: draw(values[x], batch.key) for y, (x, draw) in scope.drawn.items()}
-        section_backward = traced.section("", scope.mode.checkpoints).forward(values, batch)
-        y, dtype, states = layout.results(traced.outputs, values), scope.mode.dtype, self._layout
-        shapes = {name: own.shape for name, own in y.items()} if type(y) is dict else y.shape
-        measured = [(packing, values[tape]) for packing, tape in scope.statistics]
-
-        def backward(
-            dy: Any,
-            dstate: State = None,
-            input_grad: bool = True,
-            *,
-            frozen: Collection[str] = (),
-            state_grad: bool = True,
-        ) -> tuple[Any, State, Arrays]:
-            seeds = read_gradients(dy, traced.outputs, shapes, dtype, layout)
-            dstate, levels = states.read("dstate", dstate, batch.size, single)
-            seeds.update(zip(traced.final, levels, strict=True))
-            sums: Arrays = {}
-            found = section_backward(seeds, traced.wanted(input_grad, state_grad, frozen), sums)
-            self._learn_statistics(measured, frozen)
-            for level, value in zip(levels, scope.initial, strict=True) if state_grad else ():
-                level[...] = found.get(value, 0)
-            # Weights that only a loss reads, such as a CRF's, have a gradient of zero here.
-            grads = {
-                name: sums[name] if name in sums else np.zeros(own, dtype)
-                for name, own in traced.shapes.items()
-                if name not in frozen
-            }
-            for x in traced.inputs.values() if input_grad else ():
-                if x not in found and x.dtype != steps.TOKENS:
-                    found[x] = batch.empty(x, dtype, np.zeros)
-            dx = layout.results(traced.inputs, found) if input_grad else None
-            return dx, dstate if state_grad else None, grads
-
-        return y, state, backward
+        traced, trainer = self._graph_for(given, batch, trains=True), self._cache.trainer
+        values = self._values(traced, self._snapshot(), given, state, layout.is_single)
+        # A folded graph serves every larger batch too.
+        least = batch.size * batch.steps if traced.scope.mode.folded else 1
+        if trainer is None or trainer.traced is not traced or least < trainer.least_rows:
+            trainer = self._cache.trainer = Trainer(
+                traced, self._layout, batches, not self.batch_first, least, traced.unfolded_rows
+            )
+        return trainer.forward(self, values, batch, layout, rng)
 
     def _learn_statistics(
         self, measured: list[tuple[Statistics, Array]], frozen: Collection[str]

@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from .._calls import Signature
+from .._calls import Recorder, Signature
 from .._recurrence import LoopJob
-from ..checks import Array, Arrays
+from ..checks import Arrays
 from .batches import Batch
 from .gradients import Source, gradients, is_float
 from .lowering.schedule import Target
 from .plans import plan
 from .steps import Node
-from .values import Rows, Value, in_order, is_known, placeholder
+from .values import Value, in_order, is_known, placeholder
 
 # All that a call has so far: an array or an object for each value, and the prepared weights.
 Values: TypeAlias = dict[Any, Any]
 # From the outputs' gradients to those of the wanted inputs. It adds the weights' to the last dict.
 Backward: TypeAlias = Callable[[Values, frozenset[Source], Arrays], Values]
+# Inputs or packings, each with the value of its gradient.
+Found: TypeAlias = list[tuple[Source, Value]]
 
 
 def distinct(value: Value) -> Value:
@@ -39,7 +39,7 @@ class Section:
         self.nodes = [value for value in self.order if isinstance(value, Node)]
         self.packings = [node.kernel.weights for node in self.nodes if node.kernel.weights]
         self._signature: Signature | None = None
-        self._training: Training | None = None
+        self._recorder: Recorder | None = None
 
     @property
     def signature(self) -> Signature:
@@ -52,14 +52,15 @@ class Section:
         """Adds the outputs to `values`, or writes them to the arrays that it has for them."""
         self.signature.run(values, batch)
 
+    @property
+    def recorder(self) -> Recorder:
+        if self._recorder is None:
+            self._recorder = Recorder(Training(self))
+        return self._recorder
+
     def forward(self, values: Values, batch: Batch) -> Backward:
         """As `infer`. Backward relies on no array that a caller gave or gets."""
-        training = self._training = self._training or Training(self)
-        training.forward.infer(values, batch)
-        kept = {key: values[key] for key in training.kept}
-        for value in training.copied:
-            kept[value] = kept[value].copy()
-        return lambda seeds, wanted, grads: training.backward(kept, batch, seeds, wanted, grads)
+        return self.recorder.forward(values, batch)
 
 
 class Training:
@@ -76,7 +77,7 @@ class Training:
         self.known = dict.fromkeys([*section.inputs, *made, *tapes])
         floats: list[Source] = [x for x in section.inputs if is_float(x)]
         self.sources = frozenset([*floats, *section.packings])
-        self.backwards: dict[frozenset[Source], tuple[Section, dict[Source, Value]]] = {}
+        self.backwards: dict[frozenset[Source], tuple[Signature, Found, Found]] = {}
         read = [x for x in self._backward(self.sources)[0].inputs if x in self.known]
         outer = {*section.inputs, *section.outputs}
         inner = [x for x in read if x not in outer]
@@ -98,29 +99,11 @@ class Training:
         order = in_order(found.values(), given=given)
         read = {x for value in order for x in value.inputs if isinstance(x, Value)}
         section = Section([x for x in given if x in read], [*found.values()], self.target)
-        self.backwards[wanted] = section, found
         return section, found
 
-    def backward(
-        self, kept: Values, batch: Batch, seeds: Values, wanted: frozenset[Source], grads: Arrays
-    ) -> Values:
-        section, found = self.backwards.get(wanted) or self._backward(wanted)
-        values = kept.copy()
-        for y, seed in self.seeds.items():
-            dy: Array | None = seeds.get(y)
-            if dy is None:
-                dy = batch.empty(y, self.target.dtype, np.zeros)
-            elif self.needs_even_strides and y.rows >= Rows.STEP:
-                dy = batch.without_gaps(dy)
-            values[seed] = dy
-        section.infer(values, batch)
-        results = {}
-        for source, gradient in found.items():
-            if isinstance(source, Value):
-                results[source] = values[gradient]
-            else:
-                for name, array in source.pull_back(values[source], values[gradient]).items():
-                    # A tied weight has a gradient from each of its uses.
-                    if grads.setdefault(name, array) is not array:
-                        grads[name] += array
-        return results
+    def plan_backward(self, wanted: frozenset[Source]) -> tuple[Signature, Found, Found]:
+        """The plan, and the gradients that it gives of inputs and of packings."""
+        section, found = self._backward(wanted)
+        inputs: Found = [pair for pair in found.items() if isinstance(pair[0], Value)]
+        packings = [pair for pair in found.items() if not isinstance(pair[0], Value)]
+        return self.backwards.setdefault(wanted, (section.signature, inputs, packings))

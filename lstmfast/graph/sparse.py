@@ -78,9 +78,9 @@ class TableVersions:
     earlier: tuple[Version, Array] | None = None
 
     def changed(self, table: Array, rows: Array, values: Array) -> Array:
-        """A table like this view of the current one, but for these rows."""
+        """A table like this one, the current, but for these rows."""
         latest, earlier, self.latest, self.earlier = self.latest, self.earlier, None, None
-        if latest and latest.table() is not table.base:
+        if latest and latest.table() is not table:
             # Something else has replaced the weights.
             latest = earlier = None
         if earlier and earlier[0].table() is None:

@@ -14,7 +14,17 @@ import numpy as np
 
 from .._program import Program
 from .._recurrence import LoopJob
-from .._steps import AttendJob, CurveJob, DropJob, KernelJob, LookUpJob, MarkJob, MoveJob, PoolJob
+from .._steps import (
+    AttendJob,
+    CurveJob,
+    DropJob,
+    KernelJob,
+    LookUpJob,
+    MarkJob,
+    MoveJob,
+    PoolJob,
+    SoftmaxJob,
+)
 from ..cells.activations import Curve
 from .moves import concat, reshape, sliced
 from .primitives import BOOL
@@ -157,18 +167,11 @@ def recur(
     return Node(f"recur {name}", kernel, [x, mask, flags, *states], outlines, x.rows)
 
 
-def each_step(
-    name: str,
-    x: Value,
-    program: Program,
-    weights: Matrices | None,
-    shape: Shape,
-    formula: Any = None,
-) -> Value:
-    """A product or a map that the time loop runs, as a program without a state."""
+def each_step(name: str, x: Value, program: Program, weights: Matrices, shape: Shape) -> Value:
+    """A product that the time loop runs, as a program without a state."""
     kernel = Kernel(
         LoopJob, (program, (False,), 0.0, 0), weights=weights, has_tape=True, optional=(0,),
-        pixels=weights.grid.pixels if weights and weights.grid else 1, formula=formula,
+        pixels=weights.grid.pixels if weights.grid else 1,
     )  # fmt: skip
     return Node(name, kernel, [x], [(shape, x.dtype, x.rows)], x.rows).output
 
@@ -190,8 +193,13 @@ def each_row(x: Value, of_vector: Callable[[Value], Value]) -> Value:
 
 
 def activation(x: Value, curve: Curve) -> Value:
-    kernel = Kernel(CurveJob, tuple(curve), rereads=(0,), formula=curve)
+    kernel = Kernel(CurveJob, tuple(curve), has_tape=True, formula=curve)
     return Node("map activation", kernel, [x], [like(x)], x.rows).output
+
+
+def softmax(x: Value, is_log: bool) -> Value:
+    kernel = Kernel(SoftmaxJob, (is_log,), has_tape=True, formula=is_log)
+    return Node("map softmax", kernel, [x], [like(x)], x.rows).output
 
 
 def drop(x: Value, rate: float, variational: bool, salt: int) -> Value:

@@ -53,6 +53,11 @@ class Traced:
             return sys.maxsize
         return windows.window_rows(self._widest, self._pixels)
 
+    @property
+    def unfolded_rows(self) -> int:
+        """With more steps in all, an embedding that this graph looks up is better folded."""
+        return min([sys.maxsize, *[least - 1 for least in self.scope.steps_to_fold.values()]])
+
     def check_tokens(self, given: Arrays, batch: Batch) -> None:
         for key, x in self.scope.data.items():
             if x in self.scope.tokens and x.rows >= Rows.STEP:
@@ -101,8 +106,9 @@ class Traced:
 
     def bound(self, snapshot: Snapshot) -> Signature:
         """For compiled calls, which leave to Python those that need windows or a folded graph."""
-        unfolded = [least - 1 for least in self.scope.steps_to_fold.values()]
-        most_rows = min([self.window_rows, *([] if self.scope.mode.streams else unfolded)])
+        most_rows = self.window_rows
+        if not self.scope.mode.streams:
+            most_rows = min(most_rows, self.unfolded_rows)
         tokens = [self.scope.tokens.get(x, 0) for x in self.inputs.values()]
         named = self.whole.signature.named([*self.inputs], tokens, [*self.outputs])
         return named.bound(snapshot, self.weights(snapshot), most_rows)

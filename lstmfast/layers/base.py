@@ -127,6 +127,10 @@ class Layer(Composable, ReadOnlySettings):
         of keeping every step. With `precision="mixed"`, the large products of this call and of its
         backward are taken in 16 bits, and all else in float32.
         """
+        is_plain = resets is None and truncate is None and checkpoint is False and precision is None
+        trainer = self._cache.trainer
+        if is_plain and trainer and (done := trainer.call(self, x, state, lengths, rng)):
+            return done
         self._refuse_if_quantized("be trained")
         if truncate is not None:
             truncate = check_count("truncate", truncate)

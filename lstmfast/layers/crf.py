@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -9,11 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import _crf
+from .._crf import Chain
 from ..checks import (
     Array,
     Arrays,
     Shapes,
+    as_floats,
     as_integers,
     as_lengths,
     as_numbers,
@@ -117,60 +119,52 @@ class CRF(Layer):
         Returns it with the gradients of `scores` and of this layer's parameters. `sample_weight`
         is (batch,).
         """
-        scores, lengths, into = self._read(scores, lengths)
-        live = live_steps(lengths, scores.shape[1])
-        tags = check_shape("tags", as_numbers("tags", tags), live.shape)
-        tags = as_integers("tags", np.where(live, tags, 0))
-        if (wrong := (tags < 0) | (tags >= self.num_tags)).any():
-            raise ValueError(f"tags must be from 0 to {self.num_tags - 1}, got {tags[wrong][0]}")
-        if np.ndim(sample_weight) > 1:
+        scores, lengths, chain = self._read(scores, lengths)
+        tags = check_shape("tags", as_numbers("tags", tags), scores.shape[:2])
+        if tags.dtype.kind != "i":
+            tags = np.where(_live(scores, lengths), tags, 0)
+        tags = as_integers("tags", tags)
+        if sample_weight is not None and np.ndim(sample_weight) > 1:
             raise ValueError(
                 "a CRF scores whole paths, so sample_weight must have one weight for each sample, "
                 f"not for each step; got shape {np.shape(sample_weight)}"
             )
         weights = target_weights((len(scores),), None, sample_weight, True)
-        weights = np.ones(len(scores)) if weights is None else weights
-        weights /= (weights * lengths).sum() or 1
-        if (unweighted := weights == 0).any():
-            # Their scores may be infinite, which a factor of zero would turn into NaN.
-            scores[unweighted], live[unweighted] = 0, False
-            lengths = np.where(unweighted, 0, lengths)
-        path, paired = (*np.nonzero(live), tags[live]), live[:, 1:]
-        pairs = tags[:, 1:][paired], tags[:, :-1][paired]
-        step_weights, pair_weights = weights[path[0]], weights.repeat(paired.sum(axis=1))
-        gold = (step_weights * scores[path]).sum() + (pair_weights * into[pairs]).sum()
-        if gold == -np.inf:
-            self._refuse_banned(tags, lengths)
-        log_z, dscores, dinto = _crf.forward_backward(scores, lengths, into, weights)
-        loss = (weights * log_z).sum() - gold
-        dscores[path] -= step_weights
-        np.subtract.at(dinto, pairs, pair_weights)
-        first, last = _ends(lengths)
-        grads = {
-            "transitions": dinto.T,
-            "start": dscores[first].sum(0),
-            "end": dscores[last].sum(0),
-        }
-        grads = {name: np.ascontiguousarray(array, self.dtype) for name, array in grads.items()}
-        return float(loss), dscores.astype(self.dtype), grads
+        if (found := chain.loss(scores, lengths, tags, weights)) is None:
+            wrong = _live(scores, lengths) & ((tags < 0) | (tags >= self.num_tags))
+            raise ValueError(f"tags must be from 0 to {self.num_tags - 1}, got {tags[wrong][0]}")
+        if not found[0] < math.inf:
+            live = _live(scores, lengths)
+            self._refuse_banned(tags, live if weights is None else live & (weights > 0)[:, None])
+        return found
 
     def decode(self, scores: Any, lengths: Any = None) -> Array:
         """The most likely path by Viterbi's algorithm: (batch, time), with zeros as padding."""
-        scores, lengths, into = self._read(scores, lengths)
-        if np.isnan(scores).any():
-            sequence, step, _ = np.argwhere(np.isnan(scores))[0]
-            raise ValueError(f"scores must be numbers, got NaN in sequence {sequence}, step {step}")
-        return _best_paths(scores, lengths, into)
+        scores, lengths, chain = self._read(scores, lengths)
+        paths, totals = chain.best_paths(scores, lengths)
+        if not totals.min(initial=0) > -math.inf:
+            for sequence, step in np.argwhere(np.isnan(scores).any(2) & _live(scores, lengths)):
+                raise ValueError(
+                    f"scores must be numbers, got NaN in sequence {sequence}, step {step}"
+                )
+            _refuse_without_path(totals, scores, lengths)
+            if np.isnan(totals).any():
+                raise ValueError(
+                    f"sequence {np.isnan(totals).argmax()} has a path whose score is NaN: a weight "
+                    "is NaN, or a score of inf meets a ban"
+                )
+        return paths
 
     def marginals(self, scores: Any, lengths: Any = None) -> Array:
         """Each tag's probability at each step: (batch, time, tags), with zeros as padding."""
-        scores, lengths, into = self._read(scores, lengths)
-        if _has_bans(scores, into) and not np.isnan(scores).any():
-            _best_paths(scores, lengths, into)
-        marginals = _crf.forward_backward(scores, lengths, into, np.ones(len(scores)))[1]
-        return marginals.astype(self.dtype)
+        scores, lengths, chain = self._read(scores, lengths)
+        marginals, log_z = chain.marginals(scores, lengths)
+        if not log_z > -math.inf:
+            _refuse_without_path(chain.best_paths(scores, lengths)[1], scores, lengths)
+        return marginals
 
-    def _refuse_banned(self, tags: Array, lengths: Array) -> None:
+    def _refuse_banned(self, tags: Array, live: Array) -> None:
+        tags, lengths = np.where(live, tags, 0), live.sum(1)
         banned = {
             name: array == -np.inf for name, array in self._with_bans(self.parameters()).items()
         }
@@ -179,7 +173,7 @@ class CRF(Layer):
         for place, name in zip(_ends(lengths), ("start", "end"), strict=True):
             wrong[place] |= banned[name][tags[place]]
         cause = "it" if self.banned else "a weight of -inf"
-        for sequence, step in np.argwhere(wrong & live_steps(lengths, tags.shape[1])):
+        for sequence, step in np.argwhere(wrong & live):
             raise ValueError(
                 f"tags must follow a path that the CRF allows, but {cause} bans tag "
                 f"{tags[sequence, step]} at step {step} of sequence {sequence}: correct the tags, "
@@ -192,20 +186,18 @@ class CRF(Layer):
             return weights
         return {name: np.where(self._bans[name], -np.inf, own) for name, own in weights.items()}
 
-    def _read(self, scores: Any, lengths: Any) -> tuple[Array, Array, Array]:
-        """A float64 copy of the scores that includes `start` and `end`, and the kernels' rest."""
-        scores = np.array(as_numbers("scores", scores), np.float64, order="C")
+    def _read(self, scores: Any, lengths: Any) -> tuple[Array, Array | None, Chain]:
+        scores = as_floats("scores", scores, None)
         if scores.shape[2:] != (self.num_tags,):
             raise ValueError(
                 f"scores must have shape (batch, time, {self.num_tags}), got {scores.shape}"
             )
-        size, steps = scores.shape[:2]
-        lengths = as_lengths(np.full(size, steps) if lengths is None else lengths, size, steps)
-        scores[~live_steps(lengths, steps)] = 0
-        weights = self._with_bans(self.parameters())
-        for place, name in zip(_ends(lengths), ("start", "end"), strict=True):
-            scores[place] += weights[name]
-        return scores, lengths, np.ascontiguousarray(weights["transitions"].T, np.float64)
+        if lengths is not None:
+            lengths = as_lengths(lengths, *scores.shape[:2])
+        weights = self._weights
+        if (chain := weights.made.get(Chain)) is None:
+            chain = weights.made[Chain] = Chain(**self._with_bans(weights.arrays))
+        return scores, lengths, chain
 
     def _build(self, x: Value, scope: Scope) -> Value:
         return x
@@ -235,22 +227,18 @@ def _check_banned(banned: Any, count: int) -> tuple[Transition, ...]:
     return tuple(pairs)
 
 
-def _has_bans(scores: Array, into: Array) -> bool:
-    return bool(min(into.min(), scores.min(initial=0)) == -np.inf)
+def _live(scores: Array, lengths: Array | None) -> Array:
+    size, steps = scores.shape[:2]
+    return live_steps(np.full(size, steps) if lengths is None else lengths, steps)
 
 
-def _best_paths(scores: Array, lengths: Array, into: Array) -> Array:
-    """Refuses a sequence in which even the best path is banned."""
-    paths = _crf.viterbi(scores, lengths, into)
-    if _has_bans(scores, into):
-        banned = np.take_along_axis(scores, paths[..., None], 2)[..., 0] == -np.inf
-        banned[:, 1:] |= into[paths[:, 1:], paths[:, :-1]] == -np.inf
-        for sequence, _ in np.argwhere(banned & live_steps(lengths, paths.shape[1])):
-            raise ValueError(
-                f"sequence {sequence} has no allowed path: every path of {lengths[sequence]} "
-                "steps meets a ban, or a score or a weight of -inf. Allow some of those"
-            )
-    return paths
+def _refuse_without_path(best_scores: Array, scores: Array, lengths: Array | None) -> None:
+    for sequence in np.flatnonzero(best_scores == -np.inf):
+        steps = scores.shape[1] if lengths is None else lengths[sequence]
+        raise ValueError(
+            f"sequence {sequence} has no allowed path: every path of {steps} steps meets a ban, or "
+            "a score or a weight of -inf. Allow some of those"
+        )
 
 
 def _ends(lengths: Array) -> tuple[tuple[Array, Array], ...]:

@@ -1,4 +1,4 @@
-"""Layers that treat each step alone. To the time loop they are cells without a state."""
+"""Layers that treat each step alone."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._program import MAX_WIDTH
 from ..cells.activations import LAYER_ACTIVATIONS, ActivationSpec, check_activation
 from ..cells.frames import Grid
 from ..cells.levels import float_shapes, integers_among
-from ..cells.wiring import compile_dense, compile_equation
+from ..cells.wiring import compile_dense
 from ..checks import (
     Arrays,
     Shapes,
@@ -160,6 +160,4 @@ class Softmax(Layer):
         return self
 
     def _build(self, x: Value, scope: Scope) -> Value:
-        settings = {"variant": self._config["log"], "whole_rows": True}
-        program = compile_equation("softmax", x.size, x.dtype, self._isa, **settings)
-        return steps.each_step("map softmax", x, program, None, x.shape, self._config["log"])
+        return steps.softmax(x, self._config["log"])

@@ -10,6 +10,7 @@ from libc.string cimport memcmp, memcpy
 
 from kernels cimport lf_sequences
 
+from ._arrays cimport new_array
 from ._executor cimport (
     PER_SEQUENCE, PER_STEP, length_of, lengths_in, lengths_of, row_in, steps_in, without_gaps
 )
@@ -17,8 +18,11 @@ from ._sharing cimport items_of, peek, thread_number
 from ._views cimport is_plain
 
 from copy import deepcopy
+from math import prod
 
 import numpy as np
+
+from ._lists import pad_alike
 
 cnp.import_array()
 
@@ -26,3 +30,6 @@ include "calls/ports.pxi"
 include "calls/signatures.pxi"
 include "calls/latest.pxi"
 include "calls/named.pxi"
+include "calls/layouts.pxi"
+include "calls/sections.pxi"
+include "calls/training.pxi"

@@ -1,12 +1,14 @@
 """Runs the optimiser kernels over all of a model's arrays at once, in fixed blocks."""
 
 cimport numpy as cnp
-from libc.math cimport hypot, pow, sqrt
+from libc.math cimport INFINITY, pow, sqrt
 
 from kernels cimport LF_ADAM, LF_DESCENT, LF_MOMENTUM, LF_NESTEROV, lf_kernels, lf_update
 
+from ._arrays cimport new_array
 from ._memory cimport Block, take_block
 from ._runtime cimport kernels_for, run_ranges
+from ._views cimport is_plain
 
 cnp.import_array()
 
@@ -25,25 +27,47 @@ cdef struct Job:
     Part *parts
     Py_ssize_t blocks
     double vectors
-    # Where given, the job measures the blocks and updates nothing.
+    bint measures, updates
+    # One for each block.
     double *norms
 
 
 cdef void run_blocks(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+    """A pass that only measures goes backward, so the update starts on what is still in cache."""
     cdef const Job *job = <Job *>argument
     cdef const Part *part = job.parts
-    cdef Py_ssize_t block, start, stop
-    for block in range(first, last):
+    cdef Py_ssize_t turn, block, start, stop
+    for turn in range(last - first):
+        block = first + turn if job.updates else last - 1 - turn
         while block >= part.last_block:
             part += 1
+        while block < part.first_block:
+            part -= 1
         start = (block - part.first_block) * BLOCK
         stop = min(start + BLOCK, part.size)
-        if job.norms:
+        if job.updates:
+            job.kernels.update(&part.update, start, stop)
+        if job.measures:
             job.norms[block] = job.kernels.norm(
                 part.update.gradient + start * job.kernels.itemsize, stop - start
             )
-        else:
-            job.kernels.update(&part.update, start, stop)
+
+
+cdef double run_pass(Job *job, bint measures, bint updates, double vector_cycles) except? -1:
+    """Returns the gradients' norm, if it measures."""
+    cdef Block norms = take_block(job.blocks * sizeof(double)) if measures else None
+    cdef double own, largest = 0, squares = 0
+    job.measures, job.updates = measures, updates
+    job.norms = <double *>norms.data if measures else NULL
+    with nogil:
+        run_ranges(run_blocks, job, job.blocks, vector_cycles * job.vectors)
+    for own in job.norms[:job.blocks * measures]:
+        largest = own if own > largest or own != own else largest
+    if not 0 < largest < INFINITY:
+        return largest
+    for own in job.norms[:job.blocks]:
+        squares += (own / largest) * (own / largest)
+    return largest * sqrt(squares)
 
 
 cdef char *data_of(cnp.ndarray array, const Job *job, Py_ssize_t size) except NULL:
@@ -61,10 +85,10 @@ cdef char *data_of(cnp.ndarray array, const Job *job, Py_ssize_t size) except NU
 cdef Block describe(Job *job, tuple gradients):
     """Returns what holds the job's parts."""
     cdef Block parts = take_block(len(gradients) * sizeof(Part))
-    job[0] = Job(kernels_for(gradients[0].itemsize), <Part *>parts.data, 0, 0, NULL)
+    job[0] = Job(kernels_for(gradients[0].itemsize), <Part *>parts.data, 0, 0, False, False, NULL)
     cdef Part *part = job.parts
     for gradient in gradients:
-        part.size, part.first_block = gradient.size, job.blocks
+        part.size, part.first_block = cnp.PyArray_SIZE(<cnp.ndarray?>gradient), job.blocks
         part.update.gradient = data_of(gradient, job, part.size)
         job.blocks += (part.size + BLOCK - 1) // BLOCK
         job.vectors += part.size // job.kernels.lanes
@@ -79,25 +103,31 @@ def norm(tuple gradients not None):
         return 0.0
     cdef Job job
     _held = describe(&job, gradients)
-    cdef Block norms = take_block(job.blocks * sizeof(double))
-    cdef double total = 0
-    cdef Py_ssize_t block
-    job.norms = <double *>norms.data
-    with nogil:
-        run_ranges(run_blocks, &job, job.blocks, 2 * job.vectors)
-        for block in range(job.blocks):
-            total = hypot(total, job.norms[block])
-    return total
+    return run_pass(&job, True, False, 2)
+
+
+def are_like(tuple gradients not None, tuple weights not None):
+    """Whether `update` takes these gradients as they are."""
+    cdef cnp.ndarray like
+    for gradient, like in zip(gradients, weights):
+        if not (
+            is_plain(gradient, like.ndim, cnp.PyArray_TYPE(like))
+            and cnp.PyArray_SAMESHAPE(gradient, like)
+        ):
+            return False
+    return True
 
 
 def update(
     tuple gradients not None, tuple weights not None, tuple moments not None, tuple counts not None,
     list results not None, int rule, double rate, double decay, double shrink, double beta1,
-    double beta2, double epsilon, double gradient_scale, double gradient_limit,
+    double beta2, double epsilon, double norm_limit, double gradient_limit, double largest,
 ):
-    """Moves each array's stacked moments in place, and appends its new weights to `results`.
+    """Moves each array's stacked moments in place, and appends the gradients' norm and a list of
+    the new weights to `results`. Either all of it happens, or none.
 
-    `counts` are each array's updates, this one included. Either all of it happens, or none.
+    None happens unless the clipped norm is below `largest`. `counts` are each array's updates,
+    this one included.
     """
     if not 0 < len(gradients) == len(weights) == len(moments) == len(counts):
         raise ValueError("expected weights, moments and a count for each gradient")
@@ -106,7 +136,12 @@ def update(
     cdef Part *part
     cdef lf_update *own
     cdef cnp.ndarray old
-    cdef double correction
+    # Without moments, an update changes nothing that is there, so it can come before the check.
+    cdef bint is_one_pass = rule == LF_DESCENT and norm_limit == INFINITY
+    cdef double correction, total = 0 if is_one_pass else run_pass(&job, True, False, 2)
+    cdef double gradient_scale = min(norm_limit / (total + 1e-6), 1)
+    if not (total < INFINITY and min(total * gradient_scale, gradient_limit) < largest):
+        return
     cdef Py_ssize_t index, slots = 2 if rule == LF_ADAM else 1
     updated = []
     for index in range(len(gradients)):
@@ -116,7 +151,7 @@ def update(
             rule, data_of(old, &job, part.size), own.gradient, NULL, NULL, NULL,
             gradient_scale, gradient_limit, decay, shrink, rate, beta1, beta2, epsilon,
         )
-        updated.append(cnp.PyArray_EMPTY(old.ndim, old.shape, cnp.PyArray_TYPE(old), False))
+        updated.append(new_array(old.ndim, old.shape, cnp.PyArray_TYPE(old)))
         own.updated = data_of(updated[index], &job, part.size)
         if rule in (LF_MOMENTUM, LF_NESTEROV, LF_ADAM):
             own.mean = data_of(moments[index], &job, slots * part.size)
@@ -126,6 +161,10 @@ def update(
             correction = sqrt(1 - pow(beta2, counts[index]))
             own.rate *= correction / (1 - pow(beta1, counts[index]))
             own.epsilon *= correction
-    results += updated
-    with nogil:
-        run_ranges(run_blocks, &job, job.blocks, (12 if rule == LF_ADAM else 5) * job.vectors)
+    if is_one_pass:
+        total = run_pass(&job, True, True, 6)
+        if total < INFINITY and min(total, gradient_limit) < largest:
+            results += [total, updated]
+    else:
+        results += [total, updated]
+        run_pass(&job, False, True, 12 if rule == LF_ADAM else 5)

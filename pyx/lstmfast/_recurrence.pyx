@@ -19,8 +19,6 @@ from ._steps cimport (
 )
 from ._weights cimport PackedWeights, pays_to_round
 
-from ._weights import PACKED
-
 cdef enum:
     X, MASK, FLAGS, FIRST_STATE
 
@@ -46,7 +44,7 @@ cdef class LoopJob(KernelJob):
     """
 
     cdef Program program
-    cdef tuple reverse, no_weights
+    cdef tuple reverse
     cdef double dropout_rate
     cdef uint64_t salt
     # Inference plans this one anew for each call.
@@ -66,8 +64,6 @@ cdef class LoopJob(KernelJob):
     def __cinit__(self, target, rows, operands, keys, settings):
         self.program, self.reverse, self.dropout_rate, self.salt = settings
         self.reused = Pass(self.program, self.reverse)
-        if self.weights_key is None:
-            self.no_weights = (PackedWeights(self.program, {}, PACKED),)
 
     cdef bint lies_evenly(self, const Call *call, Operand operand) noexcept:
         """Whether one stride leads through all its rows."""
@@ -87,7 +83,7 @@ cdef class LoopJob(KernelJob):
 
     cdef Needs prepare(self, const Call *call) except *:
         cdef dict objects = <dict>call.objects
-        weights = self.no_weights or objects[self.weights_key]
+        weights = objects[self.weights_key]
         if self.backward:
             return self.prepare_backward(call, objects[self.tape_key], weights)
         cdef const Graph *graph = &self.program.graph

@@ -16,6 +16,7 @@ from kernels cimport (
     lf_should_stop, lf_window,
 )
 
+from ._arrays cimport new_array
 from ._executor cimport whole_lines
 from ._runtime cimport kernels_for, threads_for
 from ._seeds cimport mixed

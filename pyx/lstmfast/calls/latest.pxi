@@ -31,7 +31,7 @@ cdef cnp.ndarray read_lengths(given, Py_ssize_t batch, Py_ssize_t steps):
     return lengths
 
 
-def zero_state(form, list shapes not None, dtype, Py_ssize_t size, bint is_single, list levels):
+cpdef zero_state(form, list shapes, dtype, Py_ssize_t size, bint is_single, list levels):
     """In the form that callers see. Appends each of its (size, ...) levels to `levels`."""
     if type(form) is str:
         return None
@@ -122,8 +122,10 @@ cdef class Latest:
         cdef Signature signature = if_current(self)
         if signature is not None and not signature.is_chain:
             return call_by_names(self, signature, given, given_state, given_lengths)
-        if signature is None or not cnp.PyArray_CheckExact(given):
+        if signature is None:
             return None
+        if not cnp.PyArray_CheckExact(given):
+            return call_on_list(self, signature, given, given_state, given_lengths)
         cdef cnp.ndarray x = given, y, lengths = None
         cdef Port port = <Port>signature.inputs[0]
         cdef int axes = x.ndim - port.ndim
@@ -164,6 +166,22 @@ cdef class Latest:
         finally:
             signature.plan.give_back(workspace)
         return y, state
+
+
+cdef object call_on_list(Latest latest, Signature signature, given, given_state, given_lengths):
+    """Takes a list of sequences, but not one of single steps."""
+    if given_lengths is not None or (padded := pad_alike(given)) is None:
+        return None
+    cdef cnp.ndarray x = padded[0], lengths = padded[1]
+    if x.ndim != 2 + (<Port>signature.inputs[0]).ndim:
+        return None
+    cdef Py_ssize_t length
+    cdef bint is_ragged = False
+    for length in (<Py_ssize_t *>lengths.data)[:x.shape[0]]:
+        is_ragged |= length < x.shape[1]
+    if latest.time_major:
+        x = cnp.PyArray_GETCONTIGUOUS(cnp.PyArray_SwapAxes(x, 0, 1))
+    return latest.call_directly(x, given_state, lengths if is_ragged else None)
 
 
 cdef Latest own_copy(void *latest):

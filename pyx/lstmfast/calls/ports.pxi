@@ -100,7 +100,7 @@ cdef class Port:
         dims[0], dims[1] = first, second
         for axis in range(self.ndim):
             dims[leading + axis] = self.dims[axis]
-        return cnp.PyArray_SimpleNew(leading + self.ndim, dims, self.held_type)
+        return new_array(leading + self.ndim, dims, self.held_type)
 
     cdef cnp.ndarray step_result(self):
         """Making an array takes a tenth of a small step, so one that was dropped serves again.

@@ -63,6 +63,9 @@ cdef class AttendJob(KernelJob):
     cdef inline bint is_additive(self) noexcept nogil:
         return self.vector != NULL and self.inputs[<int>QUERIES].slot >= 0
 
+    cdef inline bint is_pool(self) noexcept nogil:
+        return self.inputs[<int>QUERIES].slot < 0 and self.inputs[<int>VALUES].slot < 0
+
     cdef inline lf_rows targets_of(
         self, const Call *call, Operand operand, Py_ssize_t row, Py_ssize_t target
     ) noexcept nogil:
@@ -94,21 +97,24 @@ cdef class AttendJob(KernelJob):
         return part
 
     cdef void start(self, const Call *call, Py_ssize_t row, Py_ssize_t count) noexcept nogil:
-        """The kernels add to their results."""
+        """The kernels add to their results, except to the gradient of a pool's live steps."""
         cdef Operand to = self.d_inputs[<int>START] if self.backward else self.outputs[0]
         cdef Operand source = self.d_outputs[0] if self.backward else self.inputs[<int>START]
+        cdef Py_ssize_t written = 0
         cdef int role
         if to.slot >= 0:
             self.kernels.copy(
                 self.targets_of(call, to, row, 0), self.targets_of(call, source, row, 0), count,
                 to.width, False,
             )
+        if self.backward and self.is_pool():
+            written = length_in(call, self.inputs[<int>KEYS].rows, row)
         for role in range(START if self.backward else 0):
             to = self.d_inputs[role]
             if to.slot >= 0:
                 self.kernels.copy(
-                    rows_at(call, to, row, 0), ZEROS,
-                    count if role == QUERIES else self.sources(call),
+                    rows_at(call, to, row, written), ZEROS,
+                    count if role == QUERIES else self.sources(call) - written,
                     to.width, False,
                 )
 
@@ -152,7 +158,10 @@ cdef class AttendJob(KernelJob):
                     call, self.d_inputs, self.d_outputs[0], d_vector, row, target
                 )
                 gradients.weights = spare
-                self.kernels.attend_backward(&own, &gradients)
+                if self.is_pool():
+                    self.kernels.attend_pool_backward(&own, &gradients)
+                else:
+                    self.kernels.attend_backward(&own, &gradients)
             else:
                 self.kernels.attend(&own)
             target += own.targets

@@ -1,4 +1,4 @@
-# Activations and layer norm, which take each step alone and read it again in backward.
+# Activations, softmax and layer norm, which take each step alone.
 
 cdef enum:
     STRETCH_STEPS = 128
@@ -45,9 +45,32 @@ cdef class StretchJob(KernelJob):
         """In forward, `dy` has no data."""
 
 
+cdef class TapedMapJob(StretchJob):
+    """Its tape has as many numbers as its input, and is all that backward reads of the forward."""
+
+    cdef char *tape
+    cdef Py_ssize_t steps
+
+    cdef int find_tape(self, const Call *call) except -1:
+        cdef dict objects = <dict>call.objects
+        cdef cnp.npy_intp[3] shape = [call.batch, steps_in(call, self.rows), self.inputs[0].width]
+        if self.tape_key is not None:
+            if not self.backward:
+                objects[self.tape_key] = new_array(3, shape, self.arguments[0].dtype.num)
+            self.tape = cnp.PyArray_BYTES(<cnp.ndarray?>objects[self.tape_key])
+        self.steps = shape[1]
+        return 0
+
+    cdef inline lf_rows tape_or(self, lf_rows out, Py_ssize_t piece) noexcept nogil:
+        cdef Py_ssize_t size = self.inputs[0].width * self.kernels.itemsize
+        cdef Py_ssize_t stretches = (self.steps + STRETCH_STEPS - 1) // STRETCH_STEPS
+        cdef Py_ssize_t row = piece // stretches * self.steps + piece % stretches * STRETCH_STEPS
+        return lf_rows(self.tape + row * size, size) if self.tape else out
+
+
 @cython.final
-cdef class CurveJob(StretchJob):
-    """The settings are a `Curve` of cells/activations.py."""
+cdef class CurveJob(TapedMapJob):
+    """The settings are a `Curve` of cells/activations.py. The tape has the slopes."""
 
     cdef lf_activation curve
 
@@ -56,12 +79,40 @@ cdef class CurveJob(StretchJob):
         self.curve = lf_activation(CURVES[name], slope, scale, offset, low, high)
 
     cdef Needs prepare(self, const Call *call) except *:
-        return self.shared(call, 2 if self.curve.curve == LF_LINEAR else 12, 0)
+        self.find_tape(call)
+        return self.shared(call, 3 if self.backward or self.curve.curve == LF_LINEAR else 12, 0)
 
     cdef void write_rows(
         self, lf_rows out, lf_rows x, lf_rows dy, Py_ssize_t rows, Py_ssize_t piece
     ) noexcept nogil:
-        self.kernels.apply_curve(&self.curve, out, x, dy, rows, self.inputs[0].width)
+        cdef lf_rows slopes = self.tape_or(out, piece)
+        if self.backward:
+            self.kernels.apply_slopes(out, slopes, dy, rows, self.inputs[0].width)
+        else:
+            self.kernels.apply_curve(&self.curve, out, slopes, x, rows, self.inputs[0].width)
+
+
+@cython.final
+cdef class SoftmaxJob(TapedMapJob):
+    """The setting is whether it gives logarithms. The tape has the probabilities."""
+
+    cdef bint is_log
+
+    def __cinit__(self, target, rows, operands, keys, settings):
+        self.is_log = settings[0]
+
+    cdef Needs prepare(self, const Call *call) except *:
+        self.find_tape(call)
+        return self.shared(call, 5 if self.backward else 14, 0)
+
+    cdef void write_rows(
+        self, lf_rows out, lf_rows x, lf_rows dy, Py_ssize_t rows, Py_ssize_t piece
+    ) noexcept nogil:
+        cdef lf_rows kept = self.tape_or(out, piece)
+        if self.backward:
+            self.kernels.softmax_backward(out, kept, dy, rows, self.inputs[0].width, self.is_log)
+        else:
+            self.kernels.softmax(out, kept, x, rows, self.inputs[0].width, self.is_log)
 
 
 @cython.final
