@@ -87,10 +87,10 @@ def test_compiled_training_follows_updates_and_leaves_the_rest_to_python(monkeyp
         model.forward(many, None, [10] * 9)
     twin, x = copy.deepcopy(model), generator().integers(9, size=(9, 9))
     for own, given in [(twin, x.tolist()), (model, x)]:
-        optimizer = lf.SGD(own, 0.1)
+        optimizer = lf.SGD(own, 0.001)
         for _ in range(3):
             y, _, backward = own.forward(given)
-            optimizer.step(backward(y * y)[2])
+            optimizer.step(backward(np.tanh(y))[2])
         monkeypatch.setattr(lf.Sequential, "_train", None)
     assert_same(model.parameters(), twin.parameters())
 
