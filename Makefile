@@ -4,6 +4,8 @@ VENV := .venv
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet
 NATIVE_SOURCES := setup.py $(shell find include pyx -type f)
+# A file's tests stay in one process, as they share fitted models.
+IN_PARALLEL := --numprocesses=2 --dist=loadfile
 BENCH := $(RUN) -m bench
 QUICK := --seconds 0.002 --repeats 1
 # Some tools start others by name.
@@ -21,13 +23,13 @@ dist: ## Build the source distribution and a manylinux wheel, in dist/
 	PYTHON="$(PYTHON)" tools/build_dist.sh
 
 test: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(VENV)/extra-dask ## Run the tests that need no other framework
-	$(RUN) -m pytest -m "not peer" $(ARGS)
+	$(RUN) -m pytest $(IN_PARALLEL) -m "not peer" $(ARGS)
 
 test-install: ## Install the source distribution afresh, with a compiler that has no OpenMP
 	PYTHON="$(PYTHON)" tools/check_install.sh
 
 test-peers: build $(VENV)/extra-test peers ## Compare results with the other frameworks
-	$(RUN) -m pytest -m peer $(ARGS)
+	$(RUN) -m pytest $(IN_PARALLEL) -m peer $(ARGS)
 
 demo: build ## Train a character model; TEXT=file trains it on your own text
 	$(RUN) examples/demo.py $(if $(TEXT),"$(TEXT)")
