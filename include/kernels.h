@@ -264,6 +264,8 @@ typedef struct {
 
     void (*multiply)(const lf_product *product);
     void (*multiply_along)(const lf_product *product);
+    void (*multiply_unpacked)(lf_rows out, lf_rows left, ptrdiff_t rows, const lf_matrix *weights,
+                              const char *bias, ptrdiff_t first, ptrdiff_t last, int add);
     void (*look_up)(const lf_product *product);
     void (*add_to_hot_rows)(const lf_product *product);
     void (*quantize)(const lf_rounding *rounding);

@@ -23,6 +23,7 @@
 #include "rows.h"
 #include "softmax.h"
 #include "taps.h"
+#include "unpacked.h"
 
 #define ENTRY(name) {#name, name##_forward, name##_backward}
 static const lf_equation equations[] = {
@@ -57,6 +58,7 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .one = &one,
     .multiply = multiply,
     .multiply_along = multiply_along,
+    .multiply_unpacked = multiply_unpacked,
     .look_up = look_up,
     .add_to_hot_rows = add_to_hot_rows,
     .quantize = BY_DTYPE(quantize, NULL),

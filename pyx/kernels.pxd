@@ -175,6 +175,9 @@ cdef extern from "kernels.h" nogil:
 
         void (*multiply)(const lf_product *) noexcept nogil
         void (*multiply_along)(const lf_product *) noexcept nogil
+        void (*multiply_unpacked)(
+            lf_rows, lf_rows, ptrdiff_t, const lf_matrix *, const char *, ptrdiff_t, ptrdiff_t, bint
+        ) noexcept nogil
         void (*look_up)(const lf_product *) noexcept nogil
         void (*add_to_hot_rows)(const lf_product *) noexcept nogil
         void (*quantize)(const lf_rounding *) noexcept nogil

@@ -144,6 +144,7 @@ def drop_in(draw: Draw) -> Cases:
     cases += [draw.case("train", "lstm", **_STACK), draw.case("train", shortest=1)]
     cases += [draw.case(batch=1, time=1), draw.case("fit", "lstm", hidden=draw.size(8, 48, 128))]
     cases += [draw.case("train", "lstm", precision="mixed")]
+    cases += [draw.case(mode, by_cell=True) for mode in _MODES]
     return (replace(case, interface="drop-in") for case in cases)
 
 

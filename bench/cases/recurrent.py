@@ -102,6 +102,7 @@ class Case(Work):
     tokens: int = 0  # Of an embedding in front.
     pools: tuple[str, ...] = ()  # Of "last", "mean" and "max", side by side.
     outputs: int = 0  # Of a dense layer at the end.
+    by_cell: bool = False  # PyTorch's code calls `nn.LSTMCell` or its kin for each step.
 
     builder: ClassVar = "variants"
 
@@ -199,6 +200,7 @@ class Case(Work):
         options += ("dropout", "recurrent_dropout")
         words = ["step" if self.is_step else self.mode, *["ragged"] * self.ragged, "+".join(parts)]
         words += [name for name in options if getattr(self, name)]
+        words += ["by cell"] * self.by_cell
         words += [self.interface] * (self.interface != "default")
         words += [Path(self.weights_file).stem] if self.weights_file else []
         words += [self.precision or self.dtype] * ((self.precision or self.dtype) != "float32")

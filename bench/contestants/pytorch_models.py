@@ -92,5 +92,26 @@ class Network(torch.nn.Module):
         return _each_step(self._head, y) if self.case.outputs else y, state
 
 
+class CellLoop(torch.nn.Module):
+    """One layer as a loop over its cell, with the layer's names for the parameters."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        kind = getattr(torch.nn, f"{case.cell.upper()}Cell")
+        self.cell = kind(case.shape.input, case.shape.hidden)
+        for name, parameter in recurrent_module(case).named_parameters():
+            self.register_parameter(name, parameter)
+            setattr(self.cell, name.removesuffix("_l0"), parameter)
+
+    def forward(self, x: torch.Tensor) -> tuple:
+        outputs, state = [], None
+        for step in x:
+            state = self.cell(step, state)
+            outputs.append(state[0] if isinstance(state, tuple) else state)
+        return torch.stack(outputs), state
+
+
 def model_of(case: Case) -> torch.nn.Module:
+    if case.by_cell:
+        return CellLoop(case)
     return Network(case) if case.is_network else recurrent_module(case)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from ..extras import require
 
 if TYPE_CHECKING:
-    from .modules import GRU, LSTM, RNN, accelerate
+    from .modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, accelerate
 
-__all__ = ["GRU", "LSTM", "RNN", "accelerate"]
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "accelerate"]
 
 
 def __getattr__(name: str) -> Any:

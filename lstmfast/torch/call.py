@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._dropin import step_stack
 from .function import Tensors, run
 from .sequences import Packed, Padded, can_pad
 from .stack import Design, Stack
-from .steps import is_small_step, step
-from .tensors import DTYPES, are_plain
+from .steps import MOST_SEQUENCES, step_levels
+from .tensors import DTYPES, are_plain, needs_gradient
 
 _PADDED = Padded()
 # Outside the modules, so that copies and pickles hold nothing but PyTorch's own attributes.
@@ -22,6 +23,9 @@ _stacks = weakref.WeakKeyDictionary()
 
 def call(module: nn.RNNBase, sequences: Any, hx: Any, is_mixed: bool) -> tuple[Any, Any] | None:
     """None leaves the call to PyTorch, which also has the errors for wrong arguments."""
+    is_step = _is_step(module, sequences)
+    if is_step and (result := _plain_step(module, sequences, hx)):
+        return result
     is_packed = isinstance(sequences, PackedSequence)
     x = sequences.data if is_packed else sequences
     sizes = [module.proj_size or module.hidden_size, module.hidden_size]
@@ -61,12 +65,10 @@ def call(module: nn.RNNBase, sequences: Any, hx: Any, is_mixed: bool) -> tuple[A
     elif module.batch_first:
         x = x.transpose(0, 1)
     state = state or [None] * len(sizes)
-    if not is_packed and is_small_step(module, x):
-        y, *state = step(module, x, state, weights)
-    else:
-        y, *state = _run_levels(
-            module, layout, x, state, weights, is_mixed and x.dtype == torch.float32
-        )
+    results = step_levels(module, x, state, weights) if is_step else None
+    y, *state = results or _run_levels(
+        module, layout, x, state, weights, is_mixed and x.dtype == torch.float32
+    )
     output: Any = y
     if is_single:
         output, state = y.squeeze(1), [part.squeeze(1) for part in state]
@@ -79,14 +81,40 @@ def call(module: nn.RNNBase, sequences: Any, hx: Any, is_mixed: bool) -> tuple[A
     return output, tuple(state) if len(state) == 2 else state[0]
 
 
+def _is_step(module: nn.RNNBase, x: Any) -> bool:
+    """Whether this is one step of a few sequences, for which the weights are not worth packing."""
+    if type(x) is not Tensor or x.is_nested or module.bidirectional or module.proj_size:
+        return False
+    if len(shape := x.shape) != 3:
+        return len(shape) == 2 and shape[0] == 1
+    time, batch = (shape[1], shape[0]) if module.batch_first else (shape[0], shape[1])
+    return time == 1 and batch <= MOST_SEQUENCES
+
+
+def _plain_step(module: nn.RNNBase, x: Tensor, hx: Any) -> tuple[Any, Any] | None:
+    """All levels in one compiled call, unless autograd or dropout has a part in them."""
+    weights = module._flat_weights
+    if (module.training and module.dropout) or not _are_registered(module):
+        return None
+    state = hx if isinstance(hx, tuple | list) else [hx]
+    if torch.is_grad_enabled() and needs_gradient((*weights, x, *state)):
+        return None
+    return step_stack(module, x, hx, weights)
+
+
 def _permute(state: Any, order: Tensor | None) -> Any:
     return state if order is None else [part.index_select(1, order) for part in state]
 
 
+def _are_registered(module: nn.RNNBase) -> bool:
+    """Whether the weights that PyTorch last used are the module's parameters."""
+    registered = map(module._parameters.get, module._flat_weights_names)
+    return all(map(operator.is_, registered, module._flat_weights))
+
+
 def _current_weights(module: nn.RNNBase) -> Tensors:
     """The tensors that PyTorch would use, which may be computed by a parametrization or a hook."""
-    registered = map(module._parameters.get, module._flat_weights_names)
-    if not all(map(operator.is_, registered, module._flat_weights)):
+    if not _are_registered(module):
         module._update_flat_weights()
     return module._flat_weights
 

@@ -12,7 +12,7 @@ from ..checks import Array
 from ..layers.base import Backward, State
 from .sequences import Padded
 from .stack import Stack
-from .tensors import are_plain, as_array, is_eager
+from .tensors import are_plain, as_array, is_eager, needs_gradient
 
 Result = TypeVar("Result")
 Tensors = Sequence[Tensor | None]
@@ -21,11 +21,15 @@ Tensors = Sequence[Tensor | None]
 def run(stack: Stack, layout: Padded, x: Tensor, state: Tensors, weights: Tensors) -> list[Tensor]:
     """The output and the parts of the final state. A part of None stands for zeros."""
     tensors = (x, *state, *weights)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+    if torch.is_grad_enabled() and needs_gradient(tensors):
         # Like PyTorch, keep a copy of a transposed input, which its owner may then edit in place.
-        inputs = (stack, layout, x.contiguous(), *tensors[1:])
-        return list(Recurrence.apply(*inputs))  # type: ignore[no-untyped-call]
+        return list(apply(Recurrence, stack, layout, x.contiguous(), *tensors[1:]))
     return _within_torch_threads(_forward, stack, layout, tensors, False)[0]
+
+
+def apply(function: type[torch.autograd.Function], *arguments: Any) -> tuple[Tensor, ...]:
+    """`function.apply` without its slow care for `torch.func`, whose calls never come here."""
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore
 
 
 def _within_torch_threads(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -79,22 +83,27 @@ def _backward(ctx: Any, tensors: Tensors, tape: Tensor, grads: Tensors) -> list[
     ]
 
 
-def _backward_in_pytorch(ctx: Any, tensors: Sequence[Any], grads: Tensors) -> list[Tensor | None]:
-    """Computes the stack again with PyTorch's operators, whose gradients are differentiable."""
-    design, wanted = ctx.stack.design, ctx.needs_input_grad[2:]
-    create_graph = torch.is_grad_enabled()
+def _stack_in_pytorch(ctx: Any, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    design, first_weight = ctx.stack.design, -len(ctx.stack.names)
+    x, state, weights = tensors[0], tensors[1:first_weight], tensors[first_weight:]
+    if state[0] is None:
+        state = [x.new_zeros(shape) for shape in ctx.state_shapes]
+    rest = (state if len(state) == 2 else state[0], weights, design.bias, design.num_layers)
+    operator: Callable[..., Sequence[Tensor]] = getattr(torch, design.mode.lower())
+    if ctx.layout.batch_sizes is None:
+        return operator(x, *rest, 0.0, True, design.bidirectional, False)
+    return operator(x, ctx.layout.batch_sizes, *rest, 0.0, True, design.bidirectional)
+
+
+def gradients_in_pytorch(
+    compute: Callable[[Any, Tensors], Sequence[Tensor]], ctx: Any, tensors: Tensors, grads: Tensors
+) -> list[Tensor | None]:
+    """`compute` repeats the forward in PyTorch's operators, which differentiate twice."""
+    wanted, create_graph = ctx.needs_input_grad[2:], torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Views, so that no gradient is counted twice where one input depends on another.
         inputs: list[Any] = [t if t is None else t.view_as(t) for t in tensors]
-        x, state, weights = inputs[0], inputs[1 : len(grads)], inputs[len(grads) :]
-        if state[0] is None:
-            state = [x.new_zeros(shape) for shape in ctx.state_shapes]
-        rest = (state if len(state) == 2 else state[0], weights, design.bias, design.num_layers)
-        operator, batch_sizes = getattr(torch, design.mode.lower()), ctx.layout.batch_sizes
-        if batch_sizes is None:
-            outputs = operator(x, *rest, 0.0, True, design.bidirectional, False)
-        else:
-            outputs = operator(x, batch_sizes, *rest, 0.0, True, design.bidirectional)
+        outputs = compute(ctx, inputs)
     found = iter(
         torch.autograd.grad(
             [output for output, grad in zip(outputs, grads, strict=True) if grad is not None],
@@ -128,5 +137,5 @@ class Recurrence(torch.autograd.Function):
         # Without its kept steps, backward reads whatever a hook on saved tensors handed back.
         read = given if hasattr(tape, "kept") else given + [t for t in tensors if t is not None]
         if torch.is_grad_enabled() or not (is_eager() and are_plain(read, tensors[0].dtype)):
-            return None, None, *_backward_in_pytorch(ctx, tensors, grads)
+            return None, None, *gradients_in_pytorch(_stack_in_pytorch, ctx, tensors, grads)
         return None, None, *_within_torch_threads(_backward, ctx, tensors, tape, grads)

@@ -2,22 +2,22 @@
 
 import functools
 import warnings
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-import torch
-from torch import fx, jit, nn
-from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
+from torch import jit, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..graph.batches import read_precision
+from .accelerated import Accelerated, on_base
 from .call import call
-from .tensors import is_eager, widened
+from .cells import GRUCell as GRUCell
+from .cells import LSTMCell as LSTMCell
+from .cells import RNNCell as RNNCell
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class _Accelerated(nn.RNNBase):
-    # The class that computes the same without our kernels.
-    _original: ClassVar[type[nn.RNNBase]]
+class _Stacked(Accelerated, nn.RNNBase):
     precision: str | None = None
 
     def __init__(self, *arguments: Any, precision: str | None = None, **options: Any) -> None:
@@ -25,37 +25,11 @@ class _Accelerated(nn.RNNBase):
         if read_precision(precision, None):
             self.precision = precision
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
-        """As in `torch.nn`. What our kernels cannot run is handed to PyTorch."""
-        if is_eager() and (result := self._on_our_kernels(input, hx)) is not None:
-            return result
-        if isinstance(input, fx.Proxy):
-            raise TypeError(
-                f"torch.fx cannot trace into lstmfast's {type(self).__name__}: "
-                "trace the model first, then accelerate the result"
-            )
-        return super().forward(input, hx)
-
-    def _on_our_kernels(self, input: Any, hx: Any) -> tuple[Any, Any] | None:
-        if not torch.is_autocast_enabled("cpu"):
-            return call(self, input, hx, self.precision == "mixed")
-        with torch.autocast("cpu", enabled=False):
-            return call(self, widened(input), widened(hx), True)
-
-    def __prepare_scriptable__(self) -> nn.RNNBase:
-        """TorchScript gets PyTorch's own module, with the very same attributes."""
-        kind = type_before_parametrizations(self)
-        if "_original" not in vars(kind):
-            raise TypeError(
-                f"torch.jit.script cannot compile {kind.__name__}, which derives from one of "
-                "lstmfast's modules: derive it from torch.nn's, and use accelerate"
-            )
-        twin: nn.RNNBase = object.__new__(_on_base(self, self._original))
-        object.__setattr__(twin, "__dict__", vars(self))
-        return twin
+    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+        return call(self, input, hx, is_autocast or self.precision == "mixed")
 
 
-class LSTM(_Accelerated, nn.LSTM):
+class LSTM(_Stacked, nn.LSTM):
     """`torch.nn.LSTM` on our kernels: the same arguments, parameters and results.
 
     `precision="mixed"` is the one argument more, as in `accelerate`.
@@ -71,7 +45,7 @@ class LSTM(_Accelerated, nn.LSTM):
     _original = nn.LSTM
 
 
-class GRU(_Accelerated, nn.GRU):
+class GRU(_Stacked, nn.GRU):
     """`torch.nn.GRU` on our kernels. Shapes are as in `LSTM`, and the state is h alone.
 
     >>> import torch
@@ -82,7 +56,7 @@ class GRU(_Accelerated, nn.GRU):
     _original = nn.GRU
 
 
-class RNN(_Accelerated, nn.RNN):
+class RNN(_Stacked, nn.RNN):
     """`torch.nn.RNN` on our kernels. Shapes are as in `LSTM`, and the state is h alone.
 
     >>> import torch
@@ -93,14 +67,19 @@ class RNN(_Accelerated, nn.RNN):
     _original = nn.RNN
 
 
+_OURS: tuple[type[Accelerated], ...] = (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell)
+_ORIGINALS = tuple(kind._original for kind in _OURS)
+
+
 def accelerate(model: Model, precision: str | None = None) -> Model:
-    """Run every `nn.LSTM`, `nn.GRU` and `nn.RNN` in `model` on our kernels, and return `model`.
+    """Run every `nn.LSTM`, `nn.GRU`, `nn.RNN` and cell in `model` on our kernels. Returns `model`.
 
     Only the modules' classes change, so parameters, optimisers, hooks and references to the modules
     all stay valid. A subclass keeps its own methods, and its `super().forward` is ours. A model
     without any such module, as in TorchScript, gives a warning.
 
-    With `precision="mixed"`, and under CPU autocast, their large products are taken in 16 bits.
+    With `precision="mixed"`, and under CPU autocast, the large products of whole sequences are
+    taken in 16 bits.
 
     >>> model = accelerate(nn.ModuleDict({"encoder": nn.GRU(3, 8)}))
     >>> isinstance(model["encoder"], GRU), isinstance(model["encoder"], nn.GRU)
@@ -109,38 +88,31 @@ def accelerate(model: Model, precision: str | None = None) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     read_precision(precision, None)
-    found = [module for module in model.modules() if isinstance(module, nn.LSTM | nn.GRU | nn.RNN)]
+    found = [module for module in model.modules() if isinstance(module, _ORIGINALS)]
     if not found:
-        reason = "Cells and quantized modules are left alone"
+        reason = "Quantized modules are left alone"
         if any(isinstance(module, jit.ScriptModule) for module in model.modules()):
             reason = "TorchScript cannot be changed: pass the model that it was made from"
         warnings.warn(
-            f"accelerate changed nothing: the {type(model).__name__} has no nn.LSTM, nn.GRU or "
-            f"nn.RNN. {reason}",
+            f"accelerate changed nothing: the {type(model).__name__} has no nn.LSTM, nn.GRU, "
+            f"nn.RNN or cell of theirs. {reason}",
             stacklevel=2,
         )
     for module in found:
-        if not isinstance(module, _Accelerated):
-            module.__class__ = _on_base(module, _accelerated(type_before_parametrizations(module)))
-        if precision:
+        if not isinstance(module, Accelerated):
+            module.__class__ = on_base(module, _accelerated(type_before_parametrizations(module)))
+        if precision and isinstance(module, _Stacked):
             vars(module)["precision"] = precision
     return model
 
 
-def _on_base(module: nn.RNNBase, base: type[Any]) -> type[Any]:
-    """A parametrized module has a class to itself, which holds its weights' properties."""
-    if not is_parametrized(module):
-        return base
-    return type(type(module).__name__, (base,), dict(vars(type(module))))
-
-
 @functools.cache
-def _accelerated(original: type[nn.RNNBase]) -> type[nn.RNNBase]:
-    ours = next(kind for kind in (LSTM, GRU, RNN) if issubclass(original, kind._original))
+def _accelerated(original: type[nn.Module]) -> type[nn.Module]:
+    ours = next(kind for kind in _OURS if issubclass(original, kind._original))
     if original is ours._original:
         return ours
 
-    def reduce(self: nn.RNNBase, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find this class by its name.
         return _blank, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
@@ -148,5 +120,5 @@ def _accelerated(original: type[nn.RNNBase]) -> type[nn.RNNBase]:
     return type(original.__name__, (original, ours), members)
 
 
-def _blank(original: Any) -> nn.RNNBase:
+def _blank(original: Any) -> nn.Module:
     return object.__new__(_accelerated(original))

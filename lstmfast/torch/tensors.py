@@ -3,17 +3,18 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._device import DeviceContext
 
-from ..checks import Array
+from .._dropin import are_plain as are_plain
+from .._dropin import as_array as as_array
+from .._dropin import bind
 
+bind(torch)
 DTYPES = {torch.float32: "float32", torch.float64: "float64"}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_eager() -> bool:
@@ -43,31 +44,8 @@ def _only_sets_the_device() -> bool:
     return all(isinstance(mode, DeviceContext) for mode in modes)
 
 
-def are_plain(tensors: Iterable[Any], dtype: torch.dtype) -> bool:
-    """Whether all are ordinary, dense CPU tensors of this dtype."""
-    for tensor in tensors:
-        if not (
-            type(tensor) in _PLAIN_TYPES
-            and tensor.dtype is dtype
-            and tensor.is_cpu
-            and torch._C._has_storage(tensor)
-            # The memory of these does not hold their values. A ZeroTensor has none at all.
-            and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
-        ):
-            return False
-    return True
-
-
-class _Export:
-    __slots__ = ("tensor",)
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return torch.to_dlpack(self.tensor)  # type: ignore[attr-defined]
-
-
-def as_array(tensor: Tensor) -> Array:
-    """A view of a plain tensor. `Tensor.numpy` would forbid its owner ever to resize it."""
-    return np.from_dlpack(_Export(tensor))
+def needs_gradient(values: Iterable[Any]) -> bool:
+    for value in values:  # noqa: SIM110 (a generator would take longer than a small step)
+        if isinstance(value, Tensor) and value.requires_grad:
+            return True
+    return False

@@ -129,8 +129,8 @@ def test_saved_tensors_may_come_back_as_negated_views():
 def test_accelerate_says_when_it_finds_nothing():
     with pytest.warns(UserWarning, match=r"changed nothing.*TorchScript"):
         fast.accelerate(torch.jit.script(nn.Sequential(nn.GRU(4, 5))))
-    with pytest.warns(UserWarning, match=r"changed nothing.*Cells"):
-        fast.accelerate(nn.LSTMCell(4, 5))
+    with pytest.warns(UserWarning, match=r"changed nothing.*Quantized"):
+        fast.accelerate(nn.Linear(4, 5))
     with warnings.catch_warnings(action="error"):
         fast.accelerate(fast.accelerate(nn.GRU(4, 5)))
 

@@ -188,7 +188,7 @@ def test_double_backward_is_pytorchs(cell, form):
     agree(pair(cell, num_layers=2, dropout=0.3, dtype=torch.float64), work)
 
 
-@pytest.mark.parametrize("shape", [(1, 4), (1, 1, 4), (1, 3, 4), (1, 9, 4)])
+@pytest.mark.parametrize("shape", [(1, 4), (1, 1, 4), (1, 3, 4), (1, 49, 4)])
 @pytest.mark.parametrize("options", [{}, {"num_layers": 3, "dropout": 0.4}, {"bias": False}])
 @pytest.mark.parametrize("cell", CELLS)
 def test_a_loop_of_single_steps_is_pytorchs(cell, options, shape, passes):
@@ -202,7 +202,7 @@ def test_a_loop_of_single_steps_is_pytorchs(cell, options, shape, passes):
         return outputs, state, [parameter.grad for parameter in module.parameters()]
 
     agree(pair(cell, **options), work)
-    assert bool(passes) == (cell == "projected" or shape == (1, 9, 4))
+    assert bool(passes) == (cell == "projected" or shape == (1, 49, 4))
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

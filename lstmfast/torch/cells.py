@@ -1,0 +1,69 @@
+"""The cells, which take one step a call."""
+
+import operator
+from typing import Any
+
+from torch import nn
+
+from .accelerated import Accelerated
+from .steps import step
+
+_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+_AS_ITEMS, _AS_ATTRIBUTES = operator.itemgetter(*_NAMES), operator.attrgetter(*_NAMES)
+
+
+class _Cell(Accelerated, nn.RNNCellBase):
+    def _step(self, mode: str, input: Any, hx: Any) -> Any:
+        # A module's attributes are slow, but only they have what a parametrization or a hook made.
+        registered = self._parameters
+        are_registered = tuple(registered) == _NAMES and vars(self).keys().isdisjoint(_NAMES)
+        weights = _AS_ITEMS(registered) if are_registered else _AS_ATTRIBUTES(self)
+        parts = step(mode, input, hx, weights)
+        return parts and (tuple(parts) if mode == "LSTM" else parts[0])
+
+
+class LSTMCell(_Cell, nn.LSTMCell):
+    """`torch.nn.LSTMCell` on our kernels: the same arguments, parameters and results.
+
+    The input is (batch, features) or (features,), and h and c are (batch, hidden) or (hidden,).
+
+    >>> import torch
+    >>> h, c = LSTMCell(3, 8)(torch.zeros(4, 3))
+    >>> h.shape
+    torch.Size([4, 8])
+    """
+
+    _original = nn.LSTMCell
+
+    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+        return self._step("LSTM", input, hx)
+
+
+class GRUCell(_Cell, nn.GRUCell):
+    """`torch.nn.GRUCell` on our kernels. Shapes are as in `LSTMCell`, and the state is h alone.
+
+    >>> import torch
+    >>> GRUCell(3, 8)(torch.zeros(4, 3), torch.ones(4, 8)).shape
+    torch.Size([4, 8])
+    """
+
+    _original = nn.GRUCell
+
+    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+        return self._step("GRU", input, hx)
+
+
+class RNNCell(_Cell, nn.RNNCell):
+    """`torch.nn.RNNCell` on our kernels. Shapes are as in `LSTMCell`, and the state is h alone.
+
+    >>> import torch
+    >>> RNNCell(3, 8, nonlinearity="relu")(torch.zeros(3)).shape
+    torch.Size([8])
+    """
+
+    _original = nn.RNNCell
+
+    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+        if self.nonlinearity not in ("tanh", "relu"):
+            return None
+        return self._step(f"RNN_{self.nonlinearity.upper()}", input, hx)
