@@ -12,7 +12,7 @@ QUICK := --seconds 0.002 --repeats 1
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: help build dist test test-install test-peers demo bench bench-suite bench-smoke docs lint peers clean
-.PHONY: smoke-wide smoke-speed smoke-serving smoke-with-data
+.PHONY: smoke-wide smoke-others smoke-with-data
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -42,14 +42,19 @@ bench-suite: build $(VENV)/extra-test ## Time each layer, loss and optimiser
 
 bench-smoke: build $(VENV)/extra-test $(VENV)/extra-serve $(VENV)/extra-mpich $(VENV)/extra-dask peers ## Run every benchmark too briefly to measure anything
 	$(RUN) -m pytest bench --benchmark-disable -q
-	$(MAKE) --jobs=2 --output-sync smoke-wide smoke-speed smoke-serving smoke-with-data
+	$(MAKE) --jobs=2 --output-sync smoke-wide smoke-others smoke-with-data
+	$(BENCH) planner 3,7,20,17 $(QUICK)
+	$(BENCH) distributed mpi --shapes 4,7,5,9 --seconds 0.00001 --repeats 1
+	$(BENCH) distributed dask --samples 30 --epochs 1 --repeats 1
+	$(BENCH) serving all --shapes 3,7,5,9 $(QUICK)
+	$(BENCH) scaling --seconds 0.01 --repeats 1
 
-# Nothing is measured, so these run side by side.
+# These use one thread and measure nothing, so they can run side by side.
 smoke-wide:
 	$(BENCH) wide --sizes small --peers pytorch ort --threads 1 $(QUICK)
 	$(BENCH) wide crf cells --sizes small --peers jax --threads 1 $(QUICK)
 
-smoke-speed:
+smoke-others:
 	$(BENCH) targets --shapes 1 --no-memory --rows step ragged int8 ort-int8 blas64 --threads 1 \
 		$(QUICK) --json build/smoke.json
 	$(BENCH) targets --redraw build/smoke.json --chart build/smoke.png
@@ -59,13 +64,6 @@ smoke-speed:
 	$(BENCH) overheads --seconds 0.01
 	$(BENCH) characters bench/cases/recurrent.py --steps 4 --every 2 --threads 1
 	$(BENCH) architectures bench/cases/recurrent.py --seconds 0.1 --widths 8 32
-	$(BENCH) planner 3,7,20,17 $(QUICK)
-	$(BENCH) distributed mpi --shapes 4,7,5,9 --seconds 0.00001 --repeats 1
-	$(BENCH) distributed dask --samples 30 --epochs 1 --repeats 1
-
-smoke-serving:
-	$(BENCH) serving all --shapes 3,7,5,9 $(QUICK)
-	$(BENCH) scaling --seconds 0.01 --repeats 1
 	$(BENCH) startup --repeats 1
 	$(BENCH) soak --requests 400
 
