@@ -18,7 +18,7 @@ from . import steps
 from .batches import Batch
 from .gradients import Source, is_float
 from .lowering.schedule import Target
-from .sections import Section, Training, Values
+from .sections import Section, Values
 from .values import Rows, Shape, Tensor, Value, in_order, is_known, placeholder
 from .weights import Matrices, Owner
 
@@ -43,21 +43,20 @@ class Stage:
 
     def __init__(self, inputs: list[Value], outputs: list[Value], target: Target) -> None:
         self.inputs, self.outputs, self.dtype = inputs, outputs, target.dtype
-        self.training = Training(Section(inputs, outputs, target))
+        self.section = Section(inputs, outputs, target)
 
     def forward(self, values: Values, streams: int) -> Pullback:
         batch = Batch(streams, 1)
         own: Values = {x: _array_of(x, values, streams, self.dtype) for x in self.inputs}
-        self.training.forward.infer(own, batch)
+        backward = self.section.forward(own, batch)
         values.update({y: own[y] for y in self.outputs})
-        kept = {key: own[key] for key in self.training.kept}
         shared = {x for x in self.inputs if len(values[x]) != streams}
 
         def pull_back(gradients: Gradients, active: Collection[Value]) -> None:
             seeds = {y: gradients.pop(y) for y in self.outputs if y in gradients}
             wanted: frozenset[Source] = frozenset([x for x in self.inputs if x in active])
             if seeds and wanted:
-                for x, dx in self.training.backward(kept, batch, seeds, wanted, {}).items():
+                for x, dx in backward(seeds, wanted, {}).items():
                     _accumulate(gradients, x, dx.sum(0, keepdims=True) if x in shared else dx)
 
         return pull_back
@@ -87,7 +86,6 @@ class Recurrence:
         states = [placeholder("state", (n,), self.dtype) for n in cell.state_sizes * self.ways]
         loop = steps.recur(node.kind, x, program, self.packing, reverse, states, node.shape[2:])
         self.loop = Section([x, *states], [*filter(None, loop.results)], target)
-        self.training = Training(self.loop)
 
     def packed(self, values: Values) -> Any:
         arrays = {k: _array_of(x, values, 1, self.dtype)[0] for k, x in self.weights.items()}
@@ -98,10 +96,9 @@ class Recurrence:
         batch = Batch(streams * self.size, self.steps, self._read_lengths(values, streams))
         own: Values = dict(zip(self.loop.inputs, self._to_loop(given), strict=True))
         own[self.packing] = values[self.packing]
-        self.training.forward.infer(own, batch)
+        backward = self.loop.forward(own, batch)
         results = self._from_loop([own[y] for y in self.loop.outputs], streams)
         values.update(zip(self.outputs, results, strict=True))
-        kept = {key: own[key] for key in self.training.kept}
         rows = {x: len(values[x]) for x in self.inputs}
 
         def pull_back(gradients: Gradients, active: Collection[Value]) -> None:
@@ -115,8 +112,8 @@ class Recurrence:
             wanted: set[Source] = {*states, *[x] * _is_among(self.x, active)}
             if any(_is_among(weight, active) for weight in self.weights.values()):
                 wanted.add(self.packing)
-            found = self.training.backward(
-                kept, batch, dict(zip(self.loop.outputs, seeds, strict=True)), frozenset(wanted),
+            found = backward(
+                dict(zip(self.loop.outputs, seeds, strict=True)), frozenset(wanted),
                 gradients.setdefault(self.packing, {}),
             )  # fmt: skip
             results = self._from_loop([found.get(x) for x in self.loop.inputs], streams)
@@ -234,7 +231,7 @@ class Stages:
             active = set(sources)
             for stage in (self.first, *self.rest):
                 if isinstance(stage, Stage):
-                    for value in filter(is_float, stage.training.order):
+                    for value in filter(is_float, stage.section.order):
                         if not active.isdisjoint(_values(value.inputs)):
                             active.add(value)
                 elif not active.isdisjoint(stage.inputs):
