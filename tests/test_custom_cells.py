@@ -95,7 +95,7 @@ def test_any_width_and_checkpoints_and_truncation(units):
 @pytest.mark.parametrize("name", [*OTHERS, 1, 2, 3])
 def test_threads_give_the_results_of_one(name, split):
     case = problem_for(*OTHERS.get(name) or random_cell(name))
-    layer = case.layer()
+    layer = case.layer(backend="packed")
     inferred, trained = case.infer(layer), case.train(layer)
     with engine(threads=3, split=split, divisible=layer.hidden_size > 8):
         assert_same(case.infer(layer), inferred)
@@ -294,6 +294,7 @@ def test_options_that_do_not_fit_are_refused():
         lf.CustomRNN(SHARED, 4, 4)
 
 
+@pytest.mark.skipif(lf.get_config()["isa"] == "neon", reason="NEON stays in float32")
 @pytest.mark.parametrize("name", ["lstm-diagonal", "gru-reset-before", "lstm-norm"])
 def test_it_trains_in_mixed_precision(name):
     case, make = like_built_in(name, 64, 80, batch=24, time=3, dtype="float32")

@@ -48,9 +48,9 @@ def test_training_keeps_units_at_the_rate_asked_for_and_draws_anew_at_each_step(
 @pytest.mark.parametrize("split", ["rows", "units"])
 def test_a_seed_gives_the_same_noise_on_threads_and_with_checkpoints(split):
     case = problem(cell("lstm", 3, 40, zoneout=0.3, bidirectional=True), 5, 11, ragged=True)
-    alone = case.train(case.layer(), rng=3)
+    alone = case.train(case.layer(backend="packed"), rng=3)
     with engine(threads=3, split=split):
-        shared = case.train(case.layer(), rng=3)
+        shared = case.train(case.layer(backend="packed"), rng=3)
     assert_same(outputs_of(shared), outputs_of(alone))
     assert_close(shared, alone)
     assert_close(case.train(case.layer(), rng=3, checkpoint=4), alone)
