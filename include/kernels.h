@@ -232,16 +232,21 @@ typedef struct {
     lf_watch *watch;
 } lf_ctc;
 
-/* One sequence of at least one step. Every row has an element for each tag, and is padded to a
- * `width` of whole vectors: with −∞ in `logs`, with 1 in `factors_out_of`, and otherwise with 0. */
+/* One sequence of at least one step. Every row has an element for each tag. All but the scores are
+ * padded to a `width` of whole vectors: `factors_out_of` with 1, and other inputs with 0. */
 typedef struct {
     ptrdiff_t steps, tags, width;
-    /* A row for each step. `logs` comes with the scores, and is scratch like the last two. */
-    lf_rows logs, marginals, shares, sums;
-    /* The transitions into and out of each tag, and exp(transitions − highest). */
-    lf_rows into, out_of, factors_into, factors_out_of;
-    /* Added to, if given. The marginals of the transitions are pairs ⊙ factors_into + rare_pairs. */
-    lf_rows pairs, rare_pairs;
+    /* A row for each step. The last three are scratch. */
+    lf_rows scores, marginals, logs, shares, sums;
+    /* The true tags for the loss, or room for the best ones. */
+    ptrdiff_t *path;
+    /* A row of weights for the first tag and one for the last, the transitions into and out of each
+     * tag, and exp(transitions − highest). */
+    lf_rows ends, into, out_of, factors_into, factors_out_of;
+    /* The loss adds to the gradient, which has the rows of `into` and then those of `ends`. It uses
+     * a row of `pairs` for each tag as scratch. */
+    double *gradient;
+    lf_rows pairs;
     double highest, weight;
     lf_watch *watch;
 } lf_crf;
@@ -284,6 +289,7 @@ typedef struct {
 
     void (*copy)(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int add);
     /* By address: copying a struct that was just filled in would stall. */
+    void (*add_row)(void *to, const void *from, ptrdiff_t width);
     void (*gather)(lf_rows to, const lf_sequences *from, const lf_place *places, ptrdiff_t rows,
                    ptrdiff_t width, int add);
     void (*scatter)(const lf_sequences *to, lf_rows from, const lf_place *places, ptrdiff_t rows,
@@ -328,7 +334,8 @@ typedef struct {
     double (*cross_entropy)(const lf_loss *loss, ptrdiff_t first, ptrdiff_t last);
     double (*ctc)(const lf_ctc *task);
     double (*crf_marginals)(const lf_crf *task);
-    void (*crf_best_paths)(const lf_crf *task);
+    double (*crf_loss)(const lf_crf *task);
+    double (*crf_best_path)(const lf_crf *task);
     double (*norm)(const char *values, ptrdiff_t count);
     void (*update)(const lf_update *update, ptrdiff_t first, ptrdiff_t last);
 } lf_kernels;

@@ -51,7 +51,13 @@ INLINE void copy_block(real *target, const real *source, ptrdiff_t spacing, cons
 }
 
 /* The last vector overlaps the one before, so it is added up before that one is written. */
-INLINE void add_row(real *target, const real *source, ptrdiff_t width) {
+static inline void add_row(void *to, const void *from, ptrdiff_t width) {
+    real *target = to;
+    const real *source = from;
+    if (width < LANES) {
+        if (width) copy_block(target, source, 1, 1, 0, 1, width);
+        return;
+    }
     const vec last = v_load(target + width - LANES) + v_load(source + width - LANES);
     ALONG_ROW((width - 1) / LANES * LANES, copy_block, target, source, 1, 1);
     v_store(target + width - LANES, last);
@@ -63,8 +69,7 @@ static void copy(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int 
         real *target = row_of(to, r);
         if (!from.data && !add) COVERING_ROW(width, copy_block, target, NULL, 1, 0);
         else if (!add) COVERING_ROW(width, copy_block, target, row_of(from, r), 1, 0);
-        else if (from.data && width >= LANES) add_row(target, row_of(from, r), width);
-        else if (from.data) ALONG_ROW(width, copy_block, target, row_of(from, r), 1, 1);
+        else if (from.data) add_row(target, row_of(from, r), width);
     }
 }
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _ctc
-from .checks import Array, check_count, check_flag, live_steps
+from .checks import Array, check_count, check_flag
 from .layers import Softmax
 from .losses import read_frames, refuse_probabilities
 
@@ -58,13 +58,10 @@ def greedy(
     array([0, 3, 4])
     """
     frames, lengths, blank = read_frames(logits, lengths, blank, batch_first)
-    best, kept = _likeliest(frames, lengths)
-    kept &= best != blank
-    kept[:, 1:] &= best[:, 1:] != best[:, :-1]
-    found = [labels[chosen] for labels, chosen in zip(best, kept, strict=True)]
+    labels, starts = _ctc.collapse(_likeliest(frames, lengths), lengths, blank)
     if check_flag("return_frames", return_frames):
-        return [*map(TimedLabels, found, map(np.flatnonzero, kept))]
-    return found
+        return [*map(TimedLabels, labels, starts)]
+    return labels
 
 
 def beam_search(
@@ -107,13 +104,10 @@ def beam_search(
     ]
 
 
-def _likeliest(frames: Array, lengths: Array) -> tuple[Array, Array]:
-    """Each frame's best class, and whether it is live. Refuses one without a distribution."""
-    best, live = frames.argmax(axis=2), live_steps(lengths, frames.shape[1])
-    largest = np.take_along_axis(frames, best[..., None], axis=2)[..., 0]
-    if (wrong := live & ~np.isfinite(largest)).any():
-        row, step = np.argwhere(wrong)[0]
-        raise ValueError(
-            f"logits must be finite, got {largest[row, step]} in sequence {row} at step {step}"
-        )
-    return best, live
+def _likeliest(frames: Array, lengths: Array) -> Array:
+    """Each frame's best class. Refuses a live one without a distribution."""
+    best = frames.argmax(axis=2)
+    if wrong := _ctc.first_not_finite(frames, best, lengths):
+        row, step, largest = wrong
+        raise ValueError(f"logits must be finite, got {largest} in sequence {row} at step {step}")
+    return best

@@ -93,7 +93,7 @@ class Optimizer:
         decay = (0.0, 1 - rate * self.weight_decay) if rule.decoupled else (self.weight_decay, 1.0)
         counts = {name: self._counts.get(name, 0) + 1 for name in grads}
         for name in grads.keys() - self._moments.keys():
-            self._moments[name] = np.zeros((rule.moments, *weights[name].shape), self.model.dtype)
+            self._moments[name] = _optimizers.zero_moments(rule.moments, weights[name])
         steps = self.steps + 1
         moments = self._moments
         if rows:

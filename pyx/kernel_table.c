@@ -73,6 +73,7 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .loosen = loosen,
     .tighten = tighten,
     .copy = copy,
+    .add_row = add_row,
     .gather = gather,
     .scatter = scatter,
     .unfold = unfold,
@@ -102,7 +103,8 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .cross_entropy = cross_entropy,
     .ctc = ctc,
     .crf_marginals = crf_marginals,
-    .crf_best_paths = crf_best_paths,
+    .crf_loss = crf_loss,
+    .crf_best_path = crf_best_path,
     .norm = norm,
     .update = update,
 };

@@ -153,9 +153,11 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct lf_crf:
         ptrdiff_t steps, tags, width
-        lf_rows logs, marginals, shares, sums
-        lf_rows into, out_of, factors_into, factors_out_of
-        lf_rows pairs, rare_pairs
+        lf_rows scores, marginals, logs, shares, sums
+        ptrdiff_t *path
+        lf_rows ends, into, out_of, factors_into, factors_out_of
+        double *gradient
+        lf_rows pairs
         double highest, weight
         lf_watch *watch
 
@@ -194,6 +196,7 @@ cdef extern from "kernels.h" nogil:
         void (*tighten)(lf_rows, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
 
         void (*copy)(lf_rows, lf_rows, ptrdiff_t, ptrdiff_t, int) noexcept nogil
+        void (*add_row)(void *, const void *, ptrdiff_t) noexcept nogil
         void (*gather)(
             lf_rows, const lf_sequences *, const lf_place *, ptrdiff_t, ptrdiff_t, int
         ) noexcept nogil
@@ -240,6 +243,7 @@ cdef extern from "kernels.h" nogil:
         double (*cross_entropy)(const lf_loss *, ptrdiff_t, ptrdiff_t) noexcept nogil
         double (*ctc)(const lf_ctc *) noexcept nogil
         double (*crf_marginals)(const lf_crf *) noexcept nogil
-        void (*crf_best_paths)(const lf_crf *) noexcept nogil
+        double (*crf_loss)(const lf_crf *) noexcept nogil
+        double (*crf_best_path)(const lf_crf *) noexcept nogil
         double (*norm)(const char *, ptrdiff_t) noexcept nogil
         void (*update)(const lf_update *, ptrdiff_t, ptrdiff_t) noexcept nogil

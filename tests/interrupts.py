@@ -6,7 +6,7 @@ import numpy as np
 from support import assert_same, engine
 
 import lstmfast as lf
-from lstmfast import _ctc
+from lstmfast import _crf, _ctc
 from lstmfast.graph import steps
 from lstmfast.graph.axes import Extent
 from lstmfast.graph.batches import Batch
@@ -31,14 +31,19 @@ def ctc_beam_search(size):
     return lambda: _ctc.beam_search(scores, np.array([0, 20 * size]), 0, size, 1)[1:]
 
 
+def crf_arguments(size):
+    zeros = np.zeros((size, size))
+    return _crf.Chain(zeros, zeros[0], zeros[0]), np.zeros((1, 4 * size, size))
+
+
 def crf_loss(size):
-    crf, scores = lf.CRF(size), np.zeros((1, 4 * size, size))
-    return lambda: crf.loss(scores, np.zeros((1, 4 * size), int))[1]
+    (chain, scores), tags = crf_arguments(size), np.zeros((1, 4 * size), np.intp)
+    return lambda: chain.loss(scores, None, tags, None)[1]
 
 
 def crf_decode(size):
-    crf, scores = lf.CRF(size), np.zeros((1, 4 * size, size))
-    return lambda: crf.decode(scores)
+    chain, scores = crf_arguments(size)
+    return lambda: chain.best_paths(scores, None)
 
 
 def attention(size):

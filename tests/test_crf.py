@@ -143,6 +143,22 @@ def test_steps_in_logarithms_among_rescaled_ones_are_exact(count):
     np.testing.assert_allclose(crf.marginals([scores])[0], marginals, atol=1e-9)
 
 
+@pytest.mark.parametrize("spread", [1, 30, 300])
+def test_float32_stays_near_float64_over_a_long_sequence(spread):
+    rng, banned = np.random.default_rng(0), lf.CRF.bio_bans(["O", "B-A", "I-A", "B-B", "I-B"])
+    shapes = {"transitions": (5, 5), "start": 5, "end": 5}
+    weights = {name: rng.standard_normal(shape, "f") for name, shape in shapes.items()}
+    scores = spread * rng.standard_normal((1, 20_000, 5), "f")
+    narrow, wide = (lf.CRF(5, banned=banned, dtype=own, parameters=weights) for own in "fd")
+    tags = wide.decode(scores)
+    np.testing.assert_array_equal(narrow.decode(scores), tags)
+    np.testing.assert_allclose(narrow.marginals(scores), wide.marginals(scores), atol=5e-5)
+    (loss, _, grads), (exact, _, expected) = narrow.loss(scores, tags), wide.loss(scores, tags)
+    assert loss == pytest.approx(exact, abs=1e-6)
+    for name, own in grads.items():
+        np.testing.assert_allclose(own, expected[name], atol=1e-5)
+
+
 def test_threads_and_float32_give_the_same_results():
     weights, scores, tags = problem()
 

@@ -193,12 +193,21 @@ def test_truncation_cuts_the_gradient_at_multiples_of_its_window(make, window, b
 
 @pytest.mark.parametrize("checkpoint", [True, 1, 4, 100])
 @pytest.mark.parametrize("make", [*STACKS, *COMBINATIONS[:10], *MODELS[:4]], ids=label)
-def test_checkpointing_changes_no_result(make, checkpoint, backend):
+def test_checkpointing_changes_no_result(make, checkpoint, backend, monkeypatch):
+    monkeypatch.setattr("lstmfast.graph.windows.MIN_CHECKPOINTED_ELEMENTS", 0)
     case = problem(make, 4, 11, ragged=True, resets=True).poisoned()
     layer = case.layer(backend=backend)
     for truncate in (None, 3):
         checkpointed = case.train(layer, checkpoint=checkpoint, truncate=truncate)
         assert_close(checkpointed, case.train(layer, truncate=truncate), context=f"{truncate=}")
+
+
+@pytest.mark.parametrize(("steps", "recomputes"), [(64, False), (65, True)])
+def test_a_small_call_is_not_recomputed_unless_its_window_is_given(steps, recomputes):
+    gru, x = lf.GRU(2, 64), np.ones((8, steps, 2), "f")
+    for checkpoint, expected in [(True, recomputes), (8, True)]:
+        gru.forward(x, checkpoint=checkpoint)
+        assert gru._cache.trainer.traced.scope.mode.checkpoints == expected
 
 
 @pytest.mark.parametrize("split", ["rows", "units"])

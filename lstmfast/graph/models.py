@@ -258,6 +258,8 @@ class Runnable(Interface):
         self, given: Arrays, state: State, batch: Batch, layout: Layout, rng: Any
     ) -> tuple[Any, State, Backward]:
         traced, trainer = self._graph_for(given, batch, trains=True), self._cache.trainer
+        if batch.checkpoint is True and traced.is_small(batch):
+            return self._train(given, state, batch._replace(checkpoint=False), layout, rng)
         values = self._values(traced, self._snapshot(), given, state, layout.is_single)
         # A folded graph serves every larger batch too.
         least = batch.size * batch.steps if traced.scope.mode.folded else 1

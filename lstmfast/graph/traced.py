@@ -58,6 +58,11 @@ class Traced:
         """With more steps in all, an embedding that this graph looks up is better folded."""
         return min([sys.maxsize, *[least - 1 for least in self.scope.steps_to_fold.values()]])
 
+    def is_small(self, batch: Batch) -> bool:
+        """Whether its tape takes so little memory that recomputing it would only cost time."""
+        rows = batch.size * max(map(batch.steps_on, self._axes))
+        return rows * self._widest <= windows.MIN_CHECKPOINTED_ELEMENTS
+
     def check_tokens(self, given: Arrays, batch: Batch) -> None:
         for key, x in self.scope.data.items():
             if x in self.scope.tokens and x.rows >= Rows.STEP:

@@ -35,7 +35,7 @@ class Weights:
 
     def __init__(self, arrays: Arrays) -> None:
         for array in arrays.values():
-            array.setflags(write=False)
+            array.setflags(False)
         self.arrays = arrays
         self.made: dict[Any, Any] = {}
 

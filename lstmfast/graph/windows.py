@@ -22,6 +22,8 @@ WINDOW_ELEMENTS = 1 << 18
 # Fewer rows than this would not pay for a window's call and for reading the weights.
 MIN_WINDOW_ROWS = 512
 MIN_WINDOW_STEPS = 16
+# With `checkpoint=True`, a call keeps its tape if no value in it has more numbers than this.
+MIN_CHECKPOINTED_ELEMENTS = 1 << 15
 # A graph of more nodes would have so many sections that it is better cut between its sequences.
 MANY_NODES = 40
 

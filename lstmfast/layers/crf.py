@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike
 
 from .._crf import Chain
 from ..checks import (
+    FLOAT32,
+    FLOAT64,
     Array,
     Arrays,
     Shapes,
@@ -133,10 +135,13 @@ class CRF(Layer):
         if (found := chain.loss(scores, lengths, tags, weights)) is None:
             wrong = _live(scores, lengths) & ((tags < 0) | (tags >= self.num_tags))
             raise ValueError(f"tags must be from 0 to {self.num_tags - 1}, got {tags[wrong][0]}")
-        if not found[0] < math.inf:
+        loss, dscores, grads = found
+        if not loss < math.inf:
             live = _live(scores, lengths)
             self._refuse_banned(tags, live if weights is None else live & (weights > 0)[:, None])
-        return found
+        if dscores.dtype != self.dtype:
+            grads = {name: own.astype(self.dtype) for name, own in grads.items()}
+        return loss, dscores.astype(self.dtype, copy=False), grads
 
     def decode(self, scores: Any, lengths: Any = None) -> Array:
         """The most likely path by Viterbi's algorithm: (batch, time), with zeros as padding."""
@@ -161,7 +166,7 @@ class CRF(Layer):
         marginals, log_z = chain.marginals(scores, lengths)
         if not log_z > -math.inf:
             _refuse_without_path(chain.best_paths(scores, lengths)[1], scores, lengths)
-        return marginals
+        return marginals.astype(self.dtype, copy=False)
 
     def _refuse_banned(self, tags: Array, live: Array) -> None:
         tags, lengths = np.where(live, tags, 0), live.sum(1)
@@ -194,10 +199,13 @@ class CRF(Layer):
             )
         if lengths is not None:
             lengths = as_lengths(lengths, *scores.shape[:2])
-        weights = self._weights
-        if (chain := weights.made.get(Chain)) is None:
-            chain = weights.made[Chain] = Chain(**self._with_bans(weights.arrays))
-        return scores, lengths, chain
+        # The wider of the two dtypes.
+        weights, dtype = self._weights, scores.dtype if self.dtype == FLOAT32 else FLOAT64
+        if (chain := weights.made.get(dtype)) is None:
+            arrays = self._with_bans(weights.arrays).items()
+            chain = Chain(**{name: np.ascontiguousarray(own, dtype) for name, own in arrays})
+            weights.made[dtype] = chain
+        return scores.astype(dtype, copy=False), lengths, chain
 
     def _build(self, x: Value, scope: Scope) -> Value:
         return x

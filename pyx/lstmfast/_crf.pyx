@@ -1,11 +1,11 @@
-"""A linear chain's forward-backward and Viterbi passes, in float64 whatever the scores' type.
+"""A linear chain's forward-backward and Viterbi passes.
 
 `scores` is (batch, time, tags). Without `lengths`, no sequence is padded.
 """
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport INFINITY, NAN, exp
+from libc.math cimport INFINITY, exp
 from libc.string cimport memset
 
 from kernels cimport lf_crf, lf_kernels, lf_rows, lf_sequences, lf_should_stop
@@ -17,10 +17,6 @@ from ._runtime cimport Interruption, kernels_for, run_watched_ranges, threads_fo
 from ._views cimport is_plain, real, view_of
 
 cnp.import_array()
-
-
-cdef inline double *row_of(lf_rows rows, Py_ssize_t row) noexcept nogil:
-    return <double *>(rows.data + row * rows.stride)
 
 
 cdef inline lf_rows take_rows(lf_rows *room, Py_ssize_t count) noexcept nogil:
@@ -36,10 +32,8 @@ cdef struct Job:
     const lf_kernels *kernels
     Goal goal
     lf_crf chain
-    # A row of weights for the first tag, and one for the last.
-    lf_rows ends
     lf_sequences scores
-    Py_ssize_t batch, steps, itemsize
+    Py_ssize_t batch, steps
     const Py_ssize_t *lengths
     # For gradients: the true tags, and each sequence's weight, or else the one that all have.
     const Py_ssize_t *tags
@@ -47,224 +41,150 @@ cdef struct Job:
     double weight
     # Without gaps. For each sequence, `totals` gets the best path's score, log Z or the loss.
     char *results
-    Py_ssize_t result_itemsize
     double *totals
-    # A group of neighbouring sequences has its own room: its `Sums`, and then the kernels' rows.
-    Py_ssize_t groups, sum_rows, group_rows
+    # A group of neighbouring sequences has its own room: its gradients, and then scratch.
+    Py_ssize_t groups, gradient_rows, group_rows
     lf_rows room
 
-# What a group adds up for the weights' gradients, as in `lf_crf`.
-cdef struct Sums:
-    lf_rows pairs, rare_pairs, ends
+
+cdef lf_crf task_of(const Job *job, Py_ssize_t group) noexcept nogil:
+    cdef lf_crf task = job.chain
+    cdef lf_rows room = job.room
+    take_rows(&room, group * job.group_rows)
+    if job.goal == GRADIENTS:
+        task.gradient = <double *>take_rows(&room, job.gradient_rows).data
+        task.pairs = take_rows(&room, task.tags)
+    task.logs = take_rows(&room, job.steps)
+    if job.goal != BEST_PATHS:
+        task.shares = take_rows(&room, job.steps)
+        task.sums = take_rows(&room, job.steps)
+        task.marginals = room
+    return task
 
 
-cdef inline lf_rows room_of(const Job *job, Py_ssize_t group) noexcept nogil:
-    return lf_rows(<char *>row_of(job.room, group * job.group_rows), job.room.stride)
-
-
-cdef inline Sums sums_of(const Job *job, Py_ssize_t group) noexcept nogil:
-    cdef lf_rows room = room_of(job, group)
-    cdef Sums sums
-    sums.pairs = take_rows(&room, job.chain.tags)
-    sums.rare_pairs = take_rows(&room, job.chain.tags)
-    sums.ends = room
-    return sums
-
-
-cdef void load_scores(const Job *job, const lf_crf *task, const real *scores) noexcept nogil:
-    """With the weights of the first and the last tag."""
-    cdef Py_ssize_t step, tag, tags = task.tags
-    cdef double *logs
-    for step in range(task.steps):
-        logs = row_of(task.logs, step)
-        for tag in range(tags):
-            logs[tag] = scores[tag]
-        for tag in range(tags, task.width):
-            logs[tag] = -INFINITY
-        scores = <const real *>(<const char *>scores + job.scores.time_stride)
-    for tag in range(tags):
-        row_of(task.logs, 0)[tag] += row_of(job.ends, 0)[tag]
-        row_of(task.logs, task.steps - 1)[tag] += row_of(job.ends, 1)[tag]
-
-
-cdef void store_marginals(const lf_crf *task, real *results) noexcept nogil:
-    cdef Py_ssize_t step, tag, tags = task.tags
-    cdef const double *marginals
-    for step in range(task.steps):
-        marginals = row_of(task.marginals, step)
-        for tag in range(tags):
-            results[step * tags + tag] = <real>marginals[tag]
-
-
-cdef double find_loss(
-    const Job *job, const lf_crf *task, const Py_ssize_t *tags, lf_rows ends
-) noexcept nogil:
-    """Leaves the scores' gradient in the marginals, and adds to the weights' gradients."""
-    cdef Py_ssize_t step, tag, before = 0
-    cdef double true_score = 0
-    # The tags are clamped, since another thread could change them after they were checked.
-    for step in range(task.steps):
-        tag = max(0, min(tags[step], task.tags - 1))
-        true_score += row_of(task.logs, step)[tag]
-        if step:
-            true_score += row_of(task.into, tag)[before]
-            row_of(task.rare_pairs, tag)[before] -= task.weight
-        before = tag
-    cdef double log_z = job.kernels.crf_marginals(task)
-    for step in range(task.steps):
-        row_of(task.marginals, step)[max(0, min(tags[step], task.tags - 1))] -= task.weight
-    for tag in range(task.tags):
-        row_of(ends, 0)[tag] += row_of(task.marginals, 0)[tag]
-        row_of(ends, 1)[tag] += row_of(task.marginals, task.steps - 1)[tag]
-    return task.weight * (log_z - true_score)
-
-
-cdef double find_best_path(const Job *job, const lf_crf *task, Py_ssize_t *path) noexcept nogil:
-    """Returns its score, which is NaN if any score is."""
-    cdef Py_ssize_t step, tag, best
-    cdef const double *logs
-    cdef const double *following = NULL
-    cdef double top, own, score = 0
-    cdef bint has_nan = False
-    job.kernels.crf_best_paths(task)
-    for step in reversed(range(task.steps)):
-        logs, best, top = row_of(task.logs, step), 0, -INFINITY
-        for tag in range(task.tags):
-            own = logs[tag] + following[tag] if following else logs[tag]
-            has_nan |= own != own
-            best = tag if own > top else best
-            top = own if own > top else top
-        if following == NULL:
-            score = top
-        path[step], following = best, row_of(task.into, best)
-    return NAN if has_nan else score
-
-
-cdef void run_sequence(const Job *job, lf_crf *task, Py_ssize_t b, lf_rows ends) noexcept nogil:
-    cdef Py_ssize_t row_bytes = job.result_itemsize * (1 if job.goal == BEST_PATHS else task.tags)
+cdef double run_sequence(const Job *job, lf_crf *task, Py_ssize_t b) noexcept nogil:
+    cdef Py_ssize_t row_bytes = job.kernels.itemsize * task.tags
+    if job.goal == BEST_PATHS:
+        row_bytes = sizeof(Py_ssize_t)
     cdef char *results = job.results + b * job.steps * row_bytes
-    cdef char *scores = job.scores.data + b * job.scores.sequence_stride
+    task.scores = lf_rows(job.scores.data + b * job.scores.sequence_stride, job.scores.time_stride)
     task.weight = job.weights[b] if job.weights else job.weight
     # A sequence without weight may have infinite scores, which a factor of zero would make NaN.
     task.steps = length_of(job.lengths, b, job.steps) if task.weight else 0
     memset(results + task.steps * row_bytes, 0, (job.steps - task.steps) * row_bytes)
-    job.totals[b] = 0
     if task.steps == 0:
-        return
-    if job.itemsize == 4:
-        load_scores[float](job, task, <float *>scores)
-    else:
-        load_scores[double](job, task, <double *>scores)
+        return 0
     if job.goal == BEST_PATHS:
-        job.totals[b] = find_best_path(job, task, <Py_ssize_t *>results)
-        return
+        task.path = <ptrdiff_t *>results
+        return job.kernels.crf_best_path(task)
+    cdef double total
     if job.goal == GRADIENTS:
-        job.totals[b] = find_loss(job, task, job.tags + b * job.steps, ends)
+        task.path = <ptrdiff_t *>job.tags + b * job.steps
+        total = job.kernels.crf_loss(task)
     else:
-        job.totals[b] = job.kernels.crf_marginals(task)
-    if job.result_itemsize == 4:
-        store_marginals[float](task, <float *>results)
-    else:
-        store_marginals[double](task, <double *>results)
+        total = job.kernels.crf_marginals(task)
+    job.kernels.copy(lf_rows(results, row_bytes), task.marginals, task.steps, task.tags, False)
+    return total
 
 
 cdef void run_groups(void *argument, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
     cdef const Job *job = <Job *>argument
-    cdef lf_crf task = job.chain
     cdef Py_ssize_t group, b
-    cdef lf_rows room
-    cdef Sums sums
-    memset(&sums, 0, sizeof(sums))
+    cdef lf_crf task
     for group in range(first, last):
-        room = room_of(job, group)
-        memset(take_rows(&room, job.sum_rows).data, 0, job.sum_rows * room.stride)
-        if job.goal == GRADIENTS:
-            sums = sums_of(job, group)
-        task.pairs, task.rare_pairs = sums.pairs, sums.rare_pairs
-        task.logs = take_rows(&room, job.steps)
-        if job.goal != BEST_PATHS:
-            task.shares = take_rows(&room, job.steps)
-            task.sums = take_rows(&room, job.steps)
-            task.marginals = room
+        task = task_of(job, group)
+        if task.gradient:
+            memset(task.gradient, 0, job.gradient_rows * job.room.stride)
         for b in range(job.batch * group // job.groups, job.batch * (group + 1) // job.groups):
             if lf_should_stop(task.watch, 0):
                 return
-            run_sequence(job, &task, b, sums.ends)
+            job.totals[b] = run_sequence(job, &task, b)
 
 
 cdef void store_gradients(const Job *job, real *transitions, real *start, real *end) noexcept:
-    cdef Py_ssize_t group, before, after, tags = job.chain.tags
-    cdef Sums sums = sums_of(job, 0)
+    cdef Py_ssize_t group, before, after, at, tags = job.chain.tags, width = job.chain.width
+    cdef double *total = task_of(job, 0).gradient
+    cdef const double *own
     for group in range(1, job.groups):
-        job.kernels.copy(sums.pairs, room_of(job, group), job.sum_rows, job.chain.width, True)
+        own = task_of(job, group).gradient
+        for at in range((tags + 2) * width):
+            total[at] += own[at]
     for after in range(tags):
-        start[after] = <real>row_of(sums.ends, 0)[after]
-        end[after] = <real>row_of(sums.ends, 1)[after]
+        start[after] = <real>total[tags * width + after]
+        end[after] = <real>total[(tags + 1) * width + after]
         for before in range(tags):
-            transitions[before * tags + after] = <real>(
-                row_of(sums.pairs, after)[before] * row_of(job.chain.factors_into, after)[before]
-                + row_of(sums.rare_pairs, after)[before]
-            )
+            transitions[before * tags + after] = <real>total[after * width + before]
+
+
+cdef void load_weights(
+    lf_crf *chain, const real *transitions, const real *start, const real *end
+) noexcept:
+    cdef Py_ssize_t before, after, tags = chain.tags, width = chain.width
+    cdef real weight, highest = -INFINITY
+    for weight in transitions[:tags * tags]:
+        highest = max(highest, weight)
+    chain.highest = highest if highest > -INFINITY else 0
+    for before in range(tags):
+        (<real *>chain.ends.data)[before] = start[before]
+        (<real *>chain.ends.data)[width + before] = end[before]
+        for after in range(tags):
+            weight = transitions[before * tags + after]
+            (<real *>chain.out_of.data)[before * width + after] = weight
+            (<real *>chain.into.data)[after * width + before] = weight
+            weight = <real>exp(weight - chain.highest)
+            (<real *>chain.factors_out_of.data)[before * width + after] = weight
+            (<real *>chain.factors_into.data)[after * width + before] = weight
+        for after in range(tags, width):
+            (<real *>chain.factors_out_of.data)[before * width + after] = 1
 
 
 @cython.final
 cdef class Chain:
-    """A CRF's weights as the kernels take them. `transitions[i, j]` is for tag j after tag i."""
+    """A CRF's weights as the kernels take them. `transitions[i, j]` is for tag j after tag i.
+
+    Scores and results have the weights' dtype.
+    """
 
     cdef const lf_kernels *kernels
     cdef lf_crf chain
-    cdef lf_rows ends
     cdef Block held
-    # That of the weights, and so of marginals and gradients.
     cdef int type_number
 
     def __cinit__(
         self, cnp.ndarray transitions not None, cnp.ndarray start not None, cnp.ndarray end not None
     ):
-        cdef Py_ssize_t before, after, tags = len(start)
-        if not (tags and transitions.size == tags * tags and start.size == end.size == tags):
-            raise ValueError("expected a transition for each pair of tags")
-        self.kernels, self.type_number = kernels_for(sizeof(double)), cnp.PyArray_TYPE(start)
-        if self.type_number not in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64):
-            raise ValueError("expected weights of float32 or float64")
-        transitions = cnp.PyArray_Cast(transitions.ravel(), cnp.NPY_FLOAT64)
-        start = cnp.PyArray_Cast(start, cnp.NPY_FLOAT64)
-        end = cnp.PyArray_Cast(end, cnp.NPY_FLOAT64)
-        cdef const double *weights = <double *>transitions.data
+        cdef Py_ssize_t tags = len(start)
+        self.kernels = kernels_for(start.itemsize)
+        self.type_number = cnp.NPY_FLOAT32 if start.itemsize == 4 else cnp.NPY_FLOAT64
+        if not (
+            is_plain(transitions, 2, self.type_number) and is_plain(start, 1, self.type_number)
+            and is_plain(end, 1, self.type_number)
+            and 0 < tags == end.shape[0] == transitions.shape[0] == transitions.shape[1]
+        ):
+            raise ValueError("expected a transition for each pair of tags, in one dtype")
         cdef lf_crf *chain = &self.chain
         chain.tags, chain.width = tags, ((tags - 1) // self.kernels.lanes + 1) * self.kernels.lanes
-        cdef lf_rows room = lf_rows(NULL, chain.width * sizeof(double))
+        cdef lf_rows room = lf_rows(NULL, chain.width * self.kernels.itemsize)
         self.held = take_block((4 * tags + 2) * room.stride)
         room.data = <char *>memset(self.held.data, 0, (4 * tags + 2) * room.stride)
         chain.into = take_rows(&room, tags)
         chain.out_of = take_rows(&room, tags)
         chain.factors_into = take_rows(&room, tags)
         chain.factors_out_of = take_rows(&room, tags)
-        self.ends = room
-
-        cdef double weight, highest = -INFINITY
-        for weight in weights[:tags * tags]:
-            highest = max(highest, weight)
-        chain.highest = highest if highest > -INFINITY else 0
-        for before in range(tags):
-            row_of(self.ends, 0)[before] = (<double *>start.data)[before]
-            row_of(self.ends, 1)[before] = (<double *>end.data)[before]
-            for after in range(tags):
-                weight = weights[before * tags + after]
-                row_of(chain.out_of, before)[after] = row_of(chain.into, after)[before] = weight
-                weight = exp(weight - chain.highest)
-                row_of(chain.factors_out_of, before)[after] = weight
-                row_of(chain.factors_into, after)[before] = weight
-            for after in range(tags, chain.width):
-                row_of(chain.factors_out_of, before)[after] = 1
+        chain.ends = room
+        if self.kernels.itemsize == 4:
+            load_weights(chain, <float *>transitions.data, <float *>start.data, <float *>end.data)
+        else:
+            load_weights(
+                chain, <double *>transitions.data, <double *>start.data, <double *>end.data
+            )
 
     cdef Job describe(self, Goal goal, cnp.ndarray scores, lengths) except *:
         cdef Job job
         memset(&job, 0, sizeof(job))
-        job.kernels, job.goal, job.chain, job.ends = self.kernels, goal, self.chain, self.ends
+        job.kernels, job.goal, job.chain, job.weight = self.kernels, goal, self.chain, 1
         job.batch, job.steps = (<object>scores).shape[:2]
-        job.itemsize, job.weight = scores.itemsize, 1
-        job.scores = view_of(scores, job.itemsize, job.batch, job.steps, self.chain.tags)
+        job.scores = view_of(scores, job.kernels.itemsize, job.batch, job.steps, self.chain.tags)
         job.lengths = lengths_of(lengths, job.batch)
         return job
 
@@ -275,17 +195,18 @@ cdef class Chain:
         cdef int result_type = cnp.NPY_INTP if finds_paths else self.type_number
         cdef cnp.ndarray results = new_array(3 - finds_paths, shape, result_type)
         cdef cnp.ndarray totals = new_array(1, shape, cnp.NPY_FLOAT64)
-        job.results, job.result_itemsize = results.data, results.itemsize
-        job.totals = <double *>totals.data
+        job.results, job.totals = results.data, <double *>totals.data
         cdef double vectors = job.chain.width // job.kernels.lanes
         cdef double step_cycles = (50 + vectors * (10 + job.chain.tags)) * (1 if finds_paths else 2)
         cdef double cycles = step_cycles * job.batch * job.steps
         # The groups do not depend on how many threads are granted, so neither do their sums.
         job.groups = threads_for(job.batch, cycles)
-        job.sum_rows = 2 * job.chain.tags + 2 if job.goal == GRADIENTS else 0
-        job.group_rows = job.sum_rows + (1 if finds_paths else 4) * job.steps
-        cdef Block room = take_block(job.groups * job.group_rows * self.ends.stride)
-        job.room = lf_rows(room.data, self.ends.stride)
+        job.group_rows = (1 if finds_paths else 4) * job.steps
+        if job.goal == GRADIENTS:
+            job.gradient_rows = (job.chain.tags + 2) * (sizeof(double) // job.kernels.itemsize)
+            job.group_rows += job.gradient_rows + job.chain.tags
+        cdef Block room = take_block(job.groups * job.group_rows * job.chain.ends.stride)
+        job.room = lf_rows(room.data, job.chain.ends.stride)
         cdef Interruption interruption = Interruption()
         job.chain.watch = interruption.watch(cycles, step_cycles)
         with nogil:
@@ -334,7 +255,7 @@ cdef class Chain:
         cdef cnp.ndarray pairs = new_array(2, shape, self.type_number)
         cdef cnp.ndarray start = new_array(1, shape, self.type_number)
         cdef cnp.ndarray end = new_array(1, shape, self.type_number)
-        if job.result_itemsize == 4:
+        if job.kernels.itemsize == 4:
             store_gradients(&job, <float *>pairs.data, <float *>start.data, <float *>end.data)
         else:
             store_gradients(&job, <double *>pairs.data, <double *>start.data, <double *>end.data)

@@ -1,15 +1,21 @@
 """CTC's loss and its prefix beam search, each with the sequences shared among threads."""
 
-from libc.math cimport INFINITY, exp, fabs, log1p
+cimport numpy as cnp
+from libc.math cimport INFINITY, exp, fabs, isfinite, log1p
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
 from kernels cimport lf_ctc, lf_kernels, lf_sequences, lf_should_stop, lf_watch
 
+from ._executor cimport length_of, lengths_of
 from ._runtime cimport Interruption, kernels_for, run_watched_ranges
-from ._views cimport view_of
+from ._views cimport is_plain, view_of
 
 import numpy as np
+
+cnp.import_array()
+
+include "ctc/greedy.pxi"
 
 
 cdef struct LossJob:

@@ -12,7 +12,7 @@ cdef inline Py_ssize_t place_among(
 
 
 @cython.final
-cdef class LookUpJob(RowJob):
+cdef class LookUpJob(KernelJob):
     """Each token's row of the weights. Without weights, it gives the id itself, as a float.
 
     Without tokens, every id is 0. The ids of whole sequences are held as floats.
@@ -28,32 +28,30 @@ cdef class LookUpJob(RowJob):
     def __cinit__(self, target, rows, operands, keys, settings):
         self.tokens, self.is_sparse, self.takes_floats = settings
 
-    cdef inline Py_ssize_t token_at(
-        self, const Call *call, Py_ssize_t sequence, Py_ssize_t step
-    ) noexcept nogil:
+    cdef inline Py_ssize_t token_at(self, lf_rows tokens, Py_ssize_t step) noexcept nogil:
         """Clamped, since another thread could change the array after it was checked."""
-        cdef const char *x = rows_at(call, self.inputs[0], sequence, step).data
+        cdef const char *x = tokens.data + step * tokens.stride if tokens.data else NULL
         cdef double number
         if x == NULL or self.takes_floats:
             number = number_at(self.kernels, x) if x else 0
             return <Py_ssize_t>min(number, self.tokens - 1) if number > 0 else 0
         return max(0, min((<const Py_ssize_t *>x)[0], self.tokens - 1))
 
-    cdef inline char *table_row(self, Py_ssize_t row) noexcept nogil:
-        return self.table + row * self.outputs[0].width * self.kernels.itemsize
-
     cdef cnp.ndarray live_tokens(self, const Call *call):
         cdef cnp.ndarray tokens = np.empty(call.batch * steps_in(call, self.rows), np.intp)
         cdef Py_ssize_t sequence, step, count = 0
+        cdef lf_rows x
         for sequence in range(call.batch):
+            x = rows_at(call, self.inputs[0], sequence, 0)
             for step in range(length_in(call, self.rows, sequence)):
-                (<Py_ssize_t *>tokens.data)[count] = self.token_at(call, sequence, step)
+                (<Py_ssize_t *>tokens.data)[count] = self.token_at(x, step)
                 count += 1
         return tokens[:count]
 
     cdef Needs prepare(self, const Call *call) except *:
         cdef dict objects = <dict>call.objects
         cdef cnp.ndarray table, used = None
+        cdef cnp.npy_intp[2] shape
         if self.weights_key is not None:
             table = objects[self.weights_key]
             if not (
@@ -66,42 +64,61 @@ cdef class LookUpJob(RowJob):
                 used = np.unique(self.live_tokens(call)) if self.is_sparse else None
                 self.table_rows = self.tokens if used is None else len(used)
                 self.used = NULL if used is None else <Py_ssize_t *>used.data
-                table = np.zeros((self.table_rows, table.shape[1]), table.dtype)
+                shape = [self.table_rows, table.shape[1]]
+                table = new_array(2, shape, cnp.PyArray_TYPE(table))
                 objects[self.gradient_key] = table if used is None else (used, table)
             self.table = table.data
-        return self.shared(call, 1 if self.backward else 3, 0)
+        # Backward also clears each row of the gradient.
+        cdef double rows = max(<double>call.batch * steps_in(call, self.rows), 1)
+        return self.shared(call, 1 + self.table_rows / rows if self.backward else 3, 0)
 
     cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil:
-        return self.table_rows if self.backward else RowJob.count_pieces(self, call)
-
-    cdef void write_row(
-        self, const Call *call, Py_ssize_t sequence, Py_ssize_t step, char *row
-    ) noexcept nogil:
-        cdef Py_ssize_t token = self.token_at(call, sequence, step)
-        if self.table:
-            memcpy(row, self.table_row(token), self.outputs[0].width * self.kernels.itemsize)
-        else:
-            set_number(self.kernels, row, token)
+        """In backward, a piece is a row of the table, so its sum has one order."""
+        return self.table_rows if self.backward else call.batch * steps_in(call, self.rows)
 
     cdef void run_pieces(
         self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch
     ) noexcept nogil:
-        """In backward, a piece is a row of the table, so its sum has one order."""
-        cdef Py_ssize_t sequence, step, row
-        if not self.backward:
-            RowJob.run_pieces(self, call, first, last, scratch)
-            return
+        cdef Py_ssize_t sequence, steps = steps_in(call, self.rows)
+        if self.backward:
+            self.sum_rows(call, first, last)
+        elif first < last:
+            for sequence in range(first // steps, (last - 1) // steps + 1):
+                self.look_up(
+                    call, sequence, max(first - sequence * steps, 0),
+                    min(last - sequence * steps, steps),
+                )
+
+    cdef void look_up(
+        self, const Call *call, Py_ssize_t sequence, Py_ssize_t first, Py_ssize_t last
+    ) noexcept nogil:
+        cdef Py_ssize_t step, token, length = length_in(call, self.rows, sequence)
+        cdef Py_ssize_t size = self.outputs[0].width * self.kernels.itemsize
+        cdef lf_rows x = rows_at(call, self.inputs[0], sequence, 0)
+        cdef lf_rows y = rows_at(call, self.outputs[0], sequence, 0)
+        for step in range(first, min(last, length)):
+            token = self.token_at(x, step)
+            if self.table:
+                memcpy(y.data + step * y.stride, self.table + token * size, size)
+            else:
+                set_number(self.kernels, y.data + step * y.stride, token)
+        for step in range(max(first, length), last):
+            memset(y.data + step * y.stride, 0, size)
+
+    cdef void sum_rows(self, const Call *call, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+        cdef Py_ssize_t sequence, step, row, width = self.outputs[0].width
+        cdef Py_ssize_t size = width * self.kernels.itemsize
+        cdef lf_rows x, dy
+        memset(self.table + first * size, 0, (last - first) * size)
         for sequence in range(call.batch):
+            x = rows_at(call, self.inputs[0], sequence, 0)
+            dy = rows_at(call, self.d_outputs[0], sequence, 0)
             for step in range(length_in(call, self.rows, sequence)):
-                row = self.token_at(call, sequence, step)
+                row = self.token_at(x, step)
                 if self.is_sparse:
                     row = place_among(self.used, self.table_rows, row)
                 if first <= row < last:
-                    self.kernels.copy(
-                        lf_rows(self.table_row(row), 0),
-                        rows_at(call, self.d_outputs[0], sequence, step), 1,
-                        self.outputs[0].width, True,
-                    )
+                    self.kernels.add_row(self.table + row * size, dy.data + step * dy.stride, width)
 
 
 cdef enum Move:
