@@ -52,8 +52,14 @@ INLINE vec v_exp(vec x) {
     return v_keep(~(x < -limit), v_join(power, rest));
 }
 
-/* Reaches ±1 exactly, and never passes it. */
-INLINE vec v_tanh(vec x) {
+/* A polynomial in Estrin's form, whose chain of dependent steps is shorter than Horner's. */
+INLINE vec v_quartic(const real c[5], vec x, vec square) {
+    vec low = v_fma(v_splat(c[1]), x, v_splat(c[0])), high = v_fma(v_splat(c[3]), x, v_splat(c[2]));
+    return v_fma(v_fma(v_splat(c[4]), square, high), square, low);
+}
+
+/* tanh(x) / divisor, in one division. The tanh reaches ±1 exactly, and never passes it. */
+INLINE vec v_tanh_over(vec x, vec divisor) {
 #if LF_BITS == 32
     /* From tools/fit_activations.py. Past the limit the result is linear in x until it is clamped. */
     static const real p[] = {1, 1.340321549e-01f, 3.521939117e-03f, 2.104376779e-05f,
@@ -61,19 +67,16 @@ INLINE vec v_tanh(vec x) {
     static const real q[] = {1, 4.673654007e-01f, 2.597722702e-02f, 3.328757584e-04f,
                              8.023898020e-07f};
     const real limit = 8.7f;
-    vec square = v_at_most(x * x, v_splat(limit * limit));
-    vec above = v_splat(p[4]), below = v_splat(q[4]);
-    UNROLLED for (int term = 3; term >= 0; term--) {
-        above = v_fma(above, square, v_splat(p[term]));
-        below = v_fma(below, square, v_splat(q[term]));
-    }
-    return v_clamp(x * above / below, -1, 1);
+    vec square = v_at_most(x * x, v_splat(limit * limit)), fourth = square * square;
+    vec above = x * v_quartic(p, square, fourth), below = v_quartic(q, square, fourth);
+    return v_at_most(v_at_least(above, -below), below) / (below * divisor);
 #else
     vec power, rest = v_exp_parts(v_clamp(x * 2, -40, 40), &power);
     vec exp_minus_one = v_fma(power, rest, power - 1);
-    return exp_minus_one / (exp_minus_one + 2);
+    return exp_minus_one / ((exp_minus_one + 2) * divisor);
 #endif
 }
+INLINE vec v_tanh(vec x) { return v_tanh_over(x, v_splat(1)); }
 
 /* exp(−x), the odds against a sigmoid. It is 0 where it would be denormal, and saturates where the
  * sigmoid is, which is then flushed to 0. Its series is shorter than v_exp's, and it never rises. */
@@ -84,9 +87,9 @@ INLINE vec v_odds_against(vec x) {
 #if LF_BITS == 32
     /* exp(−r) ≈ 1 − r + r² · p(r), from tools/fit_activations.py. */
     static const real p[] = {4.999923179e-01f, -1.666711447e-01f, 4.189011374e-02f, -8.312525021e-03f};
-    vec r = v_reduce(-1, x, &power, 0), series = v_splat(p[3]);
-    UNROLLED for (int term = 2; term >= 0; term--) series = v_fma(series, r, v_splat(p[term]));
-    vec rest = v_fma(series, r * r, -r);
+    vec r = v_reduce(-1, x, &power, 0), square = r * r;
+    vec low = v_fma(v_splat(p[1]), r, v_splat(p[0])), high = v_fma(v_splat(p[3]), r, v_splat(p[2]));
+    vec rest = v_fma(v_fma(high, square, low), square, -r);
 #else
     vec rest = v_exp_parts(-x, &power);
 #endif

@@ -137,6 +137,10 @@ typedef struct {
     lf_pointwise forward, backward;
 } lf_equation;
 
+/* A product of field `state` and the two equations after it, as one kernel (cells/fused.h). */
+typedef void (*lf_fused)(const lf_op *first, const lf_op *second, int state, lf_strips weights,
+                         const lf_block *block);
+
 /* An operand of a map: rows × width elements. */
 typedef struct {
     char *data;
@@ -302,6 +306,7 @@ typedef struct {
     void (*copy_runs)(char *to, const char *from, const int32_t *runs, ptrdiff_t count);
     void (*copy_pairs)(char *to, const char *from, const int32_t *pairs, ptrdiff_t count);
 
+    lf_fused lstm_fused, gru_fused;
     /* Each ends with an entry without a name. */
     const lf_equation *equations;
     const lf_function *functions;

@@ -87,7 +87,7 @@ INLINE void map_plane(const lanewise function, const int arity, const lf_plane *
 #define EACH_FUSED_FUNCTION(f)                            \
     f(gated, 2, b / (1 + v_odds_against(a)))              \
     f(gated_add, 3, b / (1 + v_odds_against(a)) + c)      \
-    f(gated_tanh, 2, v_tanh(b) / (1 + v_odds_against(a))) \
+    f(gated_tanh, 2, v_tanh_over(b, 1 + v_odds_against(a))) \
     f(sigmoid_slope, 3, a * b * (c * (1 - c)))            \
     f(tanh_slope, 3, a * b * (1 - c * c))                 \
     f(subtract_product, 3, c - a * b)                     \

@@ -74,14 +74,17 @@ static void pack_transposed(lf_strips to, lf_matrix from, ptrdiff_t first, ptrdi
     }
 }
 
-/* From the last `live` units of each gate side by side, to a vector for each gate. */
+/* One gate's vector, from the last `live` units of each gate side by side. */
+INLINE vec loose_gate(const void *tail, int gate, ptrdiff_t live) {
+    return v_keep(v_first_lanes(live), v_load((const real *)tail + gate * live));
+}
+
 static void loosen(lf_rows tails, ptrdiff_t rows, ptrdiff_t gates, ptrdiff_t live) {
-    const ivec mask = v_first_lanes(live);
     for (ptrdiff_t r = 0; r < rows; r++) {
         real *tail = (real *)(tails.data + r * tails.stride);
         vec loose[LF_MAX_GATES];
         UNROLLED for (int gate = 0; gate < LF_MAX_GATES; gate++)
-            loose[gate] = gate < gates ? v_keep(mask, v_load(tail + gate * live)) : v_zero();
+            loose[gate] = gate < gates ? loose_gate(tail, gate, live) : v_zero();
         UNROLLED for (int gate = 0; gate < LF_MAX_GATES; gate++)
             if (gate < gates) v_store(tail + gate * LANES, loose[gate]);
     }

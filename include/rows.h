@@ -73,31 +73,52 @@ static void copy(lf_rows to, lf_rows from, ptrdiff_t rows, ptrdiff_t width, int 
     }
 }
 
-static void gather(lf_rows to, const lf_sequences *array, const lf_place *places, ptrdiff_t rows,
-                   ptrdiff_t width, int add) {
-    const lf_sequences from = *array;
+/* Calls work(…, width), which is compiled apart for the narrow rows whose loops would cost more
+ * than their copying. */
+#define BY_WIDTH(width, work, ...)                                       \
+    do {                                                                 \
+        if (width == 1) work(__VA_ARGS__, 1);                            \
+        else if (width < LANES) work(__VA_ARGS__, width);                \
+        else if (width == LANES) work(__VA_ARGS__, LANES);               \
+        else if (width < 2 * LANES) work(__VA_ARGS__, width);            \
+        else if (width == 2 * LANES) work(__VA_ARGS__, 2 * LANES);       \
+        else work(__VA_ARGS__, width);                                   \
+    } while (0)
+
+INLINE void gather_rows(lf_rows to, const lf_sequences from, const lf_place *places, ptrdiff_t rows,
+                        const int add, size_t width) {
     for (ptrdiff_t r = 0; r < rows; r++) {
         const real *source = row_at(from, places, r);
         real *target = row_of(to, r);
-        ptrdiff_t k = add ? 0 : width / LANES * LANES;
-        if (k) ALONG_ROW(k, copy_block, target, source, 1, 0);
-        for (; k < width; k += LANES) {
-            vec value = v_load_first(source + k, width - k);
-            v_store(target + k, add ? value + v_load(target + k) : value);
-        }
+        const size_t whole = width / LANES * LANES;
+        for (size_t k = 0; k < whole; k += LANES) copy_block(target, source, 1, add, k, 1, LANES);
+        if (whole == width) continue;
+        vec value = v_load_first(source + whole, width % LANES);
+        v_store(target + whole, add ? value + v_load(target + whole) : value);
+    }
+}
+
+static void gather(lf_rows to, const lf_sequences *array, const lf_place *places, ptrdiff_t rows,
+                   ptrdiff_t width, int add) {
+    if (add) gather_rows(to, *array, places, rows, 1, width);
+    else BY_WIDTH(width, gather_rows, to, *array, places, rows, 0);
+}
+
+INLINE void scatter_rows(const lf_sequences to, lf_rows from, const lf_place *places, ptrdiff_t rows,
+                         ptrdiff_t width) {
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        real *target = row_at(to, places, r);
+        COVERING_ROW(width, copy_block, target, row_of(from, r), 1, 0);
     }
 }
 
 /* Takes one gate from rows that hold `gates` of them. */
 static void scatter(const lf_sequences *array, lf_rows from, const lf_place *places, ptrdiff_t rows,
                     ptrdiff_t width, ptrdiff_t gates) {
-    const lf_sequences to = *array;
-    for (ptrdiff_t r = 0; r < rows; r++) {
-        const real *source = row_of(from, r);
-        real *target = row_at(to, places, r);
-        if (gates == 1) COVERING_ROW(width, copy_block, target, source, 1, 0);
-        else ALONG_ROW(width, copy_block, target, source, gates, 0);
-    }
+    if (gates == 1) BY_WIDTH(width, scatter_rows, *array, from, places, rows);
+    else
+        for (ptrdiff_t r = 0; r < rows; r++)
+            ALONG_ROW(width, copy_block, row_at(*array, places, r), row_of(from, r), gates, 0);
 }
 
 /* Each run is a place in `to`, a place in `from` and a length, all counting elements. */

@@ -49,16 +49,26 @@ static inline void lf_wait_out_stall(lf_seat *seat, long arrivals) {
         atomic_compare_exchange_strong(&barrier->last_round, &none, seat->round + 1);
 }
 
+/* Returns how many came before. */
+static inline long lf_count_arrival(lf_barrier *barrier) { return barrier->arrivals++; }
+
+static inline void lf_wait_for_arrivals(lf_seat *seat, long arrivals) {
+    for (int spins = 0; spins < 256 && lf_is_waiting(seat->barrier, arrivals); spins++) lf_relax();
+    if (lf_is_waiting(seat->barrier, arrivals)) lf_wait_out_stall(seat, arrivals);
+}
+
+/* For threads that never meet in rounds: whether this one should leave the rest to member 0. */
+static inline int lf_is_dismissed(const lf_seat *seat) {
+    return seat->member && seat->barrier->last_round > 0;
+}
+
 /* Wait for the other members. Where they keep losing their cores, they disband: `members`
  * becomes 1, and all but member 0 should do no more work. */
 static inline void lf_meet(lf_seat *seat) {
     if (seat->members == 1) return;
     lf_barrier *barrier = seat->barrier;
     long arrivals = ++seat->round * seat->members;
-    if (++barrier->arrivals < arrivals) {
-        for (int spins = 0; spins < 256 && lf_is_waiting(barrier, arrivals); spins++) lf_relax();
-        if (lf_is_waiting(barrier, arrivals)) lf_wait_out_stall(seat, arrivals);
-    }
+    if (lf_count_arrival(barrier) + 1 < arrivals) lf_wait_for_arrivals(seat, arrivals);
     if (barrier->last_round == seat->round) seat->members = 1;
 }
 

@@ -1,5 +1,6 @@
 /* Compiled once for each instruction set (LF_ISA) and dtype (LF_BITS). */
 #include "attention.h"
+#include "cells/fused.h"
 #include "cells/gru.h"
 #include "cells/layer_norm.h"
 #include "cells/lstm.h"
@@ -80,6 +81,8 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .fold = fold,
     .copy_runs = copy_runs,
     .copy_pairs = copy_pairs,
+    .lstm_fused = lstm_fused,
+    .gru_fused = gru_fused,
     .equations = equations,
     .functions = functions,
     .map = map,

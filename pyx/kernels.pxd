@@ -81,6 +81,10 @@ cdef extern from "kernels.h" nogil:
         const char *name
         lf_pointwise forward, backward
 
+    ctypedef void (*lf_fused)(
+        const lf_op *, const lf_op *, int, lf_strips, const lf_block *
+    ) noexcept nogil
+
     ctypedef struct lf_plane:
         char *data
         ptrdiff_t row_stride, column_stride
@@ -209,6 +213,7 @@ cdef extern from "kernels.h" nogil:
         void (*copy_runs)(char *, const char *, const int32_t *, ptrdiff_t) noexcept nogil
         void (*copy_pairs)(char *, const char *, const int32_t *, ptrdiff_t) noexcept nogil
 
+        lf_fused lstm_fused, gru_fused
         const lf_equation *equations
         const lf_function *functions
         void (*map)(const lf_map *, lf_plane *, ptrdiff_t, ptrdiff_t) noexcept nogil

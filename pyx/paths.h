@@ -7,6 +7,7 @@
 /* _runtime.pyx has their names, in this order. */
 typedef enum {
     LF_TEAM, LF_TEAM_REFUSED, LF_RELAY, LF_RANGES, LF_LANES, LF_SLICES, LF_DISBANDING, LF_RERUN,
+    LF_TURNS, LF_FUSED, LF_IN_PLACE,
     LF_OVERLAP, LF_UNIT_BLOCKS, LF_BLAS_BLOCKS, LF_BLAS_ROWS, LF_LOOK_UP, LF_MIXED
 } lf_path;
 

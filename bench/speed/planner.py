@@ -24,6 +24,8 @@ class Choice(NamedTuple):
     alone: bool = False
     split: str | None = None
     overlaps: bool | None = None
+    fuses: bool | None = None
+    takes_turns: bool | None = None
     widest: int = 0
     backend: str = "auto"
 
@@ -35,6 +37,9 @@ CHOICES = {
     "by units": Choice(split="units"),
     "overlapped": Choice(alone=True, overlaps=True),
     "apart": Choice(overlaps=False),
+    "by turns": Choice(split="rows", takes_turns=True),
+    "fused": Choice(fuses=True),
+    "unfused": Choice(fuses=False),
     "3 strips": Choice(widest=3),
     "4 strips": Choice(widest=4),
     "8 strips": Choice(widest=8),
@@ -69,7 +74,7 @@ def measure(
         for name, choice in CHOICES.items():
             lf.set_num_threads(1 if choice.alone else threads)
             _runtime.force_split(choice.split)
-            _planner.force(choice.widest, choice.overlaps)
+            _planner.force(choice.widest, choice.overlaps, choice.fuses, choice.takes_turns)
             _seconds_a_call(works[choice.backend], _SETTLING_SECONDS)
             timings[name].samples.append(_seconds_a_call(works[choice.backend], seconds / repeats))
     return timings

@@ -28,6 +28,9 @@
 
 /* gate ⊙ x. A sigmoid is 1 / (1 + its odds), and dividing x by that saves a multiplication. */
 #define GATED(gate, x) (standard ? (x) / (1 + (gate).saved) : (gate).value * (x))
+/* gate ⊙ activation(x). The tanh is a fraction too, so the two share a division. */
+#define GATED_ACTIVATION(gate, x) \
+    (standard ? v_tanh_over(x, 1 + (gate).saved) : (gate).value * ACTIVATION(x).value)
 
 /* Defines a kernel whose body is compiled twice: for the standard activations and for any. */
 #define EQUATION(name)                                                                           \

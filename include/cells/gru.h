@@ -45,8 +45,14 @@ EQUATION(gru_reset_backward) {
     }
 }
 
-/* n = tanh(its sum [+ r ⊙ gated]), h = z ⊙ h₋ + (1 − z) ⊙ n, where gated = Wₕh₋ + bₕ is kept for
- * backward.  Operands: gates, h₋, h, then n alone, or gated, recurrent and bₕ. */
+/* h = z ⊙ h₋ + (1 − z) ⊙ n. */
+INLINE vec gru_blend(const int standard, activated z, activated n, vec h) {
+    /* 1 − z is z times its odds, so the terms share a division. Odds times a tanh are finite. */
+    return standard ? GATED(z, v_fma(z.saved, n.value, h)) : v_fma(z.complement, n.value, z.value * h);
+}
+
+/* n = tanh(its sum [+ r ⊙ gated]) and then h, where gated = Wₕh₋ + bₕ is kept for backward.
+ * Operands: gates, h₋, h, then n alone, or gated, recurrent and bₕ. */
 EQUATION(gru_output_forward) {
     const lf_rows gates = VALUE(0), h_before = VALUE(1), h_after = VALUE(2), extra = VALUE(3);
     const lf_rows recurrent = VALUE(4), bias = VALUE(5);
@@ -61,10 +67,7 @@ EQUATION(gru_output_forward) {
         }
         activated n = ACTIVATION(sum), z = SAVED_GATE(gate[UPDATE]);
         *candidate = n.saved;
-        vec h = AT(h_before, r, v);
-        /* 1 − z is z times its odds, so the terms share a division. Odds times a tanh are finite. */
-        AT(h_after, r, v) = standard ? GATED(z, v_fma(z.saved, n.value, h))
-                                     : v_fma(z.complement, n.value, z.value * h);
+        AT(h_after, r, v) = gru_blend(standard, z, n, AT(h_before, r, v));
     }
 }
 

@@ -8,26 +8,30 @@
 /* The variants of a three-gate cell. */
 enum { FORGET_NOTHING, FORGET_COUPLED };
 
-/* c = f ⊙ c₋ + i ⊙ g.  Operands: gates, c₋, c. */
+/* c = f ⊙ c₋ + i ⊙ g, for one vector of units with `count` gates. `tape` may be NULL. */
+INLINE vec lstm_cell(const lf_op *op, const int standard, ptrdiff_t count, const vec *sums,
+                     vec *tape, vec c) {
+    const vec g_sum = sums[count - 2];
+    activated i = GATE(sums[0]);
+    if (count == 4) {
+        activated f = GATE(sums[1]);
+        if (tape) tape[1] = f.saved;
+        c = GATED(f, c);
+    } else if (op->variant == FORGET_COUPLED) {
+        c *= i.complement;
+    }
+    c += GATED_ACTIVATION(i, g_sum);
+    if (tape) tape[0] = i.saved, tape[count - 2] = ACTIVATION(g_sum).saved;
+    return standard ? c : v_clamp(c, -op->limit, op->limit);
+}
+
+/* Operands: gates, c₋, c. */
 EQUATION(lstm_cell_forward) {
     const lf_rows gates = VALUE(0), c_before = VALUE(1), c_after = VALUE(2);
-    const ptrdiff_t count = op->gates;
+    const ptrdiff_t count = op->gates, has_tape = block->has_tape;
     EACH_VECTOR(r, v) {
-        vec *gate = &AT(gates, r, v * count);
-        vec c = AT(c_before, r, v);
-        activated i = GATE(gate[0]);
-        if (count == 4) {
-            activated f = GATE(gate[1]);
-            gate[1] = f.saved;
-            c = GATED(f, c);
-        } else if (op->variant == FORGET_COUPLED) {
-            c *= i.complement;
-        }
-        activated g = ACTIVATION(gate[count - 2]);
-        gate[0] = i.saved;
-        gate[count - 2] = g.saved;
-        c += GATED(i, g.value);
-        AT(c_after, r, v) = standard ? c : v_clamp(c, -op->limit, op->limit);
+        vec *gate = &AT(gates, r, v * count), c = AT(c_before, r, v);
+        AT(c_after, r, v) = lstm_cell(op, standard, count, gate, has_tape ? gate : NULL, c);
     }
 }
 
@@ -56,15 +60,20 @@ EQUATION(lstm_cell_backward) {
     }
 }
 
-/* h = o ⊙ tanh(c).  Operands: gates, c, h. */
+/* h = o ⊙ tanh(c). `tape` may be NULL. */
+INLINE vec lstm_output(const lf_op *op, const int standard, vec o_sum, vec *tape, vec c) {
+    activated o = GATE(o_sum);
+    if (tape) *tape = o.saved;
+    return GATED_ACTIVATION(o, c);
+}
+
+/* Operands: gates, c, h. */
 EQUATION(lstm_output_forward) {
     const lf_rows gates = VALUE(0), c = VALUE(1), h = VALUE(2);
-    const ptrdiff_t count = op->gates;
+    const ptrdiff_t count = op->gates, has_tape = block->has_tape;
     EACH_VECTOR(r, v) {
         vec *gate = &AT(gates, r, v * count + count - 1);
-        activated o = GATE(*gate);
-        *gate = o.saved;
-        AT(h, r, v) = GATED(o, ACTIVATION(AT(c, r, v)).value);
+        AT(h, r, v) = lstm_output(op, standard, *gate, has_tape ? gate : NULL, AT(c, r, v));
     }
 }
 

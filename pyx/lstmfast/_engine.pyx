@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdlib cimport qsort
+from libc.string cimport memcpy
 
 from ._executor cimport length_of
 from ._loop cimport (
@@ -30,6 +31,14 @@ cdef int longer_first(const void *a, const void *b) noexcept nogil:
     if left.length != right.length:
         return -1 if left.length > right.length else 1
     return -1 if left.index < right.index else 1
+
+
+cdef inline void count_steps(Group *group) noexcept nogil:
+    cdef Py_ssize_t index, live = 0, rows = 0
+    for index in range(group.size):
+        live += group.sequences[index].length > 0
+        rows += group.sequences[index].length
+    group.live, group.rows = live, rows
 
 
 cdef int check_countable(const Graph *graph, Py_ssize_t batch, Py_ssize_t steps) except -1:
@@ -145,7 +154,7 @@ cdef class Pass:
     ) except -1:
         """With `keep`, running it leaves the tape that backward and `read` need."""
         cdef Job *job = &self.job
-        cdef Py_ssize_t index, size
+        cdef Py_ssize_t index, size, rows = 0
         cdef int threads = 1 if is_alone else thread_limit()
         cdef Py_ssize_t groups = threads + (batch // 32 if job.graph.pixels == 1 else batch)
         check_countable(job.graph, batch, steps)
@@ -154,10 +163,10 @@ cdef class Pass:
         if size > self.schedule_bytes:
             self.schedule, self.schedule_bytes = take_block(size), size
         self.sequences = <Sequence *>self.schedule.data
-        self.batch, self.rows, job.steps = batch, 0, steps
         for index in range(batch):
             self.sequences[index] = Sequence(index, length_of(lengths, index, steps))
-            self.rows += self.sequences[index].length
+            rows += self.sequences[index].length
+        self.batch, self.rows, job.steps = batch, rows, steps
         self.sort()
         cdef Work work = Work(
             job.direction_count, batch, self.sequences[0].length if batch else 0, self.rows, keep,
@@ -200,24 +209,24 @@ cdef class Pass:
         cdef Py_ssize_t unused[MAX_FIELDS]
         job.groups, job.part_starts, part_starts[0] = group, part_starts, 0
         for part in range(parts):
-            size = 0
-            for turn in range((batch + parts - 1) // parts):
-                if ragged:
+            if ragged:
+                size = 0
+                for turn in range((batch + parts - 1) // parts):
                     # Back and forth, so that the parts get about as many steps.
                     index = turn * parts + (parts - 1 - part if turn & 1 else part)
-                else:
-                    index = batch * part // parts + turn
-                if index < (batch if ragged else batch * (part + 1) // parts):
-                    dealt[size] = self.sequences[index]
-                    size += 1
+                    if index < batch:
+                        dealt[size] = self.sequences[index]
+                        size += 1
+            else:
+                index = batch * part // parts
+                size = batch * (part + 1) // parts - index
+                memcpy(dealt, self.sequences + index, size * sizeof(Sequence))
             count = (size + job.plan.group_size - 1) // job.plan.group_size
             for number in range(count):
                 index = size * number // count
                 end = size * (number + 1) // count
                 group[0] = Group(dealt + index, end - index, 0, 0, tape_bytes)
-                for index in range(group.size):
-                    group.live += group.sequences[index].length > 0
-                    group.rows += group.sequences[index].length
+                count_steps(group)
                 tape_bytes = lay_out_tape(job.graph, group, unused)
                 group += 1
             dealt += size

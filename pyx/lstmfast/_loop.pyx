@@ -22,8 +22,10 @@ from ._program cimport (
     PREVIOUS, SEQUENCE, STATE, STEP, VECTOR, Equation, Field, Parameter, Phase, Product
 )
 from ._runtime cimport (
-    LF_DISBANDING, LF_LANES, LF_LOOK_UP, LF_MIXED, LF_OVERLAP, LF_RERUN, LF_SLICES, LF_UNIT_BLOCKS,
-    disband, fix_last_round, forced_disbanding, lf_seat, meet, nanoseconds, record_path, run_team,
+    LF_DISBANDING, LF_FUSED, LF_IN_PLACE, LF_LANES, LF_LOOK_UP, LF_MIXED, LF_OVERLAP, LF_RERUN,
+    LF_SLICES, LF_TURNS, LF_UNIT_BLOCKS, count_arrival, disband, fix_last_round,
+    forced_disbanding, is_dismissed, lf_seat, meet, nanoseconds, record_path, run_team,
+    wait_for_arrivals,
 )
 from ._seeds cimport mixed
 from ._weights cimport MIN_ROUNDED_DEPTH, pays_to_round
@@ -34,6 +36,8 @@ cdef extern from * nogil:
 
 cdef enum:
     CACHE_LINE = 64
+    # Rows this far apart compete for one set of the nearest cache.
+    CACHE_WAY = 4096
     # Beyond this many rows, a product has enough else to do while it waits.
     FETCHED_ROWS = 8
     # The sums of a block of units should still be near when their epilogue runs.
@@ -84,6 +88,7 @@ include "loop/convolution.pxi"
 include "loop/mixed.pxi"
 include "loop/forward.pxi"
 include "loop/overlap.pxi"
+include "loop/turns.pxi"
 include "loop/backward.pxi"
 
 
@@ -137,11 +142,14 @@ cdef void run_alone(Job *job) noexcept nogil:
 
 cdef void run_job(Job *job) noexcept nogil:
     cdef int crew
-    if job.plan.slices > 1:
+    if job.plan.slices > 1 or job.plan.takes_turns:
         memset(job.barriers, 0, job.plan.threads * sizeof(lf_barrier))
         for crew in range(job.plan.threads if forced_disbanding() else 0):
             fix_last_round(&job.barriers[crew], forced_disbanding())
-    run_team(run_member, job, job.plan.threads, job.plan.cycles * job.plan.threads, poll_caller)
+    run_team(
+        take_turns if job.plan.takes_turns else run_member, job, job.plan.threads,
+        job.plan.cycles * job.plan.threads, poll_caller,
+    )
 
 
 cdef void read_tape(

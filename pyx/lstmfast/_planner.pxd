@@ -17,6 +17,10 @@ cdef struct Plan:
     # The most strips in a tile, and whether steps overlap (loop/overlap.pxi).
     int widest
     bint overlaps
+    # Whether the program's fused kernel runs the steps.
+    bint fuses
+    # Whether two threads take the one lane's chunks by turns (loop/turns.pxi).
+    bint takes_turns
     double cycles
 
 cdef enum:

@@ -23,6 +23,8 @@ cdef double USUAL_L1_BYTES = 48 << 10, USUAL_L2_BYTES = 1 << 20
 cdef double L1_READ = 0.5, L2_READ = 1.35, L3_READ = 2.8
 cdef double EQUATION_CYCLES = 5, STEP_CYCLES = 250
 cdef double OVERLAPPED_SHARE = 0.75
+# A fused step reads the weights again for every row, and its rows overlap less than a tile's.
+cdef double FUSED_WEIGHT_CYCLES = 0.62, FUSED_ROW_CYCLES = 25
 # Starting and ending a team: a fixed part, and about this many meetings.
 cdef double TEAM_CYCLES = 9e3, TEAM_MEETINGS = 9
 # A meeting of cores that share a cache, and the share of that for each vector that they exchange.
@@ -31,14 +33,25 @@ cdef double NEAR_MEETING_CYCLES = 500, SHARED_VECTOR_MEETINGS = 1 / 60.0
 cdef double CYCLES_PER_BARE_NANOSECOND = 14
 cdef int64_t MEASUREMENT_LIFETIME = 100_000_000
 cdef Py_ssize_t MAX_GROUP_SIZE = 96, AMORTISING_ROWS = 192
+# Threads that take turns need several chunks, each with rows enough for whole tiles.
+cdef Py_ssize_t TURNS = 8, MIN_TURN_ROWS = 12, MAX_TURN_ROWS = 48
+# A thread that waited much longer for its turn would take that for a stall, and sleep.
+cdef double MAX_TURN_CYCLES = 4e5
 
-cdef int tile_width = 0, overlap = -1
+cdef int tile_width = 0, overlap = -1, fusion = -1, turn_taking = -1
 
 
-def force(int widest=0, overlaps=None):
-    """Overrule the most strips in a tile, and whether steps overlap where they can."""
-    global tile_width, overlap
-    tile_width, overlap = max(widest, 0), -1 if overlaps is None else bool(overlaps)
+def force(int widest=0, overlaps=None, fuses=None, takes_turns=None):
+    """Overrule the most strips in a tile, and each of the other choices where it is possible."""
+    global tile_width, overlap, fusion, turn_taking
+    tile_width = max(widest, 0)
+    overlap, fusion, turn_taking = [
+        -1 if choice is None else bool(choice) for choice in (overlaps, fuses, takes_turns)
+    ]
+
+
+cdef inline bint choose(int forced, bint is_faster) noexcept nogil:
+    return is_faster if forced < 0 else forced
 
 
 def force_caches(long l1=0, long l2=0):
@@ -65,8 +78,13 @@ cdef double read_cycles(const Graph *graph, double vectors, Machine machine) noe
     return vectors * (near * L2_READ + (1 - near) * L3_READ)
 
 
+cdef inline Py_ssize_t turn_rows(Work work) noexcept nogil:
+    cdef Py_ssize_t rows = work.rows // TURNS // MIN_TURN_ROWS * MIN_TURN_ROWS
+    return max(min(rows, MAX_TURN_ROWS), MIN_TURN_ROWS, work.sequences)
+
+
 cdef double estimate(const Graph *graph, Work work, Plan *plan, Machine machine) noexcept nogil:
-    """Also decides whether the steps overlap."""
+    """Also decides whether the steps overlap, and whether they are fused."""
     cdef double lanes = work.directions * plan.parts, meeting = machine.meeting
     cdef double rows = ceil(work.sequences / <double>plan.parts) * work.rows / work.sequences
     rows *= graph.pixels
@@ -74,16 +92,33 @@ cdef double estimate(const Graph *graph, Work work, Plan *plan, Machine machine)
     cdef double step_weights = graph.step_weights / plan.slices
     cdef double input_weights = graph.input_weights / plan.slices
     cdef double reading = passes * read_cycles(graph, step_weights, machine)
-    plan.overlaps = graph.can_overlap and work.by_strips and plan.slices == 1 and work.steps > 1
-    if overlap == 0 or (overlap < 0 and reading * OVERLAPPED_SHARE < rows * step_weights / 2):
-        plan.overlaps = False
-    cdef double cycles = (
-        max(rows * step_weights / 2, reading * (OVERLAPPED_SHARE if plan.overlaps else 1))
-        + max(rows * input_weights / 2, read_cycles(graph, input_weights, machine))
-        + rows * graph.pointwise * EQUATION_CYCLES / plan.slices
-        + rows * (graph.fields[graph.input].vectors + graph.fields[graph.output].vectors)
-        + passes * STEP_CYCLES * graph.phase_count
+    cdef bint has_whole_rows = work.by_strips and plan.slices == 1
+    plan.overlaps = graph.can_overlap and has_whole_rows and work.steps > 1 and choose(
+        overlap, reading * OVERLAPPED_SHARE >= rows * step_weights / 2
     )
+    cdef double stepping = passes * STEP_CYCLES * graph.phase_count + max(
+        rows * step_weights / 2, reading * (OVERLAPPED_SHARE if plan.overlaps else 1)
+    )
+    cdef double fused = rows * (
+        max(step_weights * FUSED_WEIGHT_CYCLES, reading / passes) + FUSED_ROW_CYCLES
+    )
+    plan.fuses = graph.fused != NULL and has_whole_rows and choose(fusion, fused < stepping)
+    if plan.fuses:
+        stepping = max(fused, passes * STEP_CYCLES / 2)
+    stepping += rows * graph.pointwise * EQUATION_CYCLES / plan.slices
+    cdef double turns, cycles = (
+        stepping + max(rows * input_weights / 2, read_cycles(graph, input_weights, machine))
+        + rows * (graph.fields[graph.input].vectors + graph.fields[graph.output].vectors)
+    )
+    if plan.takes_turns:
+        turns = ceil(rows / turn_rows(work))
+        cycles += (turns - 1) * max(
+            0, read_cycles(graph, input_weights, machine) - turn_rows(work) * input_weights / 2
+        )
+        # Only the steps wait for each other, and the first turn overlaps with nothing.
+        cycles = max(stepping + turns * meeting, cycles / 2) + (cycles - stepping) / turns
+        if stepping / turns > MAX_TURN_CYCLES:
+            cycles *= 2
     if plan.slices > 1:
         cycles += (passes * graph.meetings + 2 * ceil(rows / MAX_CHUNK_ROWS)) * meeting
         cycles += rows * SHARED_VECTOR_MEETINGS * meeting * (
@@ -97,10 +132,19 @@ cdef double estimate(const Graph *graph, Work work, Plan *plan, Machine machine)
     return cycles + (TEAM_CYCLES + TEAM_MEETINGS * meeting if plan.threads > 1 else 0)
 
 
+cdef inline bint can_take_turns(const Graph *graph, Work work) noexcept nogil:
+    """One group of sequences in inference, whose chunks pass on nothing but the state."""
+    return (
+        work.by_strips and not work.training and work.directions == graph.pixels == 1
+        and graph.state_count and not graph.dropout_mask and work.sequences <= MAX_GROUP_SIZE
+    )
+
+
 cdef Plan best_division(
     const Graph *graph, Work work, int threads, Split split, Machine machine, int only_parts
 ) noexcept nogil:
-    cdef Plan best = Plan(max(only_parts, 1), 1, 1, 0, 0, 0, False, 0), plan = best
+    cdef Plan best = Plan(max(only_parts, 1), 1, 1, 0, 0, 0, False, False, False, 0)
+    cdef Plan plan = best, by_turns = best
     cdef Py_ssize_t vectors = graph.fields[graph.output].vectors
     cdef int crews
     if graph.folds or (work.training and graph.taps > 1):
@@ -117,6 +161,11 @@ cdef Plan best_division(
             plan.cycles = estimate(graph, work, &plan, machine)
             if only_parts in (0, plan.parts) and (plan.cycles < best.cycles or split != PLANNED):
                 best = plan
+    if threads > 1 and can_take_turns(graph, work):
+        by_turns.threads, by_turns.takes_turns = 2, True
+        by_turns.cycles = estimate(graph, work, &by_turns, machine)
+        if choose(turn_taking, split == PLANNED and by_turns.cycles < best.cycles):
+            return by_turns
     return best
 
 
@@ -182,6 +231,8 @@ cdef Plan plan_work(const Graph *graph, Work work, int threads, Split split) noe
     best.chunk_rows = <Py_ssize_t>(assumed.l2 / 3) // row_bytes
     if affects_results or graph.input_weights * graph.vector_bytes > assumed.l1:
         best.chunk_rows = max(best.chunk_rows, AMORTISING_ROWS // graph.pixels)
+    if best.takes_turns:
+        best.chunk_rows = turn_rows(work)
     cdef Py_ssize_t sequences = max((work.sequences + best.parts - 1) // best.parts, 1)
     cdef Py_ssize_t group_rows = MAX_GROUP_SIZE if graph.state_count else AMORTISING_ROWS
     best.group_size = min(sequences, max(group_rows // graph.pixels, 1))

@@ -1,4 +1,4 @@
-from kernels cimport lf_grid, lf_instruction, lf_kernels, lf_op, lf_pointwise
+from kernels cimport lf_fused, lf_grid, lf_instruction, lf_kernels, lf_op, lf_pointwise
 
 cdef enum:
     MAX_FIELDS = 128
@@ -89,6 +89,10 @@ cdef struct Graph:
     Py_ssize_t words_stride
     # Whether a step is one product of h₋ and its epilogue.
     bint can_overlap
+    # A kernel for such a step as a whole, or NULL.
+    lf_fused fused
+    # Whether only the hoisted products read the input, in floats, and so need no padded rows.
+    bint multiplies_input_only
     # The most terms in any product's sums.
     Py_ssize_t deepest
     int field_count, parameter_count, phase_count, state_count

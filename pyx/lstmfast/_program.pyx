@@ -8,7 +8,7 @@ from libc.string cimport memset, strcmp
 from kernels cimport (
     LF_FLOATS, LF_INT8, LF_INT16, LF_LINEAR, LF_MAP_PLANES, LF_MAP_SOURCES, LF_MAX_GATES,
     LF_MAX_OPERANDS, LF_MIXED_BLOCK, LF_SIGMOID, LF_SOFTSIGN, LF_TANH, lf_activation, lf_block,
-    lf_equation, lf_function, lf_grid, lf_map, lf_plane, lf_rows, lf_run,
+    lf_equation, lf_function, lf_fused, lf_grid, lf_map, lf_plane, lf_rows, lf_run,
 )
 
 from ._runtime cimport kernels_for
@@ -78,6 +78,19 @@ cdef object declared(Program program, int index):
     else:
         kind = "resets" if index == graph.resets else "note"
     return Declared(kind, field.units, field.gates, field.kept)
+
+
+cdef lf_fused fused_kernel(const Graph *graph, list names) except? NULL:
+    """For a step that is one product of h₋ in floats, and then the equations with these names."""
+    cdef const Phase *phase = &graph.phases[0]
+    cdef const Product *product = &phase.products[0]
+    if product.mirrored or product.kind != LF_FLOATS or graph.taps > 1:
+        return NULL
+    if not (phase.epilogue[0].op.standard and phase.epilogue[1].op.standard):
+        return NULL
+    if names == ["lstm_cell", "lstm_output"] and phase.epilogue[0].op.gates == 4:
+        return graph.kernels.lstm_fused if product.start == product.target else NULL
+    return graph.kernels.gru_fused if names == ["gru_gates", "gru_output"] else NULL
 
 
 cdef class Program:
@@ -389,9 +402,16 @@ cdef class Program:
         cdef Product *product
         phase = self.open_phase()
         product = &phase.products[0]
-        self.graph.can_overlap = (
-            self.graph.phase_count == phase.product_count == self.graph.pixels == 1
-            and product.mirrored > 0 and self.graph.fields[product.source].kind == PREVIOUS
+        if self.graph.phase_count == phase.product_count == self.graph.pixels == 1 and (
+            self.graph.fields[product.source].kind == PREVIOUS
+        ):
+            self.graph.can_overlap = product.mirrored > 0
+            self.graph.fused = fused_kernel(
+                &self.graph, [each.name for each in self.operations if each.rank != PRODUCT]
+            )
+        self.graph.multiplies_input_only = not (
+            self.tables or self.tokens or self.integers or self.graph.pixels * self.graph.taps > 1
+            or any([each.phase >= 0 and self.input in each.operands for each in self.operations])
         )
         written_later = set()
         for number in reversed(range(-1, self.graph.phase_count)):

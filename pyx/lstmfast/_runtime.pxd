@@ -20,6 +20,9 @@ cdef extern from "barrier.h" nogil:
         long round
         int64_t started
 
+    long count_arrival "lf_count_arrival"(lf_barrier *barrier)
+    void wait_for_arrivals "lf_wait_for_arrivals"(lf_seat *seat, long arrivals)
+    bint is_dismissed "lf_is_dismissed"(const lf_seat *seat)
     void meet "lf_meet"(lf_seat *seat)
     void fix_last_round "lf_fix_last_round"(lf_barrier *barrier, long round)
     void disband "lf_disband"(lf_seat *seat)
@@ -31,6 +34,7 @@ cdef extern from "watch.h" nogil:
 cdef extern from "paths.h" nogil:
     ctypedef enum lf_path:
         LF_RANGES, LF_LANES, LF_SLICES, LF_DISBANDING, LF_RERUN, LF_OVERLAP, LF_UNIT_BLOCKS
+        LF_FUSED, LF_TURNS, LF_IN_PLACE
         LF_BLAS_BLOCKS, LF_BLAS_ROWS, LF_LOOK_UP, LF_MIXED
 
 

@@ -67,6 +67,9 @@ PATHS = (
     "slices",  # Threads shared a pass by units.
     "disbanding",  # Threads that shared units left the rest to one of them.
     "rerun",  # That one ran the chunk again.
+    "turns",  # Two threads took a pass's chunks by turns.
+    "fused",  # One kernel ran a small cell's product and its equations.
+    "in place",  # A product read the caller's rows without a copy.
     "overlap",  # One pass over the weights served two steps.
     "unit blocks",  # A phase took its units a block at a time.
     "blas blocks",  # A product was cut to the size that OpenBLAS does not repack.

@@ -18,12 +18,24 @@ cdef void begin_group(Worker *w, const Group *group, bint at_end) noexcept nogil
     w.chunk.rows_before = group.rows * w.graph.pixels if at_end else 0
 
 
+cdef inline void place_steps(
+    const Worker *w, lf_place *places, Py_ssize_t active, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
+    cdef Py_ssize_t row, step, time, way = -1 if w.direction.reverse else 1
+    cdef Sequence sequence
+    for row in range(active):
+        sequence = w.group.sequences[row]
+        time = first if way > 0 else sequence.length - 1 - first
+        for step in range(count):
+            places[step * active + row] = lf_place(sequence.index, time + way * step)
+
+
 cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
     """Move to the next steps that fit a chunk, or to the ones before. False if none are left."""
     cdef Chunk *chunk = &w.chunk
     cdef const Group *group = w.group
     cdef Py_ssize_t capacity = w.job.plan.chunk_rows, end = group.sequences[0].length
-    cdef Py_ssize_t active = group.live, rows = 0, step, row, pixels = w.graph.pixels
+    cdef Py_ssize_t active = group.live, rows = 0, step, count, index, pixels = w.graph.pixels
     if backward:
         end = chunk.first
         while chunk.first:
@@ -43,16 +55,15 @@ cdef bint next_chunk(Worker *w, bint backward) noexcept nogil:
     step = chunk.first
     while step < end:
         active = active_at(group, step, active)
-        if rows + active > capacity:
+        # The steps that fit, until the next sequence ends.
+        count = min(end, group.sequences[active - 1].length, step + (capacity - rows) // active)
+        count -= step
+        if count == 0:
             break
-        for row in range(active):
-            chunk.places[rows + row] = lf_place(
-                group.sequences[row].index,
-                group.sequences[row].length - 1 - step if w.direction.reverse else step,
-            )
-        chunk.active[step - chunk.first] = active * pixels
-        rows += active
-        step += 1
+        place_steps(w, &chunk.places[rows], active, step, count)
+        for index in range(step - chunk.first, step - chunk.first + count):
+            chunk.active[index] = active * pixels
+        rows, step = rows + count * active, step + count
     chunk.steps, chunk.rows = step - chunk.first, rows * pixels
     chunk.active[chunk.steps] = 0
     return rows > 0

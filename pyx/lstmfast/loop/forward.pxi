@@ -175,11 +175,12 @@ cdef void draw_noise(Worker *w, Span rows) noexcept nogil:
             )
 
 
-cdef void load_chunk(Worker *w) noexcept nogil:
+cdef void load_inputs(Worker *w) noexcept nogil:
     cdef const Graph *graph = w.graph
     cdef const Direction *direction = w.direction
     cdef Span rows = own_vectors(w, w.chunk.rows)
-    move_whole_rows(w, LOAD, graph.input, w.chunk_values[graph.input], &direction.inputs, rows)
+    if not read_input_in_place(w):
+        move_whole_rows(w, LOAD, graph.input, w.chunk_values[graph.input], &direction.inputs, rows)
     if graph.resets:
         move_whole_rows(
             w, LOAD, graph.resets, w.chunk_values[graph.resets], &direction.resets, rows
@@ -191,8 +192,6 @@ cdef void load_chunk(Worker *w) noexcept nogil:
             w, LOAD, graph.dropout_mask, w.chunk_values[graph.dropout_mask],
             &direction.dropout_mask, w.group.live * graph.pixels,
         )
-    if w.chunk.first == 0 or direction.tape == NULL:
-        move_entering_states(w, LOAD, w.chunk_values)
 
 
 cdef inline bint meet_and_go_on(Worker *w) noexcept nogil:
@@ -211,18 +210,37 @@ cdef inline void fetch_sources(const Worker *w, const Phase *phase, Py_ssize_t r
             prefetch(rows_from(w.values[source], row).data + line * CACHE_LINE)
 
 
+cdef void run_fused_steps(Worker *w) noexcept nogil:
+    """Until a sequence ends, each row's predecessor lies equally far back: one call does all."""
+    cdef const Phase *phase = &w.graph.phases[0]
+    cdef bint has_tape = w.direction.tape != NULL
+    cdef lf_block block = lf_block(&w.values[0], NULL, 0, 0, phase.vectors, has_tape)
+    cdef Py_ssize_t step = 0, row = 0, entering = w.chunk.entering
+    record_path(LF_FUSED)
+    while step < w.chunk.steps:
+        point_at_step(w.graph, w.values, w.chunk_values, row, entering)
+        block.rows = w.chunk.active[step]
+        step += 1
+        while w.chunk.active[step] and w.chunk.active[step - 1] == entering:
+            block.rows += w.chunk.active[step]
+            step += 1
+        w.graph.fused(
+            &phase.epilogue[0].op, &phase.epilogue[1].op, phase.products[0].source,
+            w.direction.weights[phase.products[0].parameter], &block,
+        )
+        row, entering = row + block.rows, w.chunk.active[step - 1]
+
+
 cdef bint run_steps(Worker *w) noexcept nogil:
-    """False if they must be run again. Nothing has left the scratch by then."""
+    """False if the crew has disbanded, and the chunk must be run again."""
     cdef const Graph *graph = w.graph
     cdef const Phase *phase
     cdef Py_ssize_t step, rows, row = 0, entering = w.chunk.entering
     cdef int number, piece
     cdef bint odd, was_begun = False, begins_next
-    load_chunk(w)
-    if not meet_and_go_on(w):
-        return False
-    multiply_input(w)
-
+    if w.job.plan.fuses and not is_rounded_forward(w, &graph.phases[0].products[0]):
+        run_fused_steps(w)
+        return True
     for step in range(w.chunk.steps):
         rows = w.chunk.active[step]
         point_at_step(graph, w.values, w.chunk_values, row, entering)
@@ -242,12 +260,20 @@ cdef bint run_steps(Worker *w) noexcept nogil:
     return meet_and_go_on(w)
 
 
-cdef void forward_chunk(Worker *w) noexcept nogil:
+cdef bint run_chunk(Worker *w) noexcept nogil:
+    """False if it must be run again. Nothing has left the scratch by then."""
+    load_inputs(w)
+    if w.chunk.first == 0 or w.direction.tape == NULL:
+        move_entering_states(w, LOAD, w.chunk_values)
+    if not meet_and_go_on(w):
+        return False
+    multiply_input(w)
+    return run_steps(w)
+
+
+cdef void store_outputs(Worker *w) noexcept nogil:
     cdef int output = w.graph.output
     cdef const lf_sequences *outputs = &w.direction.outputs
-    while not run_steps(w):
-        record_path(LF_RERUN)
-        locate_fields(w)
     if outputs.data and w.graph.fields[output].is_shared and w.graph.state_count:
         # Every thread has read these rows already, and whole ones share no line of the array.
         move_whole_rows(
@@ -255,4 +281,11 @@ cdef void forward_chunk(Worker *w) noexcept nogil:
         )
     elif outputs.data:
         move_own_units(w, STORE, output, w.chunk_values[output], outputs, w.chunk.rows)
+
+
+cdef void forward_chunk(Worker *w) noexcept nogil:
+    while not run_chunk(w):
+        record_path(LF_RERUN)
+        locate_fields(w)
+    store_outputs(w)
     move_leaving_states(w, STORE, w.chunk_values)

@@ -107,7 +107,7 @@ cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
     job.words_offset = reserve(&end, job.plan.slices * job.words_bytes)
     # Neighbouring lines are fetched in pairs, so lanes keep one apart.
     job.lane_bytes = end + CACHE_LINE
-    return job.lane_bytes * job.direction_count * job.plan.parts
+    return job.lane_bytes * (2 if job.plan.takes_turns else job.direction_count * job.plan.parts)
 
 
 cdef lf_strips gradient_totals(const Job *job, int lane, int parameter) noexcept nogil:

@@ -48,6 +48,30 @@ cdef void move_whole_rows(
     move(w, how, field, rows_from(rows, places.first), array, places, vectors)
 
 
+cdef bint read_input_in_place(Worker *w) noexcept nogil:
+    """If the chunk's rows lie evenly spaced in the caller's array, points the products at them."""
+    cdef const lf_sequences *array = &w.direction.inputs
+    cdef const lf_place *places = w.chunk.places
+    cdef Py_ssize_t stride = -array.time_stride if w.direction.reverse else array.time_stride
+    if not (w.graph.multiplies_input_only and w.job.by_strips and w.direction.tape == NULL):
+        return False
+    if w.group.live > 1:
+        # Sequences of one step are in order, but those without any may have left gaps.
+        if w.job.steps > 1 or (
+            places[w.chunk.rows - 1].sequence - places[0].sequence != w.chunk.rows - 1
+        ):
+            return False
+        stride = array.sequence_stride
+    if w.job.is_mixed or stride % CACHE_WAY == 0:
+        return False
+    record_path(LF_IN_PLACE)
+    w.chunk_values[w.graph.input] = lf_rows(
+        array.data + places.sequence * array.sequence_stride + places.time * array.time_stride,
+        stride,
+    )
+    return True
+
+
 cdef void move_entering_states(Worker *w, Move how, const lf_rows *fields) noexcept nogil:
     cdef int number, state
     cdef lf_rows rows
@@ -59,10 +83,14 @@ cdef void move_entering_states(Worker *w, Move how, const lf_rows *fields) noexc
 
 cdef void move_leaving_states(Worker *w, Move how, const lf_rows *fields) noexcept nogil:
     """Each sequence's state at the last of its steps in the chunk."""
-    cdef Py_ssize_t step, row = 0
+    cdef Py_ssize_t step, first = 0, row = 0
     cdef int number, state
     cdef Span leaving
-    for step in range(w.chunk.steps):
+    if w.chunk.rows == w.chunk.steps * w.chunk.active[0]:
+        # No sequence leaves before the last step.
+        first = w.chunk.steps - 1
+        row = first * w.chunk.active[0]
+    for step in range(first, w.chunk.steps):
         leaving = Span(row + w.chunk.active[step + 1], row + w.chunk.active[step])
         row = leaving.last
         for number in range(w.graph.state_count if leaving.first < leaving.last else 0):
@@ -77,6 +105,8 @@ cdef void zero_padding(Worker *w, lf_sequences array, int field) noexcept nogil:
     cdef Span own = own_vectors(w, w.group.size)
     cdef Py_ssize_t row
     cdef Sequence sequence
+    if w.group.rows == w.group.size * w.job.steps:
+        return
     for row in range(own.first, own.last if array.data else 0):
         sequence = w.group.sequences[row]
         if sequence.length < w.job.steps:
