@@ -9,6 +9,7 @@ import pytest
 import saved_estimators
 from fitted_estimators import AMOUNTS, CASES, IDS, LABELS, X, answer, fit, fitted, raw_input, series
 from sklearn.exceptions import NotFittedError
+from support import engine
 
 import lstmfast as lf
 from lstmfast.estimators import LSTMClassifier, LSTMRegressor
@@ -17,7 +18,7 @@ QUICK = {"hidden_size": 6, "epochs": 3, "bank_size": 0, "random_state": 0}
 
 
 def as_in_training(estimator, inputs):
-    """The network's outputs, with the input prepared by NumPy."""
+    """The network's outputs, as training computes them."""
     x = estimator._prepare(estimator._read(inputs), estimator.model_.dtype)
     rows = np.arange(len(x))
     patches, lengths = estimator._inputs(x, rows)
@@ -81,6 +82,35 @@ def test_float64_input_keeps_its_digits(change):
         np.testing.assert_allclose(outputs_of(estimator, given), wanted, atol=2e-5)
 
 
+def reference_views(sample, first_values, flagged):
+    filled = np.array(sample, np.float64)
+    for step, row in enumerate(filled):
+        row[np.isnan(row)] = (filled[step - 1] if step else first_values)[np.isnan(row)]
+    values = np.hstack([filled, np.isnan(sample[:, flagged])])
+    deviation = values.std(axis=0)
+    shape = (values - values.mean(axis=0)) / np.where(deviation > 1e-9, deviation, 1)
+    return np.stack([values, np.diff(values, axis=0, prepend=values[:1]), shape], axis=1)
+
+
+@pytest.mark.parametrize("channels", [1, 35])
+@pytest.mark.parametrize("given", ["f4", "f8", ">f8"])
+def test_the_compiled_views_are_their_definitions(channels, given, dtype):
+    rng = np.random.default_rng(0)
+    samples = [rng.normal(3, 2, (length, channels)).astype(given) for length in (9, 1, 14, 30)]
+    samples[2][:11, -1] = samples[0][4, 0] = np.nan
+    estimator = LSTMClassifier(**QUICK, dtype=dtype).fit(samples, [0, 1, 0, 1])
+    fills = estimator.fill_values_, estimator.flagged_channels_
+    assert len(fills[1])
+    views = np.concatenate([reference_views(sample, *fills) for sample in samples])
+    wanted = ((views - estimator.input_mean_) / estimator.input_scale_).reshape(len(views), -1)
+    with engine(threads=2, split="rows"):
+        found = estimator._prepare(estimator._read(samples), dtype).values
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    np.testing.assert_allclose(estimator.input_mean_, views.mean(axis=0), atol=1e-6)
+    alone = [estimator.predict_proba(sample[None])[0] for sample in samples]
+    np.testing.assert_allclose(alone, estimator.predict_proba(samples), atol=1e-6)
+
+
 def test_targets_on_a_large_level_keep_their_digits():
     plain, raised = (LSTMRegressor(**QUICK).fit(X, AMOUNTS + own) for own in (0, 1e8))
     np.testing.assert_allclose(raised.predict(X) - 1e8, plain.predict(X), atol=1e-4)
@@ -96,6 +126,17 @@ def test_a_plain_array_with_an_infinity_is_still_refused():
     x[0, 2, 0], x[0, 5, 1] = np.nan, np.inf
     with pytest.raises(ValueError, match="inf in sample 0 at step 5, channel 1"):
         fitted("classifier").predict(x)
+
+
+def test_a_large_array_gives_what_a_list_does_and_its_errors_name_the_sample(monkeypatch):
+    monkeypatch.setattr("lstmfast.estimators.prediction.CHUNK_STEPS", 50)
+    estimator, x = fitted("classifier"), series(7, 20)
+    x[3, 4, 0] = np.nan
+    wanted = estimator.predict_proba(list(x))
+    np.testing.assert_allclose(estimator.predict_proba(x), wanted, atol=1e-6)
+    x[6, 5, 1] = np.inf
+    with pytest.raises(ValueError, match="inf in sample 6 at step 5"):
+        estimator.predict(x)
 
 
 def test_a_large_array_is_never_copied_whole():

@@ -1,6 +1,7 @@
 """A fitted estimator as one graph: missing values, views, scales, patches and the network.
 
-Training prepares its data once, in missing.py and scaling.py. Here are the same steps on symbols.
+Training and `predict` prepare their data in _series.pyx. Here are the same steps on symbols, for
+export and streams.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import ops
+from .._series import ROUNDING
 from ..checks import Array
 from ..layers import (
     CRF,
@@ -30,7 +32,7 @@ from ..layers import (
 from ..layers.word_dropout import UNKNOWN
 from ..symbols.inputs import Input
 from ..symbols.symbol import Symbol, operate
-from .scaling import LARGEST, ROUNDING
+from .scaling import LARGEST
 
 
 class Fitted(NamedTuple):
@@ -63,39 +65,13 @@ class Fitted(NamedTuple):
         return [] if self.flagged_channels_ is None else self.flagged_channels_.tolist()
 
 
-class Split(NamedTuple):
-    """A float64 number as two of float32: its rounding, and the rest that this leaves, if any."""
-
-    rounded: Any
-    rest: Any = None
-
-
-def split(values: Array, dtype: np.dtype[Any]) -> Split:
-    rounded = values.astype(dtype, order="C")
-    return Split(rounded, (values - rounded).astype(dtype, order="C"))
-
-
 def raw_graph(fitted: Fitted, link: Callable[[Symbol], dict[str, Symbol]]) -> Graph:
     """From raw series or token ids to what `link` makes of the network's outputs."""
     if fitted.model_.takes_tokens:
         x = Input((None,), dtype="int64")
         return Graph(x, link(_network(fitted, _known_embedding(fitted)(x, name="embedding"))))
     x = Input((None, fitted.n_channels_), dtype=fitted.dtype)
-    return Graph(x, link(_network(fitted, _prepared(fitted, _filled(fitted, Split(x))))))
-
-
-def series_graph(fitted: Fitted, fills: bool, is_split: bool) -> Graph:
-    """`raw_graph` up to the network's outputs.
-
-    Without `fills`, it takes series whose holes are filled and flagged already. With `is_split`,
-    it takes the two parts of a `Split`.
-    """
-    width = fitted.n_channels_ + (0 if fills else len(fitted.flagged))
-    inputs = {
-        name: Input((None, width), dtype=fitted.dtype) for name in Split._fields[: 1 + is_split]
-    }
-    x = Split(**inputs)
-    return Graph(inputs, _network(fitted, _prepared(fitted, _filled(fitted, x) if fills else x)))
+    return Graph(x, link(_network(fitted, _prepared(fitted, _filled(fitted, x)))))
 
 
 def token_graph(fitted: Fitted) -> Graph:
@@ -148,65 +124,54 @@ def _hold(x: Symbol, last: Symbol) -> Symbol:
     return ops.where(x == x, x, last)
 
 
-def _filled(fitted: Fitted, x: Split) -> Split:
+def _filled(fitted: Fitted, x: Symbol) -> Symbol:
     if fitted.fill_values_ is None:
         return x
-    count, filled = fitted.n_channels_, []
-    for part, first in zip(x, split(fitted.fill_values_, fitted.dtype), strict=True):
-        if part is not None:
-            start = Parameter(first, name="fill_values", dtype=fitted.dtype)
-            hold = CustomRNN(_hold, count, count, dtype=fitted.dtype)
-            filled.append(hold(part, state=start, name="fill"))
-    if fitted.flagged:
-        own = x.rounded[..., fitted.flagged]
-        flags = 1 - (own == own)
-        filled = [ops.concatenate(pair) for pair in zip(filled, (flags, 0 * flags), strict=False)]
-    return Split(*filled)
+    start = Parameter(fitted.fill_values_, name="fill_values", dtype=fitted.dtype)
+    hold = CustomRNN(_hold, fitted.n_channels_, fitted.n_channels_, dtype=fitted.dtype)
+    filled = hold(x, state=start, name="fill")
+    if not fitted.flagged:
+        return filled
+    own = x[..., fitted.flagged]
+    return ops.concatenate([filled, 1 - (own == own)])
 
 
-def _prepared(fitted: Fitted, x: Split) -> Symbol:
+def _prepared(fitted: Fitted, x: Symbol) -> Symbol:
     views = []
     for name, mean, scale in zip(
         fitted.views_, fitted.input_mean_, fitted.input_scale_, strict=True
     ):
-        view, level = VIEWS[name](x, fitted.dtype), split(mean, fitted.dtype)
         # The large parts cancel first, so that a small signal on a large level keeps its digits.
-        rest = -level.rest if view.rest is None else view.rest - level.rest
-        views.append(ops.clip((view.rounded - level.rounded + rest) / scale, -LARGEST, LARGEST))
+        level = mean.astype(fitted.dtype)
+        centred = VIEWS[name](x, fitted.dtype) - level - (mean - level)
+        views.append(ops.clip(centred / scale, -LARGEST, LARGEST))
     return ops.concatenate(views) if len(views) > 1 else views[0]
 
 
-def _differences(x: Split, dtype: np.dtype[Any]) -> Split:
+def _differences(x: Symbol, dtype: np.dtype[Any]) -> Symbol:
     """The step before comes from a causal filter, which a stream can carry on."""
-    parts = [part for part in x if part is not None]
-    joined = ops.concatenate([*parts, ops.mask_of(x.rounded)[..., None]])
-    width, count = joined._step[0], x.rounded._step[0]
+    joined = ops.concatenate([x, ops.mask_of(x)[..., None]])
+    width = joined._step[0]
     delay = Conv1D(
         width, width, 2, groups=width, padding="causal", bias=False, dtype=dtype,
         parameters={"weight": np.tile([1.0, 0.0], (width, 1, 1))},
     )  # fmt: skip
     before = delay(joined, name="delay")
     # The last channel says whether there was a step before.
-    changes = [
-        (part - before[..., index * count : (index + 1) * count]) * before[..., -1:]
-        for index, part in enumerate(parts)
-    ]
-    return Split(*changes)
+    return (x - before[..., :-1]) * before[..., -1:]
 
 
-def _shape(x: Split, dtype: np.dtype[Any]) -> Split:
-    first = x.rounded[:, 0]
-    moved = x.rounded - first
-    if x.rest is not None:
-        moved = moved + (x.rest - x.rest[:, 0])
+def _shape(x: Symbol, dtype: np.dtype[Any]) -> Symbol:
+    first = x[:, 0]
+    moved = x - first
     centred = moved - ops.mean(moved, axis=1)
     # In units of the largest, no square overflows or vanishes.
     largest = ops.maximum(ops.max(abs(centred), axis=1), np.finfo(dtype).tiny)
     scale = largest * ops.sqrt(ops.mean(ops.square(centred / largest), axis=1))
-    return Split(centred / ops.where(scale > ROUNDING * abs(first), scale, 1))
+    return centred / ops.where(scale > ROUNDING * abs(first), scale, 1)
 
 
-VIEWS: dict[str, Callable[[Split, np.dtype[Any]], Split]] = {
+VIEWS: dict[str, Callable[[Symbol, np.dtype[Any]], Symbol]] = {
     "values": lambda x, dtype: x,
     "differences": _differences,
     "shape": _shape,

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from .._series import VIEWS, Views
 from ..checks import Array, check_choices, check_flag, check_number
 from ..layers import Dropout, Layer, WordDropoutEmbedding
 from ..layers.word_dropout import UNKNOWN
 from .reading import SequenceReader
-from .scaling import VIEWS, standardize, tame_moments
+from .scaling import LARGEST, tame_moments, view_of
 from .sequences import Sequences
 from .word_vectors import pretrained_table
 
@@ -64,7 +65,7 @@ class SequenceInputs(SequenceReader):
                 # A sample's shape depends on its later steps.
                 self.views_ = tuple(view for view in self.views_ if view != "shape") or ("values",)
             starts = data.starts[data.lengths > 0]
-            found = np.array([tame_moments(VIEWS[view](data), starts) for view in self.views_])
+            found = np.array([tame_moments(view_of(data, view), starts) for view in self.views_])
             if not self.scale:
                 found[:, 0], found[:, 1] = 0, 1
             self.input_mean_, self.input_scale_ = found[:, 0].copy(), found[:, 1].copy()
@@ -117,11 +118,10 @@ class SequenceInputs(SequenceReader):
             return Sequences(
                 known_ids(self.seen_tokens_).take(data.values, mode="clip"), data.lengths
             )
-        values = np.empty((len(data.values), *self.input_mean_.shape), dtype)
-        for index, view in enumerate(self.views_ if len(values) else ()):
-            mean, scale = self.input_mean_[index], self.input_scale_[index]
-            standardize(VIEWS[view](data), mean, scale, values[:, index])
-        return data.with_values(values.reshape(-1, self.input_mean_.size))
+        if not len(data.values):
+            return data.with_values(np.empty((0, self.input_mean_.size), dtype))
+        views = Views(self.views_, self.input_mean_, self.input_scale_, np.dtype(dtype), LARGEST)
+        return data.with_values(views.of_samples(data.values, data.starts, data.lengths, False))
 
 
 def known_ids(seen: Array) -> Array:

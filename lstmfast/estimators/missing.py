@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from ..checks import Array
+from .._series import fill_holes
+from ..checks import FLOAT32, Array
 from .sequences import Sequences
 
 # Medians come from about this many steps.
@@ -45,12 +48,14 @@ def _has_pattern(absent: Array, lengths: Array) -> bool:
 
 def fill(series: Sequences, first_values: Array, flagged: Array) -> Sequences:
     """Without NaN, and with a further channel for each of `flagged` that is 1 where it was NaN."""
-    absent = np.isnan(series.values)
-    if not (len(flagged) or absent.any()) or not len(absent):
+    if not (len(flagged) or np.isnan(series.values).any()) or not len(series.values):
         return series
-    values = np.concatenate([series.values, absent[:, flagged]], axis=1)
-    steps, starts = np.arange(len(values)), series.starts.repeat(series.lengths)
-    for channel in np.flatnonzero(absent.any(axis=0)):
-        last = np.maximum.accumulate(np.where(absent[:, channel], -1, steps))
-        values[:, channel] = np.where(last >= starts, values[last, channel], first_values[channel])
-    return series.with_values(values)
+    return series.with_values(filled(series.values, series.lengths, first_values, flagged))
+
+
+def filled(values: Array, lengths: Array, first_values: Array, flagged: Any) -> Array:
+    """`fill` of (steps, channels), which has the samples end to end."""
+    values = np.require(values, FLOAT32 if values.dtype == FLOAT32 else np.float64, "A")
+    result = np.empty((len(values), values.shape[1] + len(flagged)), values.dtype)
+    fill_holes(values, lengths, first_values, flagged, result)
+    return result

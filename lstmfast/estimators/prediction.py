@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from .._series import Views
 from ..checks import FLOAT32, Array
 from ..graph.states import State
 from ..graph.streams import Stream
@@ -21,6 +22,8 @@ from .base import patch
 from .examples import ExampleReader
 from .graphs import Fitted
 from .inputs import known_ids
+from .missing import filled
+from .scaling import LARGEST
 from .sequences import CHUNK_STEPS, Sequences, as_list
 from .streams import RowStream
 
@@ -38,43 +41,61 @@ class Graphs:
     def __init__(self, fitted: Fitted) -> None:
         self.fitted, self.dtype, self._made = fitted, fitted.dtype, dict[Any, Graph]()
         self.takes_tokens, self.has_flags = fitted.model_.takes_tokens, bool(fitted.flagged)
-        self.scales_fit = self.takes_tokens or self.dtype != FLOAT32 or _are_within_reach(fitted)
 
     @functools.cached_property
     def _known(self) -> Array:
         return known_ids(self.fitted.seen_tokens_)
+
+    @functools.cached_property
+    def views(self) -> Views:
+        own = self.fitted
+        return Views(own.views_, own.input_mean_, own.input_scale_, self.dtype, LARGEST)
+
+    @functools.cached_property
+    def _of_tokens(self) -> Graph:
+        return graphs.token_graph(self.fitted)
+
+    @functools.cached_property
+    def _of_prepared(self) -> Graph:
+        return graphs.prepared_graph(self.fitted)
 
     def get(self, key: Any, make: Callable[[], Graph]) -> Graph:
         if (graph := self._made.get(key)) is None:
             graph = self._made.setdefault(key, make())
         return graph
 
+    def raw(self, link: Callable[[Symbol], dict[str, Symbol]]) -> Graph:
+        if not (self.takes_tokens or self.dtype != FLOAT32 or _are_within_reach(self.fitted)):
+            raise ValueError(
+                f"a graph in float32 cannot take series whose size is beyond {1 / REACH:g} to "
+                f"{REACH:g}: give them other units, or fit with dtype='float64'"
+            )
+        return self.get("raw", lambda: graphs.raw_graph(self.fitted, link))
+
     def of_tokens(self, ids: Array, lengths: Any) -> Array:
-        graph = self.get("tokens", lambda: graphs.token_graph(self.fitted))
-        outputs: Array = graph(self._known.take(ids, mode="clip"), None, lengths)[0]
+        outputs: Array = self._of_tokens(self._known.take(ids, mode="clip"), None, lengths)[0]
         return outputs
 
     def of_prepared(self, views: Array, lengths: Any) -> Array:
-        graph = self.get("prepared", lambda: graphs.prepared_graph(self.fitted))
-        outputs: Array = graph(views, None, lengths)[0]
+        outputs: Array = self._of_prepared(views, None, lengths)[0]
         return outputs
 
-    def of_series(self, x: Array, lengths: Any, is_raw: bool) -> Array | None:
-        """None for numbers that the graph cannot standardise. Only raw series may have holes."""
-        sizes, fills = np.abs(x), is_raw and self.has_flags
-        if (largest := float(sizes.max(initial=0))) != largest:
-            if self.fitted.fill_values_ is None:
-                return None
-            largest, fills = float(np.fmax.reduce(sizes, None)), True
-        if not (self.scales_fit and 1 / REACH < largest < REACH):
-            return None
-        is_split = self.dtype == FLOAT32 and x.dtype != FLOAT32
-        graph = self.get(
-            (fills, is_split), lambda: graphs.series_graph(self.fitted, fills, is_split)
-        )
-        given = graphs.split(x, FLOAT32)._asdict() if is_split else x
-        outputs: Array = graph(given, None, lengths)[0]
-        return outputs
+    def padded_views(self, x: Sequences, rows: Array) -> Array:
+        if not x.lengths[rows].any():
+            return np.empty((len(rows), 0, self.fitted.input_mean_.size), self.dtype)
+        if x.values.dtype.char not in "fd":
+            # Only these rows are converted.
+            x, rows = x[rows], np.arange(len(rows))
+        return self.views.of_samples(x.values, x.starts[rows], x.lengths[rows], True)
+
+    def of_raw(self, x: Array) -> Array | None:
+        """Of (samples, time, channels), which may have holes. None if it needs an error."""
+        views = None if self.has_flags else self.views.of_batch(x)
+        if views is None and (first_values := self.fitted.fill_values_) is not None:
+            lengths, flagged = np.full(len(x), x.shape[1]), self.fitted.flagged_channels_
+            values = filled(x.reshape(-1, x.shape[2]), lengths, first_values, flagged)
+            views = self.views.of_batch(values.reshape(*x.shape[:2], -1))
+        return None if views is None else self.of_prepared(views, None)
 
 
 # Outside the estimators, so that none is saved, copied or pickled with one.
@@ -89,13 +110,7 @@ class Predictor(ExampleReader):
         That is `predict_proba` where there is one, and the scores of a tagger with a CRF. The graph
         shares its layers with `model_`, and is not saved.
         """
-        made = self._graphs()
-        if not made.scales_fit:
-            raise ValueError(
-                f"a graph in float32 cannot take series whose size is beyond {1 / REACH:g} to "
-                f"{REACH:g}: give them other units, or fit with dtype='float64'"
-            )
-        return made.get("raw", lambda: graphs.raw_graph(made.fitted, self._link))
+        return self._graphs().raw(self._link)
 
     def stream(self, state: State = None) -> Stream:
         """A stream of `graph_`. Each raw step gives the prediction for the sequence so far.
@@ -167,18 +182,18 @@ class Predictor(ExampleReader):
         if (outputs := self._outputs_at_once(made, X)) is None:
             return self._answers_for(X, self._read(X), finish)
         answers = finish(outputs, None)
-        return [*answers] if outputs.ndim == 3 and type(X) is list else answers
+        return [answers[0]] if outputs.ndim == 3 and type(X) is list else answers
 
     def _answers_for(self, X: Any, x: Sequences, finish: Finish) -> Any:
         return self._collected(X, x, self._outputs(x), finish)
 
     def _outputs_at_once(self, made: Graphs, X: Any) -> Array | None:
-        """Those of a small, plain X that needs no reading, and None for any other."""
+        """Those of a plain X that needs no reading, and None for any other."""
         is_one = type(X) is list and len(X) == 1
         if self.input_kind_ == "words":
             if not (is_one and type(X[0]) in (str, list)):
                 return None
-            return made.of_tokens(np.asarray(self.vocabulary_.transform(X)[0])[None], None)
+            return made.of_tokens(self.vocabulary_._ids_of(0, X[0])[None], None)
         x = X[0][None] if is_one and type(X[0]) is np.ndarray else X
         if type(x) is not np.ndarray or not x.size:
             return None
@@ -191,7 +206,13 @@ class Predictor(ExampleReader):
             x = x.swapaxes(1, 2)
         if x.shape[2:] != (self.n_channels_,) or x.dtype.char not in "fd":
             return None
-        return made.of_series(x, None, True) if x.size <= CHUNK_STEPS * x.shape[2] else None
+        if len(x) <= (size := max(CHUNK_STEPS // x.shape[1], 1)):
+            return made.of_raw(x)
+        # The outputs of every step could be many times as large as the answers.
+        if not self.model_.pools:
+            return None
+        parts: list[Any] = [made.of_raw(x[at : at + size]) for at in range(0, len(x), size)]
+        return None if any(part is None for part in parts) else np.concatenate(parts)
 
     def _has_usual_columns(self, table: Array) -> bool:
         columns = table.shape[1]
@@ -202,15 +223,11 @@ class Predictor(ExampleReader):
         """Groups of rows, each with the network's outputs."""
         made = self._graphs()
         for rows in x.chunks():
-            batch, lengths = x.padded(rows), x.lengths[rows]
+            lengths = x.lengths[rows]
             if made.takes_tokens:
-                yield rows, made.of_tokens(batch, lengths)
-                continue
-            batch = batch if batch.dtype == FLOAT32 else batch.astype(np.float64, copy=False)
-            if (outputs := made.of_series(batch, lengths, False)) is None:
-                views = self._prepare(x[rows], made.dtype).padded(np.arange(len(rows)))
-                outputs = made.of_prepared(views, lengths)
-            yield rows, outputs
+                yield rows, made.of_tokens(x.padded(rows), lengths)
+            else:
+                yield rows, made.of_prepared(made.padded_views(x, rows), lengths)
 
     def _embeddings(self, layers: Iterable[Layer], x: Sequences) -> Iterator[tuple[Array, Array]]:
         """Groups of rows, each with the outputs of these first layers of the network."""

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 
 import numpy as np
 
+from .._series import ROUNDING, Views
 from ..checks import Array
 from .sequences import Sequences
 
 # Far beyond what saturates a gate, and far below what overflows float32.
 LARGEST = 1e15
-# A deviation below this share of the mean is only its rounding.
-ROUNDING = 1e-13
 # A value is wild this many times beyond the reach of nine samples in ten.
 WILD = 20
 # Wild targets lie this many times beyond all others, and are at most this share of them.
@@ -65,39 +63,14 @@ def wild_targets(y: Array, counts: Array) -> Array:
     return wild
 
 
-def standardize(values: Array, mean: Array, scale: Array, out: Array) -> None:
-    """Subtracts in float64, where a small signal on a large level survives."""
-    rows = max((1 << 16) // values.shape[1], 1)
-    for start in range(0, len(values), rows):
-        scaled = (values[start : start + rows] - mean) / scale
-        out[start : start + rows] = scaled.clip(-LARGEST, LARGEST, out=scaled)
-
-
-def differences(series: Sequences) -> Array:
-    """Each step's change from the one before, and zero at a sample's first."""
-    changes = np.zeros(series.values.shape)
-    np.subtract(series.values[1:], series.values[:-1], out=changes[1:], dtype=np.float64)
-    changes[series.starts[series.lengths > 0]] = 0
-    return changes
-
-
-def shapes(series: Sequences) -> Array:
-    """Each sample standardised by its own mean and deviation."""
-    filled = series.lengths > 0
-    starts, lengths = series.starts[filled], series.lengths[filled]
-    mean = np.add.reduceat(series.values, starts, dtype=np.float64) / lengths[:, None]
-    centred: Array = series.values - mean.repeat(lengths, axis=0)
-    scale = np.sqrt(np.add.reduceat(centred**2, starts) / lengths[:, None])
-    centred /= _usable(scale, mean).repeat(lengths, axis=0)
-    return centred
+def view_of(series: Sequences, view: str) -> Array:
+    """One of `VIEWS`, before any scaling."""
+    if view == "values":
+        return series.values
+    ones = np.ones((1, series.values.shape[1]))
+    views = Views([view], 0 * ones, ones, "float64", np.inf)
+    return views.of_samples(series.values, series.starts, series.lengths, False)
 
 
 def _usable(scale: Array, mean: Array) -> Array:
     return np.where(scale > ROUNDING * np.abs(mean), scale, 1.0)
-
-
-VIEWS: dict[str, Callable[[Sequences], Array]] = {
-    "values": lambda series: series.values,
-    "differences": differences,
-    "shape": shapes,
-}

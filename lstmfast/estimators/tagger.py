@@ -50,8 +50,9 @@ class LSTMTagger(LabelEstimator):
 
         def best(scores: Array, lengths: Array) -> Array:
             crf = self._layers()[-1]
-            indices = crf.decode(scores, lengths) if isinstance(crf, CRF) else scores.argmax(axis=2)
-            return np.asarray(self.classes_[indices])
+            indices = crf.decode(scores, lengths) if isinstance(crf, CRF) else scores.argmax(2)
+            tags: Array = self.classes_.take(indices)
+            return tags
 
         return self._answers(X, best)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -59,10 +60,7 @@ class Vocabulary(TransformerMixin, SavableEstimator, auto_wrap_output_keys=None)
         """An array of ids, (words,), for each sample."""
         if not hasattr(self, "ids_"):
             check_is_fitted(self)
-        return [
-            np.array([self.ids_.get(word, UNKNOWN) for word in words], np.intp).view(TokenIds)
-            for words in self._split(X)
-        ]
+        return [self._ids_of(*sample).view(TokenIds) for sample in _numbered(X)]
 
     def set_output(self, *, transform: str | None = None) -> Self:
         """For pipelines. Samples of any lengths make no frame, so the output stays a list."""
@@ -89,18 +87,28 @@ class Vocabulary(TransformerMixin, SavableEstimator, auto_wrap_output_keys=None)
             raise ValueError("ids_ must number its words from 1")
 
     def _split(self, X: Any) -> Iterator[list[str]]:
-        if isinstance(X, str | Mapping) or hasattr(X, "columns") or not isinstance(X, Iterable):
-            raise TypeError(f"X must be a list or one column of texts, got {type(X).__name__}")
-        for index, sample in enumerate(X):
-            words = sample.split() if isinstance(sample, str) else sample
+        return itertools.starmap(self._words_of, _numbered(X))
+
+    def _words_of(self, index: int, sample: Any) -> list[str]:
+        words = sample.split() if isinstance(sample, str) else sample
+        if type(words) is not list:
             words = list(words) if isinstance(words, Iterable) else None
-            if words is None or not all(isinstance(word, str) for word in words):
-                raise TypeError(
-                    f"X[{index}] must be a string or a list of them, got {sample!r:.60}"
-                )
-            yield [word.lower() for word in words] if self.lowercase else words
+        if words is None or not all(map(isinstance, words, itertools.repeat(str))):
+            raise TypeError(f"X[{index}] must be a string or a list of them, got {sample!r:.60}")
+        return list(map(str.lower, words)) if self.lowercase else words
+
+    def _ids_of(self, index: int, sample: Any) -> Array:
+        words = self._words_of(index, sample)
+        ids = map(self.ids_.get, words, itertools.repeat(UNKNOWN))
+        return np.fromiter(ids, np.intp, len(words))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.string, tags.input_tags.two_d_array = True, False
         return tags
+
+
+def _numbered(X: Any) -> Iterator[tuple[int, Any]]:
+    if isinstance(X, str | Mapping) or hasattr(X, "columns") or not isinstance(X, Iterable):
+        raise TypeError(f"X must be a list or one column of texts, got {type(X).__name__}")
+    return enumerate(X)
