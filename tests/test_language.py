@@ -122,6 +122,25 @@ def test_generation_draws_what_a_loop_with_a_full_sort_draws(tokens, options, dt
     assert found.tolist() == by_hand(model, [2, 0, 1], 40, **options)
 
 
+@pytest.mark.parametrize("top_k", [None, 1, 31, 33, 200, 332])
+@pytest.mark.parametrize("top_p", [1.0, 0.97, 1e-9])
+def test_ties_and_banned_tokens_are_ranked_as_by_a_stable_sort(top_k, top_p, each_isa):
+    logits = generator("ties").integers(-12, 3, 333).astype(float)
+    logits[::7], logits[-1] = -np.inf, 3
+    model, options = constant_model(logits), {"top_k": top_k, "top_p": top_p}
+    assert lf.generate(model, [0], 30, seed=0, **options).tolist() == by_hand(
+        model, [0], 30, **options
+    )
+
+
+@pytest.mark.parametrize("place", [0, 40, 69])
+@pytest.mark.parametrize("wrong", [np.nan, np.inf])
+def test_a_logit_that_is_not_finite_is_found_in_any_place(place, wrong):
+    model = constant_model(np.where(np.arange(70) == place, wrong, 0))
+    with pytest.raises(FloatingPointError, match="not finite"):
+        lf.generate(model, [0], 3, top_k=2)
+
+
 def test_generation_is_the_same_on_a_team(backend):
     # Its output layer has several vectors of units to share.
     model = language_model(40, backend=backend)

@@ -14,7 +14,7 @@ from autodiff import Value, backpropagate, concatenate
 from support import TOLERANCE, assert_close, assert_same, engine, generator
 
 import lstmfast as lf
-from lstmfast.layers import seq2seq
+from lstmfast.graph import search
 
 ATTENTIONS = ("additive", "dot", "bilinear", None)
 SOURCES, TARGETS = [5, 0, 19, 1, 7], [3, 4, 0, 9, 1]
@@ -200,7 +200,7 @@ def test_threads_and_chunks_do_not_change_the_results(attention, monkeypatch):
 
     with engine():
         serial = results()
-    monkeypatch.setattr(seq2seq, "SEARCH_SEQUENCES", 3)
+    monkeypatch.setattr(search, "SEARCH_SEQUENCES", 3)
     for split in ("rows", "units"):
         with engine(threads=2, split=split):
             assert_close(results(), serial)

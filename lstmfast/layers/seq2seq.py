@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .. import losses
-from .._beam import Search
 from ..cells.levels import precisions_for
 from ..checks import (
     Array,
@@ -40,6 +39,7 @@ from ..graph.models import Backward
 from ..graph.moves import concat, sliced
 from ..graph.primitives import apply
 from ..graph.scopes import Scope
+from ..graph.search import Decoded, decode, read_beam
 from ..graph.states import Declaration
 from ..graph.streams import Stream
 from ..graph.values import Value
@@ -50,17 +50,7 @@ from .embedding import Embedding
 from .pointwise import Activation, Dense
 from .stacks import Recurrent
 
-# A search takes this many sequences at a time, or as many as have this many hypotheses: enough
-# rows for the products, and few enough to stay in cache.
-SEARCH_SEQUENCES, SEARCH_ROWS = 256, 4096
 ATTENTIONS = ("additive", "dot", "bilinear", None)
-
-
-class Decoded(NamedTuple):
-    """What `Seq2Seq.decode` found for each sequence."""
-
-    tokens: Any
-    scores: Any
 
 
 class Seq2Seq(Layer):
@@ -285,22 +275,8 @@ class Seq2Seq(Layer):
         `n_best`, each sequence has a list of up to that many outputs, and an array of scores.
         For one sequence, the batch's level is left out. NaN input gives no tokens and a NaN score.
         """
-        settings = (
-            check_count("max_length", max_length, 0, 2**62),
-            check_count("beam_width", beam_width, maximum=1 << 20),
-            check_number("length_penalty", length_penalty, minimum=0),
-            1 if n_best is None else check_count("n_best", n_best, maximum=beam_width),
-        )
-        given, batch, layout = self._read_source(x, lengths, mask)
-        found = self._search(given, batch, *settings)
-        tokens: list[Any] = [[output for output, _ in own] for own in found]
-        scores: Any = [[score for _, score in own] for own in found]
-        if n_best is None:
-            tokens = [own[0] if own else np.empty(0, np.intp) for own in tokens]
-            scores = np.array([own[0] if own else np.nan for own in scores])
-        else:
-            scores = [np.array(own) for own in scores]
-        return Decoded(tokens[0], scores[0]) if layout.is_single else Decoded(tokens, scores)
+        beam = read_beam(max_length, beam_width, length_penalty, n_best)
+        return decode(self, *self._read_source(x, lengths, mask), beam)
 
     def stream(self, state: State = None) -> Stream:
         raise ValueError("a Seq2Seq cannot stream: it reads its whole input first; use `decode`")
@@ -362,27 +338,6 @@ class Seq2Seq(Layer):
         scope.named["before a step"] = [tokens, *encoded, *initial]
         scope.named["after a step"] = [logits, *scope.final[-len(initial) :]]
         return logits
-
-    def _search(
-        self, given: Arrays, batch: Batch, max_length: int, width: int, penalty: float, kept: int
-    ) -> list[list[tuple[Array, float]]]:
-        size = max(min(SEARCH_SEQUENCES, SEARCH_ROWS // width), 1)
-        # The decoder's steps decide only whether its embedding is folded.
-        expected = batch._replace(others={Rows.TARGET: Extent(width * max_length)})
-        graph = self._graph_for(given | {"tokens": np.empty(0)}, expected)
-        step, snapshot, found = graph.step("before a step", "after a step"), self._snapshot(), []
-        for first in range(0, batch.size, size):
-            rows = slice(first, first + size)
-            own = {name: array[rows] for name, array in given.items()}
-            count = len(own["x"])
-            own["tokens"] = np.empty((count, 0), np.intp)
-            part = Batch(count, batch.steps, None if batch.lengths is None else batch.lengths[rows])
-            values = self._values(graph, snapshot, own, None, False)
-            graph.infer(results := values.copy(), part, "encoded")
-            state = np.concatenate([results[h] for h in step.inputs[-step.states :]], axis=1)
-            search = Search(step.signature, values | results, part, state, width, kept)
-            found += search.run(max_length, penalty)
-        return found
 
     def _scorer(self, loss: LossFunction) -> LossFunction:
         if loss is not losses.cross_entropy and (

@@ -12,8 +12,10 @@ from libc.string cimport memcpy
 from kernels cimport LF_SOFTMAX, lf_kernels, lf_loss
 
 from ._calls cimport Port, Signature, describe
-from ._executor cimport PER_TARGET, Call, Extent, Workspace
-from ._runtime cimport kernels_for, run_team
+from ._executor cimport PER_TARGET, Call, Extent, Workspace, whole_lines
+from ._memory cimport Block, take_block
+from ._peaks cimport Peaks, columns_for, find_peaks, list_from, reached_by
+from ._runtime cimport LF_RANGES, kernels_for, record_path, run_team, threads_for
 from ._views cimport real
 
 import numpy as np
@@ -21,7 +23,7 @@ import numpy as np
 cnp.import_array()
 
 cdef enum:
-    SCAN_BLOCK = 32
+    CYCLES_A_LOGIT = 3
 
 
 # A hypothesis is its last token and the one that it extends, by which the rest is found.
@@ -32,7 +34,7 @@ cdef struct Hypothesis:
 HYPOTHESIS = np.dtype([("score", np.double), ("parent", np.intp), ("token", np.intp)], align=True)
 
 
-cdef inline void rank(Hypothesis *best, Py_ssize_t size, Hypothesis new) noexcept:
+cdef inline void rank(Hypothesis *best, Py_ssize_t size, Hypothesis new) noexcept nogil:
     """Put `new` into a full list, best first, if it beats the last. A NaN never does."""
     cdef Py_ssize_t place = size - 1
     if new.score > best[place].score:
@@ -42,61 +44,85 @@ cdef inline void rank(Hypothesis *best, Py_ssize_t size, Hypothesis new) noexcep
         best[place] = new
 
 
-cdef inline Py_ssize_t first_above(
-    const real *logits, Py_ssize_t start, Py_ssize_t stop, real bar
-) noexcept:
-    """Or `stop`. Few are, so whole blocks are passed over by a loop that compiles to vectors."""
-    cdef int k, above = 0
-    while start + SCAN_BLOCK <= stop:
-        for k in range(SCAN_BLOCK):
-            above += logits[start + k] > bar
-        if above:
-            break
-        start += SCAN_BLOCK
-    while start < stop and not logits[start] > bar:
-        start += 1
-    return start
-
-
-# It runs as a team of one, which gives it the kernels' float mode.
-cdef struct Softmax:
-    const lf_kernels *kernels
-    lf_loss loss
-    double cross_entropy
-
-
-cdef void run_softmax(void *argument, int member, int members) noexcept nogil:
-    cdef Softmax *softmax = <Softmax *>argument
-    softmax.cross_entropy = softmax.kernels.cross_entropy(&softmax.loss, 0, 1)
-
-
-cdef void rank_extensions(
-    Hypothesis *best, Py_ssize_t size, Hypothesis first, const real *logits, Softmax softmax
-) noexcept:
-    """Rank a hypothesis with each token from `first`'s on, where `first` has its score so far."""
-    cdef Py_ssize_t classes = softmax.loss.classes, likeliest = 0, token = 0
-    while token < classes:
-        likeliest, token = token, first_above(logits, token + 1, classes, logits[token])
-    # Other tokens are measured from the likeliest, whose cross-entropy is the most exact.
-    softmax.loss.outputs, softmax.loss.targets = <const char *>logits, <const char *>&likeliest
-    run_team(run_softmax, &softmax, 1, 0, NULL)
-    cdef double top = first.score - softmax.cross_entropy, bar
-    cdef double largest = logits[likeliest]
-    token = first.token
-    while top > best[size - 1].score:
-        # A little low, so that rounding to the logits' type cannot hide a token.
-        bar = largest - (top - best[size - 1].score)
-        token = first_above(logits, token, classes, <real>(bar - 1e-6 * (1 + fabs(bar))))
-        if token == classes:
-            break
-        rank(best, size, Hypothesis(top + (logits[token] - largest), first.parent, token))
-        token += 1
-
-
-cdef inline void clear(Hypothesis *best, Py_ssize_t size) noexcept:
+cdef inline void clear(Hypothesis *best, Py_ssize_t size) noexcept nogil:
     cdef Py_ssize_t place
     for place in range(size):
         best[place] = Hypothesis(-INFINITY, -1, -1)
+
+
+# The choice of each sequence's `width` best ways to extend its open hypotheses.
+cdef struct Choice:
+    const lf_kernels *kernels
+    Py_ssize_t batch, width, classes, first_open
+    bint must_end
+    # Each sequence's rows of the logits, and of the tree from `first_open` on.
+    const Py_ssize_t *starts
+    const Py_ssize_t *counts
+    const char *logits
+    const Hypothesis *tree
+    Hypothesis *candidates
+    # Each thread has four parts, each with room for a number for every class.
+    char *scratch
+    Py_ssize_t part_bytes
+
+
+cdef void rank_extensions(
+    const Choice *choice, Hypothesis *best, Py_ssize_t node, const real *logits, char *scratch
+) noexcept nogil:
+    """Rank the hypothesis `node` with each token that could follow it."""
+    cdef Py_ssize_t index, count, size = choice.width, part = choice.part_bytes
+    cdef Py_ssize_t *tokens = <Py_ssize_t *>scratch
+    cdef Peaks peaks = Peaks(
+        choice.kernels, choice.classes, columns_for(choice.classes, size), scratch + part,
+        <Py_ssize_t *>(scratch + 2 * part),
+    )
+    cdef real largest = find_peaks(&peaks, logits), bar
+    if not list_from(&peaks, logits, largest, tokens) or largest != largest:
+        return
+    # Other tokens are measured from the likeliest, whose cross-entropy is the most exact.
+    cdef lf_loss softmax = lf_loss(
+        LF_SOFTMAX, choice.classes, <const char *>logits, scratch, NULL, NULL, scratch + 3 * part,
+        1, 0,
+    )
+    cdef double top = choice.tree[node].score - choice.kernels.cross_entropy(&softmax, 0, 1)
+    if not top > best[size - 1].score:
+        return
+    cdef double needed = largest - (top - best[size - 1].score)
+    if choice.must_end:
+        count, tokens[0] = 1, choice.classes - 1
+    else:
+        # A little low, so that rounding to the logits' type cannot hide a token.
+        bar = <real>(needed - 1e-6 * (1 + fabs(needed)))
+        bar = max(bar, reached_by(<const real *>peaks.heights, peaks.width, size))
+        count = list_from(&peaks, logits, bar, tokens)
+    for index in range(count):
+        rank(
+            best, size,
+            Hypothesis(top + (<double>logits[tokens[index]] - largest), node, tokens[index]),
+        )
+
+
+cdef void choose(void *argument, int member, int members) noexcept nogil:
+    cdef const Choice *choice = <Choice *>argument
+    cdef Py_ssize_t first, row, node, sequence, itemsize = choice.kernels.itemsize
+    cdef char *scratch = choice.scratch + member * 4 * choice.part_bytes
+    cdef const char *logits
+    cdef Hypothesis *best
+    if member:
+        record_path(LF_RANGES)
+    for sequence in range(choice.batch * member // members, choice.batch * (member + 1) // members):
+        best = choice.candidates + sequence * choice.width
+        clear(best, choice.width)
+        first = choice.starts[sequence]
+        for row in range(first, first + choice.counts[sequence]):
+            logits, node = choice.logits + row * choice.classes * itemsize, choice.first_open + row
+            # A token only lowers a score, and the rows come best first.
+            if not choice.tree[node].score > best[choice.width - 1].score:
+                break
+            if itemsize == 8:
+                rank_extensions(choice, best, node, <const double *>logits, scratch)
+            else:
+                rank_extensions(choice, best, node, <const float *>logits, scratch)
 
 
 cdef inline Hypothesis *listed(cnp.ndarray array) noexcept:
@@ -125,7 +151,7 @@ cdef class Search:
     cdef Signature signature
     cdef dict values
     cdef object facts
-    cdef cnp.ndarray tokens, owners, state, next_state, y, probabilities, candidates, finished, tree
+    cdef cnp.ndarray tokens, owners, state, next_state, y, candidates, finished, tree
     cdef const lf_kernels *kernels
     cdef Py_ssize_t batch, width, kept, rows, end, first_open, nodes
     cdef Py_ssize_t[::1] starts, counts
@@ -142,9 +168,9 @@ cdef class Search:
         dtype, self.end = signature.plan.dtype, classes - 1
         self.state, self.next_state = np.empty((2, most, signature.state_size), dtype)
         self.state[:self.batch] = state
-        self.y, self.probabilities = np.empty((most, classes), dtype), np.empty(classes, dtype)
+        self.y = np.empty((most, classes), dtype)
         self.tokens, self.owners = np.full(most, self.end, np.intp), np.arange(most, dtype=np.intp)
-        self.kernels, self.candidates = kernels_for(dtype.itemsize), np.empty(width, HYPOTHESIS)
+        self.kernels, self.candidates = kernels_for(dtype.itemsize), np.empty(most, HYPOTHESIS)
         self.finished = np.empty((self.batch, kept), HYPOTHESIS)
         # Every hypothesis that was ever open. Those from `first_open` on are the rows, in order.
         self.tree = np.empty(16 * most, HYPOTHESIS)
@@ -181,38 +207,33 @@ cdef class Search:
         signature.plan.give_back(workspace)
         return [self.results(sequence) for sequence in range(self.batch)]
 
-    cdef void choose(self, Py_ssize_t sequence, bint must_end) noexcept:
-        """Fill `candidates` with the best ways to extend a sequence's open hypotheses."""
-        cdef Hypothesis *best = listed(self.candidates)
-        cdef Py_ssize_t row, node, width = self.width
-        cdef Softmax softmax
-        softmax.kernels = self.kernels
-        softmax.loss = lf_loss(
-            LF_SOFTMAX, self.end + 1, NULL, NULL, NULL, NULL, row_of(self.probabilities, 0), 1, 0
+    cdef int choose(self, bint must_end) except -1:
+        """Fill `candidates`."""
+        cdef Py_ssize_t classes = self.end + 1, part_bytes = whole_lines(classes * sizeof(double))
+        cdef double cycles = <double>CYCLES_A_LOGIT * self.rows * classes
+        cdef int threads = threads_for(self.batch, cycles)
+        cdef Block scratch = take_block(threads * 4 * part_bytes)
+        cdef Choice choice = Choice(
+            self.kernels, self.batch, self.width, classes, self.first_open, must_end,
+            &self.starts[0], &self.counts[0], self.y.data, listed(self.tree),
+            listed(self.candidates), scratch.data, part_bytes,
         )
-        cdef Hypothesis first
-        cdef char *y
-        clear(best, width)
-        for row in range(self.starts[sequence], self.starts[sequence] + self.counts[sequence]):
-            y, node = row_of(self.y, row), self.first_open + row
-            first = Hypothesis(listed(self.tree)[node].score, node, self.end if must_end else 0)
-            if self.kernels.itemsize == 8:
-                rank_extensions[double](best, width, first, <double *>y, softmax)
-            else:
-                rank_extensions[float](best, width, first, <float *>y, softmax)
+        run_team(choose, &choice, threads, cycles, NULL)
+        return 0
 
     cdef int advance(self, bint must_end, double scale, double least_scale) except -1:
         """A score is the log-probability times `scale` now, and `least_scale` at the longest."""
         if self.nodes + len(self.y) > len(self.tree):
             self.tree = np.resize(self.tree, 2 * len(self.tree))
-        cdef Hypothesis *best = listed(self.candidates)
+        self.choose(must_end)
+        cdef Hypothesis *best
         cdef Hypothesis *finished
         cdef Hypothesis new
         cdef Py_ssize_t sequence, place, rows = 0
         for sequence in range(self.batch):
             if self.counts[sequence] == 0:
                 continue
-            self.choose(sequence, must_end)
+            best = listed(self.candidates) + sequence * self.width
             finished = listed(self.finished) + sequence * self.kept
             for place in range(self.width):
                 if best[place].token == self.end:

@@ -52,21 +52,20 @@ def continue_tokens(
     cdef Py_ssize_t classes = len(stops), written = 0
     if not (signature.tokens and signature.takes_state(state) and y.size == classes):
         raise ValueError("the plan must lead from a token and this state to each token's logit")
-    cdef cnp.ndarray room = np.empty(4 * classes), tokens = np.empty(SPELL_TOKENS, np.intp)
-    cdef Py_ssize_t part = classes * sizeof(double)
+    cdef cnp.ndarray room = np.empty((SAMPLER_PARTS, classes)), logits = np.empty(classes)
+    cdef cnp.ndarray tokens = np.empty(SPELL_TOKENS, np.intp)
     cdef Spell spell
     spell.sampler = Sampler(
         kernels_for(state.itemsize), <bitgen_t *>PyCapsule_GetPointer(bits.capsule, "BitGenerator"),
-        classes, top_k, temperature, top_p, room.data, room.data + part,
-        <Py_ssize_t *>(room.data + 2 * part),
+        classes, top_k, temperature, top_p, room.data,
     )
     spell.stops, spell.tokens, spell.last = &stops[0], <Py_ssize_t *>tokens.data, last
     cdef Workspace workspace = signature.plan.borrow(1, 1)
     x.point(&workspace.call, <char *>&spell.last)
-    y.point(&workspace.call, room.data + 3 * part)
+    y.point(&workspace.call, logits.data)
     signature.plan.fit_if_new(workspace, signature.weights, signature.state_bytes, signature.serial)
     signature.point_states(&workspace.call, state.data, workspace.spare)
-    spell.logits, spell.state_bytes = room.data + 3 * part, signature.state_bytes
+    spell.logits, spell.state_bytes = logits.data, signature.state_bytes
     spell.state, spell.next_state = state.data, workspace.spare
     pieces = [tokens[:0]]
     while written < count:

@@ -4,6 +4,7 @@ from libc.math cimport INFINITY
 
 from kernels cimport LF_SOFTMAX, lf_kernels, lf_loss
 
+from ._peaks cimport Peaks, columns_for, find_peaks, list_from, reached_by
 from ._views cimport real
 
 
@@ -18,10 +19,19 @@ cdef struct Sampler:
     bitgen_t *bits
     Py_ssize_t classes, top_k
     double temperature, top_p
-    # Each has room for `classes` entries.
-    char *scaled
-    char *probabilities
-    Py_ssize_t *order
+    # Has `SAMPLER_PARTS` parts, each with room for a float64 for every class.
+    char *room
+
+cdef enum:
+    SCALED, PROBABILITIES, ORDER, CONTENDERS, TOKENS, SAMPLER_PARTS
+
+cdef enum:
+    # A draw passes over so many tokens at a time.
+    SKIPPED_TOGETHER = 64
+
+
+cdef inline char *part_of(const Sampler *sampler, int part) noexcept nogil:
+    return sampler.room + part * sampler.classes * sizeof(double)
 
 
 cdef inline bint outranks(const real *logits, Py_ssize_t a, Py_ssize_t b) noexcept nogil:
@@ -62,54 +72,104 @@ cdef Py_ssize_t keep_likeliest(
     return high
 
 
-cdef double mass_of(const real *values, const Py_ssize_t *order, Py_ssize_t size) noexcept nogil:
-    cdef double total = 0
-    cdef Py_ssize_t index
+cdef inline double total_of(const real *values, Py_ssize_t size) noexcept nogil:
+    """In four sums, which do not wait for each other."""
+    cdef double a = 0, b = 0, c = 0, d = 0
+    while size >= 4:
+        a, b, c, d = a + values[0], b + values[1], c + values[2], d + values[3]
+        values, size = values + 4, size - 4
+    while size:
+        a, values, size = a + values[0], values + 1, size - 1
+    return (a + b) + (c + d)
+
+
+cdef void keep_top(const Sampler *s, const real *logits, Py_ssize_t size) noexcept nogil:
+    """Zero the probabilities of all but the top k, and then of all but the top p of those."""
+    cdef real *probabilities = <real *>part_of(s, PROBABILITIES)
+    cdef Py_ssize_t *order = <Py_ssize_t *>part_of(s, ORDER)
+    cdef Py_ssize_t index, kept = size
     for index in range(size):
-        total += values[order[index]]
-    return total
+        order[index] = index
+    if s.top_k < size:
+        kept = keep_likeliest(logits, probabilities, order, size, s.top_k, INFINITY)
+        for index in range(kept, size):
+            probabilities[order[index]] = 0
+    if s.top_p == 1:
+        return
+    cdef double total = total_of(probabilities, size)
+    # Even together, tokens as unlikely as this have too little to be needed.
+    cdef real probability, negligible = <real>(0.5 * (1 - s.top_p) * total / kept)
+    size, kept = kept, 0
+    for index in range(size):
+        order[kept] = order[index]
+        probability = probabilities[order[kept]]
+        probabilities[order[kept]] = probability * (probability > negligible)
+        kept += probability > negligible
+    size = keep_likeliest(logits, probabilities, order, kept, kept, s.top_p * total)
+    for index in range(size, kept):
+        probabilities[order[index]] = 0
+
+
+cdef Py_ssize_t draw_among(
+    const Sampler *s, const real *logits, Py_ssize_t size, real largest
+) noexcept nogil:
+    """The place of the token that is drawn, or -1 if rounding left a little over."""
+    cdef real *scaled = <real *>part_of(s, SCALED)
+    cdef real *probabilities = <real *>part_of(s, PROBABILITIES)
+    cdef lf_loss softmax = lf_loss(
+        LF_SOFTMAX, size, <const char *>logits, NULL, NULL, NULL, <char *>probabilities, 1, 0
+    )
+    cdef double share, coldness = 1 / max(s.temperature, 1e-300)
+    cdef Py_ssize_t place
+    if coldness != 1:
+        for place in range(size):
+            scaled[place] = <real>((logits[place] - largest) * coldness)
+        softmax.outputs = <char *>scaled
+    s.kernels.cross_entropy(&softmax, 0, 1)
+    if s.top_k < size or s.top_p < 1:
+        keep_top(s, logits, size)
+    cdef double mass = s.bits.next_double(s.bits.state) * total_of(probabilities, size)
+    place = 0
+    while place + SKIPPED_TOGETHER < size:
+        share = total_of(probabilities + place, SKIPPED_TOGETHER)
+        if share > mass:
+            break
+        mass, place = mass - share, place + SKIPPED_TOGETHER
+    for place in range(place, size):
+        mass -= probabilities[place]
+        if mass < 0:
+            return place
+    return -1
 
 
 cdef Py_ssize_t draw(const Sampler *s, const real *logits) noexcept nogil:
     """-1 if the logits give no distribution."""
-    cdef Py_ssize_t token, chosen = 0, size = s.classes
-    cdef real *scaled = <real *>s.scaled
-    cdef real *probabilities = <real *>s.probabilities
-    cdef real largest = -INFINITY
-    for token in range(size):
-        if not logits[token] <= largest:
-            if not logits[token] < INFINITY:
-                return -1
-            chosen, largest = token, logits[token]
-    if largest == -INFINITY:
-        return -1
-    if s.temperature == 0:
-        return chosen
-
-    cdef double coldness = 1 / max(s.temperature, 1e-300)
-    for token in range(size):
-        scaled[token], s.order[token] = <real>((logits[token] - largest) * coldness), token
-    cdef lf_loss softmax = lf_loss(
-        LF_SOFTMAX, size, s.scaled, NULL, NULL, NULL, s.probabilities, 1, 0
+    cdef Py_ssize_t place, size
+    cdef bint has_few = s.temperature > 0 and s.top_k < s.classes
+    cdef Py_ssize_t *tokens = <Py_ssize_t *>part_of(s, TOKENS)
+    cdef real *contenders = <real *>part_of(s, CONTENDERS)
+    cdef Peaks peaks = Peaks(
+        s.kernels, s.classes, columns_for(s.classes, s.top_k if has_few else 1),
+        part_of(s, SCALED), <Py_ssize_t *>part_of(s, ORDER),
     )
-    s.kernels.cross_entropy(&softmax, 0, 1)
-    cdef double mass
-    cdef Py_ssize_t index
-    if s.top_k < size:
-        size = keep_likeliest(logits, probabilities, s.order, size, s.top_k, INFINITY)
-    if s.top_p < 1:
-        mass = s.top_p * mass_of(probabilities, s.order, size)
-        size = keep_likeliest(logits, probabilities, s.order, size, size, mass)
-    for index in range(size, s.classes):
-        probabilities[s.order[index]] = 0
-
-    mass = s.bits.next_double(s.bits.state) * mass_of(probabilities, s.order, size)
-    for token in range(s.classes):
-        mass -= probabilities[token]
-        if mass < 0:
-            return token
-    # Rounding left a little over.
-    return chosen
+    cdef real largest = find_peaks(&peaks, logits)
+    if not -INFINITY < largest < INFINITY:
+        return -1
+    list_from(&peaks, logits, largest, tokens)
+    cdef Py_ssize_t likeliest = tokens[0]
+    if s.temperature == 0:
+        return likeliest
+    if not has_few:
+        place = draw_among(s, logits, s.classes, largest)
+        return likeliest if place < 0 else place
+    # Only those that may be in the top k need a probability.
+    size = list_from(
+        &peaks, logits, reached_by(<const real *>peaks.heights, peaks.width, s.top_k), tokens
+    )
+    for place in range(size):
+        contenders[place] = logits[tokens[place]]
+    place = draw_among(s, <const real *>contenders, size, largest)
+    return likeliest if place < 0 else tokens[place]
 
 
 cdef inline Py_ssize_t sample(const Sampler *sampler, const char *logits) noexcept nogil:
