@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -160,6 +160,13 @@ class Runnable(Interface):
                 snapshot, result = self._snapshot(), read()
                 if snapshot.is_current():
                     return result
+
+    def _with_weights(self, arrays: Arrays) -> Self:
+        """A twin of a leaf that owns these, unchecked. It shares all that holds no weights."""
+        twin, own, cache = object.__new__(type(self)), self._cache, Cache()
+        cache.graphs, cache.layout, cache.trainer = own.graphs, self._layout, own.trainer
+        vars(twin).update(vars(self), _holder=Holder(Weights(arrays)), _cache=cache)
+        return twin
 
     def _adopt(self, arrays: Arrays) -> None:
         """Swap in any of the weights, without a copy or a check: nobody else may hold them."""

@@ -42,7 +42,7 @@ def _within_torch_threads(function: Callable[..., Result], *arguments: Any) -> R
 
 def _as_state(parts: Tensors) -> State:
     arrays = [None if part is None else as_array(part) for part in parts]
-    return arrays if len(arrays) == 2 else arrays[0]
+    return arrays if len(arrays) == 2 and any(map(torch.is_tensor, parts)) else arrays[0]
 
 
 def _parts(state: State) -> tuple[Array, ...]:
@@ -73,10 +73,12 @@ def _backward(ctx: Any, tensors: Tensors, tape: Tensor, grads: Tensors) -> list[
     (backward,) = getattr(tape, "kept", None) or _forward(stack, layout, tensors, True)[1]
     dy = None if grads[0] is None else layout.pad(as_array(grads[0]))
     of_weights = wanted[len(grads) :]
+    of_state, frozen = wanted[1 : len(grads)], stack.frozen(of_weights)
     dx, dstate, found = backward(
-        dy, _as_state(grads[1:]), wanted[0], frozen=stack.frozen(of_weights)
+        dy, _as_state(grads[1:]), wanted[0], frozen=frozen, state_grad=any(of_state)
     )
-    arrays = [dx if dx is None else layout.unpad(dx), *_parts(dstate)]
+    parts = [None] * len(of_state) if dstate is None else _parts(dstate)
+    arrays = [dx if dx is None else layout.unpad(dx), *parts]
     return [
         torch.from_numpy(array) if is_wanted else None
         for array, is_wanted in zip(arrays + stack.split(found, of_weights), wanted, strict=True)

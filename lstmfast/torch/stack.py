@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -80,6 +79,10 @@ class Version(NamedTuple):
     layer: LSTM | GRU | RNN
 
 
+def _shapes(snapshots: Sequence[Snapshot]) -> list[tuple[int, ...]]:
+    return [snapshot.array.shape for snapshot in snapshots]
+
+
 def _copy(array: Array, spares: list[bytearray]) -> Snapshot:
     """Fresh pages cost several times the copy, so a copy that is gone leaves its memory spare."""
     if array.nbytes < BYTES_WORTH_REUSING:
@@ -103,8 +106,8 @@ class Stack:
         # For each of PyTorch's weights, those of ours that it is a part of.
         self.sources = [self._own_names(name) for name in self.names]
         self._version: Version | None = None
-        # A layer without weights, once its constructor has accepted weights of these shapes.
-        self._blanks: dict[object, LSTM | GRU | RNN] = {}
+        # The last weights' shapes, and their layer without them.
+        self._blank: tuple[object, LSTM | GRU | RNN] | None = None
         self._spares: list[list[bytearray]] = [[] for _ in self.names]
 
     def _own_names(self, name: str) -> tuple[str, ...]:
@@ -121,22 +124,18 @@ class Stack:
         version = self._version
         if version and all(map(Snapshot.equals, version.snapshots, arrays)):
             return version.layer
+        if version:
+            self._blank = _shapes(version.snapshots), version.layer._with_weights({})
         # Dropping the old version first lets the new one reuse its memory.
         self._version = version = None
-        snapshots = list(map(_copy, arrays, self._spares))
-        layer = self._layer_with(self._merge([snapshot.array for snapshot in snapshots]))
+        snapshots, blank = list(map(_copy, arrays, self._spares)), self._blank
+        parameters = self._merge([snapshot.array for snapshot in snapshots])
+        if blank and blank[0] == _shapes(snapshots):
+            layer = blank[1]._with_weights(parameters)
+        else:
+            # The constructor checks the shapes. Its copies are not needed.
+            layer = self.design.build(parameters)._with_weights(parameters)
         self._version = Version(snapshots, layer)
-        return layer
-
-    def _layer_with(self, parameters: Arrays) -> LSTM | GRU | RNN:
-        """A new layer that owns these arrays. Its constructor would copy them once more."""
-        shapes = tuple(array.shape for array in parameters.values())
-        if (blank := self._blanks.get(shapes)) is None:
-            blank = self.design.build(parameters)
-            blank._adopt(dict.fromkeys(parameters, np.empty(0)))
-            self._blanks[shapes] = blank
-        layer = copy.copy(blank)
-        layer._adopt(parameters)
         return layer
 
     @np.errstate(all="ignore")
