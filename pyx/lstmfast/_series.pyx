@@ -78,7 +78,7 @@ cdef void write_views(
     const Job *job, const floating *x, result *y, Py_ssize_t steps
 ) noexcept nogil:
     cdef Samples source = job.source
-    cdef Py_ssize_t first = 0, count, index, step, channel, width = job.view_count * job.channels
+    cdef Py_ssize_t first = 0, count, index, channel, width = job.view_count * job.channels
     cdef double[CHANNELS] before, factors
     cdef double value, given, limit = job.limit
     cdef const double *means
@@ -98,7 +98,7 @@ cdef void write_views(
                 measure(source, <const floating *>row, steps, count, before, factors)
             target = y + index * job.channels + first
             means, scales = job.means + (target - y), job.factors + (target - y)
-            for step in range(steps):
+            for _ in range(steps):
                 for channel in range(count):
                     given = (<const floating *>(row + channel * source.channel_stride))[0]
                     value = (given - before[channel]) * factors[channel] - means[channel]
@@ -142,14 +142,14 @@ cdef cnp.ndarray as_floats(cnp.ndarray array):
 
 
 cdef bint are_finite(cnp.ndarray batch) noexcept:
-    cdef Py_ssize_t sample, step, channel
+    cdef Py_ssize_t sample, step
     cdef const char *place
     cdef bint is_single = cnp.PyArray_ITEMSIZE(batch) == 4, found = True
     cdef double value
     for sample in range(batch.shape[0]):
         for step in range(batch.shape[1]):
             place = cnp.PyArray_BYTES(batch) + sample * batch.strides[0] + step * batch.strides[1]
-            for channel in range(batch.shape[2]):
+            for _ in range(batch.shape[2]):
                 value = (<const float *>place)[0] if is_single else (<const double *>place)[0]
                 found &= value - value == 0
                 place += batch.strides[2]
