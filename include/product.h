@@ -16,7 +16,7 @@
 /* The width that needs the fewest loads per multiply-add when rows are plentiful. */
 #define TILE_WIDTH (VECTOR_REGISTERS / 8)
 /* Deeper products are cut, so that a tile's strips stay in cache while the rows pass by. */
-#define DEPTH_BLOCK 256
+#define DEPTH_BLOCK (VECTOR_REGISTERS > 16 ? 256 : 512)
 /* The tiles that do most of a large product, and the depth from which unrolling them pays. */
 #define IS_BULK_TILE(height, width) \
     (width == TILE_WIDTH && (height + 2) * width > TILE_SUMS(LF_FLOATS))

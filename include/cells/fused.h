@@ -22,9 +22,13 @@ typedef struct {
 } fused_row;
 
 INLINE void finish_lstm(const fused_row *row, ptrdiff_t v, const vec *sums, int has_tape) {
-    vec *tape = has_tape ? row->gates + 4 * v : NULL;
-    vec c = row->c_after[v] = lstm_cell(NULL, 1, 4, sums, tape, row->c_before[v]);
-    row->h_after[v] = lstm_output(NULL, 1, sums[3], tape ? tape + 3 : NULL, c);
+    const int standard = 1;
+    const lf_op *op = NULL;
+    activated o = GATE(sums[3]);
+    vec gate[] = {GATE(sums[0]).saved, GATE(sums[1]).saved, sums[2], o.saved};
+    vec c = row->c_after[v] = lstm_cell(op, standard, 4, gate, row->c_before[v], has_tape);
+    row->h_after[v] = GATED_ACTIVATION(o, c);
+    if (has_tape) UNROLLED for (int k = 0; k < 4; k++) row->gates[4 * v + k] = gate[k];
 }
 
 INLINE void finish_gru(const fused_row *row, ptrdiff_t v, const vec *sums, int has_tape) {

@@ -1,5 +1,5 @@
-/* The LSTM, in two halves. Peepholes and layer norm fit between them, and two short loops overlap
- * better in the processor than one long chain through c. Gates are i, f, g, o or i, g, o. */
+/* The LSTM, in two halves, so that peepholes and layer norm fit between them. Gates are i, f, g, o
+ * or i, g, o. Forward takes the sigmoids in loops of their own, whose constants fit the registers. */
 #ifndef LF_LSTM_H
 #define LF_LSTM_H
 
@@ -8,20 +8,16 @@
 /* The variants of a three-gate cell. */
 enum { FORGET_NOTHING, FORGET_COUPLED };
 
-/* c = f ⊙ c₋ + i ⊙ g, for one vector of units with `count` gates. `tape` may be NULL. */
-INLINE vec lstm_cell(const lf_op *op, const int standard, ptrdiff_t count, const vec *sums,
-                     vec *tape, vec c) {
-    const vec g_sum = sums[count - 2];
-    activated i = GATE(sums[0]);
-    if (count == 4) {
-        activated f = GATE(sums[1]);
-        if (tape) tape[1] = f.saved;
-        c = GATED(f, c);
-    } else if (op->variant == FORGET_COUPLED) {
-        c *= i.complement;
-    }
+/* c = f ⊙ c₋ + i ⊙ g, for one vector of units with `count` gates. The gates before g already hold
+ * what their activations save. */
+INLINE vec lstm_cell(const lf_op *op, const int standard, ptrdiff_t count, vec *gate, vec c,
+                     int has_tape) {
+    const vec g_sum = gate[count - 2];
+    activated i = SAVED_GATE(gate[0]);
+    if (count == 4) c = GATED(SAVED_GATE(gate[1]), c);
+    else if (op->variant == FORGET_COUPLED) c *= i.complement;
     c += GATED_ACTIVATION(i, g_sum);
-    if (tape) tape[0] = i.saved, tape[count - 2] = ACTIVATION(g_sum).saved;
+    if (has_tape) gate[count - 2] = ACTIVATION(g_sum).saved;
     return standard ? c : v_clamp(c, -op->limit, op->limit);
 }
 
@@ -30,8 +26,13 @@ EQUATION(lstm_cell_forward) {
     const lf_rows gates = VALUE(0), c_before = VALUE(1), c_after = VALUE(2);
     const ptrdiff_t count = op->gates, has_tape = block->has_tape;
     EACH_VECTOR(r, v) {
-        vec *gate = &AT(gates, r, v * count), c = AT(c_before, r, v);
-        AT(c_after, r, v) = lstm_cell(op, standard, count, gate, has_tape ? gate : NULL, c);
+        vec *gate = &AT(gates, r, v * count);
+        gate[0] = GATE(gate[0]).saved;
+        if (count == 4) gate[1] = GATE(gate[1]).saved;
+    }
+    EACH_VECTOR(r, v) {
+        vec *gate = &AT(gates, r, v * count);
+        AT(c_after, r, v) = lstm_cell(op, standard, count, gate, AT(c_before, r, v), has_tape);
     }
 }
 
@@ -60,20 +61,17 @@ EQUATION(lstm_cell_backward) {
     }
 }
 
-/* h = o ⊙ tanh(c). `tape` may be NULL. */
-INLINE vec lstm_output(const lf_op *op, const int standard, vec o_sum, vec *tape, vec c) {
-    activated o = GATE(o_sum);
-    if (tape) *tape = o.saved;
-    return GATED_ACTIVATION(o, c);
-}
-
-/* Operands: gates, c, h. */
+/* h = o ⊙ tanh(c).  Operands: gates, c, h. */
 EQUATION(lstm_output_forward) {
     const lf_rows gates = VALUE(0), c = VALUE(1), h = VALUE(2);
-    const ptrdiff_t count = op->gates, has_tape = block->has_tape;
+    const ptrdiff_t count = op->gates;
     EACH_VECTOR(r, v) {
         vec *gate = &AT(gates, r, v * count + count - 1);
-        AT(h, r, v) = lstm_output(op, standard, *gate, has_tape ? gate : NULL, AT(c, r, v));
+        *gate = GATE(*gate).saved;
+    }
+    EACH_VECTOR(r, v) {
+        activated o = SAVED_GATE(AT(gates, r, v * count + count - 1));
+        AT(h, r, v) = GATED_ACTIVATION(o, AT(c, r, v));
     }
 }
 
