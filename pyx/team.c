@@ -1,8 +1,9 @@
 /* The calling thread is always member 0 of its team, and OpenMP supplies the others.
  *
  * OpenMP keeps a pool of workers for each thread that has started a team, so a server's callers
- * would have one each. Only a sole caller starts its own teams. While several threads call, one
- * relay thread starts all of them, and is itself member 1.
+ * would have one each. It also wakes that whole pool for a team, or ends the workers that the team
+ * leaves out. So only a sole caller whose teams are all of full size starts its own. Otherwise one
+ * relay thread holds an OpenMP region open, in which each worker waits for jobs of its own.
  *
  * Members hand a job over and back through atomics, which ThreadSanitizer can follow, and rely on
  * none of OpenMP's barriers for that. */
@@ -28,7 +29,7 @@
 atomic_uint lf_paths_taken;
 
 static atomic_int thread_limit = 1;
-static atomic_int callers, crowd;
+static atomic_int callers, crowd, warm_threads;
 static _Atomic int64_t crowded_until, resting_until, warm_until;
 static _Thread_local int own_cap;
 
@@ -47,8 +48,6 @@ typedef struct {
     lf_task task;
     void *job;
     lf_waiting_task while_waiting;
-    /* The threads to start, the caller among them, and the most that may work. */
-    int size, granted;
     _Atomic int64_t started, lost;
     /* The threads that there really are, and the counts of those beside the caller. */
     atomic_int team, arrived, finished;
@@ -58,12 +57,11 @@ typedef struct {
 static lf_team_settings settings;
 static atomic_int team_taken;
 static _Atomic(region *) running;
-static _Thread_local int is_relay, own_workers;
+static _Thread_local int own_workers;
 
 static void do_own_share(region *r, int member) {
-    const int members = r->team < r->granted ? r->team : r->granted;
+    const int members = r->team;
     if (member == 0) lf_record_path(members > 1 ? LF_TEAM : LF_TEAM_REFUSED);
-    if (member >= members) return;
     int64_t used = lf_read_clock(CLOCK_THREAD_CPUTIME_ID);
     run_member(r->task, r->job, member, members);
     used = lf_read_clock(CLOCK_THREAD_CPUTIME_ID) - used;
@@ -91,7 +89,6 @@ static void await_count(region *r, atomic_int *count, int goal, int64_t limit) {
 }
 
 static void lead(region *r) {
-    await_count(r, &r->team, 1, 0);
     await_count(r, &r->arrived, r->team - 1, LF_MILLISECOND);
     do_own_share(r, 0);
     await_count(r, &r->finished, r->team - 1, 0);
@@ -105,92 +102,118 @@ static void follow(region *r, int member) {
     r->finished++;
 }
 
-static void join_team(const int first_member) {
-    static _Thread_local int is_unbound;
+static void join_own_team(void) {
     region *r = running;
-    const int member = first_member + omp_get_thread_num();
-    /* OpenMP binds the relay to its first place, where the caller is bound too. */
-    if (is_relay && !is_unbound) {
-        unbind();
-        is_unbound = 1;
-    }
-    r->team = first_member + omp_get_num_threads();
+    const int member = omp_get_thread_num();
+    r->team = omp_get_num_threads();
     if (member) follow(r, member);
     else lead(r);
 }
 
-static void start_team(region *r) {
-    /* Always the caller's full size: libgomp destroys threads when a team shrinks. */
-    int workers = r->size - 1 - is_relay;
+/* OpenMP would end the process. The caller goes on with the workers that it has. */
+static int can_add_workers(int count) {
+    if (can_start_threads(count, settings.stack_bytes)) return 1;
+    resting_until = lf_nanoseconds() + LONGEST_REST;
+    return 0;
+}
+
+static void run_own_team(region *r, int workers) {
     if (workers > own_workers) {
-        if (!can_start_threads(workers - own_workers, settings.stack_bytes)) {
-            resting_until = lf_nanoseconds() + LONGEST_REST;
-            workers = own_workers;
-        }
+        if (!can_add_workers(workers - own_workers)) workers = own_workers;
         r->started = lf_nanoseconds();
     }
     /* A team of one leaves the pool as it is. */
     if (workers) own_workers = workers;
     running = r;
-    /* Neither region shares a variable, as OpenMP would pass it on unseen by the sanitizer. */
-    if (is_relay) {
+    /* No region shares a variable, as OpenMP would pass it on unseen by the sanitizer. */
 #pragma omp parallel num_threads(1 + workers)
-        join_team(1);
-    } else {
-#pragma omp parallel num_threads(1 + workers)
-        join_team(0);
-    }
+    join_own_team();
 }
 
-static struct relay {
+/* Where one of the relay's workers gets its jobs. The relay itself has the first. */
+typedef struct {
+    _Alignas(128) _Atomic(region *) pending;
     pthread_mutex_t lock;
     pthread_cond_t posted;
-    _Atomic(region *) pending;
-    pthread_t thread;
-    int is_started;
-} relay = {.lock = PTHREAD_MUTEX_INITIALIZER, .posted = PTHREAD_COND_INITIALIZER};
+} mailbox;
+
+static mailbox mailboxes[LF_MAX_CORES];
 static region no_more_regions;
+static struct relay {
+    pthread_t thread;
+    /* The workers that OpenMP was asked for, and those that it gave. Both count the relay. */
+    atomic_int asked, workers;
+    int ready_mailboxes;
+} relay;
 
-static void post_to_relay(region *r) {
-    pthread_mutex_lock(&relay.lock);
-    relay.pending = r;
-    pthread_mutex_unlock(&relay.lock);
-    pthread_cond_signal(&relay.posted);
+static void post(mailbox *box, region *r) {
+    pthread_mutex_lock(&box->lock);
+    box->pending = r;
+    pthread_mutex_unlock(&box->lock);
+    pthread_cond_signal(&box->posted);
 }
 
-/* Like OpenMP's workers, the relay stays awake for a while after a job. */
-static region *next_posted(void) {
+/* As under OpenMP, a worker stays awake for a while after a job. */
+static region *next_posted(mailbox *box) {
     const int64_t awake_until = settings.waits_passively ? 0 : lf_nanoseconds() + WARM_FOR;
-    while (!relay.pending && lf_nanoseconds() < awake_until) sched_yield();
-    if (!relay.pending) {
-        pthread_mutex_lock(&relay.lock);
-        while (!relay.pending) pthread_cond_wait(&relay.posted, &relay.lock);
-        pthread_mutex_unlock(&relay.lock);
+    while (!box->pending && lf_nanoseconds() < awake_until) sched_yield();
+    if (!box->pending) {
+        pthread_mutex_lock(&box->lock);
+        while (!box->pending) pthread_cond_wait(&box->posted, &box->lock);
+        pthread_mutex_unlock(&box->lock);
     }
-    return atomic_exchange(&relay.pending, NULL);
+    return atomic_exchange(&box->pending, NULL);
 }
 
-static void *relay_teams(void *unused) {
-    is_relay = 1;
-    for (region *r; (r = next_posted()) != &no_more_regions;) start_team(r);
+static void serve_mailbox(void) {
+    const int worker = omp_get_thread_num();
+    if (worker == 0) {
+        /* OpenMP binds the relay to its first place, where the caller is bound too. */
+        unbind();
+        relay.workers = omp_get_num_threads();
+    }
+    for (region *r; (r = next_posted(&mailboxes[worker])) != &no_more_regions;)
+        follow(r, 1 + worker);
+}
+
+static void *hold_region(void *unused) {
+    if (relay.asked > 1 && !can_add_workers(relay.asked - 1)) relay.asked = 1;
+#pragma omp parallel num_threads(relay.asked)
+    serve_mailbox();
     return unused;
-}
-
-static int start_relay(region *r) {
-    if (relay.is_started) return 1;
-    /* The room to spare is for what OpenMP allocates for it. */
-    relay.is_started =
-        can_start_threads(1, 0) && !pthread_create(&relay.thread, NULL, relay_teams, NULL);
-    r->started = lf_nanoseconds();
-    return relay.is_started;
 }
 
 /* Its workers end with it. */
 static void stop_relay(void) {
-    if (!relay.is_started) return;
-    post_to_relay(&no_more_regions);
+    if (!relay.workers) return;
+    for (int worker = 0; worker < relay.workers; worker++)
+        post(&mailboxes[worker], &no_more_regions);
     pthread_join(relay.thread, NULL);
-    relay.is_started = 0;
+    relay.asked = relay.workers = 0;
+}
+
+/* It starts anew only for a team that is larger than any before. */
+static int start_relay(region *r, int workers) {
+    if (workers <= relay.asked) return 1;
+    stop_relay();
+    for (; relay.ready_mailboxes < workers; relay.ready_mailboxes++)
+        mailboxes[relay.ready_mailboxes] =
+            (mailbox){.lock = PTHREAD_MUTEX_INITIALIZER, .posted = PTHREAD_COND_INITIALIZER};
+    relay.asked = workers;
+    /* The room to spare is for what OpenMP allocates for it. */
+    if (can_start_threads(1, 0) && !pthread_create(&relay.thread, NULL, hold_region, NULL))
+        await_count(r, &relay.workers, 1, 0);
+    else relay.asked = 0;
+    r->started = lf_nanoseconds();
+    return relay.workers > 0;
+}
+
+static void run_relayed_team(region *r, int workers) {
+    lf_record_path(LF_RELAY);
+    if (workers > relay.workers) workers = relay.workers;
+    r->team = 1 + workers;
+    for (int worker = 0; worker < workers; worker++) post(&mailboxes[worker], r);
+    lead(r);
 }
 
 /* At most one caller has workers of its own. Only it can end them: by calling again, or by ending. */
@@ -211,18 +234,23 @@ static int is_sole_caller(void) {
 }
 
 /* Whether the caller starts this team itself. The pool that is not used is ended, where it can be. */
-static int settle_pool(void) {
+static int settle_pool(int size, int full_size) {
+    /* Calls of several widths tend to alternate, so one narrow team decides it for good. */
+    static int had_narrow_team;
     /* The thread that forked keeps libgomp's pool without its workers, whichever library started
      * them, and would wait for them for ever. */
     if (settings.was_forked) return 0;
-    const int is_sole = is_sole_caller();
+    had_narrow_team |= size < full_size;
+    const int is_sole = is_sole_caller(), may_be_narrow = had_narrow_team && full_size > 2;
     if (pthread_getspecific(owns_pool)) {
-        if (is_sole || !end_own_workers()) return 1;
+        if (is_sole && !may_be_narrow) return 1;
+        if (!end_own_workers() && !may_be_narrow) return 1;
         pthread_setspecific(owns_pool, NULL);
         pool_has_owner = own_workers = 0;
         return 0;
     }
-    if (!is_sole || pool_has_owner || pthread_setspecific(owns_pool, &owns_pool)) return 0;
+    if (!is_sole || may_be_narrow || pool_has_owner) return 0;
+    if (pthread_setspecific(owns_pool, &owns_pool)) return 0;
     pool_has_owner = 1;
     stop_relay();
     return 1;
@@ -244,24 +272,20 @@ static void rest_after_losses(region *r) {
 
 /* False if the job is still to be run. */
 static int run_on_team(lf_task task, void *job, int granted, lf_waiting_task while_waiting) {
-    const int limit = lf_thread_limit(), allowed = omp_get_thread_limit();
-    if (allowed < 2 || atomic_exchange(&team_taken, 1)) return 0;
-    const int is_direct = settle_pool();
-    region r = {task, job, while_waiting, limit < allowed ? limit : allowed, granted,
-                .started = lf_nanoseconds()};
+    int full_size = lf_thread_limit();
+    if (full_size > omp_get_thread_limit()) full_size = omp_get_thread_limit();
+    if (full_size > LF_MAX_CORES) full_size = LF_MAX_CORES;
     /* Another thread may have lowered the limit just now. */
-    const int can_run = r.size > 1 && (is_direct || start_relay(&r));
+    const int size = granted < full_size ? granted : full_size;
+    if (size < 2 || atomic_exchange(&team_taken, 1)) return 0;
+    const int is_direct = settle_pool(size, full_size);
+    region r = {task, job, while_waiting, .started = lf_nanoseconds()};
+    const int can_run = is_direct || start_relay(&r, size - 1);
     if (can_run) {
         take_own_core(r.taken_cores);
-        if (is_direct) {
-            start_team(&r);
-        } else {
-            lf_record_path(LF_RELAY);
-            post_to_relay(&r);
-            lead(&r);
-        }
+        (is_direct ? run_own_team : run_relayed_team)(&r, size - 1);
         rest_after_losses(&r);
-    } else if (r.size > 1) {
+    } else {
         resting_until = lf_nanoseconds() + LONGEST_REST;
     }
     team_taken = 0;
@@ -271,7 +295,7 @@ static int run_on_team(lf_task task, void *job, int granted, lf_waiting_task whi
 static void start_afresh_in_child(void) {
     callers = team_taken = 0;
     settings.was_forked = 1;
-    relay = (struct relay){.lock = PTHREAD_MUTEX_INITIALIZER, .posted = PTHREAD_COND_INITIALIZER};
+    relay = (struct relay){0};
 }
 
 int lf_team_setup(lf_team_settings given) {
@@ -310,6 +334,8 @@ int lf_cap_own_threads(int threads) {
 static int threads_to_grant(int wanted, double cycles, int64_t now) {
     if (cycles == INFINITY) return wanted;
     if (now < resting_until || (now > warm_until && cycles < CYCLES_WORTH_WAKING)) return 1;
+    /* A job without work only measures the team, and gets the threads that are awake. */
+    if (cycles == 0 && wanted > warm_threads) wanted = warm_threads;
     int spare = thread_limit - (now < crowded_until ? crowd : 0);
     return wanted < spare ? wanted : spare;
 }
@@ -329,7 +355,10 @@ void lf_run_team(lf_task task, void *job, int wanted, double cycles, lf_waiting_
         if (wanted > 1) lf_record_path(LF_TEAM_REFUSED);
         run_member(task, job, 0, 1);
     }
-    /* A job without work, which only measures the team, is no reason to keep it awake. */
-    if (wanted > 1 && cycles > 0) warm_until = lf_nanoseconds() + WARM_FOR;
+    /* A job without work is no reason to keep the team awake. */
+    if (wanted > 1 && cycles > 0) {
+        warm_threads = wanted;
+        warm_until = lf_nanoseconds() + WARM_FOR;
+    }
     callers--;
 }

@@ -254,6 +254,44 @@ def call_from_many_threads():
     assert_same(results, results[:1] * len(results))
 
 
+def wake_teams_of_several_widths(forks):
+    """Of 16 threads, a batch of n sequences takes n. The kernel counts each thread's sleeps."""
+    from support import assert_same, engine
+
+    import lstmfast as lf
+
+    model = lf.LSTM(24, 8, backend="packed", seed=0)
+    expected = model(X)[0]
+
+    def sleeps():
+        """Once all the workers are asleep."""
+        while True:
+            time.sleep(0.02)
+            others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+            texts = {task: Path(f"/proc/self/task/{task}/status").read_text() for task in others}
+            if all("State:\tS" in text for text in texts.values()):
+                return {
+                    task: text.split("voluntary_ctxt_switches")[1] for task, text in texts.items()
+                }
+
+    def count_woken(*widths):
+        before = sleeps()
+        for width in widths * 5:
+            assert_same(model(X[:width])[0], expected[:width])
+        after = sleeps()
+        assert after.keys() == before.keys(), "threads were started or ended"
+        return sum(after[task] != before[task] for task in after)
+
+    def count():
+        with engine(threads=16, split="rows"):
+            for width in (16, 2, 16):
+                model(X[:width])
+            found = [count_woken(*own) for own in [(2,), (3,), (2, 3), (16, 2), (5, 2), (2,), (1,)]]
+        assert found == [1, 2, 2, 15, 4, 1, 0], found
+
+    in_child(count) if forks else count()
+
+
 def print_cores_of_the_relay():
     use_lstmfast()
     known = set(os.listdir("/proc/self/task"))

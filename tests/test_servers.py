@@ -85,6 +85,13 @@ def test_many_callers_share_one_pool_of_workers():
     run("hosts.call_from_many_threads", **ONLY_TEAMS)
 
 
+@needs_linux
+@needs_openmp
+@pytest.mark.parametrize("forks", [False, True], ids=["main", "child"])
+def test_a_call_wakes_only_the_threads_that_it_uses(forks):
+    run("hosts.wake_teams_of_several_widths", forks, **ONLY_TEAMS)
+
+
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """The default thread count on 16 cores, given the control groups' files."""
