@@ -17,6 +17,9 @@
 #define LF_MAX_GATES 4
 #define LF_MAP_PLANES 128
 #define LF_MAP_SOURCES 21
+/* The points of filtering.h. What is added at the point 1 reaches each output of a tile. */
+#define LF_POINTS 8
+#define LF_POINT_OF_BIAS 1
 /* An int8 row is padded to blocks of this many levels. Saved models rely on it. */
 #define LF_MIXED_BLOCK 16
 #define LF_ROUNDED_TOGETHER 8
@@ -190,6 +193,17 @@ typedef struct {
     lf_rows y, weights;
 } lf_window;
 
+/* `rows` tiles of `count` steps each, and their values at the points of include/filtering.h. One
+ * step has one point, itself. An absent step is NULL. In a step, `groups` of `width` elements lie
+ * side by side. At a point they lie `group_stride` apart, and each has room for a vector more. */
+typedef struct {
+    ptrdiff_t count, rows, groups, width;
+    char *steps[LF_POINTS];
+    ptrdiff_t stride;
+    lf_rows points;
+    ptrdiff_t point_stride, group_stride;
+} lf_tiles;
+
 /* Layer norm gives y, or for a `dy` with data, dx if `out` has data. The weights are a row for the
  * weight and one for the bias. Their gradient is added to such rows, each a vector longer. */
 typedef struct {
@@ -322,6 +336,10 @@ typedef struct {
     void (*sum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*maximum_along)(char *to, lf_rows from, ptrdiff_t rows, ptrdiff_t width);
     void (*combine_taps)(const lf_window *window, const lf_window *gradients);
+    void (*to_points)(const lf_tiles *tiles);
+    /* LF_POINTS steps can only be added to. */
+    void (*from_points)(const lf_tiles *tiles, int adds);
+    int (*are_moderate)(lf_rows x, ptrdiff_t rows, ptrdiff_t width);
     void (*apply_curve)(const lf_activation *curve, lf_rows out, lf_rows slopes, lf_rows x,
                         ptrdiff_t rows, ptrdiff_t width);
     void (*apply_slopes)(lf_rows dx, lf_rows slopes, lf_rows dy, ptrdiff_t rows, ptrdiff_t width);

@@ -1,6 +1,8 @@
 from typing import Any
 
 from ._executor import Job
+from ._weights import Backend
+from .checks import Array
 
 class KernelJob(Job):
     def __init__(
@@ -23,3 +25,15 @@ class MarkJob(KernelJob): ...
 class MoveJob(KernelJob): ...
 class PoolJob(KernelJob): ...
 class WindowJob(KernelJob): ...
+class ConvolutionJob(WindowJob): ...
+
+class PackedFilters:
+    def __init__(
+        self,
+        weight: Array,
+        bias: Array | None,
+        groups: int,
+        tilings: tuple[Any, ...],
+        backend: Backend,
+        isa: str,
+    ) -> None: ...

@@ -11,6 +11,7 @@
 #include "ctc.h"
 #include "curves.h"
 #include "dropout.h"
+#include "filtering.h"
 #include "one_hot.h"
 #include "losses.h"
 #include "maps.h"
@@ -95,6 +96,9 @@ const lf_kernels TABLE_OF(LF_ISA, LF_BITS) = {
     .sum_along = sum_along,
     .maximum_along = maximum_along,
     .combine_taps = combine_taps,
+    .to_points = to_points,
+    .from_points = from_points,
+    .are_moderate = are_moderate,
     .apply_curve = apply_curve,
     .apply_slopes = apply_slopes,
     .softmax = softmax,

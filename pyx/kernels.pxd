@@ -118,6 +118,16 @@ cdef extern from "kernels.h" nogil:
         const lf_rows *taps
         lf_rows y, weights
 
+    enum:
+        LF_POINTS, LF_POINT_OF_BIAS
+
+    ctypedef struct lf_tiles:
+        ptrdiff_t count, rows, groups, width
+        char *steps[8]
+        ptrdiff_t stride
+        lf_rows points
+        ptrdiff_t point_stride, group_stride
+
     ctypedef struct lf_norm:
         ptrdiff_t rows, width
         lf_rows x, dy, out
@@ -228,6 +238,9 @@ cdef extern from "kernels.h" nogil:
         void (*sum_along)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*maximum_along)(char *, lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*combine_taps)(const lf_window *, const lf_window *) noexcept nogil
+        void (*to_points)(const lf_tiles *) noexcept nogil
+        void (*from_points)(const lf_tiles *, int) noexcept nogil
+        int (*are_moderate)(lf_rows, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*apply_curve)(
             const lf_activation *, lf_rows, lf_rows, lf_rows, ptrdiff_t, ptrdiff_t
         ) noexcept nogil

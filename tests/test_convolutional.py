@@ -19,6 +19,7 @@ from support import (
     engine,
     generator,
     outputs_of,
+    taking,
 )
 from test_memory import peak_bytes
 
@@ -125,6 +126,33 @@ def test_every_kernel_and_split_matches_the_reference(make, dtype, ragged):
             trained, inferred = case.train(layer), case.infer(layer)
         assert_close(trained, wanted, TOLERANCE[dtype], f"training {backend} {isa} {team}")
         assert_close(inferred, outputs_of(wanted), TOLERANCE[dtype], f"{backend} {isa} {team}")
+
+
+BANDED = {
+    "two levels": conv_lstm((11, 13, 3), 19, 2),
+    "several blocks": lambda lib, **options: lib.Conv2D((17, 50, 21), 45, **options),
+    "five lines": conv_lstm((8, 13, 17), 18, kernel_size=(5, 3), bias=False),
+    "five columns": lambda lib, **options: lib.Conv2D(
+        (12, 15, 16), 33, kernel_size=(3, 5), **options
+    ),
+}
+
+
+@pytest.mark.parametrize("make", BANDED.values(), ids=BANDED)
+def test_bands_of_minimal_filtering_match_the_reference(make, dtype):
+    ragged = problem(make, 3, 3, dtype, ragged=True)
+    # A first state of zeros is skipped.
+    for case in (ragged, ragged.but(state=map_state(np.zeros_like, ragged.state))):
+        wanted = expected(case)
+        for isa in _runtime.available_isas():
+            results = []
+            for team in [SERIAL, (2, "rows"), (3, "units")]:
+                with engine(isa, *team, divisible=False), taking("minimal filtering"):
+                    layer = case.layer(backend="packed")
+                    assert_close(case.train(layer), wanted, TOLERANCE[dtype], f"{isa} {team}")
+                    results.append(case.infer(layer))
+            assert_close(results[0], outputs_of(wanted), TOLERANCE[dtype], isa)
+            assert_same(results, results[:1] * 3)
 
 
 @each_model

@@ -369,6 +369,6 @@ class Runnable(Interface):
 def _obstacle(node: Node) -> str:
     if is_causal_window(node):
         return 'this use needs a step out for each step in, as padding="causal" in a Conv1D gives'
-    if node.kernel.job is WindowJob:
+    if issubclass(node.kernel.job, WindowJob):
         return 'a layer looks ahead or needs the last step; padding "causal" and "valid" do neither'
     return "it pools or reorders a whole sequence"

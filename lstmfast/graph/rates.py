@@ -15,7 +15,7 @@ from ..checks import Array, Arrays, as_floats, check_count, check_shape, check_t
 from .axes import Count, Extent
 from .batches import Batch
 from .models import Runnable
-from .resampling import Taps, is_causal_window, slide
+from .resampling import Taps, is_causal_window, slide, tap_width
 from .sections import Section
 from .states import State
 from .steps import Node, like
@@ -72,7 +72,7 @@ class Resampler:
 
     def _resumed(self, node: Node, x: Value) -> Node:
         (taps, kind), y = node.kernel.settings, node.output
-        width = y.size // taps.size if kind == "windows" else y.size
+        width = tap_width(node)
         place = placeholder("place", (2,), x.dtype)
         history = placeholder("state", (taps.span - 1, width), x.dtype) if taps.span > 1 else None
         self.before += filter(None, [history])

@@ -1,6 +1,6 @@
 """Windows of time: each step of a result comes from a few steps of a value, which are its taps.
 
-Convolutions, pools, padding, repeats and reshapes along time are all one kernel.
+Convolutions, pools, padding, repeats and reshapes along time all find their taps in one way.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._steps import WindowJob
+from .._steps import ConvolutionJob, WindowJob
 from .moves import reshape
 from .steps import Flow, Kernel, Node, computed, like
 from .values import Rows, Shape, Value
@@ -21,6 +21,7 @@ NAMES = {
     "mean": "reduce window-mean",
     "max": "reduce window-max",
     "weighted": "product depthwise",
+    "filtered": "product filters",
 }
 
 
@@ -80,8 +81,10 @@ def slide(
     if rows == x.rows and place is None:
         is_own_step = taps.span == taps.stride and taps.before == 0
         flow = Flow.FORWARD if history else Flow.SAME_STEP if is_own_step else flow
+    rereads = (1, 2) if kind in ("windows", "mean") else (0, 1, 2, 3)
+    job = ConvolutionJob if kind == "filtered" else WindowJob
     kernel = Kernel(
-        WindowJob, (taps, kind), flow, weights, (1, 2) if kind == "windows" else (0, 1, 2, 3),
+        job, (taps, kind), flow, weights, rereads,
         optional=(0, 1, 3), carries=((3, 1),) if history else (),
     )  # fmt: skip
     outlines = [(shape, x.dtype, rows), like(history) if history else None]
@@ -89,9 +92,18 @@ def slide(
     return Node(NAMES[kind], kernel, operands, outlines, x.rows if rows < Rows.STEP else rows)
 
 
+def tap_width(node: Node) -> int:
+    """The numbers in one tap of a node of `slide`."""
+    taps: Taps = node.kernel.settings[0]
+    kind = node.kernel.settings[1]
+    if kind == "filtered":
+        return node.inputs[0].size
+    return node.output.size // (taps.size if kind == "windows" else 1)
+
+
 def is_causal_window(node: Node) -> bool:
     """Whether a stream can run it, given a history and a count of steps that calls do not keep."""
-    if node.kernel.job is not WindowJob or node.kernel.flow != Flow.ALL_STEPS:
+    if not issubclass(node.kernel.job, WindowJob) or node.kernel.flow != Flow.ALL_STEPS:
         return False
     roots = {computed(node.inputs[0]).rows.root, node.output.rows.root}
     return bool(node.kernel.settings[0].is_causal) and roots == {Rows.STEP}

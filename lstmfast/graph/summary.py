@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from ..cells.levels import float_shapes
 from ..checks import Arrays, Shapes
-from .filters import Filters
 from .steps import Node
 from .traced import Traced
 from .values import Rows, Tensor, Value, in_order, is_known
@@ -81,9 +80,7 @@ def _multiply_adds(value: Value, shapes: Shapes) -> tuple[Rows, int]:
         return keys.rows, (keys.size + value.output.size) * (value.rows < Rows.STEP)
     names = value.kernel.weights.names if value.kernel.weights else ()
     sizes = [math.prod(shapes[name]) for name in names if len(shapes.get(name, ())) > 1]
-    # Each group of a convolution has a node of its own.
-    groups = value.kernel.weights.groups if isinstance(value.kernel.weights, Filters) else 1
-    return value.rows, sum(sizes) * value.kernel.pixels // groups
+    return value.rows, sum(sizes) * value.kernel.pixels
 
 
 def _of_fixed_sizes(value: Value) -> int:

@@ -14,18 +14,14 @@ from ..cells.wiring import compile_dense
 from ..checks import Arrays, Shapes, as_generator, check_count
 from ..config import load_backend
 from ..graph import steps
-from ..graph.filters import ChannelFilters, Filters
-from ..graph.moves import concat, expand, reshape, sliced, transpose
-from ..graph.resampling import Taps, slide
+from ..graph.filters import ChannelFilters, Filters, WindowMatrix, tilings_for
+from ..graph.resampling import Taps
 from ..graph.scopes import Scope
 from ..graph.states import Declaration, StateArray
 from ..graph.values import Value
 from .base import Seed
 from .pointwise import Affine
 from .resampling import AlongTime, Padding, read_padding
-
-# With no more weights than this for a tap, a group's own product would leave most lanes empty.
-MAX_NARROW_GROUP = 16
 
 
 class Conv1D(AlongTime, Affine):
@@ -104,44 +100,33 @@ class Conv1D(AlongTime, Affine):
         return super()._declare_state()
 
     def _build(self, x: Value, scope: Scope) -> Value:
+        arrays, size = self._weights.arrays, self.kernel_size
+        roles = ("weight", "bias") if "bias" in arrays else ("weight",)
         if self.input_size == self.output_size == self.groups > 1:
-            return self._slide(x, scope, x.shape, "weighted", self._channel_filters(scope))
-        if self._taps._replace(dilation=1, is_centred=False) == Taps() and scope.mask is None:
-            return self._multiply(x, scope)
-        shape = (self.kernel_size * self.input_size,)
-        return self._slide(x, scope, shape, then=lambda windows: self._multiply(windows, scope))
+            weights = ChannelFilters(scope.owner, roles, size)
+            return self._slide(x, scope, x.shape, "weighted", weights)
+        is_pointwise = self._taps._replace(dilation=1, is_centred=False) == Taps()
+        if is_pointwise and self.groups == 1 and scope.mask is None:
+            return self._dense(x, scope)
+        if integers_among(arrays):
+            # A window is rounded as a whole.
+            shape = (size * self.input_size,)
+            return self._slide(x, scope, shape, then=lambda windows: self._dense(windows, scope))
+        sides = self.input_size // self.groups, self.output_size // self.groups
+        filters = Filters(
+            scope.owner, roles, self.groups, tilings_for(self._taps, *sides),
+            load_backend(self.backend, self._isa), self._isa,
+        )  # fmt: skip
+        return self._slide(x, scope, (self.output_size,), "filtered", filters)
 
-    def _channel_filters(self, scope: Scope) -> ChannelFilters:
-        roles = ("weight", "bias") if self._config["bias"] else ("weight",)
-        return ChannelFilters(scope.owner, roles, self.kernel_size)
-
-    def _multiply(self, windows: Value, scope: Scope) -> Value:
-        size, groups = self.kernel_size, self.groups
-        inputs, outputs = self.input_size // groups, self.output_size // groups
-        if groups == 1:
-            return self._multiply_group(windows, scope, 0)
-        grouped = reshape(windows, (size, groups, inputs))
-        if inputs == 1 or inputs * outputs <= MAX_NARROW_GROUP:
-            # Each output gets a copy of its group's inputs, so that vectors run across the groups.
-            terms = reshape(transpose(grouped, (0, 2, 1)), (size, inputs, groups, 1))
-            copies = steps.computed(expand(terms, (size, inputs, groups, outputs)))
-            taps, weights = Taps(size * inputs, size * inputs), self._channel_filters(scope)
-            shape = (self.output_size,)
-            return slide(copies, taps, copies.rows, shape, "weighted", weights=weights).output
-        parts = []
-        for group in range(groups):
-            own = reshape(sliced(grouped, {1: slice(group, group + 1)}), (-1,))
-            parts.append(self._multiply_group(steps.computed(own), scope, group))
-        return steps.computed(concat(parts, 0))
-
-    def _multiply_group(self, windows: Value, scope: Scope, group: int) -> Value:
-        arrays, outputs = self._weights.arrays, self.output_size // self.groups
+    def _dense(self, windows: Value, scope: Scope) -> Value:
+        arrays = self._weights.arrays
         program = compile_dense(
-            windows.size, outputs, "bias" in arrays, self.dtype, self._isa, None, False,
+            windows.size, self.output_size, "bias" in arrays, self.dtype, self._isa, None, False,
             integers_among(arrays),
         )  # fmt: skip
-        weights = Filters(
+        weights = WindowMatrix(
             scope.owner, program, load_backend(self.backend, self._isa), float_shapes(arrays),
-            self.kernel_size, group, self.groups,
+            self.kernel_size,
         )  # fmt: skip
-        return steps.each_step("product dense", windows, program, weights, (outputs,))
+        return steps.each_step("product dense", windows, program, weights, (self.output_size,))

@@ -142,6 +142,11 @@ cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
     return (size + 63) & ~63
 
 
+cdef inline Py_ssize_t odd_lines(Py_ssize_t size) noexcept nogil:
+    """Rounded up to an odd count of cache lines, which spreads rows over the cache's sets."""
+    return whole_lines(size) | 64
+
+
 cdef inline Py_ssize_t steps_in(const Call *call, Rows rows) noexcept nogil:
     return call.steps if rows == PER_STEP else call.others[rows].steps if rows > PER_STEP else 1
 

@@ -56,6 +56,8 @@ cdef struct Job:
     Py_ssize_t total_offsets[MAX_PARAMETERS]
     # Each slice has room of its own for a convolution's patches, and for rounded rows.
     Py_ssize_t patches_offset, words_offset, words_bytes
+    # And for minimal filtering, in areas of this size (loop/bands.pxi).
+    Py_ssize_t bands_offset, band_bytes
     # In mixed precision, that room has areas of this size (loop/mixed.pxi).
     Py_ssize_t rounded_bytes
     lf_barrier *barriers

@@ -13,19 +13,21 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_INT16, LF_ROUNDED_TOGETHER, lf_block, lf_kernels, lf_place, lf_product,
-    lf_rounding, lf_rows, lf_sequences, lf_should_stop,
+    LF_DOT, LF_FLOATS, LF_INT16, LF_POINTS, LF_POINT_OF_BIAS, LF_ROUNDED_TOGETHER, lf_block,
+    lf_kernels, lf_matrix, lf_place, lf_product, lf_rounding, lf_rows, lf_sequences, lf_should_stop,
+    lf_tiles,
 )
 
+from ._executor cimport odd_lines
 from ._planner cimport MAX_CHUNK_ROWS
 from ._program cimport (
     PREVIOUS, SEQUENCE, STATE, STEP, VECTOR, Equation, Field, Parameter, Phase, Product
 )
 from ._runtime cimport (
-    LF_DISBANDING, LF_FUSED, LF_IN_PLACE, LF_LANES, LF_LOOK_UP, LF_MIXED, LF_OVERLAP, LF_RERUN,
-    LF_SLICES, LF_TURNS, LF_UNIT_BLOCKS, count_arrival, disband, fix_last_round,
-    forced_disbanding, is_dismissed, lf_seat, meet, nanoseconds, record_path, run_team,
-    wait_for_arrivals,
+    LF_DISBANDING, LF_FUSED, LF_IN_PLACE, LF_LANES, LF_LOOK_UP, LF_MINIMAL_FILTERING, LF_MIXED,
+    LF_OVERLAP, LF_RERUN, LF_SLICES, LF_TURNS, LF_UNIT_BLOCKS, count_arrival, disband,
+    fix_last_round, forced_disbanding, is_dismissed, lf_seat, meet, nanoseconds, record_path,
+    run_team, wait_for_arrivals,
 )
 from ._seeds cimport mixed
 from ._weights cimport MIN_ROUNDED_DEPTH, pays_to_round
@@ -68,6 +70,9 @@ cdef struct Worker:
     bint totals_started
     # The gradient whose columns were rounded last, in this piece of this chunk.
     const char *rounded_gradient
+    # The weights that loop/bands.pxi has transformed, and where it keeps them.
+    const char *filters_from[2]
+    const char *filters_in[2]
     # The slices that this thread does.
     int first_slice, last_slice
     Chunk chunk
@@ -84,6 +89,7 @@ cdef struct Span:
 include "loop/layout.pxi"
 include "loop/chunks.pxi"
 include "loop/moves.pxi"
+include "loop/bands.pxi"
 include "loop/convolution.pxi"
 include "loop/mixed.pxi"
 include "loop/forward.pxi"
@@ -99,6 +105,7 @@ cdef void run_lane(Worker *w) noexcept nogil:
     w.direction = &job.directions[w.lane // job.plan.parts]
     w.scratch = job.scratch + w.lane * job.lane_bytes
     w.totals_started = False
+    w.filters_in[0] = w.filters_in[1] = NULL
     for index in range(job.part_starts[part], job.part_starts[part + 1]):
         begin_group(w, &job.groups[index], job.backward)
         if job.backward:

@@ -76,6 +76,7 @@ PATHS = (
     "blas rows",  # A product went through gemv, row by row.
     "look-up",  # The sums of a folded embedding were looked up.
     "mixed",  # A product of training was taken in int16.
+    "minimal filtering",  # A convolution took Winograd's tiles.
 )
 
 

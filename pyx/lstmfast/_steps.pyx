@@ -11,16 +11,19 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from kernels cimport (
-    LF_ELU, LF_GELU, LF_GELU_TANH, LF_LINEAR, LF_MAX_OF_TAPS, LF_MEAN_OF_TAPS, LF_SIGMOID, LF_SILU,
-    LF_SOFTPLUS, LF_SOFTSIGN, LF_TANH, LF_WEIGHTED_TAPS, lf_activation, lf_attention, lf_norm,
-    lf_should_stop, lf_window,
+    LF_ELU, LF_FLOATS, LF_GELU, LF_GELU_TANH, LF_LINEAR, LF_MAX_OF_TAPS, LF_MEAN_OF_TAPS, LF_POINTS,
+    LF_POINT_OF_BIAS, LF_SIGMOID, LF_SILU, LF_SOFTPLUS, LF_SOFTSIGN, LF_TANH, LF_WEIGHTED_TAPS,
+    lf_activation, lf_attention, lf_matrix, lf_norm, lf_product, lf_should_stop, lf_strips,
+    lf_tiles, lf_window,
 )
 
 from ._arrays cimport new_array
-from ._executor cimport whole_lines
-from ._runtime cimport kernels_for, threads_for
+from ._executor cimport odd_lines, whole_lines
+from ._memory cimport Block, take_block
+from ._runtime cimport LF_MINIMAL_FILTERING, kernels_for, record_path, threads_for
 from ._seeds cimport mixed
 from ._views cimport real
+from ._weights cimport Backend
 
 import numpy as np
 
@@ -111,6 +114,8 @@ include "steps/maps.pxi"
 include "steps/curves.pxi"
 include "steps/moves.pxi"
 include "steps/windows.pxi"
+include "steps/filters.pxi"
+include "steps/convolutions.pxi"
 include "steps/pools.pxi"
 include "steps/batch_norm.pxi"
 include "steps/attention.pxi"

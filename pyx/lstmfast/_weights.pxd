@@ -31,6 +31,7 @@ cdef class Backend:
     cdef multiply_function multiply
     # Whether a matrix is stored strip after strip. If not, it is row-major.
     cdef bint by_strips
+    cdef lf_strips strips_for(self, Py_ssize_t depth, Py_ssize_t strips, Py_ssize_t vector) noexcept
     cdef int enter(self) except -1
     cdef int leave(self) except -1
 

@@ -20,6 +20,14 @@ cdef class Backend:
     def __cinit__(self):
         self.multiply, self.by_strips = multiply_in_tiles, True
 
+    cdef lf_strips strips_for(
+        self, Py_ssize_t depth, Py_ssize_t strips, Py_ssize_t vector
+    ) noexcept:
+        """A matrix's strides. Odd counts of vectors spread its neighbours over the cache's sets."""
+        if self.by_strips:
+            return lf_strips(NULL, vector, (depth | 1) * vector)
+        return lf_strips(NULL, (strips | 1) * vector, vector)
+
     cdef int enter(self) except -1:
         return 0
 
@@ -106,11 +114,7 @@ cdef class PackedWeights:
         if transposed:
             depth, strips = strips * lanes, (depth - 1) // lanes + 1
             packing.pack = graph.kernels.pack_transposed
-        # An odd count of vectors between neighbours spreads them over the cache's sets.
-        if self.backend.by_strips:
-            packing.target = lf_strips(NULL, vector, (depth | 1) * vector)
-        else:
-            packing.target = lf_strips(NULL, (strips | 1) * vector, vector)
+        packing.target = self.backend.strips_for(depth, strips, vector)
         cdef Block block = take_block((depth | 1) * (strips | 1) * vector)
         packing.target.data = block.data
         self.blocks.append(block)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
+from ..filters import Filters
 from ..steps import Node, held_as
 from ..values import Value
 from ..weights import Matrices
@@ -46,7 +47,7 @@ def add_kernel(
     gradient = node.weights_gradient if node.weights_gradient in needed else None
     keys = kernel.weights, tape, gradient
     job = kernel.job(schedule.target, node.rows, sides, keys, kernel.settings)
-    if isinstance(kernel.weights, Matrices):
+    if isinstance(kernel.weights, Matrices | Filters):
         schedule.backends.add(kernel.weights.backend)
     before, after = list((*forward.inputs, forward.output)[0].shape), list(forward.output.shape)
     description = f"{node.primitive} {node.kind} {before} to {after}"

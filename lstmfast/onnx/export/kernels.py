@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...graph.activations import composed
-from ...graph.filters import ChannelFilters, Filters
+from ...graph.filters import ChannelFilters, Filters, WindowMatrix
 from ...graph.norms import Gains, Statistics
 from ...graph.primitives import BOOL
 from ...graph.steps import TOKENS, Node
@@ -26,7 +26,7 @@ def add_kernel(graph: Translation, node: Node) -> None:
         recur(graph, node)
     elif node.kind == "parameter":
         graph.held[node.output] = Held(_parameter(graph, node), 0, graph.op.dtype)
-    elif isinstance(node.kernel.weights, Filters | ChannelFilters):
+    elif isinstance(node.kernel.weights, Filters | ChannelFilters | WindowMatrix):
         graph.hold(node.output, windows.convolution(graph, node))
     elif rule := RULES.get(f"{node.primitive} {node.kind}"):
         graph.hold(node.output, rule(graph, node), BOOL if node.kind == "differs" else None)

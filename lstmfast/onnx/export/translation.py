@@ -34,8 +34,6 @@ class Translation(Tensors):
         self.layers = [layer for _, layer in model._leaves()]
         self.weights = Initializers(self.op, parameters)
         self.axes: dict[Rows, TimeAxis] = {}
-        # The Conv that takes the place of each node of windows, and of the products after it.
-        self.convolved: dict[Value, str] = {}
         self._levels: dict[Value, Level] = {}
         self._zeros: set[Value] = set()
 

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from ...checks import FLOAT32
-from ...graph.filters import Filters
-from ...graph.resampling import Taps
+from ...graph.filters import WindowMatrix
+from ...graph.resampling import Taps, tap_width
 from ...graph.steps import Node
 from ...graph.values import Rows, Value
 from ...layers import Conv1D
@@ -28,7 +28,7 @@ class Windows:
         self.axis = graph.axis(x.rows).compacted(graph.mask(mask))
         self.x = graph.read(x) if x.rows >= Rows.STEP else op.unsqueezed(graph.read(x), 0)
         self.ndim = x.ndim
-        width = y.size // self.taps.size if node.kind == "windows" else y.size
+        width = tap_width(node)
         parts = x.size // width
         if parts > 1 or (node.kind == "depthwise" and x.ndim > 1):
             rows = op("Transpose", op("Reshape", self.x, [0, 0, parts, width]), perm=[0, 2, 1, 3])
@@ -119,30 +119,25 @@ def pool(graph: Translation, node: Node) -> str:
 
 
 def convolution(graph: Translation, node: Node) -> str:
-    """A product of a `Conv1D`: that of one group, or the depthwise one of them all."""
+    """The product of a `Conv1D`, on its own windows or on those of the node before."""
     op, packing = graph.op, node.kernel.weights
     layer = graph.layers[packing.owner.place]  # type: ignore[union-attr]
     assert packing is not None and isinstance(layer, Conv1D)
     weight, *bias = map(graph.weights.plain, sorted(packing.names, reverse=True))
-    is_one_group, width = isinstance(packing, Filters), node.output.size
-    first = packing.group * width if isinstance(packing, Filters) else 0
-    own = None if is_one_group else _windows(graph, node)
-
-    def columns(x: str) -> str:
-        return x if width == layer.output_size else op("Slice", x, [first], [first + width], [-1])
-
+    own = None if isinstance(packing, WindowMatrix) else _windows(graph, node)
     # ONNX Runtime has Conv in float32 only.
     if op.dtype == FLOAT32 and layer.kernel_size > 1:
-        source = node if layer.groups == layer.input_size == width > 1 else _source_of(node)
-        if source not in graph.convolved:
-            graph.convolved[source] = Windows(graph, source).convolved(layer.groups, weight, *bias)
-        return columns(graph.convolved[source])
-    matrix = columns(op("Reshape", op("Transpose", weight), [-1, layer.output_size]))
+        return (own or Windows(graph, _source_of(node))).convolved(layer.groups, weight, *bias)
     if own is None:
+        matrix = op("Reshape", op("Transpose", weight), [-1, layer.output_size])
         y = op("MatMul", graph.read(node.operands[0]), matrix)  # type: ignore[arg-type]
     else:
-        y = reduced(op, "sum", op("Mul", own.gathered(0.0)[0], op.unsqueezed(matrix, 1)), [1])
-    return op("Add", y, columns(*bias)) if bias else y
+        depth = layer.input_size // layer.groups * layer.kernel_size
+        taps = op("Transpose", own.gathered(0.0)[0], perm=[0, 2, 3, 1])
+        columns = op("Reshape", taps, [0, 0, layer.groups, depth, 1])
+        y = op("MatMul", op("Reshape", weight, [layer.groups, -1, depth]), columns)
+        y = op("Reshape", y, [0, 0, layer.output_size])
+    return op("Add", y, *bias) if bias else y
 
 
 def _windows(graph: Translation, node: Node) -> Windows:
@@ -153,9 +148,7 @@ def _windows(graph: Translation, node: Node) -> Windows:
 
 
 def _source_of(product: Node) -> Node:
-    """The node that puts a convolution's taps side by side. Only moves lie between."""
-    x = product.inputs[0]
-    while not isinstance(x, Node):
-        assert isinstance(x, Value)
-        x = x.inputs[0]
-    return x
+    """The node that puts a convolution's taps side by side."""
+    windows = product.inputs[0]
+    assert isinstance(windows, Value) and isinstance(windows.inputs[0], Node)
+    return windows.inputs[0]

@@ -56,8 +56,27 @@ cdef void multiply_and_fold(Worker *w, lf_product p, Py_ssize_t channels) noexce
         first += p.rows
 
 
+cdef void convolve_in_bands(
+    Worker *w, const Product *product, lf_product p, bint backward
+) noexcept nogil:
+    """In a band, a NaN or an infinity would reach pixels whose patches do not hold it."""
+    cdef Py_ssize_t frames = p.rows // w.graph.pixels, channels = product.patch_channels
+    p.rows = w.graph.pixels
+    for _ in range(frames):
+        if backward:
+            multiply_bands_back(w, product, p)
+        elif not w.graph.kernels.are_moderate(p.left, p.rows, channels):
+            unfold_and_multiply(w, p, channels)
+        elif not (p.start.data == p.out.data and is_blank(w, p.left, channels)):
+            multiply_bands(w, product, p)
+        p.left, p.start = rows_from(p.left, p.rows), rows_from(p.start, p.rows)
+        p.out = rows_from(p.out, p.rows)
+
+
 cdef void convolve(Worker *w, const Product *product, lf_product p, bint backward) noexcept nogil:
-    if product.folds == backward:
+    if suits_bands(w.job, product):
+        convolve_in_bands(w, product, p, backward)
+    elif product.folds == backward:
         unfold_and_multiply(w, p, product.patch_channels)
     else:
         multiply_and_fold(w, p, product.patch_channels)
@@ -67,6 +86,9 @@ cdef void add_kernel_gradient(Worker *w, const Product *product, lf_product p) n
     cdef Py_ssize_t first = 0, rows = p.depth, channels = product.patch_channels
     cdef lf_rows pixels = lf_rows(p.left.data, p.left_depth_stride)
     cdef lf_rows patches = patches_of(w, channels)
+    if suits_bands(w.job, product):
+        add_gradient_in_bands(w, product, p)
+        return
     if product.folds:
         pixels = lf_rows(p.right.data, p.right.depth_stride)
         p.right.data, p.right.depth_stride = patches.data, patches.stride

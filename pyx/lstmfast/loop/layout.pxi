@@ -101,6 +101,8 @@ cdef Py_ssize_t lay_out_scratch(Job *job) noexcept nogil:
         parameter = &graph.parameters[index]
         job.total_offsets[index] = reserve(&end, parameter.depth * totals_stride(graph, parameter))
     job.patches_offset = reserve(&end, job.plan.slices * patches_bytes(graph))
+    job.band_bytes = band_area_bytes(job)
+    job.bands_offset = reserve(&end, job.plan.slices * BAND_AREAS * job.band_bytes)
     job.words_bytes = (SPARE_ROWS + job.plan.chunk_rows) * graph.words_stride
     if job.is_mixed:
         job.words_bytes = lay_out_rounding(job)

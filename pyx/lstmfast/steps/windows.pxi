@@ -7,13 +7,14 @@ cdef enum:
     # The windows that are taken together, so that their steps stay in cache from tap to tap.
     WINDOW_RUN = 32
     SIDE_BY_SIDE = -1
+    FILTERED = -2
 
 cdef enum:
     WINDOW_X, WINDOW_MASK, WINDOW_FLAGS, WINDOW_HISTORY, WINDOW_PLACE
 
 WINDOW_KINDS = {
     "windows": SIDE_BY_SIDE, "mean": LF_MEAN_OF_TAPS, "max": LF_MAX_OF_TAPS,
-    "weighted": LF_WEIGHTED_TAPS,
+    "weighted": LF_WEIGHTED_TAPS, "filtered": FILTERED,
 }
 
 # One sequence's steps and the history before them, or the gradients of both.
@@ -24,8 +25,11 @@ cdef struct Timeline:
     # The least flag that a window does not reach across.
     double barrier
 
+# A sequence's windows: their count, the padding in front, and those wholly within its steps.
+cdef struct Reach:
+    Py_ssize_t count, before, first, last
 
-@cython.final
+
 cdef class WindowJob(KernelJob):
     """The settings are the `Taps` of graph/resampling.py, and one of `WINDOW_KINDS`.
 
@@ -52,6 +56,8 @@ cdef class WindowJob(KernelJob):
         self.before, self.repeats, self.span = taps.before, taps.repeats, taps.span
         self.is_centred, self.is_exact = taps.is_centred, taps.is_exact
         self.width = self.outputs[0].width // (self.size if self.kind == SIDE_BY_SIDE else 1)
+        if self.kind == FILTERED:
+            self.width = self.inputs[0].width
         self.tap_bytes = self.width * self.kernels.itemsize
         self.parts = self.inputs[0].width // self.width
         self.is_regular = self.repeats == 1 and self.stride % self.parts == 0
@@ -108,29 +114,50 @@ cdef class WindowJob(KernelJob):
             )
         return line
 
+    cdef Timeline cleared_gradients(self, const Call *call, Py_ssize_t sequence) noexcept nogil:
+        cdef Timeline dx = self.timeline(call, self.d_inputs, sequence)
+        # Truncation stops the gradient of a state, and the history is one.
+        if self.inputs[<int>WINDOW_HISTORY].width:
+            dx.barrier = STOP_GRADIENT
+        self.clear(dx.steps, 0, steps_in(call, self.inputs[0].rows), self.inputs[0].width)
+        self.clear(dx.history, 0, self.span - 1, self.width)
+        return dx
+
+    cdef Reach reach_of(
+        self, const Call *call, Py_ssize_t sequence, const Timeline *x
+    ) noexcept nogil:
+        cdef const char *place = rows_at(call, self.inputs[<int>WINDOW_PLACE], sequence, 0).data
+        cdef Py_ssize_t count = length_in(call, self.outputs[0].rows, sequence)
+        cdef Py_ssize_t first = 0, last = 0, before = self.before
+        if self.inputs[<int>WINDOW_MASK].slot >= 0:
+            count = min(count, x.length)
+        if place:
+            before = -<Py_ssize_t>number_at(self.kernels, place)
+        elif self.is_centred:
+            before = max(0, (count - 1) * self.stride + self.span - x.length) // 2
+        if self.is_regular and not x.flags.data and x.length + before >= self.span:
+            last = count
+            if self.stride:
+                first = (before + self.stride - 1) // self.stride
+                last = min(count, (x.length + before - self.span) // self.stride + 1)
+        return Reach(count, before, first, last)
+
     cdef void run_pieces(
         self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch
     ) noexcept nogil:
         cdef const Operand *outputs = &self.d_outputs[0] if self.backward else &self.outputs[0]
-        cdef Py_ssize_t sequence, count
+        cdef Py_ssize_t sequence
         cdef Timeline x, dx
+        cdef Reach reach
         cdef lf_rows y, history
         for sequence in range(first, last):
-            x = dx = self.timeline(call, self.inputs, sequence)
-            y = rows_at(call, outputs[0], sequence, 0)
-            count = length_in(call, outputs[0].rows, sequence)
-            if self.backward:
-                dx = self.timeline(call, self.d_inputs, sequence)
-                # Truncation stops the gradient of a state, and the history is one.
-                dx.barrier = STOP_GRADIENT if self.inputs[<int>WINDOW_HISTORY].width else x.barrier
-                self.clear(dx.steps, 0, steps_in(call, self.inputs[0].rows), self.inputs[0].width)
-                self.clear(dx.history, 0, self.span - 1, self.width)
-            if self.inputs[<int>WINDOW_MASK].slot >= 0:
-                count = min(count, x.length)
+            x = self.timeline(call, self.inputs, sequence)
+            dx = self.cleared_gradients(call, sequence) if self.backward else x
+            y, reach = rows_at(call, outputs[0], sequence, 0), self.reach_of(call, sequence, &x)
             if y.data:
-                self.slide(call, sequence, &x, &dx, y, count, <lf_rows *>scratch)
+                self.slide(sequence, &x, &dx, y, &reach, <lf_rows *>scratch)
             if not self.backward:
-                self.clear(y, count, steps_in(call, outputs[0].rows), outputs[0].width)
+                self.clear(y, reach.count, steps_in(call, outputs[0].rows), outputs[0].width)
             history = rows_at(call, outputs[1], sequence, 0)
             if history.data:
                 self.pass_on(&dx, history.data)
@@ -152,22 +179,13 @@ cdef class WindowJob(KernelJob):
             self.kernels.copy(x, y, rows, width, True)
 
     cdef void slide(
-        self, const Call *call, Py_ssize_t sequence, const Timeline *x, const Timeline *dx,
-        lf_rows y, Py_ssize_t count, lf_rows *taps,
+        self, Py_ssize_t sequence, const Timeline *x, const Timeline *dx, lf_rows y,
+        const Reach *reach, lf_rows *taps,
     ) noexcept nogil:
-        """The windows from `first` to `last` lie wholly within the steps, and go in runs."""
-        cdef const char *place = rows_at(call, self.inputs[<int>WINDOW_PLACE], sequence, 0).data
-        cdef Py_ssize_t step = 0, first = 0, last = 0, rows, start, before = self.before
+        """The windows that lie wholly within the steps go in runs."""
+        cdef Py_ssize_t step = 0, rows, start, before = reach.before, last = reach.last
+        cdef bint reads_x = self.kind != SIDE_BY_SIDE and self.kind != LF_MEAN_OF_TAPS
         cdef lf_window window, gradients
-        if place:
-            before = -<Py_ssize_t>number_at(self.kernels, place)
-        elif self.is_centred:
-            before = max(0, (count - 1) * self.stride + self.span - x.length) // 2
-        if self.is_regular and not x.flags.data and x.length + before >= self.span:
-            last = count
-            if self.stride:
-                first = (before + self.stride - 1) // self.stride
-                last = min(count, (x.length + before - self.span) // self.stride + 1)
         window.kind, window.size, window.width = self.kind, self.size, self.width
         window.taps, window.weights = taps, lf_rows(self.weights, self.tap_bytes)
         window.rows, window.y = 0, y
@@ -175,10 +193,10 @@ cdef class WindowJob(KernelJob):
         gradients.taps, gradients.weights.data = taps + self.size, self.d_weights
         if self.d_weights:
             gradients.weights.data += sequence * (self.size + 1) * self.tap_bytes
-        while step < count:
+        while step < reach.count:
             start = step * self.stride - before
-            rows = min(<Py_ssize_t>WINDOW_RUN, last - step) if first <= step < last else 1
-            self.find_taps(taps, dx if self.kind == SIDE_BY_SIDE else x, start, start + before)
+            rows = min(<Py_ssize_t>WINDOW_RUN, last - step) if reach.first <= step < last else 1
+            self.find_taps(taps, x if reads_x else dx, start, start + before)
             if self.kind == SIDE_BY_SIDE:
                 self.copy_taps(y, taps, rows)
             else:

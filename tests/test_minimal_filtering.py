@@ -1,0 +1,91 @@
+"""Wide convolutions take Winograd's tiles, and still give each window only what it holds."""
+
+import itertools
+
+import numpy as np
+import pytest
+from cases import label, model, part
+from support import (
+    BACKENDS,
+    SERIAL,
+    TOLERANCE,
+    assert_close,
+    assert_same,
+    engine,
+    generator,
+    problem,
+    taking,
+)
+
+import lstmfast as lf
+from lstmfast import _runtime
+
+TILED = [
+    model(part("Conv1D", 33, 43, 3, padding="same")),
+    model(part("Conv1D", 24, 37, 4, bias=False)),
+    model(part("Conv1D", 19, 40, 5, dilation=4, padding=(11, 2))),
+    model(part("Conv1D", 51, 75, 7, groups=3, padding=3)),
+    model(part("Conv1D", 29, 31, 7, stride=2, padding="same")),
+    model(part("Conv1D", 40, 48, 4, stride=2, dilation=3, padding=1)),
+    model(part("Conv1D", 21, 34, 23, stride=6, dilation=2, padding=30)),
+]
+
+
+@pytest.mark.parametrize("make", TILED, ids=label)
+def test_tiles_match_the_reference(make, dtype):
+    # The first is a few pieces long, and the others are too short for tiles, or empty.
+    steps = 131 * make(lf)._taps.stride
+    case = problem(make, 4, steps, dtype=dtype).but(lengths=np.array([steps, 17, 0, steps - 30]))
+    wanted, case = case.expected(), case.poisoned()
+    settings = itertools.product(BACKENDS, _runtime.available_isas(), [SERIAL, (3, "rows")])
+    for backend, isa, team in settings:
+        with engine(isa, *team), taking("minimal filtering"):
+            found = case.train(case.layer(backend=backend))
+        assert_close(found, wanted, TOLERANCE[dtype], f"{backend} {isa} {team}")
+
+
+@pytest.mark.parametrize("make", TILED, ids=label)
+def test_a_sequence_has_the_same_bits_in_any_batch_and_on_any_threads(make):
+    layer, lengths = make(lf, backend="packed"), [700, 20, 333, 95]
+    x = generator("bits").standard_normal((4, 700, layer.input_size))
+    with engine(threads=3, split="rows"), taking("minimal filtering"):
+        together = layer(x, lengths=lengths)[0]
+    for row, length in enumerate(lengths):
+        alone = layer(x[row, :length])[0]
+        assert_same(alone, together[row, : len(alone)])
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+def test_an_extreme_input_reaches_only_the_windows_that_hold_it(value):
+    layer = lf.Conv1D(32, 48, 3, padding=1, seed=0)
+    x = generator("extreme").standard_normal((300, 32))
+    clean = layer(x)[0]
+    for step in (0, 95, 96, 101, 299):
+        spoiled = x.copy()
+        spoiled[step, 7] = value
+        with taking("minimal filtering"):
+            y = layer(spoiled)[0]
+        is_reached = abs(np.arange(300) - step) <= 1
+        assert not (abs(y[is_reached]) < 1e30).any()
+        assert_close(y[~is_reached], clean[~is_reached], TOLERANCE["float32"])
+
+
+def test_no_bit_of_a_causal_convolution_depends_on_later_steps():
+    x = generator("causal").standard_normal((200, 48))
+    other = np.concatenate([x[:100], 1e6 * x[100:]])
+    for options in ({"padding": "causal"}, {"padding": (4, 0)}, {"padding": "causal", "stride": 2}):
+        layer = lf.Conv1D(48, 48, 5, seed=0, **options)
+        steps = int(layer.output_lengths(100))
+        assert_same(layer(other)[0][:steps], layer(x)[0][:steps])
+
+
+def test_an_extreme_pixel_reaches_only_its_neighbours():
+    layer = lf.Conv2D((18, 12, 24), 48, backend="packed", seed=0)
+    x = generator("pixel").standard_normal((2, 18, 12, 24))
+    clean = layer(x)[0]
+    x[1, 8, 5, 3] = np.nan
+    with taking("minimal filtering"):
+        y = layer(x)[0]
+    assert np.isnan(y[1, 7:10, 4:7]).all()
+    y[1, 7:10, 4:7] = clean[1, 7:10, 4:7]
+    assert_close(y, clean, TOLERANCE["float32"])
