@@ -30,9 +30,8 @@ class ConvolutionJob(WindowJob): ...
 class PackedFilters:
     def __init__(
         self,
-        weight: Array,
+        weights: list[Array],
         bias: Array | None,
-        groups: int,
         tilings: tuple[Any, ...],
         backend: Backend,
         isa: str,

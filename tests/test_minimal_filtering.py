@@ -19,6 +19,8 @@ from support import (
 
 import lstmfast as lf
 from lstmfast import _runtime
+from lstmfast._jobs import vector_lanes
+from lstmfast.graph.filters import tilings_for
 
 TILED = [
     model(part("Conv1D", 33, 43, 3, padding="same")),
@@ -89,3 +91,25 @@ def test_an_extreme_pixel_reaches_only_its_neighbours():
     assert np.isnan(y[1, 7:10, 4:7]).all()
     y[1, 7:10, 4:7] = clean[1, 7:10, 4:7]
     assert_close(y, clean, TOLERANCE["float32"])
+
+
+NARROW = [
+    model(part("Conv1D", 12, 12, 3, groups=4, padding=1)),
+    model(part("Conv1D", 32, 64, 7, groups=32, padding="same")),
+    model(part("Conv1D", 18, 6, 2, groups=6, stride=2)),
+]
+
+
+@pytest.mark.parametrize("make", NARROW, ids=label)
+def test_narrow_groups_are_bundled_and_stay_apart(make, dtype, backend):
+    case = problem(make, 3, 99, dtype=dtype, ragged=True)
+    layer = case.layer(backend=backend)
+    sizes = layer.input_size, layer.output_size, layer.groups
+    lanes = vector_lanes(layer.dtype, _runtime.current_isa())
+    assert tilings_for(layer._taps, *sizes, lanes)[-1].groups < layer.groups or lanes < 8
+    assert_close(case.poisoned().train(layer), case.expected(), TOLERANCE[dtype])
+    clean, own = layer(case.x)[0], layer.output_size // layer.groups
+    case.x[..., 0] = np.nan
+    y = layer(case.x)[0]
+    assert np.isnan(y[..., :own]).all()
+    assert_close(y[..., own:], clean[..., own:], TOLERANCE[dtype])

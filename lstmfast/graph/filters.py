@@ -18,8 +18,8 @@ from .weights import Matrices, Owner, Packing, Weights
 
 # Of minimal filtering, as in include/filtering.h.
 POINTS = 8
-# What it costs to take an element to a point or back, in multiply-adds.
-TRANSFORM_COST = 6
+# It takes about this many multiply-adds of vectors to move one, or take it to a point or back.
+COPY_COST, TRANSFORM_COST = 3, 6
 
 
 class Tiling(NamedTuple):
@@ -29,6 +29,8 @@ class Tiling(NamedTuple):
     are the same count of steps apart. That turns any stride and dilation into none.
     """
 
+    # Fewer than the layer's where narrow ones are bundled, with zeros between them.
+    groups: int
     pieces: int
     points: int = 1
     windows: int = 1
@@ -38,19 +40,19 @@ class Tiling(NamedTuple):
     # In a sequence with fewer, tiles would be too few or too empty.
     min_windows: int = 0
 
-    def cost(self, inputs: int, outputs: int) -> float:
-        """For one window of a group, in multiply-adds."""
-        depth = self.pieces * inputs
-        moves = (depth + outputs) * (TRANSFORM_COST if self.points > 1 else 2)
-        return self.points * (depth * outputs + moves) / self.windows
+    def cost(self, inputs: int, outputs: int, lanes: int) -> float:
+        """For one window, in multiply-adds of vectors. A single strip waits for its loads."""
+        inputs, strips = inputs // self.groups, -(-outputs // self.groups // lanes)
+        products = (self.pieces * inputs + 2) * max(strips, 1.3)
+        moves = self.pieces * -(-inputs // lanes) * self.groups + -(-outputs // lanes)
+        moves *= TRANSFORM_COST if self.points > 1 else COPY_COST
+        return self.points * (self.groups * products + moves) / self.windows
 
 
-def tilings_for(taps: Taps, inputs: int, outputs: int) -> tuple[Tiling, ...]:
-    """The plain one, and then the best of minimal filtering, if that saves enough."""
-    plain = Tiling(taps.size)
-    # In a tile, later steps change the rounding of earlier windows.
-    if taps.before >= taps.span - 1 and not taps.after:
-        return (plain,)
+def tilings_for(
+    taps: Taps, inputs: int, outputs: int, groups: int, lanes: int
+) -> tuple[Tiling, ...]:
+    """The plain one, and then the fastest, if that saves enough."""
     common = math.gcd(taps.stride, taps.dilation)
     window_spacing, tap_spacing = taps.dilation // common, taps.stride // common
 
@@ -58,11 +60,18 @@ def tilings_for(taps: Taps, inputs: int, outputs: int) -> tuple[Tiling, ...]:
         windows, (whole, rest) = POINTS + 1 - size, divmod(taps.size, size * tap_spacing)
         pieces = whole * tap_spacing + min(rest, tap_spacing)
         fewest = max(3 * windows, 3 * windows * window_spacing // 2)
-        return Tiling(pieces, POINTS, windows, size, window_spacing, tap_spacing, fewest)
+        return Tiling(groups, pieces, POINTS, windows, size, window_spacing, tap_spacing, fewest)
 
-    best = min(map(minimal, range(2, POINTS - 1)), key=lambda own: own.cost(inputs, outputs))
-    saves = best.cost(inputs, outputs) < 0.9 * plain.cost(inputs, outputs)
-    return (plain, best) if saves else (plain,)
+    def cost(tiling: Tiling) -> float:
+        return tiling.cost(inputs, outputs, lanes)
+
+    plain = Tiling(groups, taps.size)
+    # In a tile, later steps change the rounding of earlier windows.
+    is_causal = taps.before >= taps.span - 1 and not taps.after
+    kinds = [plain] if is_causal else [plain, *map(minimal, range(2, POINTS - 1))]
+    bundles = [size for size in range(1, 2 * lanes + 1) if groups % size == 0]
+    best = min([own._replace(groups=groups // n) for own in kinds for n in bundles], key=cost)
+    return (plain, best) if cost(best) < 0.9 * cost(plain) else (plain,)
 
 
 class Filters(Packing):
@@ -72,23 +81,43 @@ class Filters(Packing):
         self,
         owner: Owner,
         roles: Iterable[str],
-        groups: int,
         tilings: tuple[Tiling, ...],
         backend: Backend,
         isa: str,
+        inputs: int,
     ) -> None:
-        self.owner, self.backend, self.settings = owner, backend, (groups, tilings, backend, isa)
+        self.owner, self.tilings, self.backend, self.isa = owner, tilings, backend, isa
         self.names = tuple([owner.prefix + role for role in roles])
+        # Those of one of the layer's own groups.
+        self.inputs = inputs // tilings[0].groups
 
     def prepare(self, snapshot: Sequence[Weights]) -> Any:
         own = snapshot[self.owner.place]
         if (made := own.made.get(Filters)) is None:
-            made = PackedFilters(own.arrays["weight"], own.arrays.get("bias"), *self.settings)
-            own.made[Filters] = made
+            weights = [self._bundled(own.arrays["weight"], tiling) for tiling in self.tilings]
+            settings = self.tilings, self.backend, self.isa
+            made = own.made[Filters] = PackedFilters(weights, own.arrays.get("bias"), *settings)
         return made
 
+    def _bundled(self, weight: Array, tiling: Tiling) -> Array:
+        if (size := self.tilings[0].groups // tiling.groups) == 1:
+            return weight
+        bundled = np.zeros((len(weight), size * self.inputs, weight.shape[2]), weight.dtype)
+        blocks = self._own_blocks(bundled)
+        blocks[...] = weight.reshape(blocks.shape)
+        return bundled
+
+    def _own_blocks(self, bundled: Array) -> Array:
+        """A view of where the groups of each bundle meet their own inputs."""
+        size, outputs = bundled.shape[1] // self.inputs, len(bundled) // self.tilings[0].groups
+        blocks = bundled.reshape(-1, size, outputs, size, self.inputs * bundled.shape[2])
+        return np.asarray(np.einsum("bgogi->bgoi", blocks))
+
     def pull_back(self, prepared: Any, gradient: tuple[Array, Array]) -> Arrays:
-        return dict(zip(self.names, gradient, strict=False))
+        weight, bias = gradient
+        if weight.shape[1] > self.inputs:
+            weight = self._own_blocks(weight).copy().reshape(len(weight), self.inputs, -1)
+        return dict(zip(self.names, (weight, bias), strict=False))
 
 
 class WindowMatrix(Matrices):

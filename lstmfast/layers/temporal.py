@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from .._jobs import vector_lanes
 from .._program import MAX_WIDTH
 from ..cells.levels import float_shapes, integers_among
 from ..cells.wiring import compile_dense
@@ -112,11 +113,9 @@ class Conv1D(AlongTime, Affine):
             # A window is rounded as a whole.
             shape = (size * self.input_size,)
             return self._slide(x, scope, shape, then=lambda windows: self._dense(windows, scope))
-        sides = self.input_size // self.groups, self.output_size // self.groups
-        filters = Filters(
-            scope.owner, roles, self.groups, tilings_for(self._taps, *sides),
-            load_backend(self.backend, self._isa), self._isa,
-        )  # fmt: skip
+        lanes, backend = vector_lanes(self.dtype, self._isa), load_backend(self.backend, self._isa)
+        tilings = tilings_for(self._taps, self.input_size, self.output_size, self.groups, lanes)
+        filters = Filters(scope.owner, roles, tilings, backend, self._isa, self.input_size)
         return self._slide(x, scope, (self.output_size,), "filtered", filters)
 
     def _dense(self, windows: Value, scope: Scope) -> Value:

@@ -1,5 +1,5 @@
 # A convolution along time. Tiles of windows from any sequences are gathered into a block that stays
-# in cache, multiplied there, and scattered. In the plain tiling, a tile is one window.
+# in cache, multiplied there, and scattered. Without minimal filtering, a tile is one window.
 
 cdef enum:
     # The tiles of a block. Backward adds to all the weights' totals for each, and so takes more.
@@ -51,23 +51,24 @@ cdef class ConvolutionJob(WindowJob):
     cdef Needs prepare(self, const Call *call) except *:
         cdef dict objects = <dict>call.objects
         cdef PackedFilters filters = objects[self.weights_key]
-        if filters is None or filters.kernels != self.kernels or (
-            (filters.size, filters.groups * filters.inputs, filters.groups * filters.outputs)
-            != (self.size, self.width, self.outputs[0].width)
-        ):
-            raise ValueError("the weights do not have the layout that their layer needs")
+        if filters is None or filters.kernels != self.kernels or filters.size != self.size:
+            raise ValueError("the weights were packed for another layer")
         cdef Py_ssize_t windows = steps_in(call, self.outputs[0].rows)
         cdef cnp.ndarray d_weight, d_bias
         self.filters, self.d_weights = filters, NULL
-        self.best_way = MINIMAL if self.suits_minimal(call.batch, windows) else PLAIN
+        self.best_way = FAST if self.may_go_fast(call.batch, windows) else PLAIN
         cdef const Tiling *tiling = &filters.tilings[self.best_way]
+        if (tiling.groups * tiling.inputs, tiling.groups * tiling.outputs) != (
+            self.width, self.outputs[0].width
+        ):
+            raise ValueError("the weights do not have the layout that their layer needs")
         cdef Py_ssize_t together = tiling.windows * tiling.window_spacing
         self.piece_windows = max(PIECE_WINDOWS // together, 1) * together
         self.pieces_per_sequence = max(windows - 1, 0) // self.piece_windows + 1
         self.capacity = BACKWARD_TILES if self.backward else FORWARD_TILES
         self.capacity = max(min(self.capacity, call.batch * windows), 1)
         if self.gradient_key is not None:
-            d_weight = np.empty_like(filters.weight)
+            d_weight = np.empty_like(filters.weights[self.best_way])
             d_bias = np.empty(self.outputs[0].width, d_weight.dtype)
             objects[self.gradient_key] = d_weight, d_bias
             self.d_weights, self.d_bias = d_weight.data, d_bias.data
@@ -77,7 +78,7 @@ cdef class ConvolutionJob(WindowJob):
                 filters.prepare(way, self.backward)
             self.block_bytes = max(self.block_bytes, <Py_ssize_t>self.new_block(way, NULL).end)
 
-        cdef double products = tiling.points * tiling.depth * filters.groups * (filters.strips + 1)
+        cdef double products = tiling.points * tiling.depth * tiling.groups * (tiling.strips + 1)
         cdef double cycles = (10 + products / 2 / tiling.windows) * call.batch * windows
         cycles *= 1 + self.backward
         cdef int threads = threads_for(
@@ -89,19 +90,19 @@ cdef class ConvolutionJob(WindowJob):
     cdef inline bint has_history(self) noexcept nogil:
         return self.inputs[<int>WINDOW_HISTORY].width > 0
 
-    cdef bint suits_minimal(self, Py_ssize_t batch, Py_ssize_t windows) noexcept:
+    cdef bint may_go_fast(self, Py_ssize_t batch, Py_ssize_t windows) noexcept:
         """Forward must not look at the batch, or a sequence's last bits would depend on it."""
+        cdef const Tiling *fast = &self.filters.tilings[<int>FAST]
         return (
-            self.filters.tiling_count > MINIMAL
-            and windows >= self.filters.tilings[<int>MINIMAL].min_windows
+            self.filters.tiling_count > FAST and windows >= fast.min_windows
             and not (self.has_history() or self.inputs[<int>WINDOW_FLAGS].width)
-            and not (self.backward and batch * windows < MIN_MINIMAL_BACKWARD)
+            and not (self.backward and fast.points > 1 and batch * windows < MIN_MINIMAL_BACKWARD)
         )
 
     cdef TileBlock new_block(self, int way, char *scratch) noexcept nogil:
         cdef Py_ssize_t vector = self.filters.vector_bytes, itemsize = self.kernels.itemsize
-        cdef Py_ssize_t groups = self.filters.groups, strips = self.filters.strips
         cdef const Tiling *tiling = &self.filters.tilings[way]
+        cdef Py_ssize_t groups = tiling.groups, strips = tiling.strips
         cdef TileBlock block
         block.way, block.tiling, block.tiles, block.run_count = way, tiling, 0, 0
         block.runs = <Run *>scratch
@@ -121,7 +122,7 @@ cdef class ConvolutionJob(WindowJob):
         block.has_totals, block.end = False, scratch
         if self.d_weights:
             block.end = block.bias_totals + block.outputs.stride
-            block.end += whole_lines(self.filters.strip_bytes())
+            block.end += whole_lines(self.filters.strip_bytes(tiling))
         return block
 
     cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil:
@@ -177,7 +178,7 @@ cdef class ConvolutionJob(WindowJob):
     cdef int way_for(
         self, const Timeline *x, const Reach *reach, Py_ssize_t first, Py_ssize_t last
     ) noexcept nogil:
-        """In a tile, a NaN or an infinity would reach windows that do not hold it."""
+        """In a tile or a bundle, a NaN or an infinity would reach outputs that do not hold it."""
         cdef const Tiling *tiling = &self.filters.tilings[self.best_way]
         if self.best_way == PLAIN or reach.count < tiling.min_windows:
             return PLAIN
@@ -187,7 +188,7 @@ cdef class ConvolutionJob(WindowJob):
         if low >= high or self.kernels.are_moderate(
             lf_rows(x.steps.data + low * x.steps.stride, x.steps.stride), high - low, self.width
         ):
-            return MINIMAL
+            return FAST
         return PLAIN
 
     cdef void run_backward(self, const Call *call, Py_ssize_t part) noexcept nogil:
@@ -221,11 +222,10 @@ cdef class ConvolutionJob(WindowJob):
     ) noexcept nogil:
         """Tiles that lie wholly within the steps go in runs, and the others one by one."""
         cdef Py_ssize_t spacing = block.tiling.window_spacing, windows = block.tiling.windows
-        cdef Py_ssize_t phase, window, inside = min(last, reach.last)
+        # A piece that lacks taps still reads the steps under them.
+        cdef Py_ssize_t inside = min(last, reach.last - (block.tiling.taps - 1) * spacing)
+        cdef Py_ssize_t phase, window
         cdef Run *run
-        if block.way == MINIMAL:
-            # A piece that lacks taps still reads the steps under them.
-            inside = min(last, reach.last - (block.tiling.taps - 1) * spacing)
         for phase in range(min(spacing, last - first)):
             window = first + phase
             while window < last and not lf_should_stop(call.watch, 0):
@@ -259,12 +259,12 @@ cdef class ConvolutionJob(WindowJob):
         cdef bint is_there
         cdef lf_tiles tiles
         tiles.count, tiles.rows = tiling.points, run.tiles
-        tiles.groups, tiles.width = self.filters.groups, self.filters.inputs
+        tiles.groups, tiles.width = tiling.groups, tiling.inputs
         tiles.stride = tiling.windows * spacing * line.steps.stride
         tiles.points = block.inputs
         tiles.points.data += block.tiles * block.inputs.stride
         tiles.point_stride, tiles.group_stride = block.input_spacing, block.group_bytes
-        if block.way == PLAIN:
+        if tiling.points == 1:
             self.find_taps(block.taps, line, run.start, run.window * self.stride)
             if run.is_inside and tiles.groups == 1 and (
                 self.dilation * line.steps.stride == self.tap_bytes
@@ -272,7 +272,7 @@ cdef class ConvolutionJob(WindowJob):
                 # The taps are neighbours in memory.
                 tiles.width, pieces = tiling.depth, 1
         for piece in range(pieces):
-            if block.way == PLAIN:
+            if tiling.points == 1:
                 tiles.steps[0] = block.taps[piece].data
             else:
                 step = run.start + first_tap(tiling, piece) * self.dilation
@@ -311,11 +311,11 @@ cdef class ConvolutionJob(WindowJob):
         cdef const Run *run
         if block.tiles == 0:
             return
-        if block.way == MINIMAL:
+        if block.tiling.points > 1:
             record_path(LF_MINIMAL_FILTERING)
         for point in range(block.tiling.points):
             # In this order, each group's outputs overwrite the padding of the one before.
-            for group in range(self.filters.groups):
+            for group in range(block.tiling.groups):
                 self.multiply(block, group, point, scatters)
         block.has_totals, block.tiles = True, 0
         for run in block.runs[:block.run_count if scatters else 0]:
@@ -331,14 +331,14 @@ cdef class ConvolutionJob(WindowJob):
     ) noexcept nogil:
         cdef const lf_kernels *kernels = self.kernels
         cdef Py_ssize_t depth = block.tiling.depth, index = group * block.tiling.points + point
-        cdef Py_ssize_t column = group * self.filters.outputs * kernels.itemsize
+        cdef Py_ssize_t column = group * block.tiling.outputs * kernels.itemsize
         cdef lf_rows x = block.inputs, y = block.outputs
         cdef lf_strips totals = matrix_at(block.totals, index)
-        cdef bint has_bias = block.way == PLAIN or point == LF_POINT_OF_BIAS
+        cdef bint has_bias = block.tiling.points == 1 or point == LF_POINT_OF_BIAS
         cdef lf_product p
         x.data += point * block.input_spacing + group * block.group_bytes
         y.data += point * block.output_spacing + column
-        p.descending, p.kind, p.widest, p.strips = False, LF_FLOATS, 0, self.filters.strips
+        p.descending, p.kind, p.widest, p.strips = False, LF_FLOATS, 0, block.tiling.strips
         if self.d_weights:
             p.rows, p.depth, p.start_last = depth, block.tiles, True
             p.left, p.left_depth_stride = lf_rows(x.data, kernels.itemsize), x.stride
@@ -359,7 +359,7 @@ cdef class ConvolutionJob(WindowJob):
         p.start, p.start_last = ZEROS, False
         if self.backward:
             p.left, p.out = y, x
-            p.depth, p.strips = self.filters.outputs, (depth - 1) // kernels.lanes + 1
+            p.depth, p.strips = block.tiling.outputs, (depth - 1) // kernels.lanes + 1
         else:
             p.left, p.out, p.depth = x, y, depth
             if has_bias and self.filters.bias:
