@@ -26,7 +26,19 @@ INLINE curve_point gelu_at(vec x) {
     return weighted(x, share, bell * (real)0.3989422804014327);
 }
 
+/* Unscaled and unclamped, which leaves half the arithmetic. */
+#define PLAIN_TANH (-1)
+
+INLINE int curve_of(const lf_activation *f) {
+    const int is_plain = f->slope == 1 && f->scale == 1 && f->offset == 0 && f->low <= -1 && f->high >= 1;
+    return f->curve == LF_TANH && is_plain ? PLAIN_TANH : f->curve;
+}
+
 INLINE curve_point curve_at(const int curve, const lf_activation *f, vec x) {
+    if (curve == PLAIN_TANH) {
+        const activated y = tanh_from(v_tanh(x));
+        return (curve_point){y.value, y.slope};
+    }
     if (curve == LF_GELU) return gelu_at(x);
     if (curve == LF_SOFTPLUS) return (curve_point){v_softplus(x), v_sigmoid(x)};
     if (curve == LF_SILU) {
@@ -81,12 +93,12 @@ static void apply_curve(const lf_activation *f, lf_rows out, lf_rows slopes, lf_
                         ptrdiff_t rows, ptrdiff_t width) {
     if (have_no_gaps(out, slopes, x, width)) width *= rows, rows = 1;
 #define FOLLOW(own)                                                                         \
-    if (f->curve == own) {                                                                  \
+    if (curve_of(f) == own) {                                                               \
         if (slopes.data != out.data) follow_curve(own, 1, *f, out, slopes, x, rows, width); \
         else follow_curve(own, 0, *f, out, slopes, x, rows, width);                         \
     }
     FOLLOW(LF_TANH) FOLLOW(LF_LINEAR) FOLLOW(LF_SOFTSIGN) FOLLOW(LF_SIGMOID) FOLLOW(LF_ELU)
-    FOLLOW(LF_GELU) FOLLOW(LF_GELU_TANH) FOLLOW(LF_SILU) FOLLOW(LF_SOFTPLUS)
+    FOLLOW(LF_GELU) FOLLOW(LF_GELU_TANH) FOLLOW(LF_SILU) FOLLOW(LF_SOFTPLUS) FOLLOW(PLAIN_TANH)
 }
 
 #endif

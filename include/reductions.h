@@ -49,27 +49,43 @@ INLINE vec largest_in_column(vec best, lf_rows from, ptrdiff_t rows, ptrdiff_t k
     return v_select(has_nan, v_splat(NAN), best);
 }
 
+/* Goes on from `start` through the `rows` rows from `first` on. */
+INLINE void find_winners(real *to, int64_t *winners, const real *start, lf_rows from, ptrdiff_t first,
+                         ptrdiff_t rows, ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    vec best[ROW_BLOCK];
+    ivec winner[ROW_BLOCK] = {0}, place = {0};
+    EACH_OF_BLOCK(v, at, k, count) best[v] = v_load_first(start + at, lanes);
+    for (ptrdiff_t r = first; r < first + rows; r++) {
+        /* Counting from 1 leaves 0 where no row has won. */
+        place += 1;
+        EACH_OF_BLOCK(v, at, k, count) {
+            const vec value = load_at(from, r, at, lanes);
+            const ivec is_nan = value != value;
+            winner[v] = (ivec)v_select((value > best[v]) | is_nan, (vec)place, (vec)winner[v]);
+            /* All ones are a NaN too. */
+            best[v] = (vec)((ivec)v_at_least(best[v], value) | is_nan);
+        }
+    }
+    EACH_OF_BLOCK(v, at, k, count) {
+        lane_int places[LANES];
+        memcpy(places, &winner[v], sizeof places);
+        v_store_first(to + at, best[v], lanes);
+        for (ptrdiff_t lane = 0; lane < lanes; lane++)
+            winners[at + lane] = places[lane] ? first + places[lane] - 1 : winners[at + lane];
+    }
+}
+
 /* `winners`, if given, starts as zeros and gets the first row that holds each maximum. NaN wins. */
 static void maximum_down(char *to, int64_t *winners, lf_rows from, ptrdiff_t rows,
                          ptrdiff_t width) {
     for (ptrdiff_t first = 0; first < rows; first += POOL_RUN) {
-        ptrdiff_t count = smaller(POOL_RUN, rows - first);
-        for (ptrdiff_t k = 0; k < width; k += LANES) {
-            vec best = v_load_first((first ? (real *)to : row_of(from, 0)) + k, width - k);
-            vec winner = v_splat(-1);
-            if (!winners) {
-                lf_rows run = {(char *)row_of(from, first), from.stride};
-                best = largest_in_column(best, run, count, k, width);
-            }
-            for (ptrdiff_t r = 0; winners && r < count; r++) {
-                vec value = v_load_first(row_of(from, first + r) + k, width - k);
-                ivec wins = (value > best) | (value != value);
-                best = v_select(wins, value, best);
-                winner = v_select(wins, v_splat(r), winner);
-            }
+        const ptrdiff_t count = smaller(POOL_RUN, rows - first);
+        const real *start = first ? (real *)to : row_of(from, 0);
+        const lf_rows run = {(char *)row_of(from, first), from.stride};
+        if (winners) COVERING_ROW(width, find_winners, (real *)to, winners, start, from, first, count);
+        for (ptrdiff_t k = 0; !winners && k < width; k += LANES) {
+            const vec best = largest_in_column(v_load_first(start + k, width - k), run, count, k, width);
             v_store_first((real *)to + k, best, width - k);
-            for (int lane = 0; winners && lane < smaller(LANES, width - k); lane++)
-                if (winner[lane] >= 0) winners[k + lane] = first + (int64_t)winner[lane];
         }
     }
 }

@@ -106,7 +106,7 @@ def beam_search(
 
 def _likeliest(frames: Array, lengths: Array) -> Array:
     """Each frame's best class. Refuses a live one without a distribution."""
-    best = frames.argmax(axis=2)
+    best: Array = frames.argmax(axis=2)
     if wrong := _ctc.first_not_finite(frames, best, lengths):
         row, step, largest = wrong
         raise ValueError(f"logits must be finite, got {largest} in sequence {row} at step {step}")

@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+import scipy.special
 from support import IS_FREE_THREADED, arrays, assert_same, generator
 
 import lstmfast as lf
@@ -191,6 +192,19 @@ def test_replaced_weights_are_freed_at_once():
         assert not any(array() is not None for array in alive)
     finally:
         gc.enable()
+
+
+def test_results_in_the_pools_memory_are_not_reused_while_a_view_lives():
+    softmax, x = lf.Softmax(), generator().normal(size=(6, 4, 300, 19)).astype("f")
+    views = []
+    for own in x:
+        y, _, backward = softmax.forward(own)
+        assert not y.flags.owndata and y.flags.writeable and y.ctypes.data % 64 == 0
+        views.append((y[1:], backward(own)[0][1:]))
+    for own, (y, dx) in zip(x[:, 1:], views, strict=True):
+        exact = scipy.special.softmax(own.astype("d"), -1)
+        np.testing.assert_allclose(y, exact, atol=1e-6)
+        np.testing.assert_allclose(dx, exact * (own - (own * exact).sum(-1)[..., None]), atol=1e-5)
 
 
 def test_a_plan_lists_its_jobs():

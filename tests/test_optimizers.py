@@ -78,8 +78,9 @@ def test_the_team_does_not_change_a_bit():
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e30])
-def test_a_gradient_that_cannot_be_used_changes_nothing(value):
-    optimizer = lf.Adam(model := make_model(), clip_value=None if value == 1e30 else 1.0)
+@pytest.mark.parametrize("kind", [lf.Adam, lf.SGD])
+def test_a_gradient_that_cannot_be_used_changes_nothing(kind, value):
+    optimizer = kind(model := make_model(), clip_value=None if value == 1e30 else 1.0)
     optimizer.step(grads := draw_grads(model))
     before = model.parameters(), optimizer.state()
     grads["1.bias"][0] = value

@@ -35,7 +35,7 @@ class Weights:
 
     def __init__(self, arrays: Arrays) -> None:
         for array in arrays.values():
-            array.setflags(False)
+            array.setflags(write=False)
         self.arrays = arrays
         self.made: dict[Any, Any] = {}
 
