@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
+from .._dropin import are_unchanged, copies_of, joined_biases
 from ..checks import Array, Arrays
 from ..layers import GRU, LSTM, RNN
-from .tensors import as_array
-
-BYTES_WORTH_REUSING = 1 << 16
 
 
 class Design(NamedTuple):
@@ -60,44 +56,12 @@ class Design(NamedTuple):
         return RNN(*sizes, nonlinearity=self.mode.removeprefix("RNN_").lower(), **options)
 
 
-class Snapshot(NamedTuple):
-    """The bytes of a weight at one moment."""
-
-    memory: bytearray
-    # A view of that memory, which is not reused while the view lives.
-    array: Array
-
-    def equals(self, array: Array) -> bool:
-        # One memcmp. A tensor's version counter misses edits through `.data` and NumPy.
-        return array.shape == self.array.shape and self.memory == array.data
-
-
 class Version(NamedTuple):
     """A layer and the bytes that it was made from. Neither changes, so threads need no lock."""
 
-    snapshots: Sequence[Snapshot]
+    copies: list[Array]
+    shapes: list[tuple[int, ...]]
     layer: LSTM | GRU | RNN
-
-
-def _shapes(snapshots: Sequence[Snapshot]) -> list[tuple[int, ...]]:
-    return [snapshot.array.shape for snapshot in snapshots]
-
-
-def _copy(array: Array, spares: list[bytearray]) -> Snapshot:
-    """Fresh pages cost several times the copy, so a copy that is gone leaves its memory spare."""
-    if array.nbytes < BYTES_WORTH_REUSING:
-        memory = bytearray(array.data)
-        return Snapshot(memory, np.ndarray(array.shape, array.dtype, memory))
-    try:
-        memory = spares.pop()
-    except IndexError:
-        memory = bytearray()
-    if len(memory) != array.nbytes:
-        memory = bytearray(array.nbytes)
-    view = np.ndarray(array.shape, array.dtype, memory)
-    view[...] = array
-    weakref.finalize(view, spares.append, memory)
-    return Snapshot(memory, view)
 
 
 class Stack:
@@ -108,7 +72,6 @@ class Stack:
         self._version: Version | None = None
         # The last weights' shapes, and their layer without them.
         self._blank: tuple[object, LSTM | GRU | RNN] | None = None
-        self._spares: list[list[bytearray]] = [[] for _ in self.names]
 
     def _own_names(self, name: str) -> tuple[str, ...]:
         if name.startswith("weight"):
@@ -120,35 +83,31 @@ class Stack:
 
     def layer(self, weights: Sequence[Tensor]) -> LSTM | GRU | RNN:
         """The layer with these weights. It packs them again only if a byte has changed."""
-        arrays = [as_array(weight.contiguous()) for weight in weights]
         version = self._version
-        if version and all(map(Snapshot.equals, version.snapshots, arrays)):
+        if version and are_unchanged(weights, version.copies):
             return version.layer
         if version:
-            self._blank = _shapes(version.snapshots), version.layer._with_weights({})
+            self._blank = version.shapes, version.layer._with_weights({})
         # Dropping the old version first lets the new one reuse its memory.
         self._version = version = None
-        snapshots, blank = list(map(_copy, arrays, self._spares)), self._blank
-        parameters = self._merge([snapshot.array for snapshot in snapshots])
-        if blank and blank[0] == _shapes(snapshots):
-            layer = blank[1]._with_weights(parameters)
-        else:
-            # The constructor checks the shapes. Its copies are not needed.
-            layer = self.design.build(parameters)._with_weights(parameters)
-        self._version = Version(snapshots, layer)
+        copies, blank = copies_of(weights), self._blank
+        parameters, shapes = self._merge(copies), [array.shape for array in copies]
+        # The constructor checks new shapes. Its own copies are not needed.
+        like = blank[1] if blank and blank[0] == shapes else self.design.build(parameters)
+        layer = like._with_weights(parameters)
+        self._version = Version(copies, shapes, layer)
         return layer
 
-    @np.errstate(all="ignore")
     def _merge(self, arrays: Sequence[Array]) -> Arrays:
         parameters: Arrays = {}
         for (name, *apart), array in zip(self.sources, arrays, strict=True):
             if name not in parameters:
                 parameters[name] = array
                 continue
-            shared = len(array) - self.design.hidden_size * len(apart)
-            parameters[name] = parameters[name].copy()
-            parameters[name][:shared] += array[:shared]
-            parameters |= dict.fromkeys(apart, array[shared:])
+            size = self.design.hidden_size * len(apart)
+            parameters[name] = joined_biases(parameters[name], array, size)
+            if apart:
+                parameters[apart[0]] = array[-size:]
         return parameters
 
     def frozen(self, wanted: Sequence[bool]) -> set[str]:

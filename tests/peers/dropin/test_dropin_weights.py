@@ -89,11 +89,9 @@ def interrupted(call, line, interruption):
     return next(lines) > line
 
 
-@pytest.mark.parametrize("reused_bytes", [0, stack.BYTES_WORTH_REUSING])
 @torch.no_grad()
-def test_a_reload_at_any_point_of_a_call_leaves_no_stale_weights(reused_bytes, monkeypatch, passes):
+def test_a_reload_at_any_point_of_a_call_leaves_no_stale_weights(passes):
     """The interruption does what another thread or a signal handler could do at that point."""
-    monkeypatch.setattr(stack, "BYTES_WORTH_REUSING", reused_bytes)
     module, x, versions = fast.GRU(4, 5), torch.randn(3, 2, 4), [nn.GRU(4, 5) for _ in range(3)]
 
     def serve(version):
