@@ -210,12 +210,20 @@ def test_threads_that_take_turns_give_the_same_bits(name, batch, hidden, disband
 @pytest.mark.parametrize("view", [np.s_[:, :, :5], np.s_[:, ::-2, 2:7], np.s_[::-1, 3:, 1:6]])
 def test_rows_that_are_read_in_place_give_the_bits_of_copied_ones(view, dtype):
     x = generator().standard_normal((2, 700, 9)).astype(dtype)[view]
-    lstm = lf.LSTM(5, 70, bidirectional=True, dtype=dtype, backend="packed")
-    dense = lf.Dense(5, 70, dtype=dtype, backend="packed")
-    for layer in (lstm, dense):
-        copied = layer.forward(x)[0]
-        with engine(), taking("in place"):
-            assert_same(layer(x[1])[0], copied[1])
+    layer = lf.LSTM(5, 70, bidirectional=True, dtype=dtype, backend="packed")
+    with engine(), taking("read in place"):
+        assert_same(layer(x[1])[0], layer.forward(x)[0][1])
+
+
+@pytest.mark.parametrize("outputs", [16, 160, 257, 303])
+def test_a_dense_layer_writes_in_place_the_bits_that_it_would_copy(outputs, dtype, each_isa):
+    x = generator().standard_normal((3, 250, 600)).astype(dtype)
+    layer = lf.Dense(600, outputs, dtype=dtype, backend="packed")
+    with engine(), taking() as taken:
+        copied = layer(x, lengths=[250, 250, 250 - 1])[0]
+    with engine(), taking("read in place", "written in place"):
+        assert_same(layer(x)[0][:, :-1], copied[:, :-1])
+    assert "written in place" not in taken
 
 
 def test_single_steps_with_gaps_between_them_are_not_read_in_place():

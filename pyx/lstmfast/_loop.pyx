@@ -24,10 +24,10 @@ from ._program cimport (
     PREVIOUS, SEQUENCE, STATE, STEP, VECTOR, Equation, Field, Parameter, Phase, Product
 )
 from ._runtime cimport (
-    LF_DISBANDING, LF_FUSED, LF_IN_PLACE, LF_LANES, LF_LOOK_UP, LF_MINIMAL_FILTERING, LF_MIXED,
-    LF_OVERLAP, LF_RERUN, LF_SLICES, LF_TURNS, LF_UNIT_BLOCKS, count_arrival, disband,
-    fix_last_round, forced_disbanding, is_dismissed, lf_seat, meet, nanoseconds, record_path,
-    run_team, wait_for_arrivals,
+    LF_DISBANDING, LF_FUSED, LF_LANES, LF_LOOK_UP, LF_MINIMAL_FILTERING, LF_MIXED, LF_OVERLAP,
+    LF_READ_IN_PLACE, LF_RERUN, LF_SLICES, LF_TURNS, LF_UNIT_BLOCKS, LF_WRITTEN_IN_PLACE,
+    count_arrival, disband, fix_last_round, forced_disbanding, is_dismissed, lf_seat, meet,
+    nanoseconds, record_path, run_team, wait_for_arrivals,
 )
 from ._seeds cimport mixed
 from ._weights cimport MIN_ROUNDED_DEPTH, pays_to_round
@@ -40,6 +40,8 @@ cdef enum:
     CACHE_LINE = 64
     # Rows this far apart compete for one set of the nearest cache.
     CACHE_WAY = 4096
+    # A last, partial vector takes a thin pass of its own, which only wide rows win back.
+    MIN_VECTORS_BEFORE_REST = 16
     # Beyond this many rows, a product has enough else to do while it waits.
     FETCHED_ROWS = 8
     # The sums of a block of units should still be near when their epilogue runs.

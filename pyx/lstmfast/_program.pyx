@@ -410,7 +410,7 @@ cdef class Program:
                 &self.graph, [each.name for each in self.operations if each.rank != PRODUCT]
             )
         self.graph.multiplies_input_only = not (
-            self.tables or self.tokens or self.integers or self.graph.pixels * self.graph.taps > 1
+            self.tables or self.tokens or self.integers
             or any([each.phase >= 0 and self.input in each.operands for each in self.operations])
         )
         written_later = set()

@@ -34,7 +34,7 @@ cdef extern from "watch.h" nogil:
 cdef extern from "paths.h" nogil:
     ctypedef enum lf_path:
         LF_RANGES, LF_LANES, LF_SLICES, LF_DISBANDING, LF_RERUN, LF_OVERLAP, LF_UNIT_BLOCKS
-        LF_FUSED, LF_TURNS, LF_IN_PLACE
+        LF_FUSED, LF_TURNS, LF_READ_IN_PLACE, LF_WRITTEN_IN_PLACE
         LF_BLAS_BLOCKS, LF_BLAS_ROWS, LF_LOOK_UP, LF_MIXED, LF_MINIMAL_FILTERING
 
 

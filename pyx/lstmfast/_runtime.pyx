@@ -69,7 +69,8 @@ PATHS = (
     "rerun",  # That one ran the chunk again.
     "turns",  # Two threads took a pass's chunks by turns.
     "fused",  # One kernel ran a small cell's product and its equations.
-    "in place",  # A product read the caller's rows without a copy.
+    "read in place",  # A product read the caller's rows without a copy.
+    "written in place",  # A product wrote to them without one.
     "overlap",  # One pass over the weights served two steps.
     "unit blocks",  # A phase took its units a block at a time.
     "blas blocks",  # A product was cut to the size that OpenBLAS does not repack.

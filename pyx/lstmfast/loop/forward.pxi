@@ -283,7 +283,35 @@ cdef void store_outputs(Worker *w) noexcept nogil:
         move_own_units(w, STORE, output, w.chunk_values[output], outputs, w.chunk.rows)
 
 
+cdef bint write_product_in_place(Worker *w) noexcept nogil:
+    """For a program that is one product, whose whole vectors can go straight to the caller."""
+    cdef const Graph *graph = w.graph
+    cdef const Phase *phase = &graph.hoisted
+    cdef const Field *field = &graph.fields[graph.output]
+    cdef Py_ssize_t rows = w.chunk.rows, whole = field.units // graph.kernels.lanes
+    cdef Span rest = Span(whole, field.vectors)
+    if graph.phase_count or phase.product_count > 1 or w.job.plan.slices > 1:
+        return False
+    if rest.first < rest.last and whole < MIN_VECTORS_BEFORE_REST:
+        return False
+    cdef lf_rows own = w.chunk_values[graph.output], given = rows_in_place(w, &w.direction.outputs)
+    if given.data == NULL:
+        return False
+    record_path(LF_WRITTEN_IN_PLACE)
+    load_inputs(w)
+    if phase.words_stride or w.job.is_mixed:
+        round_sources(w, phase, w.chunk_values, rows)
+    if rest.first < rest.last:
+        multiply_units(w, phase, phase.products, w.chunk_values, rows, rest, False)
+    w.chunk_values[graph.output] = given
+    multiply_units(w, phase, phase.products, w.chunk_values, rows, Span(0, whole), False)
+    move(w, STORE, graph.output, own, &w.direction.outputs, Span(0, rows), rest)
+    return True
+
+
 cdef void forward_chunk(Worker *w) noexcept nogil:
+    if write_product_in_place(w):
+        return
     while not run_chunk(w):
         record_path(LF_RERUN)
         locate_fields(w)

@@ -48,28 +48,34 @@ cdef void move_whole_rows(
     move(w, how, field, rows_from(rows, places.first), array, places, vectors)
 
 
-cdef bint read_input_in_place(Worker *w) noexcept nogil:
-    """If the chunk's rows lie evenly spaced in the caller's array, points the products at them."""
-    cdef const lf_sequences *array = &w.direction.inputs
-    cdef const lf_place *places = w.chunk.places
+cdef lf_rows rows_in_place(const Worker *w, const lf_sequences *array) noexcept nogil:
+    """The chunk's rows in a caller's array, if a product can take them as they lie."""
+    cdef const lf_place *places = &w.chunk.places[0]
+    cdef Py_ssize_t rows = w.chunk.rows
     cdef Py_ssize_t stride = -array.time_stride if w.direction.reverse else array.time_stride
-    if not (w.graph.multiplies_input_only and w.job.by_strips and w.direction.tape == NULL):
-        return False
+    if not (array.data and w.job.by_strips and w.graph.pixels * w.graph.taps == 1):
+        return lf_rows(NULL, 0)
     if w.group.live > 1:
         # Sequences of one step are in order, but those without any may have left gaps.
-        if w.job.steps > 1 or (
-            places[w.chunk.rows - 1].sequence - places[0].sequence != w.chunk.rows - 1
-        ):
-            return False
+        if w.job.steps > 1 or places[rows - 1].sequence - places[0].sequence != rows - 1:
+            return lf_rows(NULL, 0)
         stride = array.sequence_stride
-    if w.job.is_mixed or stride % CACHE_WAY == 0:
-        return False
-    record_path(LF_IN_PLACE)
-    w.chunk_values[w.graph.input] = lf_rows(
+    if stride % CACHE_WAY == 0:
+        return lf_rows(NULL, 0)
+    return lf_rows(
         array.data + places.sequence * array.sequence_stride + places.time * array.time_stride,
         stride,
     )
-    return True
+
+
+cdef bint read_input_in_place(Worker *w) noexcept nogil:
+    if not w.graph.multiplies_input_only or w.direction.tape or w.job.is_mixed:
+        return False
+    cdef lf_rows rows = rows_in_place(w, &w.direction.inputs)
+    if rows.data:
+        record_path(LF_READ_IN_PLACE)
+        w.chunk_values[w.graph.input] = rows
+    return rows.data != NULL
 
 
 cdef void move_entering_states(Worker *w, Move how, const lf_rows *fields) noexcept nogil:
