@@ -13,7 +13,7 @@ kernel_tests=(
     tests/test_{contract,convolutional,crf,ctc,dropout,folding,losses,optimizers}.py
     tests/test_{float_mode,language,plans,quantization,seq2seq,sequences,sigmoid,streams}.py
     tests/test_{batch_norm,custom_cells,many_streams,mixed_precision,precisions,time_windows}.py
-    tests/test_{winograd,zoneout}.py
+    tests/test_{loop_shortcuts,minimal_filtering,winograd,zoneout}.py
 )
 # Among them, these repeat a kernel thousands of times, draw, or start a Python that is not emulated.
 unsuited="finite_differences or fit_learns or memory_grows or the_plot or another_process or as_found"
