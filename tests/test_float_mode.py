@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import SERIAL, assert_close, assert_same, engine, generator
+from support import SERIAL, assert_close, assert_same, engine, generator, taking
 
 import lstmfast as lf
 
@@ -49,6 +49,22 @@ def test_calls_and_streams_give_the_same_bits_under_any_rounding(precision, team
         expected = model(X), model.stream().step(X[0, 0])
         with rounding(mode):
             actual = model(X), model.stream().step(X[0, 0])
+    assert_same(actual, expected)
+
+
+@each_direction
+def test_a_convolution_s_transforms_give_the_same_bits_under_any_rounding(mode):
+    x = np.tile(X, (1, 9, 1))
+
+    def train(layer):
+        y, _, backward = layer.forward(x)
+        return y, backward(y)
+
+    first, second = (lf.Conv1D(32, 48, 3, backend="packed", seed=0) for _ in range(2))
+    with engine(threads=2, split="rows"), taking("minimal filtering"):
+        expected = train(first)
+        with rounding(mode):
+            actual = train(second)
     assert_same(actual, expected)
 
 

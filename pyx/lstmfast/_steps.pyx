@@ -20,7 +20,7 @@ from kernels cimport (
 from ._arrays cimport new_array
 from ._executor cimport odd_lines, whole_lines
 from ._memory cimport Block, take_block
-from ._runtime cimport LF_MINIMAL_FILTERING, kernels_for, record_path, threads_for
+from ._runtime cimport LF_MINIMAL_FILTERING, kernels_for, record_path, run_team, threads_for
 from ._seeds cimport mixed
 from ._views cimport real
 from ._weights cimport Backend

@@ -36,6 +36,16 @@ cdef struct TileBlock:
     char *end
 
 
+cdef struct Totals:
+    void *job
+    const Call *call
+
+
+cdef void add_up_totals(void *argument, int member, int members) noexcept nogil:
+    cdef Totals *totals = <Totals *>argument
+    (<ConvolutionJob>totals.job).add_up_parts(totals.call)
+
+
 @cython.final
 cdef class ConvolutionJob(WindowJob):
     """Its weights are `PackedFilters`, and their gradient is a weight's and a bias's array.
@@ -129,9 +139,11 @@ cdef class ConvolutionJob(WindowJob):
         return self.parts_of_batch if self.backward else call.batch * self.pieces_per_sequence
 
     cdef void run(self, Call *call, const Needs *needs) noexcept nogil:
+        cdef Totals totals = Totals(<void *>self, call)
         Job.run(self, call, needs)
         if self.d_weights and not lf_should_stop(call.watch, 0):
-            self.add_up_parts(call)
+            # As a task, for its float mode.
+            run_team(add_up_totals, &totals, 0, 0, NULL)
 
     cdef void run_pieces(
         self, Call *call, Py_ssize_t first, Py_ssize_t last, char *scratch

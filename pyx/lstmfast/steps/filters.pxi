@@ -27,6 +27,19 @@ cdef inline lf_strips matrix_at(Matrices matrices, Py_ssize_t index) noexcept no
     return matrices.first
 
 
+cdef struct Filling:
+    void *filters
+    const Tiling *tiling
+    Matrices *matrices
+    bint transposed
+    char *spare
+
+
+cdef void fill_matrices(void *argument, int member, int members) noexcept nogil:
+    cdef Filling *own = <Filling *>argument
+    (<PackedFilters>own.filters).fill(own.tiling, own.matrices[0], own.transposed, own.spare)
+
+
 @cython.final
 cdef class PackedFilters:
     """`tilings` has the plain one and then any faster one. Each is packed on first use.
@@ -109,7 +122,9 @@ cdef class PackedFilters:
         cdef Py_ssize_t at_points = tiling.points * tiling.depth * vector
         cdef Block spare = take_block(self.strip_bytes(tiling) + at_points)
         made.first.data = block.data
-        self.fill(tiling, made, transposed, spare.data)
+        cdef Filling filling = Filling(<void *>self, tiling, &made, transposed, spare.data)
+        # As a task, so that the host's float mode does not reach the transforms.
+        run_team(fill_matrices, &filling, 0, 0, NULL)
         self.blocks.append(block)
         # Waiting for the pool lets other threads in, and one may be using its own.
         if self.matrices[way][transposed].first.data == NULL:
