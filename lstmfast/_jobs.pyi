@@ -83,7 +83,7 @@ class TakeJob(Job):
         count: int,
         taken: int,
         row_bytes: int,
-        scatters: bool,
+        kind: str,
     ) -> None: ...
 
 class ReduceJob(Job):

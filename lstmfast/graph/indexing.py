@@ -10,7 +10,7 @@ import numpy as np
 from ..checks import Array
 from .activations import clamp
 from .moves import check_axis, concat, expand, join, move_axis, pad, reshape, sliced, take
-from .primitives import apply, cast, reduce
+from .primitives import apply, cast, reduce, scatter
 from .probing import is_probing
 from .reductions import positions
 from .reference import evaluate
@@ -18,6 +18,8 @@ from .values import Tensor, Value, is_known, spend
 
 # Integers are floats while a plan runs.
 MAX_EXACT_INTEGER = 1 << 24
+# More terms than this are added at their indices by a scatter, whose time is linear.
+MAX_COMPARED_TERMS = 16
 
 
 def pad_from_itself(x: Tensor, widths: Sequence[tuple[int, int]], mode: str) -> Tensor:
@@ -111,41 +113,42 @@ def _flat_places(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     return places
 
 
+def _coordinates_along(indices: Tensor, axis: int) -> list[Tensor]:
+    coordinates = [positions(size, k, indices.ndim) for k, size in enumerate(indices.shape)]
+    coordinates[check_axis(axis, indices.ndim)] = indices
+    return coordinates
+
+
 def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if indices.ndim != x.ndim:
         raise ValueError(f"indices for {x.shape} must have {x.ndim} axes, got {indices.shape}")
-    coordinates = [positions(size, k, x.ndim) for k, size in enumerate(indices.shape)]
-    coordinates[check_axis(axis, x.ndim)] = indices
-    return take_at(x, coordinates)
+    return take_at(x, _coordinates_along(indices, axis))
 
 
 def put_along(x: Tensor, indices: Tensor, updates: Tensor, axis: int, add: bool) -> Tensor:
-    """Compares each place with each index, so the indices may come with the call."""
+    """The indices may come with the call."""
     if indices.ndim != x.ndim or indices.shape != updates.shape:
         raise ValueError(f"cannot put {updates.shape} at {indices.shape} into {x.shape}")
     if not updates.size:
         return x
+    axis = check_axis(axis, x.ndim)
+    if any(indices.shape[k] > x.shape[k] for k in range(x.ndim) if k != axis):
+        raise ValueError(f"the indices {indices.shape} do not fit {x.shape}")
+    if indices.shape[axis] > (MAX_COMPARED_TERMS if add else 1):
+        places = reshape(_flat_places(_coordinates_along(indices, axis), x.shape), [updates.size])
+        flat, new = reshape(x, [x.size]), reshape(updates, [updates.size])
+        return reshape(_put_rows(flat, places, new, "add" if add else None), x.shape)
+    # Each of a few indices is compared with every place, which keeps the other axes apart.
     x, indices, updates = (move_axis(tensor, axis, -1) for tensor in (x, indices, updates))
     (*outer, size), count = x.shape, indices.shape[-1]
     spare = [(0, n - m) for n, m in zip(outer, indices.shape, strict=False)]
-    if any(after < 0 for _, after in spare):
-        raise ValueError(f"the indices {indices.shape} do not fit {x.shape}")
     indices = pad(_checked(indices, size), [*spare, (0, 0)], -1)
     updates = pad(updates, [*spare, (0, 0)])
     is_here = apply("equal", reshape(indices, (*outer, 1, count)), positions(size, 0, 2))
-    if count == 1 and not add:
+    if not add:
         return move_axis(apply("where", reshape(is_here, x.shape), updates, x), -1, axis)
-    if add:
-        terms = apply("where", is_here, reshape(updates, (*outer, 1, count)), 0)
-        return move_axis(apply("add", x, reduce("sum", terms, [-1])), -1, axis)
-    return move_axis(take_along(concat([x, updates], -1), _sources(is_here), -1), -1, axis)
-
-
-def _sources(is_here: Tensor) -> Tensor:
-    """From (…, places, updates): each place's last update, counted after the places, or itself."""
-    size, count = is_here.shape[-2:]
-    later = apply("add", positions(count), size)
-    return reduce("max", apply("where", is_here, later, positions(size, 0, 2)), [-1])
+    terms = apply("where", is_here, reshape(updates, (*outer, 1, count)), 0)
+    return move_axis(apply("add", x, reduce("sum", terms, [-1])), -1, axis)
 
 
 def put_at(x: Tensor, indices: Tensor, updates: Tensor, function: str | None = None) -> Tensor:
@@ -196,12 +199,15 @@ def put_at(x: Tensor, indices: Tensor, updates: Tensor, function: str | None = N
 
 
 def _put_rows(x: Tensor, places: Tensor, updates: Tensor, function: str | None) -> Tensor:
-    """At places that come with the call, as a ring buffer's does. Each meets every row."""
+    """At places that may come with the call, as a ring buffer's does."""
     if (size := x.shape[0]) + places.size > MAX_EXACT_INTEGER:
         raise ValueError(f"cannot index more than {MAX_EXACT_INTEGER} places, got {size}")
     if places.size > 1 and not function:
-        is_here = apply("equal", places, positions(size, 0, 2))
-        return take(concat([x, updates], 0), _sources(is_here), 0)
+        # Each row comes from its last update, counted after the rows, or else from itself.
+        latest = scatter(apply("add", positions(places.size), size), places, 0, size, adds=False)
+        return take(concat([x, updates], 0), apply("maximum", latest, positions(size)), 0)
+    if places.size > MAX_COMPARED_TERMS and function == "add":
+        return apply("add", x, scatter(updates, places, 0, size))
     for k in range(places.size):
         place, new = (sliced(tensor, {0: slice(k, k + 1)}) for tensor in (places, updates))
         is_here = apply("equal", place, positions(size, 0, x.ndim))

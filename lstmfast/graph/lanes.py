@@ -13,7 +13,7 @@ from .moves import expand, join, move_axis, reshape, sliced, take, transpose, wi
 from .primitives import apply, product, reduce
 from .reference import slices
 from .rewriting import rewritten
-from .values import Tensor, Value, in_order, is_known, placeholder
+from .values import SCATTERS, Tensor, Value, in_order, is_known, placeholder
 
 # A product is narrow with fewer columns, unless one stream has so many rows that it fills vectors.
 MAX_NARROW_COLUMNS, MAX_NARROW_ROWS = 31, 256
@@ -22,7 +22,7 @@ MAX_NARROW_COLUMNS, MAX_NARROW_ROWS = 31, 256
 def fits_lanes(outputs: Mapping[str, Tensor]) -> bool:
     """Not if the streams each have their own matrix, or their own table and indices into it."""
     for value in in_order(outputs.values(), into_known=False):
-        if not hasattr(Lanes, f"_{value.primitive}") or value.kind == "scatter":
+        if not hasattr(Lanes, f"_{value.primitive}") or value.kind in SCATTERS:
             return False
         if value.primitive == "product" and not is_known(value.inputs[1]):
             return False

@@ -78,12 +78,16 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = False) ->
     return reshape(x, full if keepdims else shape)
 
 
-def scatter(x: Tensor, indices: Tensor, axis: int, size: int) -> Tensor:
-    """The way back from `take`: each of `size` places gets the sum of what was taken from it."""
+def scatter(x: Tensor, indices: Tensor, axis: int, size: int, adds: bool = True) -> Tensor:
+    """The way back from `take`: each of `size` places gets the sum of what was taken from it.
+
+    Without `adds` it gets only the last of that, and has no gradient.
+    """
     if x.shape[axis : axis + indices.ndim] != indices.shape:
         raise ValueError(f"{x.shape} was not taken along axis {axis} by indices of {indices.shape}")
     shape = (*x.shape[:axis], size, *x.shape[axis + indices.ndim :])
-    return folded(Value("reduce", "scatter", (x, indices), shape, x.dtype, (axis,)))
+    kind = "scatter" if adds else "scatter_last"
+    return folded(Value("reduce", kind, (x, indices), shape, x.dtype, (axis,)))
 
 
 def lowest(dtype: np.dtype[Any]) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..checks import Array
-from .values import Shape, Tensor, Value, allowance, in_order, spend
+from .values import SCATTERS, Shape, Tensor, Value, allowance, in_order, spend
 
 # The functions of a map. include/maps.h has the same.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -92,10 +92,13 @@ def compute(value: Value, inputs: Sequence[Array]) -> Array:
             result = FUNCTIONS[value.kind](*inputs)
         case "move":
             result = moved(value.kind, inputs, value.shape, value.settings)
-        case "reduce" if value.kind == "scatter":
+        case "reduce" if value.kind in SCATTERS:
             result, before = np.zeros(value.shape), [slice(None)] * value.settings[0]
             places: Any = (*before, inputs[1].astype(np.intp))
-            np.add.at(result, places, inputs[0])
+            if value.kind == "scatter":
+                np.add.at(result, places, inputs[0])
+            else:
+                result[places] = inputs[0]
         case "reduce":
             result = (np.sum if value.kind == "sum" else np.max)(inputs[0], value.settings)
         case "product":

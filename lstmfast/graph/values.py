@@ -18,6 +18,8 @@ from .axes import Rows as Rows
 
 Shape: TypeAlias = tuple[int, ...]
 Made = TypeVar("Made")
+# The reductions that gather terms by their indices, and not along axes.
+SCATTERS = ("scatter", "scatter_last")
 
 
 class Value:

@@ -300,6 +300,22 @@ def test_scattering_takes_places_that_come_with_the_call(places, reduction):
         session.run(None, feeds | {"places": np.full_like(places, 4)})
 
 
+@pytest.mark.parametrize("is_given", [True, False])
+@pytest.mark.parametrize("reduction", ["none", "add"])
+@pytest.mark.parametrize(("axis", "count"), [(0, 2), (0, 40), (1, 17), (-1, 100_000)])
+def test_scattering_along_a_long_axis_takes_linear_room(axis, count, reduction, is_given):
+    """Places repeat, and the last wins. Comparing 100,000 with each other would be refused."""
+    rng, shape, fewer = generator(), [3, 4, 2], [2, 4, 1]
+    shape[axis] = fewer[axis] = count
+    x, new = (rng.integers(-9, 9, sizes).astype("f") for sizes in (shape, fewer))
+    given = {"x": x, "places": rng.integers(-count, count, fewer), "new": new}
+    node = helper.make_node("ScatterElements", [*given], ["y"], axis=axis, reduction=reduction)
+    constants = {} if is_given else {"places": given.pop("places")}
+    model = model_of([node], given, constants, ["y"], 18)
+    session = InferenceSession(model.SerializeToString())
+    np.testing.assert_array_equal(session.run(None, given)[0], run(model, given)[0])
+
+
 @pytest.mark.parametrize("kind", ["ScatterND", "ScatterElements"])
 def test_each_stream_writes_its_ring_buffer_at_its_own_counter(kind):
     state = {"ring": np.zeros((3, 5), "f"), "count": np.zeros(1, np.int64)}

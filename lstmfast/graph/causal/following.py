@@ -15,7 +15,7 @@ from ..primitives import apply, reduce
 from ..probing import Notes
 from ..reference import evaluate, folded, slices
 from ..rewriting import with_inputs
-from ..values import Tensor, Value, in_order, is_known
+from ..values import SCATTERS, Tensor, Value, in_order, is_known
 from . import moves
 from .constants import continued, counting, linear
 from .signals import Chunk, NotCausal, Signal, cut, resized
@@ -186,7 +186,7 @@ class Follower:
             return self._stepwise(value, inputs, {0: x.axis}, x.axis)
         if value.kind == "running" and x.runs == 1:
             return self._running_sum(x)
-        if x.axis in value.settings or value.kind == "scatter":
+        if x.axis in value.settings or value.kind in SCATTERS:
             raise NotCausal(POOLS)
         axis = x.axis - sum(gone < x.axis for gone in value.settings)
         return self._stepwise(value, inputs, {0: x.axis}, axis)

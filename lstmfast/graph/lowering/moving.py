@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..._jobs import TakeJob
 from ..counters import NOT_EXACT, ZERO_IF_EXACT
 from ..reference import moved
-from ..values import Rows, Shape, Value
+from ..values import SCATTERS, Rows, Shape, Value
 from .pending import Addresses, Expression, Joined, Place, leaves_of, memory_order, with_leaves
 from .schedule import Schedule, Streams
 from .storing import as_addresses, copied, dense, in_memory
@@ -100,7 +100,7 @@ def through_maps(expression: Expression, move: Move) -> Expression | None:
 
 def taken(schedule: Schedule, value: Value, x: Place, indices: Place) -> View:
     """The job of a scatter, or of a take whose elements cannot be listed or are too many."""
-    (axis,), count, scatters = value.settings, math.prod(indices.shape), value.kind == "scatter"
+    (axis,), count, scatters = value.settings, math.prod(indices.shape), value.kind in SCATTERS
     table = value.shape if scatters else x.shape
     if 0 in x.shape:
         raise ValueError(f"cannot take from an empty array of shape {x.shape}")
@@ -114,7 +114,7 @@ def taken(schedule: Schedule, value: Value, x: Place, indices: Place) -> View:
     operands = [*map(schedule.operand, views, [*strides, [0]])]
     matrices, row_bytes = math.prod(x.shape[:axis]), width * schedule.itemsize
     job = TakeJob(
-        schedule.target, value.rows, operands, matrices, choices, count, row_bytes, scatters
+        schedule.target, value.rows, operands, matrices, choices, count, row_bytes, value.kind
     )
     if value.inputs[0] is ZERO_IF_EXACT:
         job.complaint = NOT_EXACT

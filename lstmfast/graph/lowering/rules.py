@@ -7,7 +7,7 @@ from typing import Any
 
 from ..moves import move_axis
 from ..reference import evaluate, moved
-from ..values import Tensor, Value, is_known
+from ..values import SCATTERS, Tensor, Value, is_known
 from .expressions import accumulated, applied, dot, terms_of
 from .moving import Move, adjoined, after_move, is_small, joined, taken, through_maps
 from .multiplying import combined, fullest_vectors, row_major, with_depth_in_order
@@ -138,7 +138,7 @@ class Lowering:
         return dot(self.schedule, left, right.expanded(shape), value.ndim, value.rows)
 
     def reduce(self, value: Value) -> Place:
-        if value.kind == "scatter":
+        if value.kind in SCATTERS:
             return taken(self.schedule, value, *map(self.place, value.inputs))
         (x,), schedule = value.inputs, self.schedule
         kept = [axis for axis in range(x.ndim) if axis not in value.settings]

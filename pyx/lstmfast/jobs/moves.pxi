@@ -70,25 +70,26 @@ cdef class GatherJob(DividedJob):
 cdef class TakeJob(DividedJob):
     """For each of `outer` matrices of `count` rows, the rows that some indices name.
 
-    The operands are the output, the matrices and the indices. All three are dense. With `scatters`,
-    the rows go the other way: each row of the output is the sum of those whose index names it.
+    The operands are the output, the matrices and the indices. All three are dense. In a scatter the
+    rows go the other way: each row of the output is the sum, or the last, of those that name it.
     """
 
     cdef cnp.ndarray operand_table
     cdef const Py_ssize_t *operands
     cdef Py_ssize_t count, taken, row_bytes
-    cdef bint scatters
+    cdef bint scatters, adds
     # What an index out of range means, if it is more than that.
     cdef public str complaint
 
     def __cinit__(
         self, target, Rows rows, operands, Py_ssize_t outer, Py_ssize_t count, Py_ssize_t taken,
-        Py_ssize_t row_bytes, bint scatters,
+        Py_ssize_t row_bytes, str kind,
     ):
         self.divide(target, rows, (outer,), outer * taken * (10 + row_bytes / 16.0))
         self.operand_table = as_table(operands)
         self.operands = entries_of(self.operand_table)
-        self.count, self.taken, self.row_bytes, self.scatters = count, taken, row_bytes, scatters
+        self.count, self.taken, self.row_bytes = count, taken, row_bytes
+        self.scatters, self.adds = kind != "take", kind == "scatter"
 
     may_fail = True
 
@@ -119,7 +120,7 @@ cdef class TakeJob(DividedJob):
             if self.scatters:
                 self.kernels.copy(
                     lf_rows(out + size * row, 0), lf_rows(<char *>matrix + size * position, 0), 1,
-                    width, True,
+                    width, self.adds,
                 )
             elif size == 4:
                 memcpy(out + 4 * position, matrix + 4 * row, 4)
