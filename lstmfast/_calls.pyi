@@ -83,7 +83,13 @@ class Trainer:
         most_rows: int,
     ) -> None: ...
     def call(
-        self, model: Any, given: Any, state: Any, given_lengths: Any, rng: Any
+        self,
+        model: Any,
+        given: Any,
+        state: Any,
+        given_lengths: Any,
+        rng: Any,
+        is_mixed: bool = False,
     ) -> tuple[Any, Any, Any] | None: ...
     def forward(
         self, model: Any, values: dict[Any, Any], batch: Any, layout: Layout, rng: Any

@@ -240,3 +240,11 @@ def test_a_step_never_writes_to_a_result_that_is_still_in_use():
     assert weak() is None and (IS_FREE_THREADED or addresses[-1] == addresses[-3])
     for step, y in kept.items():
         np.testing.assert_allclose(y, wanted[step], atol=1e-6)
+
+
+def test_compiled_training_takes_the_precision_of_each_call():
+    layer, x = lf.LSTM(64, 64, backend="packed"), generator().random((8, 16, 64), "f")
+    general = {way: layer.forward(x.view(Subclass), precision=way)[0] for way in (None, "mixed")}
+    for way in ("mixed", None, "mixed"):
+        short = layer._cache.trainer.call(layer, x, None, None, None, way == "mixed")[0]
+        assert_same([short, layer.forward(x, precision=way)[0]], [general[way]] * 2)

@@ -127,14 +127,15 @@ class Layer(Composable, ReadOnlySettings):
         of keeping every step. With `precision="mixed"`, the large products of this call and of its
         backward are taken in 16 bits, and all else in float32.
         """
-        is_plain = resets is None and truncate is None and checkpoint is False and precision is None
+        is_plain = resets is None and truncate is None and checkpoint is False
+        is_mixed = precision is not None and read_precision(precision, self.dtype)
         trainer = self._cache.trainer
-        if is_plain and trainer and (done := trainer.call(self, x, state, lengths, rng)):
+        if is_plain and trainer and (done := trainer.call(self, x, state, lengths, rng, is_mixed)):
             return done
         self._refuse_if_quantized("be trained")
         if truncate is not None:
             truncate = check_count("truncate", truncate)
-        checkpoint, is_mixed = read_checkpoint(checkpoint), read_precision(precision, self.dtype)
+        checkpoint = read_checkpoint(checkpoint)
         given, batch, layout = self._read_batch(x, lengths, resets, truncate)
         if checkpoint or is_mixed:
             batch = batch._replace(checkpoint=checkpoint, is_mixed=is_mixed)

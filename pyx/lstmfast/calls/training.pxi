@@ -47,8 +47,8 @@ cdef class Trainer:
             if (<Port>port).given_type == (<Port>port).held_type:
                 self.x = port.named(traced.x, self.scope.tokens.get(traced.x, 0))
 
-    def call(self, model, given, state, given_lengths, rng):
-        """A layer's `forward` on a plain batch or sequence, with none of its options."""
+    def call(self, model, given, state, given_lengths, rng, bint is_mixed=False):
+        """A layer's `forward` on a plain batch or sequence, with no option but the precision."""
         cdef Port port = self.x
         if port is None or not (port.takes(given, 2) or port.takes(given, 1)):
             return None
@@ -68,7 +68,8 @@ cdef class Trainer:
         cdef dict values = self.traced.weights(model._snapshot()).copy()
         values[port.name] = x
         self.read_state("state", state, size, layout.is_single, self.initial, values)
-        batch = self.batches.Batch(size, steps, lengths, self.time_major and not layout.is_single)
+        time_major = self.time_major and not layout.is_single
+        batch = self.batches.Batch(size, steps, lengths, time_major, is_mixed=is_mixed)
         return self.forward(model, values, batch, layout, rng)
 
     cdef object read_state(
