@@ -131,7 +131,8 @@ def run_score(forecaster: BaseEstimator, y: Any) -> float:
     if not forecaster.keep_outliers:
         # What is scored is cleaned too, or one glitch would decide a search.
         panel = clean_panel(panel, forecaster.seasons_)[0]
-    errors = np.abs(forecaster._forecast(panel, cutoffs, [])[0] - panel.actual(cutoffs, horizon))
+    forecast = forecaster._predictor().forecast(panel, cutoffs, [])[0]
+    errors = np.abs(forecast - panel.actual(cutoffs, horizon))
     if np.isnan(errors).all():
         raise ValueError("y must have values that can be forecast, but all are missing")
     return -float(np.nanmean(errors))
@@ -210,7 +211,7 @@ def _forecasts(
             # Each window is judged by itself, so that nothing after its cutoff counts.
             windows, found = clean(windows, seasons, *cutoffs.take(rows))
             wild.append(found)
-        forecast = forecaster._lines(
+        forecast = forecaster._predictor().lines(
             windows.last(min(windows.targets.shape[1], forecaster.window_)), levels
         )
         for name, line in zip(lines, forecast, strict=False):

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import itertools
 import numbers
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -14,8 +13,6 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from ...checks import Array, check_choice, check_count, check_flag, check_number
-from ...layers import Layer
-from ...optimizers import Optimizer
 from ..base import RecurrentEstimator, count_or_auto
 from ..tables import (
     Form,
@@ -30,25 +27,21 @@ from ..tables import (
 )
 from . import legacy, pretrained, wild
 from .backtest import Backtest, run_backtest, run_score
+from .course import is_pretrained, is_rich, plan_course
 from .distribution import LOSSES, check_levels
 from .effects import Effects
-from .features import STEP_FEATURES
-from .inputs import input_sizes
 from .linear import LONGEST_WINDOW, Linear
 from .model import Model
 from .network import Network
-from .panel import Cutoffs, Panel, Windows, side_by_side
+from .panel import Panel, side_by_side
 from .plot import plot_forecast
+from .predictor import Predictor, report_discontinued
 from .seasons import check_seasons, choose_seasons, default_window, whole_cycles
-from .tuning import Course, Tuner
+from .tuning import Tuner
 
 # Fitted records are kept as plain tuples, which a model file can hold.
 Plain: TypeAlias = tuple[Any, ...]
 LONGEST_HORIZON = 100_000
-# With fewer values than this and no covariates, training is not worth trying.
-ENOUGH_VALUES = 1000
-# The values that call for an epoch, and the fewest and most epochs. More would learn them by heart.
-FINE_TUNING, FROM_SCRATCH = (60_000, 2, 8), (150, 2, 24)
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -228,7 +221,7 @@ class LSTMForecaster(RecurrentEstimator):
                 "patch_size"
             )
         trains = self.fine_tune == "auto" or check_flag("fine_tune", self.fine_tune)
-        if not (trains or self._is_pretrained()):
+        if not (trains or is_pretrained(self)):
             raise ValueError("fine_tune=False needs the default cell, hidden_size and num_layers")
 
     def _saved_options(self) -> dict[str, Any]:
@@ -253,7 +246,7 @@ class LSTMForecaster(RecurrentEstimator):
                 longest = min(self.window_, LONGEST_WINDOW)
                 check_count("the regression's window", model.linear.window, maximum=longest)
                 check_choice("the regression's season", model.linear.season, [model.season])
-        self._forecast(panel, panel.ends().take(slice(1)), [0.5])
+        self._predictor().forecast(panel, panel.ends().take(slice(1)), [0.5])
 
     def _for_export(self, has_state: bool) -> NoReturn:
         raise TypeError(
@@ -284,11 +277,9 @@ class LSTMForecaster(RecurrentEstimator):
         panel = self._cleaned(panel, series, roles)
 
         model, rng = Model(pretrained.read(), self.window_, seasons), self._generator()
-        values = int((~np.isnan(panel.targets)).sum())
-        is_rich = values >= ENOUGH_VALUES or input_sizes(panel) != model.network.input_sizes
         weight = None if self.network_weight == "auto" else float(self.network_weight)
-        course, tuner = self._course(panel, values, is_rich, rng), Tuner(panel, self.horizon, rng)
-        if course or is_rich or weight not in (None, 1):
+        course, tuner = plan_course(self, panel, rng), Tuner(panel, self.horizon, rng)
+        if course or is_rich(panel) or weight not in (None, 1):
             model = tuner.tune(model, course, weight, self.validation_fraction, self.refit)
 
         # A copy, as users may train `model_`.
@@ -306,43 +297,6 @@ class LSTMForecaster(RecurrentEstimator):
         self.history_: Plain = tails, tuple(panel.tails(self.window_)), form
         return self
 
-    def _is_pretrained(self) -> bool:
-        own = self.cell, self.hidden_size, self.num_layers
-        return own == ("lstm", pretrained.HIDDEN_SIZE, pretrained.LAYERS)
-
-    def _course(
-        self, panel: Panel, values: int, is_rich: bool, rng: np.random.Generator
-    ) -> Course | None:
-        """None where there is to be no training."""
-        is_auto = isinstance(self.fine_tune, str)
-        forced = not self._is_pretrained() or (not is_auto and bool(self.fine_tune))
-        if not (forced or (is_auto and (is_rich or self.epochs != "auto"))):
-            return None
-
-        def start() -> Network:
-            steps, leads = input_sizes(panel)
-            source = pretrained.read()
-            if not self._is_pretrained():
-                source = Network.around(self._recurrent(STEP_FEATURES, rng), rng)
-            return Network.around(self._recurrent(steps, rng), rng, leads, self.dropout).like(
-                source
-            )
-
-        def optimizer(part: Layer, updates: int) -> Optimizer:
-            made = self._new_optimizer(part)
-            made.lr = self._rate(updates)
-            return made
-
-        each, fewest, most = FINE_TUNING if self._is_pretrained() else FROM_SCRATCH
-        usual = int(np.clip(values // each, fewest, most))
-        return Course(
-            start, optimizer, count_or_auto("epochs", self.epochs, usual), self.steps_per_epoch,
-            batch_size=count_or_auto("batch_size", self.batch_size, 0),
-            stop_after=self.patience if self.early_stopping else 0,
-            halve_after=max(self.patience // 2, 1) * (self.schedule == "plateau"),
-            precision=self.precision, verbose=bool(self.verbose), forced=forced,
-        )  # fmt: skip
-
     def _model(self) -> Model | legacy.LegacyModel:
         if hasattr(self, "legacy_"):
             return legacy.LegacyModel.of(self.model_, self.legacy_, self.network_weight_)
@@ -351,6 +305,9 @@ class LSTMForecaster(RecurrentEstimator):
             network, self.window_, self.seasons_, effects and Effects(*effects),
             linear and Linear(*linear), self.network_weight_, self.stretch_,
         )  # fmt: skip
+
+    def _predictor(self) -> Predictor:
+        return Predictor(self._model(), self.window_, self.horizon, self.loss, self.allow_negative)
 
     def _bounds(self, coverage: float) -> list[float]:
         tail = (1 - check_number("coverage", coverage, above=1e-6, below=1 - 1e-6)) / 2
@@ -395,52 +352,12 @@ class LSTMForecaster(RecurrentEstimator):
         if roles.future:
             known = self._read("future", future, lookup=True)[0]
             ahead = np.stack(roles.future_values(tails, known, self.horizon))
-        lines = self._forecast(panel, panel.ends(), levels, ahead)
-        _report_discontinued(np.isnan(lines[0, :, 0]), panel, tails, self._longest_gap())
+        predictor = self._predictor()
+        lines = predictor.forecast(panel, panel.ends(), levels, ahead)
+        report_discontinued(np.isnan(lines[0, :, 0]), panel, tails, predictor.longest_gap)
         edges = list(itertools.pairwise(panel.owners.searchsorted(np.arange(len(tails) + 1))))
         return tails, form, [[side_by_side(line[a:b]) for a, b in edges] for line in lines]
 
     def _predict(self, history: Any, future: Any, levels: list[float]) -> list[Any]:
         tails, form, lines = self._answer(history, future, levels)
         return [write(line, tails, form) for line in lines]
-
-    def _forecast(
-        self, panel: Panel, cutoffs: Cutoffs, levels: list[float], ahead: Array | None = None
-    ) -> Array:
-        """The forecast and then each quantile: (1 + levels, cutoffs, horizon, targets).
-
-        `ahead` has each series' future covariates over the horizon, if the panel ends before it.
-        """
-        lines = np.empty((1 + len(levels), len(cutoffs.ends), self.horizon, panel.targets.shape[1]))
-        for rows, windows in panel.windows(cutoffs, self.window_, self.horizon):
-            if ahead is not None:
-                windows.future[:, -self.horizon :] = ahead[panel.owners[cutoffs.tracks[rows]]]
-            lines[:, rows] = self._lines(windows, levels)
-        return lines
-
-    def _lines(self, windows: Windows, levels: list[float]) -> Array:
-        lines = self._model().lines(windows, self.horizon, levels, self.loss, self.allow_negative)
-        ended = np.isnan(windows.targets[:, -self._longest_gap() :]).all(axis=1, keepdims=True)
-        return np.where(ended, np.nan, lines)
-
-    def _longest_gap(self) -> int:
-        """A series that has had no value for this many steps is discontinued."""
-        usual = max(3 * self.horizon, 4 * self.season_, 36)
-        return self.window_ if hasattr(self, "legacy_") else min(usual, self.window_)
-
-
-def _report_discontinued(ended: Array, panel: Panel, tails: list[Series], steps: int) -> None:
-    """`ended` is (tracks, targets). One such series is an error only if there is no other."""
-    if not len(places := np.argwhere(ended)):
-        return
-    track, target = places[0]
-    tail = tails[panel.owners[track]]
-    name = list(tail.columns)[panel.column(track, target)]
-    message = (
-        f"{tail.label} has nothing to forecast from: column {name!r} is missing in all of its last "
-        f"{min(steps, tail.steps)} steps"
-    )
-    if ended.all():
-        raise ValueError(message)
-    others = f", as are those of {len(places) - 1} more" * (len(places) > 1)
-    warnings.warn(f"{message}, so its forecast is NaN{others}", stacklevel=5)

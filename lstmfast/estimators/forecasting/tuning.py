@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +11,13 @@ from scipy.special import huber
 from tqdm.auto import tqdm
 
 from ...checks import Array
-from ...layers import Layer
-from ...optimizers import Optimizer
+from .course import Course
 from .distribution import pinball
 from .effects import Effects
 from .lessons import HUBER
 from .linear import Linear, choose_window, fit_linear
 from .model import Model, find_floors
-from .network import LEVELS, Network
+from .network import LEVELS
 from .panel import Panel
 from .sampling import Lessons
 
@@ -33,25 +31,6 @@ PRIOR_PIECES = 10
 # intervals' width needs more to change.
 FLEETING_GAIN = 0.02
 WEIGHTS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.2, 0.0)
-
-
-class Course(NamedTuple):
-    """How the network is trained."""
-
-    start: Callable[[], Network]
-    # For a part of the network, and the number of updates.
-    optimizer: Callable[[Layer, int], Optimizer]
-    epochs: int
-    steps_per_epoch: int
-    # Windows in a batch, or 0 for as many as suit the amount of data.
-    batch_size: int
-    # The epochs without a better loss after which training stops or its rate halves; 0 for never.
-    stop_after: int
-    halve_after: int
-    precision: str | None
-    verbose: bool
-    # Whether the result is kept, whatever held-out time shows.
-    forced: bool
 
 
 class HeldOut:
