@@ -116,6 +116,17 @@ def test_only_a_negative_value_or_the_option_allows_negative_forecasts():
     assert quick(20, window=40).fit(np.r_[-1, falling]).predict_interval()[0].min() < 0
 
 
+def test_a_series_of_shares_is_forecast_better_with_its_logarithm():
+    rng, t = np.random.default_rng(0), np.arange(264)
+    moves = 0.03 * rng.standard_normal((12, 264)).cumsum(axis=1)
+    y = np.exp(moves + 2 * np.sin(t * np.pi / 12) + rng.normal(0, 0.1, moves.shape))[..., None]
+    forecaster = quick(24, season=24, network_weight=1).fit(y[:, :240])
+    both = forecaster.predict()
+    # A series that may turn negative is read only as it is.
+    plain = forecaster.set_params(allow_negative=True).predict()
+    assert abs(both / y[:, 240:] - 1).mean() < 0.9 * abs(plain / y[:, 240:] - 1).mean()
+
+
 def test_the_horizon_may_change_after_a_fit():
     forecaster = quick(network_weight=0.5).fit(seasonal(150))
     first = forecaster.predict()
@@ -415,15 +426,23 @@ def test_a_wild_value_is_named_and_skipped(step, value):
     with pytest.warns(UserWarning, match=f"at history, step {step}"):
         assert (clean.predict(spoilt) == from_fit).all()
     assert (from_fit == clean.predict(holed)).all()
+    assert np.abs(from_fit - y[120:]).mean() < 1.1 * np.abs(clean.predict() - y[120:]).mean()
     assert (clean.set_params(keep_outliers=True).predict(spoilt) != from_fit).all()
 
-    # One forecast's error is mostly its own noise, so this takes twenty.
+    # One forecast's error is mostly its own noise, so twenty must hold too.
     panel = np.stack([seasonal(132, slope=0.05, seed=seed) for seed in range(20)])[..., None]
     histories, forecaster = panel[:, :120].copy(), quick(12).fit(y[:120])
     error = np.abs(forecaster.predict(histories) - panel[:, 120:]).mean()
     histories[:, step] = value
     with pytest.warns(UserWarning, match="keep_outliers=True"):
         assert np.abs(forecaster.predict(histories) - panel[:, 120:]).mean() < 1.1 * error
+
+
+def test_a_wild_last_value_costs_only_what_that_value_would_have_told():
+    y = seasonal(120, slope=0.05)
+    with pytest.warns(UserWarning, match="step 120"):
+        forecast = quick(12).fit(np.r_[y, 500]).predict()
+    np.testing.assert_allclose(forecast, quick(13).fit(y).predict()[1:], 1e-6)
 
 
 @pytest.mark.filterwarnings("error")

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.signal import lfilter
-from scipy.stats import lognorm
+from scipy.stats import lognorm, norm
 from test_forecaster import ROOT, quick, seasonal
 
 import lstmfast as lf
@@ -12,6 +12,7 @@ from lstmfast.estimators.forecasting.distribution import summarise
 from lstmfast.estimators.forecasting.features import STEP_FEATURES
 from lstmfast.estimators.forecasting.inputs import follow
 from lstmfast.estimators.forecasting.network import LEVELS, Network
+from lstmfast.estimators.forecasting.scales import combine
 from lstmfast.estimators.forecasting.seasons import find_seasons
 from lstmfast.estimators.forecasting.smoothing import accumulate
 
@@ -25,9 +26,9 @@ def test_running_sums_are_those_of_a_linear_filter(lag):
 
 @pytest.mark.parametrize("seasons", [(), (12,), (7, 28)])
 def test_features_at_a_cutoff_are_those_of_the_history_that_ends_there(seasons):
-    y = np.stack([seasonal(120, slope=0.1), np.random.default_rng(0).poisson(0.5, 120)])
-    ahead = np.tile(np.arange(1, 40), (2, 1, 1))
-    whole, part = follow(y, seasons, 60), follow(y[:, :80], seasons, 80)
+    y = np.stack([seasonal(120, slope=0.1)] * 2 + [np.random.default_rng(0).poisson(0.5, 120)])
+    ahead, logged = np.tile(np.arange(1, 40), (3, 1, 1)), [False, True, False]
+    whole, part = follow(y, seasons, 60, logged), follow(y[:, :80], seasons, 80, logged)
     np.testing.assert_allclose(whole.steps(0)[:, 30:80], part.steps(0)[:, 30:], atol=2e-3)
     for long, short in zip(*(f.leads(slice(79, 80), ahead) for f in (whole, part)), strict=True):
         np.testing.assert_allclose(long, short, atol=2e-3)
@@ -62,6 +63,14 @@ def test_points_and_quantiles_are_those_of_a_known_law():
     np.testing.assert_allclose(points["mse"], [law.mean(), *law.ppf([0.01, 0.3, 0.85])], 0.02)
     assert points["mae"][0] == points["smape"][0] == pytest.approx(1)
     assert 1 < points["huber"][0] < law.mean()
+
+
+def test_the_surer_of_the_two_scales_decides():
+    laws = lognorm(0.5), norm(0, 0.5), norm(1, 50), norm(1, 0.005)
+    grown, logarithms, vague, sure = (np.r_[law.mean(), law.ppf(LEVELS)] for law in laws)
+    np.testing.assert_allclose(combine(vague, logarithms), grown, 1e-5)
+    np.testing.assert_allclose(combine(sure, logarithms), sure, 1e-5)
+    np.testing.assert_allclose(combine(grown + 1, logarithms), grown + 0.5, 1e-5)
 
 
 @pytest.mark.parametrize("season", [2, 4, 7, 10, 12, 30, 52, 168])
@@ -107,6 +116,26 @@ def test_the_calendar_gives_the_seasons_unless_the_data_clearly_has_another(
 ):
     y = pd.Series(seasonal(steps, season), pd.date_range("1980", periods=steps, freq=freq))
     assert quick().fit(y).seasons_ == expected
+
+
+def test_the_pretraining_optimiser_is_not_slowed_by_correlated_inputs(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from tools.pretraining.soap import Soap
+
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(256, 8)) + 10 * rng.normal(size=(256, 1))).astype(np.float32)
+    y = x @ rng.normal(size=(8, 4)).astype(np.float32)
+    ours, plain = lf.Dense(8, 4, seed=0), lf.Dense(8, 4, seed=0)
+    soap, adam = Soap(ours, 0, 2), lf.Adam(plain, lr=0.03)
+
+    def gradients(layer):
+        found, _, back = layer.forward(x)
+        return back((found - y) / len(x))[2]
+
+    for _ in range(300):
+        soap.step(gradients(ours), 0.03)
+        adam.step(gradients(plain))
+    assert abs(ours(x)[0] - y).mean() < 0.2 * abs(plain(x)[0] - y).mean()
 
 
 def test_pretraining_follows_its_seed_and_resumes_exactly(monkeypatch, tmp_path):

@@ -1,6 +1,6 @@
 """Trains the forecaster's packaged network: python -m tools.pretraining
 
-It takes about 22 minutes on one core. The same seed, build and processor give the same weights.
+It takes about 11 minutes on one core. The same seed, build and processor give the same weights.
 """
 
 import argparse
@@ -16,19 +16,18 @@ from lstmfast.estimators.forecasting.network import Network
 from lstmfast.estimators.forecasting.pretrained import HIDDEN_SIZE, LAYERS, WEIGHTS, write
 
 from .curriculum import draw_lesson
+from .soap import Soap
 
-UPDATES, LEARNING_RATE, WEIGHT_DECAY = 24_000, 3e-3, 0.03
+UPDATES, LEARNING_RATE, WEIGHT_DECAY = 10_000, 2e-3, 0.03
 # The rate rises over so many updates, and falls over this share of them at the end.
-WARMUP, COOLING = 300, 0.2
-REPORT_EVERY = 1000
+WARMUP, COOLING = 100, 0.4
+REPORT_EVERY = 500
 
 
 def pretrain(updates: int, seed: int, checkpoint: Path | None) -> Network:
     rng = np.random.default_rng(seed)
     network = Network.around(lf.LSTM(STEP_FEATURES, HIDDEN_SIZE, LAYERS, seed=rng), rng)
-    optimizers = [
-        lf.Adam(part, weight_decay=WEIGHT_DECAY, decoupled=True, clip_norm=0.2) for part in network
-    ]
+    optimizers = [Soap(part, WEIGHT_DECAY, HIDDEN_SIZE) for part in network]
     if checkpoint and checkpoint.exists():
         network, optimizers, rng = pickle.loads(checkpoint.read_bytes())
     total = 0.0
@@ -36,8 +35,7 @@ def pretrain(updates: int, seed: int, checkpoint: Path | None) -> Network:
         share = min(update / WARMUP, 1, (updates + 1 - update) / (COOLING * updates))
         loss, gradients = draw_lesson(rng).learn(network, rng)
         for optimizer, own in zip(optimizers, gradients, strict=True):
-            optimizer.lr = share * LEARNING_RATE
-            optimizer.step(own)
+            optimizer.step(own, share * LEARNING_RATE)
         total += loss
         if update % REPORT_EVERY == 0:
             mean, total, seconds = total / REPORT_EVERY, 0.0, time.process_time()

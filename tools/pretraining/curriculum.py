@@ -57,7 +57,8 @@ def draw_lesson(rng: np.random.Generator) -> Lesson:
     simulator = Simulator(rng, count, length + horizon, seasons, pace)
     actual = simulator.series()
     actual[simulator.holes()] = np.nan
-    features = follow(actual[:, :length], seasons, known)
+    logged = ~(actual[:, :length] <= 0).any(axis=1) & (rng.random(count) < 0.35)
+    features = follow(actual[:, :length], seasons, known, logged)
     ahead = draw_leads(count, length - known + 1, horizon, rng)
     leads = features.leads(slice(known - 1, None), ahead)
     return Lesson.of(features, features.steps(first), leads, actual)

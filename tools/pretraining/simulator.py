@@ -41,8 +41,10 @@ class Simulator:
         trend, steepness = self.trend(volatility, irregular)
         rest = noise_size * volatility * self.noise() + irregular * self.events()
         swing = irregular * self.scale(0.25, 70 if self.is_fast else 8)
+        swing *= np.where(self.chance(0.15), self.scale(1.5, 5), 1)
         swing *= np.where(self.chance(0.03), self.scale(3, 300), 1)
         swing *= self.chance(0.88 if len(self.seasons) > 1 else 0.7) * bool(self.seasons)
+        trend, rest = self.smooth(trend, rest)
         if self.seasons:
             rest += swing * self.seasonal(irregular / np.maximum(swing, irregular))
         span = min(self.pace, self.shape[1] / 8)
@@ -90,7 +92,22 @@ class Simulator:
         skew = self.uniform(-0.1, 0.3) * self.chance(0.3)
         shocks += skew * (np.minimum(shocks**2, 16) - 1)
         memory = self.uniform(-0.3, 0.9) * self.chance(0.45)
+        if self.is_fast:
+            # Weather and moods last for hours, and change smoothly.
+            lasting = 1 - 1 / self.scale(3, 60)
+            memory = np.where(self.chance(0.35), lasting, memory)
+            inertia = self.uniform(0.2, 0.8) * self.chance(0.3)
+            shocks = accumulate(shocks, inertia) * (1 - inertia) ** 0.75
         return np.asarray(accumulate(shocks, memory) * np.sqrt(1 - memory**2))
+
+    def smooth(self, trend: Array, rest: Array) -> tuple[Array, Array]:
+        """Some series are published as running means or fitted curves, and bend slowly."""
+        parts, rows = np.stack([trend, rest]), self.chance(0.07)[:, 0]
+        keep = 1 - 1 / self.scale(1.3, 2 + min(self.pace, 12) / 2)[rows]
+        for _ in range(3 * rows.any()):
+            first = parts[:, rows, :1]
+            parts[:, rows] = first + accumulate(parts[:, rows] - first, keep) * (1 - keep)
+        return parts[0], parts[1]
 
     def events(self) -> Array:
         """Wild values, and bursts that die away."""
@@ -156,7 +173,11 @@ class Simulator:
         power = np.where(self.chance(0.3), 1, power)
         level = _positive(1 + power * slow) ** (1 / power)
         factor = np.where(self.chance(0.3), np.exp(fast.clip(-4, 4)), _positive(1 + fast))
-        values = np.where(self.chance(0.65), level * factor, _positive(level + fast))
+        # Visitors and traffic are many times as high at a peak as in a trough.
+        steep = np.exp((rest * self.scale(0.2, 1.2)).clip(-4, 4))
+        is_steep = self.chance((0.25 if self.is_fast else 0.1) if self.seasons else 0.03)
+        factor = np.where(is_steep, steep, factor)
+        values = np.where(self.chance(0.7) | is_steep, level * factor, _positive(level + fast))
 
         kind = self.uniform(0, 1)
         signed = trend - trend[:, :1] + rest + self.uniform(-3, 3)

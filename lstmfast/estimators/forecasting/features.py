@@ -13,11 +13,11 @@ import numpy as np
 
 from ...checks import Array
 from .profiles import PROFILES, find_profiles
-from .smoothing import average, changes
+from .smoothing import average, changes, trailing_mean
 
 # The memories of the running levels, in steps.
 MEMORIES = (2, 5, 14, 50, 400)
-STEP_FEATURES, LEAD_FEATURES, TERMS = 52, 32, 37
+STEP_FEATURES, LEAD_FEATURES, TERMS = 57, 40, 45
 # No feature or term is larger than this many units.
 LARGEST = 1e4
 # Keeps a constant series from dividing by zero.
@@ -41,17 +41,23 @@ class Features:
     """Of (series, time) values without holes. `present` is False where a hole was filled.
 
     The first `known` steps, which precede every cutoff, must hold more than a cycle of each season.
+    The rows that are `logged` hold the logarithms of a positive series.
     """
 
-    def __init__(self, values: Array, present: Array, seasons: tuple[int, ...], known: int) -> None:
+    def __init__(
+        self, values: Array, present: Array, seasons: tuple[int, ...], known: int, logged: Array
+    ) -> None:
         # Single precision is enough once the series starts at 0 and has a range of 1.
         self.origin, self.range = values[:, :1], np.ptp(values, axis=1, keepdims=True)
         divisor = np.where(self.range > 0, self.range, np.inf)
         y = ((values - self.origin) / divisor).astype(np.float32)
-        self.zero = (-self.origin / divisor).astype(np.float32)
+        self.logged = logged[:, None]
+        # A logarithm counts as 1 above zero, as its moves are already shares of the level.
+        self.zero = np.where(self.logged, y - 1 / divisor, -self.origin / divisor).astype(y.dtype)
         self.seasons, self.y, self.present = seasons, y, present.astype(np.float32)
-        self.is_zero = (values == 0).astype(np.float32)
-        self.never_negative = np.logical_and.accumulate(values >= 0, axis=1)
+        self.is_zero = ((values == 0) & ~self.logged).astype(np.float32)
+        self.never_negative = np.logical_and.accumulate(values >= 0, axis=1) | self.logged
+        self.cycle_means = [trailing_mean(y, season) for season in seasons]
         self.profiles = find_profiles(y, np.abs(y - self.zero), seasons, known)
 
         # The first of these is no season at all.
@@ -94,22 +100,25 @@ class Features:
         for index, feature in enumerate(plain, 24):
             found[index] = feature
         found[35 : 35 + len(self.weights)] = 3 * self.weights[part]
-        for index, season in zip((46, 49), self.seasons, strict=False):
+        found[46] = self.logged
+        for index, season, mean in zip((47, 52), self.seasons, self.cycle_means, strict=False):
             found[index] = np.log(min(season, 2000)) / 3
             found[index + 1] = np.minimum(2 * season / time[part], 2)
             found[index + 2] = 1 / season**0.5 * 3
+            found[index + 3] = _squash(changes(self.y, season)[part] / unit)
+            found[index + 4] = _squash((mean[part] - adjusted) / unit)
         return np.ascontiguousarray(found.transpose(1, 2, 0))
 
     def leads(self, cutoffs: slice, steps: Array) -> Leads:
         """For `steps` (series, cutoffs, count) after each of the steps `cutoffs`."""
-        at = np.s_[..., cutoffs, None]
+        at, now = np.s_[..., cutoffs, None], np.arange(self.y.shape[1])[cutoffs, None]
         unit, adjusted, ahead = self.unit[at], self.adjusted[at], steps.astype(np.float32)
         effects = np.zeros((len(self.weights), *steps.shape), np.float32)
         for index, profile in enumerate(self.profiles, 1):
             effects[index] = profile.ahead(cutoffs, steps)
         effect = (self.weights[at] * effects).sum(axis=0)
         trends = [slope[at] * (ahead / (1 + ahead / (4 * reach))) for slope, reach in self.slopes]
-        height = self.never_negative[at] * np.maximum(adjusted - self.zero[..., None], 0)
+        height = self.never_negative[at] * np.maximum(adjusted - self.zero[at], 0)
         growth = (trends[2] / (height + 3 * unit)).clip(-1, 1) * self.never_negative[at]
 
         terms = np.zeros((TERMS, *steps.shape), np.float32)
@@ -122,26 +131,33 @@ class Features:
         count = len(self.profiles)
         terms[17 : 17 + count] = effects[1:] - effect
         terms[17 + PROFILES : 17 + PROFILES + count] = self.effects[1:][at] - self.effect[at]
+        # The value a cycle earlier, the last cycle's mean, and its rise over the one before.
+        for index, season, mean in zip((37, 40), self.seasons, self.cycle_means, strict=False):
+            terms[index] = _take(self.y, now - -steps % season) - adjusted - effect
+            terms[index + 1] = mean[at] - adjusted
+            terms[index + 2] = changes(mean, season)[at] * -(-steps // season)
+        # The last change and its bend, which go on for a while in a smooth series.
+        rises = changes(self.adjusted)
+        terms[43] = rises[at] * (ahead / (1 + ahead / 8))
+        terms[44] = changes(rises)[at] * (ahead / (1 + ahead / 4))
         terms /= unit
         terms.clip(-LARGEST, LARGEST, out=terms)
 
         features = np.zeros((LEAD_FEATURES, *steps.shape), np.float32)
         features[:9] = _squash(terms[:9])
         features[9 : 9 + count] = _squash(terms[17 : 17 + count])
-        known = np.arange(1, self.y.shape[1] + 1, dtype=np.float32)[cutoffs, None]
         features[19] = np.log(np.minimum(ahead, 1000)) - 2
         features[20] = 2 / ahead
-        features[21] = np.log(np.minimum(ahead / known, 4)) / 2 + 1
-        features[22] = _squash((adjusted + effect - self.zero[..., None]) / unit).clip(-7, 7) / 2
+        features[21] = np.log(np.minimum(ahead / (now + 1), 4)) / 2 + 1
+        features[22] = _squash((adjusted + effect - self.zero[at]) / unit).clip(-7, 7) / 2
         features[23] = 2 * growth
-        rows = self.y.shape[1] * np.arange(len(steps))[:, None, None]
         for index, season, errors in zip((24, 28), self.seasons, self.phase_errors, strict=False):
             back = -steps % season
-            latest = rows + np.arange(self.y.shape[1])[cutoffs, None] - back
             features[index] = np.cos(back.astype(np.float32) * (2 * np.pi / season))
             features[index + 1] = np.minimum(ahead / season, 3)
-            features[index + 2] = np.log(errors.take(latest) / unit + 0.05).clip(max=3)
-            features[index + 3] = average(self.is_zero, 6, lag=season).take(latest)
+            features[index + 2] = np.log(_take(errors, now - back) / unit + 0.05).clip(max=3)
+            features[index + 3] = _take(average(self.is_zero, 6, lag=season), now - back)
+        features[32:] = _squash(terms[37:])
         origin, size = self.origin[..., None], self.range[..., None]
         return Leads(features, terms, origin + size * (adjusted + effect), size * unit, ahead)
 
@@ -190,6 +206,12 @@ class Features:
         ]
         drift = (self.adjusted - self.adjusted[:, :1]) / np.maximum(time, 1)
         self.slopes.append((drift, 50))
+
+
+def _take(values: Array, steps: Array) -> Array:
+    """Of (series, time) values, those at the (series, cutoffs, count) steps."""
+    taken: Array = values.take(steps + values.shape[1] * np.arange(len(values))[:, None, None])
+    return taken
 
 
 def _squash(values: Array) -> Array:

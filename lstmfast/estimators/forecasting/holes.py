@@ -20,8 +20,12 @@ def moments(values: Array) -> tuple[Array, Array]:
     return centre, np.sqrt(mean_of_present((values - centre) ** 2))
 
 
-def fill(values: Array, season: int) -> Array:
-    """Complete each (time, targets) window from its own trend, seasonal profile and neighbours."""
+def fill(values: Array, season: int, fade: bool = False) -> Array:
+    """Complete each (time, targets) window from its own trend, seasonal profile and neighbours.
+
+    With `fade`, neighbours count only as far as deviations last from one step to the next.
+    Otherwise one noisy value beside a hole would look like two, and so like a new level.
+    """
     holed = np.isnan(values).any(axis=(1, 2))
     if not holed.any():
         return values
@@ -45,6 +49,11 @@ def fill(values: Array, season: int) -> Array:
     left, right = np.where(left < 0, right, left), np.where(right == steps, left, right)
     before, after = (np.take_along_axis(rest, end % steps, 1) for end in (left, right))
     between = before + (after - before) * (time - left) / np.maximum(right - left, 1)
+    if fade:
+        scaled = rest / (np.abs(np.nan_to_num(rest)).max(axis=1, keepdims=True) + 1e-300)
+        lasting = mean_of_present(scaled[:, 1:] * scaled[:, :-1])
+        lasting = (lasting / (mean_of_present(scaled**2) + 1e-300)).clip(0, 1)
+        between *= 2 * lasting / (1 + lasting**2)
     values = values.copy()
     values[holed] = np.where(present, part, smooth + np.nan_to_num(between))
     return values

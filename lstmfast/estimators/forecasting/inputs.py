@@ -37,12 +37,23 @@ def within(seasons: tuple[int, ...], steps: int) -> tuple[int, ...]:
     return tuple(season for season, cycles in needed if steps > cycles * season)
 
 
-def follow(history: Array, seasons: tuple[int, ...], known: int) -> Features:
-    """The features of (rows, time) values with holes, for cutoffs that leave `known` steps."""
+def follow(
+    history: Array,
+    seasons: tuple[int, ...],
+    known: int,
+    logged: Array | bool = False,
+    fade: bool = False,
+) -> Features:
+    """The features of (rows, time) values with holes, for cutoffs that leave `known` steps.
+
+    Those of the rows that are `logged` follow the values' logarithms. `fade` is `fill`'s.
+    """
+    logged = np.broadcast_to(logged, len(history))
+    history = np.log(history, where=logged[:, None], out=history.astype(float))
     seasons = within(seasons, known)
     repeated = [season for season in seasons if 3 * season <= history.shape[1]] or seasons[:1]
-    filled = fill(history[..., None], max(repeated, default=1))[..., 0]
-    return Features(filled, ~np.isnan(history), seasons, known)
+    filled = fill(history[..., None], max(repeated, default=1), fade)[..., 0]
+    return Features(filled, ~np.isnan(history), seasons, known, logged)
 
 
 def read_inputs(

@@ -38,10 +38,12 @@ class Lesson(NamedTuple):
         cutoffs = slice(-leads.steps.shape[1], None)
         rows, times = np.arange(len(actual)), np.arange(features.y.shape[1])[cutoffs]
         came = actual[rows[:, None, None], times[:, None] + leads.steps.astype(int)]
+        logged = features.logged[..., None]
+        came = np.where(logged, np.log(np.where(came > 0, came, np.nan)), came)
         usable = (features.has_varied & (features.present > 0))[:, cutoffs, None] & ~np.isnan(came)
         unit = np.where(leads.unit > 0, leads.unit, 1)
         goals = np.where(usable, (came - leads.baseline) / unit, 0)
-        bounded = features.never_negative[:, cutoffs, None] & (came >= 0)
+        bounded = features.never_negative[:, cutoffs, None] & (came >= 0) & ~logged
         floors = np.where(bounded, -leads.baseline / unit, -np.inf)
         goals, floors = (x.clip(-LARGEST, LARGEST).astype(np.float32) for x in (goals, floors))
         return cls(steps, cutoffs, leads, goals, floors, usable.astype(np.float32))

@@ -14,6 +14,7 @@ from .inputs import as_rows, follow, read_inputs
 from .linear import Linear
 from .network import LEVELS, Network
 from .panel import Windows
+from .scales import combine, is_positive
 
 # A pattern is exact if so many changes follow it to within this share of the series' range.
 EXACT_STEPS, EXACT = 10, 1e-9
@@ -40,8 +41,9 @@ class Model(NamedTuple):
 
         Unless `signed`, a target that was never negative stays so.
         """
-        floors = np.where(signed, -np.inf, find_floors(windows))
-        return summarise(self.blend(*self.parts(windows, horizon)), floors, loss, levels)
+        windows = windows._replace(signed=windows.signed | signed)
+        forecast = self.blend(*self.parts(windows, horizon))
+        return summarise(forecast, find_floors(windows), loss, levels)
 
     def parts(
         self, windows: Windows, horizon: int, forecast: Array | None = None
@@ -88,17 +90,29 @@ class Model(NamedTuple):
         )
         for start, stop in set(map(tuple, extents[present.any(axis=1)].tolist())):
             rows = np.flatnonzero((extents == (start, stop)).all(axis=1) & present.any(axis=1))
-            own, known = windows.part(rows, start, stop), stop - start
-            features = follow(history := as_rows(own.targets), self.seasons, known)
-            ahead = np.tile(length - stop + np.arange(1, horizon + 1), (len(rows) * targets, 1, 1))
-            steps, leads = read_inputs(self.network, features, own, known, ahead)
-            forecast = self.network.forecast(self.network.encoder(steps)[0][:, -1:], leads)
-            forecast[..., 1:].sort(axis=-1)
-            forecast = leads.baseline[..., None] + leads.unit[..., None] * forecast
-            _continue_exactly(forecast[:, 0], history, ahead[0, 0], self.seasons)
+            ahead = length - stop + np.arange(1, horizon + 1)
+            forecast = self._on_both_scales(windows.part(rows, start, stop), ahead)
             found[rows] = forecast.reshape(len(rows), targets, horizon, -1).swapaxes(1, 2)
         found.swapaxes(1, 2)[missing.all(axis=1)] = np.nan
         return found
+
+    def _on_both_scales(self, windows: Windows, ahead: Array) -> Array:
+        """(windows × targets, ahead, 1 + LEVELS). Positive windows are read twice in one batch."""
+        count, known, targets = windows.targets.shape
+        positive = is_positive(windows)
+        both = windows.part(np.r_[:count, np.flatnonzero(positive)], 0, known)
+        history, rows = as_rows(both.targets), count * targets
+        logged = np.arange(len(history)) >= rows
+        features = follow(history, self.seasons, known, logged, fade=True)
+        each_ahead = np.tile(ahead, (len(history), 1, 1))
+        steps, leads = read_inputs(self.network, features, both, known, each_ahead)
+        forecast = self.network.forecast(self.network.encoder(steps)[0][:, -1:], leads)
+        forecast[..., 1:].sort(axis=-1)
+        forecast = (leads.baseline[..., None] + leads.unit[..., None] * forecast)[:, 0]
+        plain, twice = forecast[:rows], positive.repeat(targets)
+        plain[twice] = combine(plain[twice], forecast[rows:])
+        _continue_exactly(plain, history[:rows], ahead, self.seasons)
+        return np.asarray(plain)
 
 
 def find_floors(windows: Windows) -> Array:

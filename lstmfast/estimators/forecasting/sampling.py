@@ -9,6 +9,7 @@ from .lessons import BATCH_STEPS, Lesson, draw_leads, earliest_cutoff
 from .model import Model
 from .network import first_read
 from .panel import Cutoffs, Panel
+from .scales import is_positive
 
 # With little data, batches shrink to as few steps as this, so that all of them together read each
 # value about PASSES times. The network would learn it by heart otherwise.
@@ -50,7 +51,8 @@ class Lessons:
         after = self.panel.actual(cutoffs, horizon) - effects
         actual = as_rows(np.concatenate([windows.targets, after], axis=1))
         known = earliest_cutoff(length, model.seasons)
-        features = follow(actual[:, :length], model.seasons, known)
+        logged = is_positive(windows) & (rng.random(len(tracks)) < 0.5)
+        features = follow(actual[:, :length], model.seasons, known, logged.repeat(targets))
         ahead = draw_leads(len(actual), length - known + 1, horizon, rng)
         steps, leads = read_inputs(model.network, features, windows, known, ahead)
         return Lesson.of(features, steps, leads, actual)
