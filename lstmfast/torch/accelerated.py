@@ -10,8 +10,10 @@ from .tensors import is_eager, widened
 
 
 class Accelerated(nn.Module):
+    """Users' subclasses get these classes as a base, so every name that we add has our prefix."""
+
     # The class that computes the same without our kernels.
-    _original: ClassVar[type[nn.Module]]
+    _lstmfast_original: ClassVar[type[nn.Module]]
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         """As in `torch.nn`. What our kernels cannot run is handed to PyTorch."""
@@ -19,9 +21,9 @@ class Accelerated(nn.Module):
         if is_eager():
             if torch.is_autocast_enabled("cpu"):
                 with torch.autocast("cpu", enabled=False):
-                    result = self._on_our_kernels(widened(input), widened(hx), True)
+                    result = self._lstmfast_forward(widened(input), widened(hx), True)
             else:
-                result = self._on_our_kernels(input, hx, False)
+                result = self._lstmfast_forward(input, hx, False)
         if result is not None:
             return result
         if isinstance(input, fx.Proxy):
@@ -31,19 +33,19 @@ class Accelerated(nn.Module):
             )
         return super().forward(input, hx)
 
-    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+    def _lstmfast_forward(self, input: Any, hx: Any, is_autocast: bool) -> Any:
         """None leaves the call to PyTorch, which also has the errors for wrong arguments."""
         raise NotImplementedError
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript gets PyTorch's own module, with the very same attributes."""
         kind = type_before_parametrizations(self)
-        if "_original" not in vars(kind):
+        if "_lstmfast_original" not in vars(kind):
             raise TypeError(
                 f"torch.jit.script cannot compile {kind.__name__}, which derives from one of "
                 "lstmfast's modules: derive it from torch.nn's, and use accelerate"
             )
-        twin: nn.Module = object.__new__(on_base(self, self._original))
+        twin: nn.Module = object.__new__(on_base(self, self._lstmfast_original))
         object.__setattr__(twin, "__dict__", vars(self))
         return twin
 

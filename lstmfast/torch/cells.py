@@ -12,17 +12,16 @@ _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 _AS_ITEMS, _AS_ATTRIBUTES = operator.itemgetter(*_NAMES), operator.attrgetter(*_NAMES)
 
 
-class _Cell(Accelerated, nn.RNNCellBase):
-    def _step(self, mode: str, input: Any, hx: Any) -> Any:
-        # A module's attributes are slow, but only they have what a parametrization or a hook made.
-        registered = self._parameters
-        are_registered = tuple(registered) == _NAMES and vars(self).keys().isdisjoint(_NAMES)
-        weights = _AS_ITEMS(registered) if are_registered else _AS_ATTRIBUTES(self)
-        parts = step(mode, input, hx, weights)
-        return parts and (tuple(parts) if mode == "LSTM" else parts[0])
+def _step(cell: nn.RNNCellBase, mode: str, input: Any, hx: Any) -> Any:
+    # A module's attributes are slow, but only they have what a parametrization or a hook made.
+    registered = cell._parameters
+    are_registered = tuple(registered) == _NAMES and vars(cell).keys().isdisjoint(_NAMES)
+    weights = _AS_ITEMS(registered) if are_registered else _AS_ATTRIBUTES(cell)
+    parts = step(mode, input, hx, weights)
+    return parts and (tuple(parts) if mode == "LSTM" else parts[0])
 
 
-class LSTMCell(_Cell, nn.LSTMCell):
+class LSTMCell(Accelerated, nn.LSTMCell):
     """`torch.nn.LSTMCell` on our kernels: the same arguments, parameters and results.
 
     The input is (batch, features) or (features,), and h and c are (batch, hidden) or (hidden,).
@@ -33,13 +32,13 @@ class LSTMCell(_Cell, nn.LSTMCell):
     torch.Size([4, 8])
     """
 
-    _original = nn.LSTMCell
+    _lstmfast_original = nn.LSTMCell
 
-    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
-        return self._step("LSTM", input, hx)
+    def _lstmfast_forward(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+        return _step(self, "LSTM", input, hx)
 
 
-class GRUCell(_Cell, nn.GRUCell):
+class GRUCell(Accelerated, nn.GRUCell):
     """`torch.nn.GRUCell` on our kernels. Shapes are as in `LSTMCell`, and the state is h alone.
 
     >>> import torch
@@ -47,13 +46,13 @@ class GRUCell(_Cell, nn.GRUCell):
     torch.Size([4, 8])
     """
 
-    _original = nn.GRUCell
+    _lstmfast_original = nn.GRUCell
 
-    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
-        return self._step("GRU", input, hx)
+    def _lstmfast_forward(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+        return _step(self, "GRU", input, hx)
 
 
-class RNNCell(_Cell, nn.RNNCell):
+class RNNCell(Accelerated, nn.RNNCell):
     """`torch.nn.RNNCell` on our kernels. Shapes are as in `LSTMCell`, and the state is h alone.
 
     >>> import torch
@@ -61,9 +60,9 @@ class RNNCell(_Cell, nn.RNNCell):
     torch.Size([8])
     """
 
-    _original = nn.RNNCell
+    _lstmfast_original = nn.RNNCell
 
-    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+    def _lstmfast_forward(self, input: Any, hx: Any, is_autocast: bool) -> Any:
         if self.nonlinearity not in ("tanh", "relu"):
             return None
-        return self._step(f"RNN_{self.nonlinearity.upper()}", input, hx)
+        return _step(self, f"RNN_{self.nonlinearity.upper()}", input, hx)

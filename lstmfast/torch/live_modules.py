@@ -160,7 +160,7 @@ def _supported_kind(module: Any, prefix: str, where: str) -> str:
             + (hint if inside else "")
         )
     # `accelerate` gives a module a class that computes what its old one did.
-    own_class = vars(type(module)).get("_original", type(module))
+    own_class = vars(type(module)).get("_lstmfast_original", type(module))
     for method in ("forward", "__call__"):
         inherited = getattr(own_class, method) is getattr(getattr(nn, kind), method)
         if not inherited or method in vars(module):

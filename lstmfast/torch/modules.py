@@ -18,15 +18,15 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class _Stacked(Accelerated, nn.RNNBase):
-    precision: str | None = None
+    _lstmfast_precision: str | None = None
 
     def __init__(self, *arguments: Any, precision: str | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         if read_precision(precision, None):
-            self.precision = precision
+            self._lstmfast_precision = precision
 
-    def _on_our_kernels(self, input: Any, hx: Any, is_autocast: bool) -> Any:
-        return call(self, input, hx, is_autocast or self.precision == "mixed")
+    def _lstmfast_forward(self, input: Any, hx: Any, is_autocast: bool) -> Any:
+        return call(self, input, hx, is_autocast or self._lstmfast_precision == "mixed")
 
 
 class LSTM(_Stacked, nn.LSTM):
@@ -42,7 +42,7 @@ class LSTM(_Stacked, nn.LSTM):
     (torch.Size([10, 4, 8]), torch.Size([2, 4, 8]))
     """
 
-    _original = nn.LSTM
+    _lstmfast_original = nn.LSTM
 
 
 class GRU(_Stacked, nn.GRU):
@@ -53,7 +53,7 @@ class GRU(_Stacked, nn.GRU):
     torch.Size([4, 10, 8])
     """
 
-    _original = nn.GRU
+    _lstmfast_original = nn.GRU
 
 
 class RNN(_Stacked, nn.RNN):
@@ -64,11 +64,11 @@ class RNN(_Stacked, nn.RNN):
     torch.Size([1, 8])
     """
 
-    _original = nn.RNN
+    _lstmfast_original = nn.RNN
 
 
 _OURS: tuple[type[Accelerated], ...] = (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell)
-_ORIGINALS = tuple(kind._original for kind in _OURS)
+_ORIGINALS = tuple(kind._lstmfast_original for kind in _OURS)
 
 
 def accelerate(model: Model, precision: str | None = None) -> Model:
@@ -102,21 +102,21 @@ def accelerate(model: Model, precision: str | None = None) -> Model:
         if not isinstance(module, Accelerated):
             module.__class__ = on_base(module, _accelerated(type_before_parametrizations(module)))
         if precision and isinstance(module, _Stacked):
-            vars(module)["precision"] = precision
+            module._lstmfast_precision = precision
     return model
 
 
 @functools.cache
 def _accelerated(original: type[nn.Module]) -> type[nn.Module]:
-    ours = next(kind for kind in _OURS if issubclass(original, kind._original))
-    if original is ours._original:
+    ours = next(kind for kind in _OURS if issubclass(original, kind._lstmfast_original))
+    if original is ours._lstmfast_original:
         return ours
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find this class by its name.
         return _blank, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    members = {"_original": original, "__reduce_ex__": reduce}
+    members = {"_lstmfast_original": original, "__reduce_ex__": reduce}
     return type(original.__name__, (original, ours), members)
 
 

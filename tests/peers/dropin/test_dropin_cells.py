@@ -283,3 +283,19 @@ def test_wrong_arguments_get_pytorchs_errors(inputs, is_module):
         theirs(*given)
     with pytest.raises(expected.type, match=re.escape(str(expected.value).splitlines()[0])):
         ours(*given)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell"])
+def test_our_names_cannot_meet_those_of_a_subclass(kind):
+    class Own(getattr(nn, kind)):
+        def _step(self, x):
+            return super().forward(x * self.precision)
+
+        def forward(self, x):
+            return self._step(x)
+
+    theirs, x = Own(4, 5), torch.randn(3, 4)
+    theirs.precision = nn.Parameter(torch.rand(4))
+    ours = fast.accelerate(copy.deepcopy(theirs), precision="mixed")
+    assert_close(flat(ours(x)), flat(theirs(x)))
+    assert all(name.startswith(("_lstmfast_", "__")) for name in {*dir(ours)} - {*dir(theirs)})
