@@ -240,3 +240,22 @@ def test_a_tagger_with_bio_bans_trains_and_never_breaks_a_span(tmp_path):
 def test_a_weight_for_each_step_is_refused():
     with pytest.raises(ValueError, match="one weight for each sample"):
         lf.CRF(2).loss(np.zeros((1, 3, 2)), [[0, 1, 0]], sample_weight=np.ones((1, 3)))
+
+
+def test_a_score_of_infinity_is_not_decoded_and_minus_infinity_forces_a_tag():
+    crf, scores = lf.CRF(3), np.zeros((2, 4, 3))
+    scores[1, 1:3, 1] = np.inf
+    with pytest.raises(ValueError, match="got inf in sequence 1, step 1: to force a tag"):
+        crf.decode(scores)
+    assert not crf.decode(scores, [4, 1]).any()
+    scores[1, 1:3] = -np.inf, 0, -np.inf
+    assert crf.decode(scores)[1].tolist() == [0, 1, 1, 0]
+
+
+def test_the_loss_refuses_a_step_whose_scores_rule_out_every_tag():
+    crf, scores, tags = lf.CRF(3), np.zeros((2, 4, 3)), np.zeros((2, 4), int)
+    scores[1, 2] = -np.inf
+    with pytest.raises(ValueError, match="sequence 1 has no allowed path"):
+        crf.loss(scores, tags)
+    for options in ({"lengths": [4, 2]}, {"sample_weight": [1, 0]}):
+        assert crf.loss(scores, tags, **options)[0] == pytest.approx(np.log(3))

@@ -138,7 +138,10 @@ class CRF(Layer):
         loss, dscores, grads = found
         if not loss < math.inf:
             live = _live(scores, lengths)
-            self._refuse_banned(tags, live if weights is None else live & (weights > 0)[:, None])
+            counts = np.ones(len(scores), bool) if weights is None else weights > 0
+            self._refuse_banned(tags, live & counts[:, None])
+            totals = np.where(counts, chain.best_paths(scores, lengths)[1], 0)
+            _refuse_without_path(totals, scores, lengths)
         if dscores.dtype != self.dtype:
             grads = {name: own.astype(self.dtype) for name, own in grads.items()}
         return loss, dscores.astype(self.dtype, copy=False), grads
@@ -147,16 +150,13 @@ class CRF(Layer):
         """The most likely path by Viterbi's algorithm: (batch, time), with zeros as padding."""
         scores, lengths, chain = self._read(scores, lengths)
         paths, totals = chain.best_paths(scores, lengths)
-        if not totals.min(initial=0) > -math.inf:
-            for sequence, step in np.argwhere(np.isnan(scores).any(2) & _live(scores, lengths)):
-                raise ValueError(
-                    f"scores must be numbers, got NaN in sequence {sequence}, step {step}"
-                )
+        if not np.isfinite(totals).all():
+            _refuse_unordered(scores, lengths)
             _refuse_without_path(totals, scores, lengths)
             if np.isnan(totals).any():
                 raise ValueError(
                     f"sequence {np.isnan(totals).argmax()} has a path whose score is NaN: a weight "
-                    "is NaN, or a score of inf meets a ban"
+                    "is NaN, or one of inf meets a ban"
                 )
         return paths
 
@@ -238,6 +238,18 @@ def _check_banned(banned: Any, count: int) -> tuple[Transition, ...]:
 def _live(scores: Array, lengths: Array | None) -> Array:
     size, steps = scores.shape[:2]
     return live_steps(np.full(size, steps) if lengths is None else lengths, steps)
+
+
+def _refuse_unordered(scores: Array, lengths: Array | None) -> None:
+    """All paths through a score of inf tie, whatever their other steps."""
+    highest = scores.max(2)
+    for sequence, step in np.argwhere(~(highest < math.inf) & _live(scores, lengths)):
+        place = f"in sequence {sequence}, step {step}"
+        if np.isnan(highest[sequence, step]):
+            raise ValueError(f"scores must be numbers, got NaN {place}")
+        raise ValueError(
+            f"scores must be below inf, got inf {place}: to force a tag, give the others -inf"
+        )
 
 
 def _refuse_without_path(best_scores: Array, scores: Array, lengths: Array | None) -> None:
