@@ -30,13 +30,25 @@ def as_numbers(name: str, value: object) -> Array:
     try:
         array = np.asarray(value if type(value) is np.ndarray else _readable(value))
     except (ValueError, TypeError, RuntimeError) as error:
-        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from error
+        cause = _lone_value_among_sequences(name, value) or error
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {cause}") from error
     if array.dtype.kind not in "fiub":
         came = f"dtype {array.dtype}" if array.ndim else f"{type(value).__name__} {value!r:.60}"
         if array.ndim == 1 and array.size and isinstance(array[0], list | np.ndarray):
             came += "; pass a column of sequences as list(column)"
         raise TypeError(f"{name} must hold real numbers, got {came}")
     return array
+
+
+def _lone_value_among_sequences(name: str, value: object) -> str | None:
+    """Names it, such as the None of a file that failed to load. NumPy gives only a shape."""
+    if not isinstance(value, list | tuple):
+        return None
+    is_lone = [item is None or isinstance(item, numbers.Number) for item in value]
+    if all(is_lone) or not any(is_lone):
+        return None
+    index = is_lone.index(True)
+    return f"{name}[{index}] is {value[index]}, where others are sequences"
 
 
 def _readable(value: Any) -> Any:

@@ -71,6 +71,11 @@ def test_numbers_as_text_are_numbers():
         classifier(epochs=1).fit(flat.astype(int).astype(str), Y)
 
 
+def test_an_array_of_text_with_channels_is_numbers():
+    expected, text = classifier().fit(X, Y).predict_proba(X), X.astype(str)
+    assert_array_equal(classifier().fit(text, Y).predict_proba(text), expected)
+
+
 def test_a_column_of_text_in_a_list_of_frames_is_named():
     with pytest.raises(TypeError, match=r"X\[0\].*column 'kind'"):
         classifier().fit([pd.DataFrame({"v": x[:, 0], "kind": "a"}) for x in X], Y)

@@ -328,3 +328,12 @@ def test_other_layers_refuse_bad_options_by_name():
 
 def test_numpy_integers_serve_as_sizes():
     assert lf.LSTM(np.int64(3), np.int32(4), np.uint8(1))(X)[0].shape == (2, 5, 4)
+
+
+@pytest.mark.parametrize("missing", [None, np.nan])
+@pytest.mark.parametrize("index", [0, 2])
+def test_a_missing_sequence_in_a_list_is_named(missing, index):
+    x = [np.zeros((steps, 3)) for steps in (4, 2, 5)]
+    x[index] = missing
+    with pytest.raises(ValueError, match=rf"x\[{index}\] is {missing}, where others are sequences"):
+        lf.GRU(3, 2)(x)

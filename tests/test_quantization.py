@@ -270,6 +270,7 @@ def test_what_cannot_be_done_is_refused():
         (lambda: lf.quantize(model, "int16"), "already in int8"),
         (lambda: lf.quantize(stack(), "int4"), "precision must be"),
         (lambda: lf.quantize(lf.ConvLSTM((3, 3, 2), 4), "int8"), "must have an LSTM"),
+        (lambda: lf.quantize(lf.Conv1D(4, 4, 3, groups=2), "int8"), "Conv1D without groups"),
         (lambda: lf.ConvLSTM((3, 3, 2), 4, quantized="int8"), "has only floats"),
         (lambda: lf.GRU(16, 16, dtype="float64", quantized="int8"), "dtype must be float32"),
         (lambda: lf.quantize(broken, "int8"), "weight must be finite"),

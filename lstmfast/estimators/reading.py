@@ -205,6 +205,9 @@ class SequenceReader(RecurrentEstimator):
             X = X.astype(np.float64).filled(np.nan)
         elif np.ma.isMaskedArray(X) or hasattr(X, "detach"):
             X = as_numbers("X", X)
+        elif isinstance(X, np.ndarray) and X.dtype.kind in "UT":
+            # scikit-learn reads numbers from text only among objects.
+            X = X.astype(object)
         elif first:
             layouts.check_rows_are_samples(X)
         options = {"allow_nd": True, "ensure_all_finite": False, "input_name": "X"}

@@ -25,7 +25,8 @@ class LayerCopies:
         uniform = _converted(model, precision)
         if uniform.quantized is None:
             raise ValueError(
-                f"model must have an LSTM, GRU, RNN, Dense or Conv1D layer, got {model!r:.200}"
+                "model must have an LSTM, GRU, RNN or Dense layer, or a Conv1D without groups, "
+                f"got {model!r:.200}"
             )
         levels, self.shapes = uniform.parameters(), float_shapes(self.weights)
         # Those of a part that was quantized before.
