@@ -152,18 +152,33 @@ static void from_points(const lf_tiles *tiles, int adds) {
     }
 }
 
-INLINE void find_extremes(lf_rows x, ptrdiff_t r, ivec *found, ptrdiff_t k, const int count,
-                          ptrdiff_t lanes) {
-    EACH_OF_BLOCK(v, at, k, count)
-        *found |= ~(v_abs(load_at(x, r, at, lanes)) < BY_DTYPE(1e30f, 1e300));
+INLINE void find_beyond(lf_rows x, ptrdiff_t r, real limit, ivec *found, ptrdiff_t k,
+                        const int count, ptrdiff_t lanes) {
+    EACH_OF_BLOCK(v, at, k, count) *found |= ~(v_abs(load_at(x, r, at, lanes)) < limit);
 }
 
-/* Whether nothing is NaN, infinite or near that, and so would spoil the rest of its tile. */
-static int are_moderate(lf_rows x, ptrdiff_t rows, ptrdiff_t width) {
+INLINE int are_below(lf_rows x, ptrdiff_t rows, ptrdiff_t width, real limit) {
     ivec found = {0};
     if (x.stride == width * (ptrdiff_t)sizeof(real)) width *= rows, rows = 1;
-    for (ptrdiff_t r = 0; r < rows; r++) COVERING_ROW(width, find_extremes, x, r, &found);
+    for (ptrdiff_t r = 0; r < rows; r++) COVERING_ROW(width, find_beyond, x, r, limit, &found);
     return v_total(v_keep(found, v_splat(1)))[0] == 0;
+}
+
+/* Whether all are finite, and no row is `spread` times the size of another. A row's size is its
+ * root mean square, or 1 if that is more. A tile's outputs all get the rounding of its largest row. */
+static int are_moderate(lf_rows x, ptrdiff_t rows, ptrdiff_t width, double spread) {
+    if (are_below(x, rows, width, spread)) return 1;
+    double least = INFINITY, most = 0;
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        vec sum = v_zero();
+        for (ptrdiff_t k = 0; k < width; k += LANES)
+            sum = v_fma(load_at(x, r, k, width - k), load_at(x, r, k, width - k), sum);
+        const double squares = v_total(sum)[0];
+        if (!isfinite(squares)) return 0;
+        least = squares < least ? squares : least;
+        most = squares > most ? squares : most;
+    }
+    return most <= spread * spread * (least > width ? least : width);
 }
 
 #endif

@@ -72,6 +72,57 @@ def test_an_extreme_input_reaches_only_the_windows_that_hold_it(value):
         assert_close(y[~is_reached], clean[~is_reached], TOLERANCE["float32"])
 
 
+OUTLIERS = pytest.mark.parametrize("value", [-99999, 1e10, 1e20])
+
+
+def assert_outlier_stays_apart(layer, x, place, reached, value):
+    """It changes no other output, and no gradient of a loss that leaves out those it reaches."""
+    dy = generator("dy").standard_normal(layer(x)[0].shape)
+    dy[reached] = 0
+
+    def results():
+        y, _, backward = layer.forward(x)
+        inferred = layer(x)[0]
+        y[reached] = inferred[reached] = 0
+        return y, inferred, backward(dy)
+
+    with taking("minimal filtering"):
+        clean = results()
+    x[place] = value
+    assert_close(results(), clean, TOLERANCE["float32"])
+
+
+@OUTLIERS
+@pytest.mark.parametrize("step", [0, 95, 96, 101, 299])
+def test_an_outlier_does_not_round_away_the_steps_beside_it(step, value):
+    layer = lf.Conv1D(32, 48, 3, padding=1, seed=0)
+    x = generator("outlier").standard_normal((2, 300, 32))
+    assert_outlier_stays_apart(layer, x, (1, step), np.s_[1, max(step - 1, 0) : step + 2], value)
+
+
+@OUTLIERS
+def test_an_outlier_does_not_round_away_the_pixels_beside_it(value):
+    layer = lf.Conv2D((18, 12, 24), 48, backend="packed", seed=0)
+    x = generator("outlier").standard_normal((2, 18, 12, 24))
+    assert_outlier_stays_apart(layer, x, (1, 8, 5), np.s_[1, 7:10, 4:7], value)
+
+
+def test_an_outlier_in_a_sequence_too_short_for_tiles_spoils_no_gradient():
+    layer, lengths = lf.Conv1D(32, 48, 3, padding=1, seed=0), [300, 9]
+    x, dy = generator("short").standard_normal((2, 300, 32)), np.ones((2, 300, 48))
+    dy[1, 3:6] = 0
+    clean = layer.forward(x, lengths=lengths)[2](dy)
+    x[1, 4] = 1e20
+    assert_close(layer.forward(x, lengths=lengths)[2](dy), clean, TOLERANCE["float32"])
+
+
+def test_inputs_that_are_all_large_still_take_tiles():
+    x = 1e6 * generator("large").standard_normal((300, 32))
+    backward = lf.Conv1D(32, 48, 3, padding=1).forward(x)[2]
+    with taking("minimal filtering"):
+        backward(np.ones((300, 48)))
+
+
 def test_no_bit_of_a_causal_convolution_depends_on_later_steps():
     x = generator("causal").standard_normal((200, 48))
     other = np.concatenate([x[:100], 1e6 * x[100:]])

@@ -84,7 +84,7 @@ def slide(
     rereads = (1, 2) if kind in ("windows", "mean") else (0, 1, 2, 3)
     job = ConvolutionJob if kind == "filtered" else WindowJob
     kernel = Kernel(
-        job, (taps, kind), flow, weights, rereads,
+        job, (taps, kind), flow, weights, rereads, has_tape=job is ConvolutionJob,
         optional=(0, 1, 3), carries=((3, 1),) if history else (),
     )  # fmt: skip
     outlines = [(shape, x.dtype, rows), like(history) if history else None]

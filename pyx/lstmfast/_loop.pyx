@@ -13,9 +13,9 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_INT16, LF_POINTS, LF_POINT_OF_BIAS, LF_ROUNDED_TOGETHER, lf_block,
-    lf_kernels, lf_matrix, lf_place, lf_product, lf_rounding, lf_rows, lf_sequences, lf_should_stop,
-    lf_tiles,
+    LF_DOT, LF_FLOATS, LF_INT16, LF_POINTS, LF_POINT_OF_BIAS, LF_ROUNDED_TOGETHER, LF_TILE_SPREAD,
+    lf_block, lf_kernels, lf_matrix, lf_place, lf_product, lf_rounding, lf_rows, lf_sequences,
+    lf_should_stop, lf_tiles,
 )
 
 from ._executor cimport odd_lines

@@ -6,15 +6,15 @@ number for each step, which is zero where the step is to be skipped.
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport sqrt
+from libc.math cimport INFINITY, sqrt
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from kernels cimport (
     LF_ELU, LF_FLOATS, LF_GELU, LF_GELU_TANH, LF_LINEAR, LF_MAX_OF_TAPS, LF_MEAN_OF_TAPS, LF_POINTS,
-    LF_POINT_OF_BIAS, LF_SIGMOID, LF_SILU, LF_SOFTPLUS, LF_SOFTSIGN, LF_TANH, LF_WEIGHTED_TAPS,
-    lf_activation, lf_attention, lf_matrix, lf_norm, lf_product, lf_should_stop, lf_strips,
-    lf_tiles, lf_window,
+    LF_POINT_OF_BIAS, LF_SIGMOID, LF_SILU, LF_SOFTPLUS, LF_SOFTSIGN, LF_TANH, LF_TILE_SPREAD,
+    LF_WEIGHTED_TAPS, lf_activation, lf_attention, lf_matrix, lf_norm, lf_product, lf_should_stop,
+    lf_strips, lf_tiles, lf_window,
 )
 
 from ._arrays cimport new_array

@@ -57,6 +57,8 @@ cdef class ConvolutionJob(WindowJob):
     cdef Py_ssize_t piece_windows, pieces_per_sequence, capacity, parts_of_batch, block_bytes
     cdef int best_way
     cdef char *d_bias
+    # The tape, with a flag for each piece. After any outlier, all of backward goes the plain way.
+    cdef char *has_outlier
 
     cdef Needs prepare(self, const Call *call) except *:
         cdef dict objects = <dict>call.objects
@@ -67,6 +69,8 @@ cdef class ConvolutionJob(WindowJob):
         cdef cnp.ndarray d_weight, d_bias
         self.filters, self.d_weights = filters, NULL
         self.best_way = FAST if self.may_go_fast(call.batch, windows) else PLAIN
+        if self.backward and True in objects[self.tape_key]:
+            self.best_way = PLAIN
         cdef const Tiling *tiling = &filters.tilings[self.best_way]
         if (tiling.groups * tiling.inputs, tiling.groups * tiling.outputs) != (
             self.width, self.outputs[0].width
@@ -75,6 +79,9 @@ cdef class ConvolutionJob(WindowJob):
         cdef Py_ssize_t together = tiling.windows * tiling.window_spacing
         self.piece_windows = max(PIECE_WINDOWS // together, 1) * together
         self.pieces_per_sequence = max(windows - 1, 0) // self.piece_windows + 1
+        if self.tape_key is not None and not self.backward:
+            objects[self.tape_key] = tape = bytearray(call.batch * self.pieces_per_sequence)
+            self.has_outlier = tape
         self.capacity = BACKWARD_TILES if self.backward else FORWARD_TILES
         self.capacity = max(min(self.capacity, call.batch * windows), 1)
         if self.gradient_key is not None:
@@ -181,27 +188,30 @@ cdef class ConvolutionJob(WindowJob):
                 self.clear(y, last, end, self.outputs[0].width)
             if first == last:
                 continue
-            way = self.way_for(&x, &reach, first, last)
+            way = self.best_way
+            if way == FAST and not self.is_moderate(&x, &reach, first, last):
+                way = PLAIN
+                if self.has_outlier:
+                    self.has_outlier[sequence * self.pieces_per_sequence + piece] = True
+            if reach.count < self.filters.tilings[way].min_windows:
+                way = PLAIN
             if way != block.way:
                 self.finish(block)
                 block[0] = self.new_block(way, <char *>block.runs)
             self.add_windows(call, block, &x, &x, &reach, y, first, last)
 
-    cdef int way_for(
+    cdef bint is_moderate(
         self, const Timeline *x, const Reach *reach, Py_ssize_t first, Py_ssize_t last
     ) noexcept nogil:
-        """In a tile or a bundle, a NaN or an infinity would reach outputs that do not hold it."""
-        cdef const Tiling *tiling = &self.filters.tilings[self.best_way]
-        if self.best_way == PLAIN or reach.count < tiling.min_windows:
-            return PLAIN
+        """A bundle would spread a NaN or an infinity to other outputs, and a tile any outlier."""
+        cdef const Tiling *tiling = &self.filters.tilings[<int>FAST]
         cdef Py_ssize_t low = max(first * self.stride - reach.before, 0)
         cdef Py_ssize_t high = last * self.stride - reach.before + self.span
         high = min(high + LF_POINTS * tiling.window_spacing * self.stride, x.length)
-        if low >= high or self.kernels.are_moderate(
-            lf_rows(x.steps.data + low * x.steps.stride, x.steps.stride), high - low, self.width
-        ):
-            return FAST
-        return PLAIN
+        return low >= high or self.kernels.are_moderate(
+            lf_rows(x.steps.data + low * x.steps.stride, x.steps.stride), high - low, self.width,
+            LF_TILE_SPREAD if tiling.points > 1 else INFINITY,
+        )
 
     cdef void run_backward(self, const Call *call, Py_ssize_t part) noexcept nogil:
         cdef TileBlock block = self.new_block(self.best_way, call.scratch + part * self.block_bytes)
