@@ -207,6 +207,13 @@ def test_results_in_the_pools_memory_are_not_reused_while_a_view_lives():
         np.testing.assert_allclose(dx, exact * (own - (own * exact).sum(-1)[..., None]), atol=1e-5)
 
 
+def test_a_result_in_the_pools_memory_can_be_made_writeable_again():
+    y = lf.Softmax()(np.zeros((4, 300, 19), "f"))[0]
+    assert not y.flags.owndata
+    y.setflags(write=False)
+    y.setflags(write=True)
+
+
 def test_a_plan_lists_its_jobs():
     def kinds(plan):
         return [" ".join(line.split()[1:3]) for line in str(plan).splitlines()]

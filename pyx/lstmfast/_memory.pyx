@@ -1,6 +1,7 @@
 """Aligned workspaces, recycled because fresh pages cost more than a small model's arithmetic."""
 
 cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport free
 from posix.stdlib cimport posix_memalign
@@ -89,6 +90,10 @@ cdef void add_idle(char *data, size_t size, size_t budget) noexcept:
 
 
 cdef class Block:
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        """NumPy asks this before it makes an array in the block writeable again."""
+        PyBuffer_FillInfo(view, self, self.data, self.size, False, flags)
+
     def __dealloc__(self):
         if self.data == NULL:
             return
