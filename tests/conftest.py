@@ -35,6 +35,12 @@ def integers_at_any_size(monkeypatch):
     monkeypatch.setattr(levels, "MIN_WEIGHTS", dict.fromkeys(levels.PRECISIONS, 0))
 
 
+@pytest.fixture
+def checkpoints_at_any_size(monkeypatch):
+    """With `checkpoint=True`, a small call would recompute nothing."""
+    monkeypatch.setattr("lstmfast.graph.windows.MIN_CHECKPOINTED_ELEMENTS", 0)
+
+
 def pytest_collection_modifyitems(config, items):
     if "huge" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("huge")]

@@ -39,7 +39,9 @@ def test_gradients_under_a_fixed_mask_match_finite_differences(name, kind, backe
 
 @every_cell
 @every_kind
-def test_checkpointing_recomputes_with_the_same_masks(name, options, backend):
+def test_checkpointing_recomputes_with_the_same_masks(
+    name, options, backend, checkpoints_at_any_size
+):
     case = stack(name, time=10)
     layer = case.layer(backend=backend, **options)
     plain = case.train(layer, rng=np.random.default_rng(5))

@@ -193,8 +193,7 @@ def test_truncation_cuts_the_gradient_at_multiples_of_its_window(make, window, b
 
 @pytest.mark.parametrize("checkpoint", [True, 1, 4, 100])
 @pytest.mark.parametrize("make", [*STACKS, *COMBINATIONS[:10], *MODELS[:4]], ids=label)
-def test_checkpointing_changes_no_result(make, checkpoint, backend, monkeypatch):
-    monkeypatch.setattr("lstmfast.graph.windows.MIN_CHECKPOINTED_ELEMENTS", 0)
+def test_checkpointing_changes_no_result(make, checkpoint, backend, checkpoints_at_any_size):
     case = problem(make, 4, 11, ragged=True, resets=True).poisoned()
     layer = case.layer(backend=backend)
     for truncate in (None, 3):
