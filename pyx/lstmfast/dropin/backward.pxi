@@ -1,5 +1,9 @@
 # A cell's step backward.
 
+# The order of a step's arguments, and of their gradients.
+cdef enum:
+    OF_X, OF_H, OF_C, FIRST_WEIGHT
+
 # out = start + left · right, where `right` and `out` are dense rows of `width`, without padding.
 cdef struct Dense:
     const lf_kernels *kernels
@@ -103,7 +107,7 @@ def step_cell_backward(str mode, tape, saved, grads, wanted):
     `saved` has those seven as the step took them, and `grads` the gradients of the new state.
     The result is None if any of them is no longer plain, as a hook on saved tensors may cause.
     """
-    x, h = saved[0], saved[1]
+    x, h = saved[:OF_C]
     cdef Tensors tensors = Tensors()
     cdef Tensor given
     if not (tensors.look_at(x, &given) and 1 <= given.ndim <= 2):
@@ -111,7 +115,7 @@ def step_cell_backward(str mode, tape, saved, grads, wanted):
     cdef Py_ssize_t batch = given.shape[0] if given.ndim == 2 else -1
     cdef Py_ssize_t inputs = given.shape[given.ndim - 1]
     cdef Cell cell
-    wire(&cell, MODES[mode], saved[4].shape[1], tensors.itemsize)
+    wire(&cell, MODES[mode], saved[FIRST_WEIGHT + WEIGHT_HH].shape[1], tensors.itemsize)
     cell.batch, cell.inputs = abs(batch), inputs
     cdef Shape shape = shape_of(batch, cell.units)
     cdef Py_ssize_t columns = cell.gates * cell.units, size = cell.batch * cell.row_bytes
@@ -122,7 +126,7 @@ def step_cell_backward(str mode, tape, saved, grads, wanted):
     job.dc = level_of(read_state(tensors, grads[1] if cell.mode == LSTM else None, shape), 0)
     cell.x = level_of(tensors.read(x, with_width(shape, cell.inputs)), 0)
     cell.h = level_of(read_state(tensors, h, shape), 0)
-    read_weights(&cell, tensors, saved, 3, 2)
+    read_weights(&cell, tensors, saved, FIRST_WEIGHT, 2)
     if not tensors.fit or <size_t>job.tape % TAPE_ALIGNMENT:
         return None
 
@@ -133,7 +137,7 @@ def step_cell_backward(str mode, tape, saved, grads, wanted):
     share(differentiate_rows, &job, cell.batch, 10.0 * cell.batch * cell.gates * cell.vectors)
     cdef lf_rows before = lf_rows(memory.data + cell.offsets[<int>BEFORE], cell.row_bytes)
     cdef list results = []
-    for place in range(7):
+    for place in range(len(saved)):
         if wanted[place]:
             add_gradient(results, place, tensors, &job, shape, before)
         else:
@@ -147,19 +151,19 @@ cdef int add_gradient(
     """That of x, h, c or a weight. `before` is the gradient of the field BEFORE."""
     cdef const Cell *cell = job.cell
     cdef const lf_kernels *kernels = cell.kernels
-    cdef int side = place if place < 2 else (place - 3) % 2 if place > 2 else 1
-    cdef Py_ssize_t width = cell.units if side else cell.inputs, columns = cell.gates * cell.units
-    cdef lf_rows out, sums = job.sums[side], nothing = lf_rows(NULL, 0)
-    cdef lf_rows source = cell.h if side else cell.x
-    if place < 2:
+    cdef bint of_state = place in (OF_H, OF_C, FIRST_WEIGHT + WEIGHT_HH, FIRST_WEIGHT + BIAS_HH)
+    cdef Py_ssize_t width = cell.units if of_state else cell.inputs
+    cdef Py_ssize_t columns = cell.gates * cell.units
+    cdef lf_rows out, start, sums = job.sums[of_state], nothing = lf_rows(NULL, 0)
+    cdef lf_rows source = cell.h if of_state else cell.x
+    if place in (OF_X, OF_H):
         out = level_of(tensors.make(results, with_width(shape, width)), 0)
-        source = lf_rows(<char *>cell.weights[side], width * kernels.itemsize)
-        multiply_dense(
-            cell, out, before if side and cell.mode == GRU else nothing, sums, False, source, width
-        )
-    elif place == 2:
+        source = lf_rows(<char *>cell.weights[of_state], width * kernels.itemsize)
+        start = before if of_state and cell.mode == GRU else nothing
+        multiply_dense(cell, out, start, sums, False, source, width)
+    elif place == OF_C:
         kernels.copy(level_of(tensors.make(results, shape), 0), before, cell.batch, width, False)
-    elif place - 3 >= BIAS_IH:
+    elif place >= FIRST_WEIGHT + BIAS_IH:
         out = level_of(tensors.make(results, shape_of(-1, columns)), 0)
         kernels.sum_down(out.data, sums, cell.batch, columns, 1)
     else:
