@@ -146,7 +146,7 @@ def test_an_extreme_pixel_reaches_only_its_neighbours():
 
 NARROW = [
     model(part("Conv1D", 12, 12, 3, groups=4, padding=1)),
-    model(part("Conv1D", 32, 64, 7, groups=32, padding="same")),
+    model(part("Conv1D", 8, 16, 7, groups=8, padding="same")),
     model(part("Conv1D", 18, 6, 2, groups=6, stride=2)),
 ]
 
