@@ -27,9 +27,13 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         manifest, heats = Manifest(arguments.manifest, Path(folder), arguments.steps), []
-        chosen = arguments.models or manifest.entries
-        if unknown := [name for name in chosen if name not in manifest.entries]:
-            parser.error(f"expected models from {', '.join(manifest.entries)}, got {unknown[0]}")
+        try:
+            entries = manifest.entries
+        except (OSError, ValueError) as error:
+            parser.error(f"expected a manifest in JSON, got {arguments.manifest}: {error}")
+        chosen = arguments.models or entries
+        if unknown := [name for name in chosen if name not in entries]:
+            parser.error(f"expected models from {', '.join(entries)}, got {unknown[0]}")
         for race in arguments.races:
             names = [name for name in manifest.names(race) if name in chosen]
             cases = [manifest.case(name, race, n) for name, n in product(names, arguments.streams)]
