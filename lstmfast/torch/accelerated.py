@@ -50,6 +50,12 @@ class Accelerated(nn.Module):
         return twin
 
 
+def is_subclassed(module: nn.Module) -> bool:
+    """Whether its class is more than ours on PyTorch's, and so may compute a weight on access."""
+    kind: Any = type(module)
+    return kind.__bases__[-1] is not kind._lstmfast_original
+
+
 def on_base(module: nn.Module, base: type[Any]) -> type[Any]:
     """A parametrized module has a class to itself, which holds its weights' properties."""
     if not is_parametrized(module):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._dropin import step_stack
+from .accelerated import is_subclassed
 from .function import Tensors, run
 from .sequences import Packed, Padded, can_pad
 from .stack import Design, Stack
@@ -93,9 +94,9 @@ def _is_step(module: nn.RNNBase, x: Any) -> bool:
 
 def _plain_step(module: nn.RNNBase, x: Tensor, hx: Any) -> tuple[Any, Any] | None:
     """All levels in one compiled call, unless autograd or dropout has a part in them."""
-    weights = module._flat_weights
     if (module.training and module.dropout) or not _are_registered(module):
         return None
+    weights = _current_weights(module) if is_subclassed(module) else module._flat_weights
     state = hx if isinstance(hx, tuple | list) else [hx]
     if torch.is_grad_enabled() and needs_gradient((*weights, x, *state)):
         return None
@@ -113,8 +114,8 @@ def _are_registered(module: nn.RNNBase) -> bool:
 
 
 def _current_weights(module: nn.RNNBase) -> Tensors:
-    """The tensors that PyTorch would use, which may be computed by a parametrization or a hook."""
-    if not _are_registered(module):
+    """What PyTorch would use, which a parametrization, a hook or a subclass may compute."""
+    if is_subclassed(module) or not _are_registered(module):
         module._update_flat_weights()
     return module._flat_weights
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .accelerated import Accelerated
+from .accelerated import Accelerated, is_subclassed
 from .steps import step
 
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
@@ -13,10 +13,11 @@ _AS_ITEMS, _AS_ATTRIBUTES = operator.itemgetter(*_NAMES), operator.attrgetter(*_
 
 
 def _step(cell: nn.RNNCellBase, mode: str, input: Any, hx: Any) -> Any:
-    # A module's attributes are slow, but only they have what a parametrization or a hook made.
+    # A module's attributes are slow, but only they have what a subclass or a hook made.
     registered = cell._parameters
     are_registered = tuple(registered) == _NAMES and vars(cell).keys().isdisjoint(_NAMES)
-    weights = _AS_ITEMS(registered) if are_registered else _AS_ATTRIBUTES(cell)
+    are_plain = are_registered and not is_subclassed(cell)
+    weights = _AS_ITEMS(registered) if are_plain else _AS_ATTRIBUTES(cell)
     parts = step(mode, input, hx, weights)
     return parts and (tuple(parts) if mode == "LSTM" else parts[0])
 

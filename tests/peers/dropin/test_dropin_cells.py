@@ -299,3 +299,20 @@ def test_our_names_cannot_meet_those_of_a_subclass(kind):
     ours = fast.accelerate(copy.deepcopy(theirs), precision="mixed")
     assert_close(flat(ours(x)), flat(theirs(x)))
     assert all(name.startswith(("_lstmfast_", "__")) for name in {*dir(ours)} - {*dir(theirs)})
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "LSTMCell", "GRUCell"])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_weight_that_a_subclass_computes_on_access_is_used(kind, needs_gradient, taken):
+    class Scaled(getattr(nn, kind)):
+        def __getattr__(self, name):
+            value = super().__getattr__(name)
+            return 2 * value if name.startswith("weight_ih") and self.training else value
+
+    theirs, x = Scaled(4, 5).eval(), torch.randn(1, 4)
+    theirs(x)
+    ours = fast.accelerate(copy.deepcopy(theirs))
+    with torch.set_grad_enabled(needs_gradient):
+        for mode in (False, True, False, True):
+            assert_close(ours.train(mode)(x), theirs.train(mode)(x))
+    assert taken and all(taken)
