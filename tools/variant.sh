@@ -32,7 +32,7 @@ install_debian_packages() (
 requirements() { "${PYTHON:-python3}" "$root/tools/requirements.py" "$@"; }
 
 # Whether the file $1 lists just the requirements of the groups that follow.
-is_current() { requirements "${@:2}" | cmp --silent - "$1"; }
+is_current() { [ -f "$1" ] && requirements "${@:2}" | cmp --silent - "$1"; }
 
 make_environment() (
     flock 9

@@ -23,6 +23,8 @@ cdef enum:
     SHARES = 64
     # Rounding a field of a group's tape up to a cache line adds less than this.
     TAPE_SLACK = 64
+    # As pyx/barrier.h declares it. A job's scratch may start on any cache line.
+    BARRIER_ALIGNMENT = 128
 
 
 cdef int longer_first(const void *a, const void *b) noexcept nogil:
@@ -73,10 +75,11 @@ cdef int use_weights(Job *job, Program program, weights) except -1:
 
 
 cdef Py_ssize_t scratch_bytes(Job *job) noexcept:
-    return job.plan.threads * sizeof(lf_barrier) + lay_out_scratch(job)
+    return BARRIER_ALIGNMENT + job.plan.threads * sizeof(lf_barrier) + lay_out_scratch(job)
 
 
 cdef void run_loop(Job *job, char *scratch, lf_watch *watch, bint starts_team) noexcept nogil:
+    scratch += -<Py_ssize_t>scratch & (BARRIER_ALIGNMENT - 1)
     job.barriers, job.watch = <lf_barrier *>scratch, watch
     job.scratch = scratch + job.plan.threads * sizeof(lf_barrier)
     if starts_team:

@@ -170,7 +170,8 @@ cdef class Latest:
 
 cdef object call_on_list(Latest latest, Signature signature, given, given_state, given_lengths):
     """Takes a list of sequences, but not one of single steps."""
-    if given_lengths is not None or (padded := pad_alike(given)) is None:
+    padded = pad_alike(given) if given_lengths is None else None
+    if padded is None:
         return None
     cdef cnp.ndarray x = padded[0], lengths = padded[1]
     if x.ndim != 2 + (<Port>signature.inputs[0]).ndim:
