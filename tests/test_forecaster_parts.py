@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 from scipy.signal import lfilter
 from scipy.stats import lognorm, norm
-from test_forecaster import ROOT, quick, seasonal
+from test_forecaster import ROOT, quick, seasonal, trained
 
 import lstmfast as lf
 from lstmfast.estimators.forecasting.distribution import summarise
-from lstmfast.estimators.forecasting.features import STEP_FEATURES
+from lstmfast.estimators.forecasting.features import STEP_FEATURES, Features
 from lstmfast.estimators.forecasting.inputs import follow
 from lstmfast.estimators.forecasting.network import LEVELS, Network
 from lstmfast.estimators.forecasting.scales import combine
@@ -71,6 +71,50 @@ def test_the_surer_of_the_two_scales_decides():
     np.testing.assert_allclose(combine(vague, logarithms), grown, 1e-5)
     np.testing.assert_allclose(combine(sure, logarithms), sure, 1e-5)
     np.testing.assert_allclose(combine(grown + 1, logarithms), grown + 0.5, 1e-5)
+
+
+def test_values_near_zero_spoil_neither_the_total_nor_the_top_quantile():
+    y = np.random.default_rng(0).poisson(0.5, (60, 40))
+    forecaster = quick(12, season=1, network_weight=1).fit(y + 1e-3)
+    assert forecaster.predict().sum() == pytest.approx(forecaster.predict(y).sum(), rel=0.1)
+    assert forecaster.predict_quantiles(quantiles=[0.995])[0.995].max() < 20
+
+
+@pytest.mark.filterwarnings("ignore:these are so far")
+@pytest.mark.parametrize("step", [5, 110])
+def test_a_code_before_a_backtests_window_is_no_negative_value(step):
+    y = np.random.default_rng(0).exponential(size=200)
+    results = []
+    for value in (-9999, np.nan, -0.1):
+        y[step] = value
+        results.append(quick(season=1, window=40).backtest(y, 100, stride=30, coverage=0.999))
+    coded, holed, signed = results
+    np.testing.assert_array_equal(coded.lower, holed.lower)
+    assert signed.lower[-1].min() < 0 <= coded.lower.min()
+
+
+@pytest.mark.parametrize("every", [2, 3])
+def test_a_walk_without_adjacent_values_goes_on_from_its_last(every):
+    y = np.random.default_rng(0).standard_normal((126, 30)).cumsum(axis=0)
+    holed = np.where(np.arange(1, 121)[:, None] % every, np.nan, y[:120])
+    forecast = quick(season=1, network_weight=1).fit(holed).predict()
+    assert abs(forecast - y[120:]).mean() < 1.15 * abs(y[119] - y[120:]).mean()
+
+
+@pytest.mark.parametrize("allow_negative", [False, True])
+def test_a_fit_learns_and_chooses_on_the_scales_that_it_forecasts_on(allow_negative, monkeypatch):
+    logged = []
+
+    def spy(*arguments):
+        logged.append(arguments[-1].any())
+        return Features(*arguments)
+
+    monkeypatch.setattr("lstmfast.estimators.forecasting.inputs.Features", spy)
+    forecaster = trained(allow_negative=allow_negative).fit(seasonal(60))
+    assert logged and any(logged) != allow_negative
+    # The option may still change after the fit.
+    forecaster.set_params(allow_negative=False).predict()
+    assert logged[-1]
 
 
 @pytest.mark.parametrize("season", [2, 4, 7, 10, 12, 30, 52, 168])

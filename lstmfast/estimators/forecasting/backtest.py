@@ -201,6 +201,11 @@ def _forecasts(
     lines = {name: np.empty_like(actual) for name in ("forecaster", "lower", "upper", *lags)}
     # The naive forecasts may look further back than the forecaster.
     reach = max(forecaster.window_, *lags.values())
+    if not forecaster.keep_outliers and (panel.targets < 0).any():
+        # A code such as -9999 before a window must not count as a negative value. Each span that
+        # holds such a step ends before the window's cutoff.
+        cleaned = clean_panel(panel, seasons, reach)[0]
+        panel = panel._replace(first_negative=cleaned.first_negative)
     for rows, windows in panel.windows(cutoffs, reach, horizon):
         before = fill(
             windows.last(reach).targets[:, -max(72, 3 * max(lags.values())) :], forecaster.season_

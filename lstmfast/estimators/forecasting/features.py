@@ -52,7 +52,7 @@ class Features:
         divisor = np.where(self.range > 0, self.range, np.inf)
         y = ((values - self.origin) / divisor).astype(np.float32)
         self.logged = logged[:, None]
-        # A logarithm counts as 1 above zero, as its moves are already shares of the level.
+        # A logarithm's changes are already relative to the level, so its zero is put 1 below it.
         self.zero = np.where(self.logged, y - 1 / divisor, -self.origin / divisor).astype(y.dtype)
         self.seasons, self.y, self.present = seasons, y, present.astype(np.float32)
         self.is_zero = ((values == 0) & ~self.logged).astype(np.float32)

@@ -59,6 +59,7 @@ class LSTMForecaster(RecurrentEstimator):
         lies between them, and "smape" is for percentage errors.
     quantiles: the levels that `predict_quantiles` gives by default.
     allow_negative: whether a series that was never negative may get negative forecasts and bounds.
+        Setting it also leaves out the forecast by the logarithm, which a positive series gets.
     keep_outliers: whether wild values count. By default they are named in a warning, and skipped.
     fine_tune: True always keeps the trained network, and False never trains. Another `cell`,
         `hidden_size` or `num_layers` than the default is trained from random weights.
@@ -278,7 +279,8 @@ class LSTMForecaster(RecurrentEstimator):
 
         model, rng = Model(pretrained.read(), self.window_, seasons), self._generator()
         weight = None if self.network_weight == "auto" else float(self.network_weight)
-        course, tuner = plan_course(self, panel, rng), Tuner(panel, self.horizon, rng)
+        course = plan_course(self, panel, rng)
+        tuner = Tuner(panel.signed() if self.allow_negative else panel, self.horizon, rng)
         if course or is_rich(panel) or weight not in (None, 1):
             model = tuner.tune(model, course, weight, self.validation_fraction, self.refit)
 

@@ -23,7 +23,7 @@ def moments(values: Array) -> tuple[Array, Array]:
 def fill(values: Array, season: int, fade: bool = False) -> Array:
     """Complete each (time, targets) window from its own trend, seasonal profile and neighbours.
 
-    With `fade`, neighbours count only as far as deviations last from one step to the next.
+    With `fade`, neighbours count only as far as deviations last from one value to the next.
     Otherwise one noisy value beside a hole would look like two, and so like a new level.
     """
     holed = np.isnan(values).any(axis=(1, 2))
@@ -50,10 +50,11 @@ def fill(values: Array, season: int, fade: bool = False) -> Array:
     before, after = (np.take_along_axis(rest, end % steps, 1) for end in (left, right))
     between = before + (after - before) * (time - left) / np.maximum(right - left, 1)
     if fade:
-        scaled = rest / (np.abs(np.nan_to_num(rest)).max(axis=1, keepdims=True) + 1e-300)
-        lasting = mean_of_present(scaled[:, 1:] * scaled[:, :-1])
-        lasting = (lasting / (mean_of_present(scaled**2) + 1e-300)).clip(0, 1)
-        between *= 2 * lasting / (1 + lasting**2)
+        # Each value is paired with the one before it across any hole, as no two may be adjacent.
+        covariance = mean_of_present(rest[:, 1:] * before[:, :-1])
+        correlation = (covariance / (mean_of_present(rest**2) + np.finfo(float).tiny)).clip(0, 1)
+        # This is the best guess between two values of a first-order autoregression.
+        between *= 2 * correlation / (1 + correlation**2)
     values = values.copy()
     values[holed] = np.where(present, part, smooth + np.nan_to_num(between))
     return values

@@ -12,7 +12,7 @@ from .distribution import summarise
 from .effects import Effects
 from .inputs import as_rows, follow, read_inputs
 from .linear import Linear
-from .network import LEVELS, Network
+from .network import LEVELS, MEDIAN, Network
 from .panel import Windows
 from .scales import combine, is_positive
 
@@ -66,7 +66,7 @@ class Model(NamedTuple):
     def blend(self, forecast: Array, shift: Array) -> Array:
         if (self.weight, self.stretch) == (1, 1):
             return forecast
-        median = forecast[..., 1 + len(LEVELS) // 2, None]
+        median = forecast[..., MEDIAN, None]
         quantiles = median + self.stretch * (forecast[..., 1:] - median)
         blend: Array = np.concatenate([forecast[..., :1], quantiles], axis=-1)
         return blend + (1 - self.weight) * shift[..., None]

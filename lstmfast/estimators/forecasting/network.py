@@ -13,6 +13,8 @@ from ...layers import Activation, Dense, Dropout, Layer, Sequential
 from .features import LEAD_FEATURES, TERMS, Leads
 
 LEVELS = np.array([0.005, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.975, 0.995])
+# The median's place in a forecast, which has the mean first and then the quantiles.
+MEDIAN = 1 + len(LEVELS) // 2
 NORMAL = ndtri(LEVELS).astype(np.float32)
 HEAD_SIZE = 96
 # The head's outputs are a weight for each term, the spread, and a shift for each quantile. Small

@@ -108,12 +108,23 @@ class Panel(NamedTuple):
         first = np.minimum.reduceat(rows, self.starts) - self.starts[:, None]
         return self._replace(targets=targets, first_negative=first)
 
+    def signed(self) -> Panel:
+        """As if each target had been negative before any window."""
+        return self._replace(first_negative=np.full_like(self.first_negative, -(2**62)))
+
     def column(self, track: int, target: int) -> int:
         """Which of its series' targets this is."""
         return int(track - self.owners.searchsorted(self.owners[track]) + target)
 
     def ends(self) -> Cutoffs:
         return Cutoffs(np.arange(len(self.lengths)), self.lengths)
+
+    def every(self, span: int) -> Cutoffs:
+        """After every `span` steps of each track, and at its end."""
+        counts = -(-self.lengths // span)
+        tracks = np.arange(len(counts)).repeat(counts)
+        ends = span * _ranges(np.ones_like(counts), counts)
+        return Cutoffs(tracks, np.minimum(ends, self.lengths[tracks]))
 
     def observed(self) -> tuple[Array, Array]:
         """Each track's first step with a value, and the one after its last. Both 0 without any."""

@@ -1,4 +1,4 @@
-"""A positive series is forecast twice: as it is, and by its logarithm, in which shares are sums."""
+"""A positive series is also forecast by its logarithm, which turns factors into sums."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import numpy as np
 from scipy.special import expit
 
 from ...checks import Array
-from .network import LEVELS, NORMAL
+from .network import LEVELS, MEDIAN, NORMAL
 from .panel import Windows
 
 # Where the 20 and 80% and the 5 and 95% quantiles stand in a forecast, after its mean.
 INNER, OUTER = (1 + LEVELS.searchsorted([low, high]) for low, high in [(0.2, 0.8), (0.05, 0.95)])
 # A forecast's weight falls with this power of its interval's width.
 DECISIVENESS = 5
+# The logarithm's weight fades to nothing as its top quantile goes from the first to the second of
+# these distances above its median. Values near zero cause such tails, and they would ruin the mean.
+LONG_TAIL = (4, 6)
 # Keeps exponentials, and their sums, within double precision.
 LARGEST_LOGARITHM = 700
 
@@ -31,5 +34,7 @@ def combine(plain: Array, logarithms: Array) -> Array:
     tiny = np.finfo(float).tiny
     widths = [np.log(np.diff(one[..., OUTER]) + tiny) for one in (plain, grown)]
     share = expit(DECISIVENESS * (widths[0] - widths[1]))
+    share *= np.interp(logarithms[..., -1:] - logarithms[..., MEDIAN, None], LONG_TAIL, (1, 0))
     # A constant has no width on either scale, and would come back from its logarithm rounded.
-    return np.asarray(plain + share * (deviation > 0) * (grown - plain))
+    share *= deviation > 0
+    return np.asarray((1 - share) * plain + share * grown)

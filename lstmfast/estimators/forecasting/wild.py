@@ -46,11 +46,13 @@ class Found(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def clean_panel(panel: Panel, seasons: tuple[int, ...]) -> tuple[Panel, Found]:
-    """With NaN in place of the wild values."""
-    parts = []
-    for tracks, windows in panel.windows(panel.ends(), len(panel.targets), 0):
-        parts.append(clean(windows, seasons, tracks, panel.lengths[tracks])[1])
+def clean_panel(
+    panel: Panel, seasons: tuple[int, ...], span: int | None = None
+) -> tuple[Panel, Found]:
+    """With NaN in place of the wild values. A track is judged whole, or `span` steps at a time."""
+    parts, cutoffs = [], panel.every(span) if span else panel.ends()
+    for rows, windows in panel.windows(cutoffs, span or len(panel.targets), 0):
+        parts.append(clean(windows, seasons, *cutoffs.take(rows))[1])
     found = Found.join(parts)
     if len(found.values):
         targets = panel.targets.copy()
