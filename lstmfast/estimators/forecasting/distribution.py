@@ -23,6 +23,16 @@ def check_levels(name: str, given: Any) -> list[float]:
     return [float(level) for level in np.unique(levels)]
 
 
+def check_not_levels(history: Any) -> None:
+    """Levels that are passed in the history's place would be forecast as a series."""
+    is_list = isinstance(history, list | tuple) and all(isinstance(v, float) for v in history)
+    if is_list and history and (np.diff([0, *history, 1]) > 0).all():
+        raise ValueError(
+            f"the first argument is the history, but {history!r:.60} looks like levels: pass them "
+            "as quantiles=. If it is a history, pass it as an array"
+        )
+
+
 def summarise(forecast: Array, floors: Array, loss: str, levels: Sequence[float]) -> Array:
     """From (..., 1 + LEVELS) to (1 + levels, ...): the point with the least loss, and quantiles."""
     mean, quantiles = np.maximum(forecast[..., 0], floors), forecast[..., 1:]

@@ -28,7 +28,7 @@ from ..tables import (
 from . import legacy, pretrained, wild
 from .backtest import Backtest, run_backtest, run_score
 from .course import is_pretrained, is_rich, plan_course
-from .distribution import LOSSES, check_levels
+from .distribution import LOSSES, check_levels, check_not_levels
 from .effects import Effects
 from .linear import LONGEST_WINDOW, Linear
 from .model import Model
@@ -134,6 +134,7 @@ class LSTMForecaster(RecurrentEstimator):
     ) -> dict[float, Any]:
         """A forecast like `predict`'s for each level; by default the fitted ones or 5, 50, 95%."""
         if quantiles is None:
+            check_not_levels(history)
             quantiles = self.quantiles if np.size(self.quantiles) else (0.05, 0.5, 0.95)
         levels = check_levels("quantiles", quantiles)
         return dict(zip(levels, self._predict(history, future, levels)[1:], strict=True))

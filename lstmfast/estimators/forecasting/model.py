@@ -14,6 +14,7 @@ from .inputs import as_rows, follow, read_inputs
 from .linear import Linear
 from .network import LEVELS, MEDIAN, Network
 from .panel import Windows
+from .regimes import is_compound, level_with_the_present
 from .scales import combine, is_positive
 
 # A pattern is exact if so many changes follow it to within this share of the series' range.
@@ -103,6 +104,9 @@ class Model(NamedTuple):
         both = windows.part(np.r_[:count, np.flatnonzero(positive)], 0, known)
         history, rows = as_rows(both.targets), count * targets
         logged = np.arange(len(history)) >= rows
+        # A future covariate may have caused the shift, and may undo it.
+        if not windows.future.shape[2]:
+            history = level_with_the_present(history, self.seasons)
         features = follow(history, self.seasons, known, logged, fade=True)
         each_ahead = np.tile(ahead, (len(history), 1, 1))
         steps, leads = read_inputs(self.network, features, both, known, each_ahead)
@@ -110,7 +114,7 @@ class Model(NamedTuple):
         forecast[..., 1:].sort(axis=-1)
         forecast = (leads.baseline[..., None] + leads.unit[..., None] * forecast)[:, 0]
         plain, twice = forecast[:rows], positive.repeat(targets)
-        plain[twice] = combine(plain[twice], forecast[rows:])
+        plain[twice] = combine(plain[twice], forecast[rows:], is_compound(history[rows:]))
         _continue_exactly(plain, history[:rows], ahead, self.seasons)
         return np.asarray(plain)
 

@@ -25,8 +25,11 @@ def is_positive(windows: Windows) -> Array:
     return np.asarray(~((windows.targets <= 0).any(axis=1) | windows.signed).any(axis=1))
 
 
-def combine(plain: Array, logarithms: Array) -> Array:
-    """Of two (..., 1 + LEVELS) forecasts, the one that is surer of a step counts more there."""
+def combine(plain: Array, logarithms: Array, compound: Array | bool = False) -> Array:
+    """Of two (..., 1 + LEVELS) forecasts, the one that is surer of a step counts more there.
+
+    Rows that are `compound` take the second alone: the first is narrower only as it falls behind.
+    """
     grown = np.exp(logarithms.clip(max=LARGEST_LOGARITHM))
     # The mean of a log-normal law lies above the exponential of its logarithm's mean.
     deviation = np.diff(logarithms[..., INNER]) / np.diff(NORMAL[INNER - 1])
@@ -37,4 +40,5 @@ def combine(plain: Array, logarithms: Array) -> Array:
     share *= np.interp(logarithms[..., -1:] - logarithms[..., MEDIAN, None], LONG_TAIL, (1, 0))
     # A constant has no width on either scale, and would come back from its logarithm rounded.
     share *= deviation > 0
+    share[compound] = 1
     return np.asarray((1 - share) * plain + share * grown)

@@ -16,6 +16,7 @@ from ..base import count_or_auto
 from .holes import fill
 from .inputs import within
 from .panel import Panel
+from .regimes import level_with_the_present
 from .wild import find_wild
 
 # Any length up to LONGEST can be found. Those of calendars need less evidence, and fewer cycles.
@@ -55,6 +56,7 @@ def choose_seasons(panel: Panel, calendar: tuple[int, ...]) -> tuple[int, ...]:
     series, peaks = [], []
     for start, length in zip(panel.starts[tracks], panel.lengths[tracks], strict=True):
         rows = panel.targets[start : start + length][-EXAMINED_STEPS:].T
+        rows = level_with_the_present(rows, ())
         for values, wild in zip(rows, find_wild(rows, ()), strict=True):
             peaks.append(_season_of_peaks(values, wild))
             series.append(values if peaks[-1] else np.where(wild, np.nan, values))

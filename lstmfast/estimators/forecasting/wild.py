@@ -13,6 +13,7 @@ from ..tables import Roles, Series
 from .holes import moments
 from .inputs import as_rows
 from .panel import Panel, Windows
+from .regimes import level_with_the_present
 
 # Fewer values than this do not say what is usual.
 FEWEST = 12
@@ -21,6 +22,8 @@ MOST = 3
 # A stray lies this many times the range of the other values outside that range. A spike is this
 # many times a large step of its series, and SPIKE_LEAD times any other spike.
 STRAY, SPIKE, SPIKE_LEAD = 2.0, 6.0, 2.5
+# A value whose neighbours differ by this many times its leap is the edge of a shift, not a spike.
+EDGE = 2
 # In a series of mostly zeros, a stray lies at least this many times as far out.
 SPARSE_TAIL = 4
 # Codes for a missing value: NINES of either sign that are NINES_SIZE times all the other values,
@@ -125,7 +128,8 @@ def find_wild(values: Array, seasons: tuple[int, ...]) -> Array:
         found = _strays(values) | _strays(-values)
         for row in np.flatnonzero(found.sum(axis=1) > 1):
             found[row] &= ~_new_levels(values[row], found[row])
-        found |= _spikes(np.where(found, np.nan, values), seasons)
+        # After a shift, the old level's noise is no measure of the new one's.
+        found |= _spikes(level_with_the_present(np.where(found, np.nan, values), seasons), seasons)
         wild[enough] = found & ~_recurs(values, seasons, found)
     return wild
 
@@ -184,6 +188,8 @@ def _spikes(values: Array, seasons: tuple[int, ...]) -> Array:
     jumps[:, 1:-1] = values[:, 1:-1] - np.clip(
         values[:, 1:-1], np.minimum(before, after), np.maximum(before, after)
     )
+    # The first value of a new level may overshoot it, but leaves only one neighbour far behind.
+    jumps[:, 1:-1] *= np.abs(jumps[:, 1:-1]) * EDGE > np.abs(after - before)
     jumps = np.nan_to_num(jumps)
     sizes, moves = np.abs(jumps), np.diff(values, axis=1)
     usual, surprises = _large(moves), np.nan_to_num(np.abs(moves))
