@@ -210,6 +210,14 @@ def share_one_core(disbands):
     print(*taken, sep=",")
 
 
+def threads_before_any_team():
+    """A sanitizer starts a thread of its own with the first, which wakes by itself."""
+    (first := threading.Thread()).start()
+    first.join()
+    time.sleep(0.05)
+    return set(os.listdir("/proc/self/task"))
+
+
 def call_from_many_threads():
     """Callers take turns and stay alive, as a server's do. Then one goes on alone."""
     from support import assert_same, engine, taking
@@ -228,11 +236,10 @@ def call_from_many_threads():
             time.sleep(0.01)
         assert thread_count() - before - callers == 3
 
-    # A sanitizer starts a thread of its own with the first.
-    (first := threading.Thread()).start()
-    first.join()
-    time.sleep(0.05)
-    before = thread_count()
+    # Packing the weights would take fewer threads than the calls, and so start the relay.
+    with engine():
+        call()
+    before = len(threads_before_any_team())
     with engine(threads=4, split="rows"):
         with taking("team") as taken:
             call()
@@ -260,14 +267,15 @@ def wake_teams_of_several_widths(forks):
 
     import lstmfast as lf
 
-    model = lf.LSTM(24, 8, backend="packed", seed=0)
+    model, not_workers = lf.LSTM(24, 8, backend="packed", seed=0), threads_before_any_team()
     expected = model(X)[0]
 
     def sleeps():
         """Once all the workers are asleep."""
         while True:
             time.sleep(0.02)
-            others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+            others = set(os.listdir("/proc/self/task")) - not_workers
+            others.discard(str(threading.get_native_id()))
             texts = {task: Path(f"/proc/self/task/{task}/status").read_text() for task in others}
             if all("State:\tS" in text for text in texts.values()):
                 return {

@@ -21,6 +21,9 @@ EXAMPLES = int(os.environ.get("LSTMFAST_EXAMPLES", 60))
 # The inputs of these are all data. The others take weights after their first.
 SYMMETRIC = {"Add", "Sub", "Mul", "Div", "Min", "Max", "Sum", "Mean", "Concat", "Where", "Einsum"}
 
+# The oldest onnx that we support expects other results here than later ones and ONNX Runtime give.
+CORRECTED_LATER = {"test_resize_downsample_scales_linear_align_corners"}
+
 
 def float32_cases():
     """Cases of one of our operators, on float32 and on whatever else goes with that."""
@@ -35,7 +38,8 @@ def float32_cases():
             continue
         kinds = {x.dtype.name for x in (*inputs, *outputs)}
         is_plain = kinds <= {"float32", "int64", "int32", "bool"}
-        if "_expanded" not in case.name and len(nodes) == 1 and is_plain:
+        is_outdated = case.name in CORRECTED_LATER and onnx.__version__.startswith("1.21.")
+        if "_expanded" not in case.name and len(nodes) == 1 and is_plain and not is_outdated:
             yield case, [*map(np.asarray, inputs)], outputs
 
 

@@ -1,9 +1,10 @@
 # A section's forward and backward in training. graph/sections.py makes their plans.
 
 cdef cnp.ndarray copy_of(cnp.ndarray array):
-    """In the same order of memory, if it has no gaps."""
+    """In C's order, except that an array with time first keeps it first."""
     if array.itemsize < 4 or not cnp.PyArray_IS_C_CONTIGUOUS(array):
-        return cnp.PyArray_NewCopy(array, cnp.NPY_KEEPORDER)
+        is_time_major = array.ndim > 1 and array.swapaxes(0, 1).flags.c_contiguous
+        return cnp.PyArray_NewCopy(array, cnp.NPY_KEEPORDER if is_time_major else cnp.NPY_CORDER)
     cdef cnp.ndarray copy = new_array(array.ndim, array.shape, cnp.PyArray_TYPE(array))
     memcpy(copy.data, array.data, cnp.PyArray_NBYTES(array))
     return copy
