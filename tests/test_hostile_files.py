@@ -11,7 +11,7 @@ from lstmfast.storage import read_file, write_file
 
 X = np.random.default_rng(0).normal(size=(4, 6, 2))
 SMALL = {"hidden_size": 3, "epochs": 1}
-GONE = object()
+GONE = "(left out)"
 
 
 def forge(path, kind, route, value):
