@@ -227,9 +227,11 @@ def test_bio_bans_leave_just_the_paths_of_whole_spans(tags, grammar):
 
 
 def test_a_tagger_with_bio_bans_trains_and_never_breaks_a_span(tmp_path):
-    estimators = pytest.importorskip("lstmfast.estimators")
+    pytest.importorskip("sklearn")
+    from lstmfast.estimators import LSTMTagger
+
     X, y = [["in", "New", "York"], ["New", "York"]], [["O", "B-LOC", "I-LOC"], ["B-LOC", "I-LOC"]]
-    tagger = estimators.LSTMTagger(crf="bio", random_state=0).fit(X, y)
+    tagger = LSTMTagger(crf="bio", random_state=0).fit(X, y)
     lf.save(tagger, tmp_path / "tagger")
     whole, broken = lf.load(tmp_path / "tagger").predict([X[0], ["York", "in", "York"]])
     assert whole.tolist() == y[0]

@@ -139,7 +139,7 @@ def test_the_steps_of_one_sequence_overlap_and_a_batch_goes_in_blocks():
             parameters=built_in.parameters(),
         )  # fmt: skip
         expected = built_in.forward(x)[2](built_in(x)[0]), built_in(x)
-        _planner.force(overlaps=True)
+        _planner.force(overlaps=batch == 1)
         try:
             with engine(), taking(path):
                 assert_close((layer.forward(x)[2](layer(x)[0]), layer(x)), expected)
