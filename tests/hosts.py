@@ -371,9 +371,10 @@ def print_growth_over_shapes(backend):
 
     model = lf.Sequential(lf.GRU(2, 4, backend=backend), lf.Dense(4, 1, backend=backend))
     x = np.ones((100, 100, 2), np.float32)
-    model(x)
-    before = resident_megabytes()
-    for index in np.random.default_rng(0).permutation(10_000):
+    for count, index in enumerate(np.random.default_rng(0).permutation(10_000)):
+        # The first shapes fill the 8 MB that the pool of workspaces keeps.
+        if count == 1000:
+            before = resident_megabytes()
         model(x[: 1 + index // 100, : 1 + index % 100])
     print(resident_megabytes() - before)
 

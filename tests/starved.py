@@ -124,7 +124,7 @@ JOBS = {
     "attention": lambda _: training(translator(), X[:16], targets=TOKENS[:16, :40]),
     "beam search": lambda _: call(translator().decode, X[:8], max_length=2, beam_width=200),
     "crf loss": lambda _: call(lf.CRF(64).loss, X, TOKENS),
-    "viterbi": lambda _: call(lf.CRF(64).decode, X),
+    "viterbi": lambda _: call(lf.CRF(64).decode, X.reshape(1, -1, 64)),
     "save": lambda folder: call(lambda: lf.save(large(), f"{folder}/model")),
     "load": lambda folder: call(weights_from, lf.load, saved(folder)),
     "state dict": lambda folder: call(weights_from, lf.from_torch, state_dict(folder, "F32")),

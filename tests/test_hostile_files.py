@@ -118,10 +118,10 @@ def test_a_state_dicts_shapes_are_checked_before_a_layer_of_their_size_is_made(e
         lf.from_torch(tmp_path / "state", batch_first=True)
 
 
-def test_calls_of_one_layer_with_many_groups_are_counted_by_what_they_make(tmp_path, monkeypatch):
+def test_calls_of_one_layer_on_many_rows_are_counted_by_what_they_make(tmp_path, monkeypatch):
     def graph(calls):
-        h = x = lf.Input((None, 64))
-        layer = lf.Conv1D(64, 64, 1, groups=8)
+        h = x = lf.Input((None, 40, 8))
+        layer = lf.Dense(8, 8)
         for _ in range(calls):
             h = layer(h)
         return lf.Graph(x, h)

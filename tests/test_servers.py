@@ -262,7 +262,7 @@ def test_memory_is_flat_over_1000_short_lived_threads(backend):
 
 @needs_linux
 def test_memory_is_flat_over_10000_shapes(backend):
-    assert float(run("hosts.print_growth_over_shapes", backend)) < 10
+    assert float(run("hosts.print_growth_over_shapes", backend)) < 5
 
 
 @needs_linux

@@ -131,8 +131,10 @@ def test_a_branching_model_takes_and_gives_each_array_by_name(tmp_path):
 def test_what_cannot_be_served_stops_the_start(tmp_path):
     with pytest.raises(SystemExit, match="no weights"):
         app_of(lf.Softmax(), tmp_path)
-    estimators = pytest.importorskip("lstmfast.estimators")
-    fitted = estimators.LSTMRegressor(hidden_size=2, epochs=1).fit(np.eye(8)[..., None], range(8))
+    pytest.importorskip("sklearn")
+    from lstmfast.estimators import LSTMRegressor
+
+    fitted = LSTMRegressor(hidden_size=2, epochs=1).fit(np.eye(8)[..., None], range(8))
     with pytest.raises(
         SystemExit, match=r"holds LSTMRegressor\(\.\.\.\)\. This service takes layers"
     ):

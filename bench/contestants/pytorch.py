@@ -55,11 +55,15 @@ def _sequence(case: Case, values: np.ndarray) -> Any:
     return pack_padded_sequence(tensor, torch.tensor(case.lengths()), enforce_sorted=False)
 
 
+def _array_of(values: torch.Tensor) -> np.ndarray:
+    """NumPy has no bfloat16."""
+    return (values.float() if values.dtype == torch.bfloat16 else values).detach().numpy()
+
+
 def _batch_first(like: Any, values: torch.Tensor) -> np.ndarray:
     if isinstance(like, PackedSequence):
         values, _ = pad_packed_sequence(like._replace(data=values))
-    values = values.float() if values.dtype == torch.bfloat16 else values
-    return values.detach().numpy().swapaxes(0, 1)
+    return _array_of(values).swapaxes(0, 1)
 
 
 def _step(case: Case, data: Arrays, module: torch.nn.Module) -> dict[str, Variant]:
@@ -134,7 +138,7 @@ def _fit(case: Case, data: Arrays, module: torch.nn.Module) -> dict[str, Variant
                 bias.grad[: -case.shape.hidden] = 0
             optimizer.step()
 
-    return {"module": Variant(epoch, lambda _: {"predictions": predict(x).detach().numpy()})}
+    return {"module": Variant(epoch, lambda _: {"predictions": _array_of(predict(x))})}
 
 
 def _scan(step: Any, state: tuple, sequence: torch.Tensor, reverse: bool) -> tuple:

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 # So that a small file cannot ask for a huge graph. Each level of a stack counts as a call.
 MAX_INPUTS, MAX_CALLS = 1000, 20_000
-# One call can make many: a convolution has some for each group, and a product for each row.
+# One call can make many: a dense layer has some for each row of a step.
 MAX_PRIMITIVES = 1 << 18
 
 
