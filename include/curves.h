@@ -16,14 +16,17 @@ INLINE curve_point weighted(vec x, vec share, vec rise) {
 }
 
 INLINE curve_point gelu_at(vec x) {
-    const vec bell = v_odds_against(x * x * (real)0.5), scaled = x * (real)0.7071067811865476;
+    const real root_half = 0.7071067811865476;
+    const vec bell = v_odds_against(x * x * (real)0.5), rise = bell * (real)0.3989422804014327;
 #if LF_BITS == 32
-    const vec tail = v_erfc_factor(v_abs(scaled)) * bell * 0.5f;
-    const vec share = v_select(x < 0, tail, 1 - tail);
+    const vec size = v_at_most(v_abs(x), v_splat(100));
+    const vec tail = v_erfc_factor(0.5f, root_half, size) * bell;
+    /* Only the slope needs to tell the two sides apart. */
+    return (curve_point){v_fma(-size, tail, v_at_least(x, v_zero())),
+                         v_fma(x, rise, v_select(x < 0, tail, 1 - tail))};
 #else
-    const vec share = (1 + v_erf(scaled)) / 2;
+    return weighted(x, (1 + v_erf(x * root_half)) / 2, rise);
 #endif
-    return weighted(x, share, bell * (real)0.3989422804014327);
 }
 
 /* Unscaled and unclamped, which leaves half the arithmetic. */

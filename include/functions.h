@@ -70,20 +70,22 @@ INLINE vec v_each(real (*function)(real), vec x) {
     return x;
 }
 
-/* erfc(x) / exp(−x²) for x ≥ 0, to float32's digits: formula 7.1.26 of Abramowitz and Stegun. */
-INLINE vec v_erfc_factor(vec x) {
-    static const real far[] = {0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429};
-    const vec t = 1 / v_fma(x, v_splat(0.3275911), v_splat(1));
-    vec series = v_splat(far[5]);
-    UNROLLED for (int term = 4; term >= 0; term--) series = v_fma(series, t, v_splat(far[term]));
-    return series;
+/* height · erfc(u) / exp(−u²) for u = slope · x ≥ 0, to float32's digits: formula 7.1.26 of
+ * Abramowitz and Stegun. The two factors fold into the constants. */
+INLINE vec v_erfc_factor(const real height, const real slope, vec x) {
+    static const real far[] = {0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429};
+    const vec t = 1 / v_fma(x, v_splat(slope * 0.3275911), v_splat(1));
+    vec series = v_splat(height * far[4]);
+    UNROLLED for (int term = 3; term >= 0; term--)
+        series = v_fma(series, t, v_splat(height * far[term]));
+    return series * t;
 }
 
 INLINE vec v_erf(vec x) {
 #if LF_BITS == 32
     /* Near 0, Taylor's series keeps the digits that 1 − erfc would lose. */
     static const real near[] = {1, -1. / 3, 1. / 10, -1. / 42, 1. / 216, -1. / 1320};
-    const vec size = v_abs(x), square = x * x, tail = v_erfc_factor(size) * v_exp(-square);
+    const vec size = v_abs(x), square = x * x, tail = v_erfc_factor(1, 1, size) * v_exp(-square);
     vec series = v_zero();
     UNROLLED for (int term = 5; term >= 0; term--)
         series = v_fma(series, square, v_splat(near[term] * 1.1283791670955126));

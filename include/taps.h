@@ -37,16 +37,28 @@ INLINE void forward_block(const int kind, const lf_window *window, real share, p
     EACH_OF_BLOCK(v, at, k, count) store_at(window->y, r, at, lanes, y[v]);
 }
 
-INLINE void backward_block(const int kind, const lf_window *window, const lf_window *d, real share,
-                           ptrdiff_t r, ptrdiff_t k, const int count, ptrdiff_t lanes) {
-    const lf_rows weights = window->weights, d_weights = d->weights;
+/* One tap of all the rows, so that its weights and their gradient stay in registers. The tap after
+ * the last is the bias. */
+INLINE void weighted_backward_block(const lf_window *window, const lf_window *d, ptrdiff_t tap,
+                                    ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    const lf_rows none = {0}, x = tap < window->size ? window->taps[tap] : none;
+    const lf_rows dx = tap < window->size ? d->taps[tap] : none;
+    vec weight[ROW_BLOCK], sum[ROW_BLOCK] = {0};
+    EACH_OF_BLOCK(v, at, k, count) weight[v] = load_at(window->weights, tap, at, lanes);
+    for (ptrdiff_t r = 0; r < window->rows; r++) EACH_OF_BLOCK(v, at, k, count) {
+        const vec dy = load_at(d->y, r, at, lanes);
+        sum[v] = x.data ? v_fma(dy, load_at(x, r, at, lanes), sum[v]) : sum[v] + dy;
+        if (dx.data) add_at(dx, r, at, lanes, dy * weight[v]);
+    }
+    if (d->weights.data) EACH_OF_BLOCK(v, at, k, count) add_at(d->weights, tap, at, lanes, sum[v]);
+}
+
+INLINE void pool_backward_block(const int kind, const lf_window *window, const lf_window *d,
+                                real share, ptrdiff_t r, ptrdiff_t k, const int count,
+                                ptrdiff_t lanes) {
     vec dy[ROW_BLOCK], best[ROW_BLOCK] = {0};
     if (kind == LF_MAX_OF_TAPS) combine_block(kind, window, share, r, best, k, count, lanes);
-    EACH_OF_BLOCK(v, at, k, count) {
-        dy[v] = load_at(d->y, r, at, lanes);
-        if (kind == LF_WEIGHTED_TAPS && d_weights.data)
-            add_at(d_weights, window->size, at, lanes, dy[v]);
-    }
+    EACH_OF_BLOCK(v, at, k, count) dy[v] = load_at(d->y, r, at, lanes);
     EACH_PRESENT(tap, window) {
         const lf_rows own = window->taps[tap], dx = d->taps[tap];
         EACH_OF_BLOCK(v, at, k, count) {
@@ -56,10 +68,6 @@ INLINE void backward_block(const int kind, const lf_window *window, const lf_win
                 const vec x = load_at(own, r, at, lanes);
                 const ivec wins = (x == best[v]) | (x != x);
                 term = v_keep(wins, dy[v]), dy[v] = v_keep(~wins, dy[v]);
-            } else if (kind == LF_WEIGHTED_TAPS) {
-                term = dy[v] * load_at(weights, tap, at, lanes);
-                if (d_weights.data)
-                    add_at(d_weights, tap, at, lanes, dy[v] * load_at(own, r, at, lanes));
             }
             if (dx.data) add_at(dx, r, at, lanes, term);
         }
@@ -74,8 +82,14 @@ INLINE void combine_rows(const int kind, const lf_window window, const lf_window
         return;
     }
     const lf_window d = *gradients;
+    if (kind == LF_WEIGHTED_TAPS) {
+        for (ptrdiff_t tap = 0; tap <= window.size; tap++)
+            if (tap == window.size || window.taps[tap].data)
+                ALONG_ROW(window.width, weighted_backward_block, &window, &d, tap);
+        return;
+    }
     for (ptrdiff_t r = 0; r < window.rows; r++)
-        ALONG_ROW(window.width, backward_block, kind, &window, &d, share, r);
+        ALONG_ROW(window.width, pool_backward_block, kind, &window, &d, share, r);
 }
 
 /* Without `gradients` it runs forward. A pool of no taps is zero. */
