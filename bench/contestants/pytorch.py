@@ -207,7 +207,9 @@ def variants(case: Case, threads: int) -> dict[str, Variant]:
         plain = module_variants(case, model_of(case), onednn=False)
         found["module without oneDNN"] = plain["module"]
     if case.precision == "mixed" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        found["bfloat16"] = found["module"]._replace(context=partial(_in_bfloat16, case))
+        # A module of its own, since a fit changes it.
+        own = module_variants(case, model_of(case))["module"]
+        found["bfloat16"] = own._replace(context=partial(_in_bfloat16, case))
     return found
 
 
