@@ -19,7 +19,7 @@ cdef class Pass:
     cdef Block schedule, tape
     # Longest first.
     cdef Sequence *sequences
-    cdef Py_ssize_t batch, rows, schedule_bytes
+    cdef Py_ssize_t batch, rows
 
     cdef int plan(
         self, Py_ssize_t batch, Py_ssize_t steps, const Py_ssize_t *lengths, bint keep,

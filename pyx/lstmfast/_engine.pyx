@@ -163,8 +163,8 @@ cdef class Pass:
         check_countable(job.graph, batch, steps)
         size = 2 * batch * sizeof(Sequence) + groups * sizeof(Group)
         size += (threads + 1) * sizeof(Py_ssize_t)
-        if size > self.schedule_bytes:
-            self.schedule, self.schedule_bytes = take_block(size), size
+        if self.schedule is None or self.schedule.size < size:
+            self.schedule = take_block(size)
         self.sequences = <Sequence *>self.schedule.data
         for index in range(batch):
             self.sequences[index] = Sequence(index, length_of(lengths, index, steps))

@@ -99,7 +99,6 @@ cdef class Workspace:
     cdef list jobs
     cdef Entry *entries
     cdef Block table, arena, lengths
-    cdef Py_ssize_t arena_bytes
     # Room that the caller asked for, such as for a stream's next state.
     cdef char *spare
     # What it was last fitted to.

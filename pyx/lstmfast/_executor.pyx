@@ -275,7 +275,7 @@ cdef class Plan:
         """The time axes above PER_STEP: from the `Extent`s that are `given`, or by their rules."""
         cdef Call *call = &workspace.call
         cdef Py_ssize_t index, sequence, steps
-        cdef size_t size = call.batch * sizeof(Py_ssize_t), all_sizes = self.axis_count * size
+        cdef Py_ssize_t size = call.batch * sizeof(Py_ssize_t), all_sizes = self.axis_count * size
         cdef const Py_ssize_t *parents
         cdef Py_ssize_t *lengths
         cdef const Axis *axis
@@ -336,9 +336,9 @@ cdef class Plan:
             entry += 1
 
         size = scratch_bytes + end
-        if workspace.arena is None or workspace.arena_bytes < size:
+        if workspace.arena is None or workspace.arena.size < size:
             workspace.arena = None
-            workspace.arena, workspace.arena_bytes = take_block(size), size
+            workspace.arena = take_block(size)
         call.scratch = workspace.arena.data
         workspace.spare = call.scratch + scratch_bytes
         for axis in self.axes[:self.axis_count]:
@@ -423,7 +423,7 @@ cdef class Plan:
         cdef Py_ssize_t index, longest = 1
         for index in range(self.axis_count):
             longest = max(longest, steps_in(call, self.axes[index].rows))
-        if workspace.arena is not None and workspace.arena.size > MAX_IDLE_ARENA:
+        if workspace.arena is not None and workspace.arena.capacity > MAX_IDLE_ARENA:
             workspace.arena, workspace.serial = None, 0
         if <double>call.batch * longest > MAX_IDLE_ROWS:
             return

@@ -1,6 +1,8 @@
 cdef class Block:
     cdef char *data
-    cdef size_t size
+    # What was asked for. A recycled block may have more, which is not for use.
+    cdef Py_ssize_t size
+    cdef size_t capacity
     cdef bint recurring
 
 

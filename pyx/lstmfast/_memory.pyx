@@ -98,9 +98,11 @@ cdef class Block:
         if self.data == NULL:
             return
         PyTraceMalloc_Untrack(TRACE_DOMAIN, <uintptr_t>self.data)
-        mark_in_use(self.data, 0, self.size)
+        mark_in_use(self.data, 0, self.capacity)
         with cython.critical_section(guard):
-            add_idle(self.data, self.size, RECURRING_IDLE_BYTES if self.recurring else IDLE_BYTES)
+            add_idle(
+                self.data, self.capacity, RECURRING_IDLE_BYTES if self.recurring else IDLE_BYTES
+            )
 
 
 cdef int fill(Block block, size_t needed) except -1:
@@ -113,7 +115,7 @@ cdef int fill(Block block, size_t needed) except -1:
             if best < 0 or idle[index].size <= idle[best].size:
                 best = index
     if best >= 0:
-        block.size = idle[best].size
+        block.capacity = idle[best].size
         block.data = remove_idle(best).data
     else:
         while posix_memalign(&data, HUGE_PAGE if needed >= HUGE_PAGE else ALIGNMENT, needed):
@@ -122,7 +124,7 @@ cdef int fill(Block block, size_t needed) except -1:
             free(remove_idle(0).data)
         if needed >= HUGE_PAGE:
             prefer_huge_pages(data, needed)
-        block.data, block.size = <char *>data, needed
+        block.data, block.capacity = <char *>data, needed
     return 0
 
 
@@ -132,5 +134,6 @@ cdef Block take_block(Py_ssize_t size):
     with cython.critical_section(guard):
         fill(block, needed)
     PyTraceMalloc_Track(TRACE_DOMAIN, <uintptr_t>block.data, needed)
-    mark_in_use(block.data, size, block.size)
+    mark_in_use(block.data, size, block.capacity)
+    block.size = size
     return block
