@@ -16,8 +16,7 @@ INLINE vec v_reduce(const real sign, vec x, vec *power, const int precise) {
     const real ln2_high = sign * 0.693359375, ln2_low = sign * -2.1219444005469058e-4;
     vec shifted = v_fma(x, v_splat(sign * 1.4426950408889634), v_splat(shifter));
     vec halvings = shifted - shifter;
-    typedef BY_DTYPE(uint32_t, uint64_t) bits __attribute__((vector_size(VECTOR_BYTES)));
-    *power = (vec)((bits)shifted << MANTISSA_BITS);
+    *power = (vec)((uvec)shifted << MANTISSA_BITS);
     if (HAS_FMA && !precise) return v_fma(halvings, v_splat(sign * -0.6931471805599453), x);
     return v_fma(halvings, v_splat(-ln2_low), v_fma(halvings, v_splat(-ln2_high), x));
 }

@@ -36,9 +36,9 @@ INLINE vec v_expm1(vec x) {
 /* The log of a positive normal x = 1 + u, as halvings · ln 2 + 2 · atanh(f / (2 + f)) with 1 + f
  * within √2 of 1. Either of x and u may be the other rounded. */
 INLINE vec v_log_of(vec x, vec u) {
-    ivec bits = (ivec)x;
-    ivec halvings = (bits - (ivec)v_splat(0.7071067811865476)) >> MANTISSA_BITS;
-    vec f = v_select(halvings == 0, u, (vec)(bits - halvings * ((lane_int)1 << MANTISSA_BITS)) - 1);
+    uvec bits = (uvec)x;
+    ivec halvings = (ivec)(bits - (uvec)v_splat(0.7071067811865476)) >> MANTISSA_BITS;
+    vec f = v_select(halvings == 0, u, (vec)(bits - ((uvec)halvings << MANTISSA_BITS)) - 1);
     vec s = f / (2 + f), square = s * s, series = u * 0; /* A NaN comes through here. */
     UNROLLED for (int term = BY_DTYPE(9, 21); term > 0; term -= 2)
         series = v_fma(series, square, v_splat(2.0 / term));

@@ -49,7 +49,6 @@ INLINE vec v_splat_word(const char *word) {
 #endif
 
 /* Sums may wrap on the way to a total that fits. */
-typedef uint32_t uvec __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t halves __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t unsigned_halves __attribute__((vector_size(VECTOR_BYTES)));
 

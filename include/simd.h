@@ -75,6 +75,8 @@ typedef int64_t lane_int;
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 /* What a comparison gives: all ones or all zeros in each lane. */
 typedef lane_int ivec __attribute__((vector_size(VECTOR_BYTES)));
+/* For arithmetic on the lanes' bits, which may wrap. */
+typedef BY_DTYPE(uint32_t, uint64_t) uvec __attribute__((vector_size(VECTOR_BYTES)));
 
 /* Lane l of the result is lane index(l) of a followed by b. */
 #if defined(__clang__)
