@@ -48,7 +48,6 @@ INLINE vec v_splat_word(const char *word) {
 #define X86_INTEGER(name, a, b) (ivec)_mm_##name((__m128i)(a), (__m128i)(b))
 #endif
 
-/* Sums may wrap on the way to a total that fits. */
 typedef int16_t halves __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t unsigned_halves __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -74,6 +73,7 @@ INLINE vec v_add_pairs(vec sums, vec left, vec right) {
     return sums;
 #else
     ivec low = ((ivec)((uvec)left << 16) >> 16) * ((ivec)((uvec)right << 16) >> 16);
+    /* Sums may wrap on the way to a total that fits. */
     return (vec)((uvec)sums + (uvec)low + (uvec)(((ivec)left >> 16) * ((ivec)right >> 16)));
 #endif
 }
