@@ -178,7 +178,7 @@ static void serve_mailbox(void) {
 
 static void *hold_region(void *unused) {
     if (relay.asked > 1 && !can_add_workers(relay.asked - 1)) relay.asked = 1;
-#pragma omp parallel num_threads(relay.asked)
+#pragma omp parallel num_threads(atomic_load(&relay.asked))
     serve_mailbox();
     return unused;
 }

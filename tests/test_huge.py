@@ -113,7 +113,7 @@ def test_ctc_reads_the_last_sequence():
 
 
 def test_attention_refuses_more_steps_than_its_kernel_counts():
-    with pytest.raises(ValueError, match="at most 1073741824 source steps"):
+    with pytest.raises(ValueError, match="at most 1073741824 steps"):
         lf.AttentionPool(2)(np.broadcast_to(TAIL[0, :2], (2**30 + 1, 2)))
 
 
