@@ -106,24 +106,33 @@ static void add_moments(double *sums, lf_rows x, lf_rows d, const char *mean, pt
     }
 }
 
-INLINE void standardise_block(lf_rows y, lf_rows x, lf_rows d, const real *mean, ptrdiff_t r,
-                              ptrdiff_t width, ptrdiff_t k, const int count, ptrdiff_t lanes) {
-    const real *slope = mean + width, *shift = slope + width, *gain = shift + width;
-    vec sums[ROW_BLOCK] = {0};
-    if (x.data) EACH_OF_BLOCK(v, at, k, count)
-        sums[v] = v_fma(load_at(x, r, at, lanes) - v_load_first(mean + at, lanes),
-                        v_load_first(slope + at, lanes), v_load_first(shift + at, lanes));
-    if (d.data) EACH_OF_BLOCK(v, at, k, count)
-        sums[v] = v_fma(load_at(d, r, at, lanes), v_load_first(gain + at, lanes), sums[v]);
-    EACH_OF_BLOCK(v, at, k, count) store_at(y, r, at, lanes, sums[v]);
+/* The rows that share each load of the factors. */
+#define STANDARD_RUN 8
+
+INLINE void standardise_block(lf_rows y, lf_rows x, lf_rows d, lf_rows factors, ptrdiff_t first,
+                              ptrdiff_t last, ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    vec mean[ROW_BLOCK], slope[ROW_BLOCK], shift[ROW_BLOCK], gain[ROW_BLOCK];
+    EACH_OF_BLOCK(v, at, k, count) {
+        mean[v] = load_at(factors, 0, at, lanes), slope[v] = load_at(factors, 1, at, lanes);
+        shift[v] = load_at(factors, 2, at, lanes), gain[v] = load_at(factors, 3, at, lanes);
+    }
+    for (ptrdiff_t r = first; r < last; r++) {
+        vec sums[ROW_BLOCK] = {0};
+        if (x.data) EACH_OF_BLOCK(v, at, k, count)
+            sums[v] = v_fma(load_at(x, r, at, lanes) - mean[v], slope[v], shift[v]);
+        if (d.data) EACH_OF_BLOCK(v, at, k, count)
+            sums[v] = v_fma(load_at(d, r, at, lanes), gain[v], sums[v]);
+        EACH_OF_BLOCK(v, at, k, count) store_at(y, r, at, lanes, sums[v]);
+    }
 }
 
 /* y = (x − mean) ⊙ slope + shift + d ⊙ gain, where those are the four rows of `factors`. The term
  * of an x or a d without data is left out. */
 static void standardise(lf_rows y, lf_rows x, lf_rows d, const char *factors, ptrdiff_t rows,
                         ptrdiff_t width) {
-    for (ptrdiff_t r = 0; r < rows; r++)
-        COVERING_ROW(width, standardise_block, y, x, d, (const real *)factors, r, width);
+    const lf_rows own = {(char *)factors, width * sizeof(real)};
+    for (ptrdiff_t r = 0; r < rows; r += STANDARD_RUN)
+        COVERING_ROW(width, standardise_block, y, x, d, own, r, smaller(r + STANDARD_RUN, rows));
 }
 
 #endif

@@ -12,29 +12,45 @@ INLINE void add_at(lf_rows rows, ptrdiff_t r, ptrdiff_t k, ptrdiff_t lanes, vec 
 }
 
 /* A NaN wins a maximum. */
-INLINE void combine_block(const int kind, const lf_window *window, real share, ptrdiff_t r,
-                          vec y[ROW_BLOCK], ptrdiff_t k, const int count, ptrdiff_t lanes) {
-    const lf_rows weights = window->weights;
-    EACH_OF_BLOCK(v, at, k, count)
-        y[v] = kind == LF_WEIGHTED_TAPS ? load_at(weights, window->size, at, lanes)
-                                        : v_splat(kind == LF_MAX_OF_TAPS ? -INFINITY : 0);
+INLINE void pool_block(const int kind, const lf_window *window, real share, ptrdiff_t r,
+                       vec y[ROW_BLOCK], ptrdiff_t k, const int count, ptrdiff_t lanes) {
+    EACH_OF_BLOCK(v, at, k, count) y[v] = v_splat(kind == LF_MAX_OF_TAPS ? -INFINITY : 0);
     EACH_PRESENT(tap, window) {
         const lf_rows own = window->taps[tap];
         EACH_OF_BLOCK(v, at, k, count) {
             const vec x = load_at(own, r, at, lanes);
-            if (kind == LF_WEIGHTED_TAPS) y[v] = v_fma(x, load_at(weights, tap, at, lanes), y[v]);
-            else if (kind == LF_MEAN_OF_TAPS) y[v] += x;
+            if (kind == LF_MEAN_OF_TAPS) y[v] += x;
             else y[v] = (vec)((ivec)v_at_least(y[v], x) | (x != x));
         }
     }
     if (kind == LF_MEAN_OF_TAPS) EACH_OF_BLOCK(v, at, k, count) y[v] *= share;
 }
 
-INLINE void forward_block(const int kind, const lf_window *window, real share, ptrdiff_t r,
-                          ptrdiff_t k, const int count, ptrdiff_t lanes) {
+INLINE void pool_forward_block(const int kind, const lf_window *window, real share, ptrdiff_t r,
+                               ptrdiff_t k, const int count, ptrdiff_t lanes) {
     vec y[ROW_BLOCK];
-    combine_block(kind, window, share, r, y, k, count, lanes);
+    pool_block(kind, window, share, r, y, k, count, lanes);
     EACH_OF_BLOCK(v, at, k, count) store_at(window->y, r, at, lanes, y[v]);
+}
+
+/* The rows that share each load of a weight. */
+#define WEIGHTED_ROWS (VECTOR_REGISTERS / 8)
+
+INLINE void weighted_forward_block(const int rows, const lf_window *window, ptrdiff_t first,
+                                   ptrdiff_t k, const int count, ptrdiff_t lanes) {
+#define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
+    vec y[WEIGHTED_ROWS][ROW_BLOCK];
+    EACH_OF_BLOCK(v, at, k, count)
+        EACH_ROW(r) y[r][v] = load_at(window->weights, window->size, at, lanes);
+    EACH_PRESENT(tap, window) {
+        const lf_rows x = window->taps[tap];
+        EACH_OF_BLOCK(v, at, k, count) {
+            const vec weight = load_at(window->weights, tap, at, lanes);
+            EACH_ROW(r) y[r][v] = v_fma(load_at(x, first + r, at, lanes), weight, y[r][v]);
+        }
+    }
+    EACH_ROW(r) EACH_OF_BLOCK(v, at, k, count) store_at(window->y, first + r, at, lanes, y[r][v]);
+#undef EACH_ROW
 }
 
 /* One tap of all the rows, so that its weights and their gradient stay in registers. The tap after
@@ -57,7 +73,7 @@ INLINE void pool_backward_block(const int kind, const lf_window *window, const l
                                 real share, ptrdiff_t r, ptrdiff_t k, const int count,
                                 ptrdiff_t lanes) {
     vec dy[ROW_BLOCK], best[ROW_BLOCK] = {0};
-    if (kind == LF_MAX_OF_TAPS) combine_block(kind, window, share, r, best, k, count, lanes);
+    if (kind == LF_MAX_OF_TAPS) pool_block(kind, window, share, r, best, k, count, lanes);
     EACH_OF_BLOCK(v, at, k, count) dy[v] = load_at(d->y, r, at, lanes);
     EACH_PRESENT(tap, window) {
         const lf_rows own = window->taps[tap], dx = d->taps[tap];
@@ -74,20 +90,27 @@ INLINE void pool_backward_block(const int kind, const lf_window *window, const l
     }
 }
 
-INLINE void combine_rows(const int kind, const lf_window window, const lf_window *gradients,
-                         real share) {
+INLINE void weigh_rows(const lf_window window, const lf_window *gradients) {
     if (!gradients) {
-        for (ptrdiff_t r = 0; r < window.rows; r++)
-            COVERING_ROW(window.width, forward_block, kind, &window, share, r);
+        ptrdiff_t r = 0;
+        for (; r + WEIGHTED_ROWS <= window.rows; r += WEIGHTED_ROWS)
+            COVERING_ROW(window.width, weighted_forward_block, WEIGHTED_ROWS, &window, r);
+        for (; r < window.rows; r++) COVERING_ROW(window.width, weighted_forward_block, 1, &window, r);
         return;
     }
     const lf_window d = *gradients;
-    if (kind == LF_WEIGHTED_TAPS) {
-        for (ptrdiff_t tap = 0; tap <= window.size; tap++)
-            if (tap == window.size || window.taps[tap].data)
-                ALONG_ROW(window.width, weighted_backward_block, &window, &d, tap);
+    for (ptrdiff_t tap = 0; tap <= window.size; tap++)
+        if (tap == window.size || window.taps[tap].data)
+            ALONG_ROW(window.width, weighted_backward_block, &window, &d, tap);
+}
+
+INLINE void pool_rows(const int kind, const lf_window window, const lf_window *gradients, real share) {
+    if (!gradients) {
+        for (ptrdiff_t r = 0; r < window.rows; r++)
+            COVERING_ROW(window.width, pool_forward_block, kind, &window, share, r);
         return;
     }
+    const lf_window d = *gradients;
     for (ptrdiff_t r = 0; r < window.rows; r++)
         ALONG_ROW(window.width, pool_backward_block, kind, &window, &d, share, r);
 }
@@ -96,10 +119,10 @@ INLINE void combine_rows(const int kind, const lf_window window, const lf_window
 static void combine_taps(const lf_window *window, const lf_window *gradients) {
     ptrdiff_t present = 0;
     EACH_PRESENT(tap, window) present++;
-    if (window->kind == LF_WEIGHTED_TAPS) combine_rows(LF_WEIGHTED_TAPS, *window, gradients, 1);
+    if (window->kind == LF_WEIGHTED_TAPS) weigh_rows(*window, gradients);
     else if (window->kind == LF_MAX_OF_TAPS && present)
-        combine_rows(LF_MAX_OF_TAPS, *window, gradients, 1);
-    else combine_rows(LF_MEAN_OF_TAPS, *window, gradients, present ? (real)1 / present : 0);
+        pool_rows(LF_MAX_OF_TAPS, *window, gradients, 1);
+    else pool_rows(LF_MEAN_OF_TAPS, *window, gradients, present ? (real)1 / present : 0);
 }
 
 #endif

@@ -52,7 +52,7 @@ cdef class BatchNormJob(KernelJob):
             self.tape = <double *>tape.data
         else:
             self.set_factors()
-        return self.shared(call, 6 if self.measures else 2, 0)
+        return self.shared(call, 6, 0)
 
     cdef Py_ssize_t count_pieces(self, const Call *call) noexcept nogil:
         return 1 if self.measures or self.backward else call.batch
