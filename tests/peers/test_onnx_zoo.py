@@ -174,4 +174,6 @@ def test_a_model_is_fine_tuned_saved_exported_and_run_by_onnx_runtime(name, tmp_
     for call in calls:
         y, *after = session.run([*graph.outputs, *entry["state"]], call | state)
         state = dict(zip(state, after, strict=True))
-        assert_close(stream.step(call[key]), y, 1e-4)
+        # ONNX Runtime's sigmoid is off by up to 1e-7, however small the probability.
+        allowed = 1e-4 * np.abs(y).max() + 1e-7
+        np.testing.assert_allclose(stream.step(call[key]), y, rtol=0, atol=allowed, strict=True)
