@@ -19,6 +19,7 @@ INLINE curve_point gelu_at(vec x) {
     const real root_half = 0.7071067811865476;
     const vec bell = v_odds_against(x * x * (real)0.5), rise = bell * (real)0.3989422804014327;
 #if LF_BITS == 32
+    /* gelu(x) = max(x, 0) − |x| · Φ(−|x|). The clamp keeps an infinite x from giving ∞ · 0. */
     const vec size = v_at_most(v_abs(x), v_splat(100));
     const vec tail = v_erfc_factor(0.5f, root_half, size) * bell;
     /* Only the slope needs to tell the two sides apart. */

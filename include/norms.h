@@ -130,9 +130,10 @@ INLINE void standardise_block(lf_rows y, lf_rows x, lf_rows d, lf_rows factors, 
  * of an x or a d without data is left out. */
 static void standardise(lf_rows y, lf_rows x, lf_rows d, const char *factors, ptrdiff_t rows,
                         ptrdiff_t width) {
-    const lf_rows own = {(char *)factors, width * sizeof(real)};
+    const lf_rows factor_rows = {(char *)factors, width * sizeof(real)};
     for (ptrdiff_t r = 0; r < rows; r += STANDARD_RUN)
-        COVERING_ROW(width, standardise_block, y, x, d, own, r, smaller(r + STANDARD_RUN, rows));
+        COVERING_ROW(width, standardise_block, y, x, d, factor_rows, r,
+                     smaller(r + STANDARD_RUN, rows));
 }
 
 #endif

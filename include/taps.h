@@ -100,7 +100,7 @@ INLINE void weigh_rows(const lf_window window, const lf_window *gradients) {
     }
     const lf_window d = *gradients;
     for (ptrdiff_t tap = 0; tap <= window.size; tap++)
-        if (tap == window.size || window.taps[tap].data)
+        if (tap == window.size ? d.weights.data : window.taps[tap].data)
             ALONG_ROW(window.width, weighted_backward_block, &window, &d, tap);
 }
 
