@@ -29,6 +29,7 @@ class Signature:
     outputs: tuple[Port, ...]
     states: int
     state_size: int
+    fallback: Callable[[], Signature] | None
     snapshot: Snapshot | None
     most_rows: int
     tokens: int

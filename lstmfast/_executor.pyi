@@ -4,6 +4,8 @@ import numpy as np
 
 from ._weights import Backend
 
+class OutlierFound(Exception): ...
+
 class Job:
     description: str
 

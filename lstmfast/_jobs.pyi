@@ -86,6 +86,18 @@ class TakeJob(Job):
         kind: str,
     ) -> None: ...
 
+class GuardJob(Job):
+    def __init__(
+        self,
+        target: _Target,
+        rows: int,
+        shape: Sequence[int],
+        operand: Sequence[int],
+        line: tuple[int, int],
+        channels: int,
+        tiles: tuple[int, int, int],
+    ) -> None: ...
+
 class ReduceJob(Job):
     def __init__(
         self,

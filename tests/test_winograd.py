@@ -1,11 +1,20 @@
 """Wide convolutions with short kernels take fewer products, and give SciPy's results."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import scipy.signal
-from test_plans import jobs_of, run
+from test_plans import jobs_of, planned, run
 
 from lstmfast.graph.convolutions import Window, convolve
+from lstmfast.graph.winograd import tiles_allowed
+
+
+@pytest.fixture(autouse=True)
+def allow_tiles():
+    with tiles_allowed():
+        yield
 
 
 @pytest.mark.parametrize(
@@ -34,3 +43,37 @@ def test_six_points_give_the_plain_convolution(backend, dtype, positions, kernel
     bound = (4e-6 if dtype == "float32" else 1e-13) * np.abs(wanted).max()
     np.testing.assert_allclose(run(build, x, backend=backend)[0], wanted, 0, bound)
     assert any("product 6 groups" in job for job in jobs_of(build, x.shape))
+
+
+def guarded_run(x, kernel):
+    """The result, and whether the call went to the fallback."""
+    weights = np.ones((64, 70, *[window.size for window in kernel]), x.dtype)
+    signature, named = planned(lambda x: [convolve(x, weights, None, kernel)], [x])
+    assert "guard" in str(signature.plan)
+    signature.fallback = Mock()
+    return signature.call(named), signature.fallback.called
+
+
+@pytest.mark.parametrize("outlier", [1e4, -np.inf, np.nan])
+@pytest.mark.parametrize(
+    ("positions", "kernel"),
+    [
+        ((67,), [Window(3, before=1, after=1)]),
+        ((5, 34), [Window(3, 2, before=1, after=1), Window(3, before=2)]),
+        ((35, 4), [Window(3, after=2), Window(2)]),
+    ],
+)
+def test_the_guard_finds_an_outlier_anywhere(each_isa, dtype, positions, kernel, outlier):
+    shape = (2, 70, *positions)
+    for place in ([0] * len(shape), [-1] * len(shape), [size // 2 for size in shape]):
+        x = np.ones(shape, dtype)
+        x[tuple(place)] = outlier
+        assert guarded_run(x, kernel)[1]
+
+
+@pytest.mark.parametrize("sizes", [np.full(67, 1e6), np.geomspace(1, 1e6, 67)])
+def test_inputs_that_are_large_or_grow_slowly_pass_the_guard(sizes):
+    x = np.ones((1, 70, 1), "f") * sizes.astype("f")
+    (y,), fell_back = guarded_run(x, [Window(3, before=1, after=1)])
+    assert not fell_back
+    np.testing.assert_allclose(y[0, 0], 70 * np.convolve(sizes, np.ones(3), "same"), 1e-4)

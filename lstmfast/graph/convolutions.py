@@ -12,8 +12,8 @@ import numpy as np
 from .moves import expand, join, move_axis, pad, reshape, sliced, transpose, windows
 from .primitives import apply, product, reduce
 from .probing import is_probing
-from .values import Memo, Tensor, is_known, spend
-from .winograd import TAPS, TILE, filtered, pays
+from .values import Memo, Tensor, spend
+from .winograd import TAPS, TILE, filtered, may_take_tiles, pays
 
 # Beyond this, the phases of a transposed convolution are the columns of one product.
 MAX_PHASES, MAX_NARROW_COLUMNS = 4, 16
@@ -78,7 +78,7 @@ def convolve(
             cuts[axis] = slice(first, stop)
             window = Window(stop - first, stride, dilation, before - first * dilation)
         used.append(window.ending(length, count))
-    if groups == 1 and is_known(weights) and not is_probing():
+    if groups == 1 and may_take_tiles(x, weights):
         places = [window.places(n) for window, n in zip(used, x.shape[2:], strict=True)]
         shape, positions = (outputs, channels, *[w.size for w in used]), math.prod(places)
         for axis, window in reversed(list(enumerate(used, 2))):
@@ -103,14 +103,14 @@ def convolve(
 def _by_winograd(
     x: Tensor, weights: Tensor, bias: Tensor | None, kernel: Sequence[Window], axis: int
 ) -> Tensor:
-    x = pad(x, [(0, 0), (0, 0), *[(window.before, window.after) for window in kernel]])
+    padding = [(0, 0), (0, 0), *[(window.before, window.after) for window in kernel]]
     others = [window._replace(before=0, after=0) for window in kernel]
     others[axis - 2] = Window(1)
     offsets = None
     if bias is not None:
         # Every output takes in the product at the point 1 just once.
         offsets = reshape(pad(reshape(bias, (1, -1)), [(1, TILE - 2), (0, 0)]), [-1])
-    return filtered(x, weights, axis, lambda x, w: convolve(x, w, offsets, others, TILE))
+    return filtered(x, weights, padding, axis, lambda x, w: convolve(x, w, offsets, others, TILE))
 
 
 def convolve_transposed(

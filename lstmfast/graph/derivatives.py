@@ -139,7 +139,7 @@ def _summed_to(x: Tensor, shape: Shape) -> Tensor:
 def _move(value: Value, dy: Value, index: int) -> list[Share]:
     x, settings = value.inputs[index], value.settings
     match value.kind:
-        case "reshape":
+        case "reshape" | "guard":
             return [Share(reshape(dy, x.shape))]
         case "expand":
             return [Share(_summed_to(dy, x.shape))]

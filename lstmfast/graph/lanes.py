@@ -20,9 +20,9 @@ MAX_NARROW_COLUMNS, MAX_NARROW_ROWS = 31, 256
 
 
 def fits_lanes(outputs: Mapping[str, Tensor]) -> bool:
-    """Not if the streams each have their own matrix, or their own table and indices into it."""
+    """Not if the streams each have their own matrix, guard, or table and indices into it."""
     for value in in_order(outputs.values(), into_known=False):
-        if not hasattr(Lanes, f"_{value.primitive}") or value.kind in SCATTERS:
+        if not hasattr(Lanes, f"_{value.primitive}") or value.kind in (*SCATTERS, "guard"):
             return False
         if value.primitive == "product" and not is_known(value.inputs[1]):
             return False

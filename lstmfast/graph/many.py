@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._calls import Latest, Signature
+from .._executor import OutlierFound
 from .._stream import step_together
 from ..checks import Array
 
@@ -25,4 +28,22 @@ def advance(signature: Signature, latest: Latest | None, x: Any, states: list[Ar
         together = planned()
         if together.width or len(states) >= MIN_STREAMS_AS_ROWS:
             many, width = together
-    return step_together(signature, many, width, x, states)
+    try:
+        return step_together(signature, many, width, x, states)
+    except OutlierFound:
+        return _in_turn(signature, x, states)
+
+
+def _in_turn(signature: Signature, x: Any, states: list[Array]) -> Any:
+    """So that only the streams with an outlier take the fallback. On an error, none has moved."""
+    after, ys = [state.copy() for state in states], []
+    for row, state in enumerate(after):
+        own = {name: x[name][row, ...] for name in x} if isinstance(x, dict) else x[row, ...]
+        ys.append(signature.step(own, state))
+    if isinstance(ys[0], dict):
+        results: Any = {name: np.stack([y[name] for y in ys]) for name in ys[0]}
+    else:
+        results = np.stack(ys)
+    for state, own in zip(states, after, strict=True):
+        state[:] = own
+    return results

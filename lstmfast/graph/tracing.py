@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from .._calls import Signature
+from .._jobs import GuardJob
 from ..checks import Array, Arrays, as_numbers
 from .counters import kept_exact
 from .lanes import fits_lanes, gains_from_lanes, in_lanes
@@ -17,6 +18,7 @@ from .many import Together
 from .plans import plan
 from .symmetry import Mirroring
 from .values import Shape, Tensor, Value, is_known, placeholder, weight
+from .winograd import tiles_allowed
 
 # The plans of this many shapes are kept. They share their weights.
 MAX_PLANS = 32
@@ -197,6 +199,13 @@ class Planner(NamedTuple):
     mirroring: Mirroring
 
     def for_one(self, key: Key) -> Signature:
+        with tiles_allowed(self.target.precisions):
+            signature = self._signature(key)
+        if any(isinstance(job, GuardJob) for job in signature.plan.jobs):
+            signature.fallback = functools.cache(functools.partial(self._signature, key))
+        return signature
+
+    def _signature(self, key: Key) -> Signature:
         try:
             inputs, outputs = self.traced(key)
             return plan(inputs, self.mirroring.applied_to(outputs), self.target, len(self.state))
@@ -206,7 +215,8 @@ class Planner(NamedTuple):
             raise ValueError(f"the graph cannot take {shapes:.600}: {error}") from error
 
     def for_many(self, key: Key) -> Together:
-        inputs, outputs = self.traced(key)
+        with tiles_allowed(self.target.precisions):
+            inputs, outputs = self.traced(key)
         outputs, width = self.mirroring.applied_to(outputs), 0
         if fits_lanes(outputs) and gains_from_lanes(outputs):
             width = self.target.streams_in_lanes

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._executor import OutlierFound
 from ..checks import Array, Arrays, as_floats, check_shape
 from .lowering.schedule import Target
 from .stages import Gradients, Pullback, Stages
 from .tracing import Plans
 from .values import Shape, placeholder
 from .weights import Weights
+from .winograd import tiles_allowed
 
 # Up to here, a float32 holds every integer.
 MAX_EXACT_INTEGER = 1 << 24
 
 
 def staged(
-    plans: Plans, target: Target, arrays: Arrays, state_shapes: Mapping[str, Shape] | None
+    plans: Plans,
+    target: Target,
+    arrays: Arrays,
+    state_shapes: Mapping[str, Shape] | None,
+    takes_tiles: bool,
 ) -> Stages:
     """For inputs like these, as `Plans.read` gives them. Without shapes, the state is zero."""
     if state_shapes is None:
@@ -33,7 +40,8 @@ def staged(
         for name, shape in {**shapes, **state_shapes}.items()
         if name not in function.fixed
     }
-    return Stages(inputs, plans.trace({**arrays, **inputs}), target)
+    with tiles_allowed() if takes_tiles else contextlib.nullcontext():
+        return Stages(inputs, plans.trace({**arrays, **inputs}), target)
 
 
 def read_gradients(argument: str, given: Mapping[str, Any], like: Arrays) -> Arrays:
@@ -59,29 +67,47 @@ class Found(NamedTuple):
 class Unrolled:
     """Each array has a first axis of independent streams. Those that it gives are read-only.
 
-    `pairs` maps the outputs that are state to the inputs that they feed.
+    `pairs` maps the outputs that are state to the inputs that they feed. `stages_for` gives the
+    stages with Winograd's tiles, or without.
     """
 
     def __init__(
-        self, stages: Stages, weights: Weights, pairs: Mapping[str, str], state: Arrays | None
+        self,
+        stages_for: Callable[[bool], Stages],
+        weights: Weights,
+        pairs: Mapping[str, str],
+        state: Arrays | None,
     ) -> None:
-        made = weights.made.setdefault(Stages, weakref.WeakKeyDictionary())
-        if stages not in made:
-            made[stages] = stages.prepare(weights.arrays)
-        self.stages, self.prepared, self.pairs = stages, made[stages], pairs
-        self.weights = weights.arrays
+        self.stages_for, self.weights, self.pairs, self.streams = stages_for, weights, pairs, 0
+        # The inputs and state of each call that has a pullback.
+        self.kept: list[Arrays] = []
+        self._use(stages_for(True))
         self.state = {name: self._held(name, h) for name, h in (state or {}).items()}
-        self.pullbacks: list[Pullback] = []
-        self.streams = 0
+
+    def _use(self, stages: Stages) -> None:
+        """Earlier calls run again, as backward takes one set of stages."""
+        made = self.weights.made.setdefault(Stages, weakref.WeakKeyDictionary())
+        if stages not in made:
+            made[stages] = stages.prepare(self.weights.arrays)
+        self.stages, self.prepared = stages, made[stages]
+        self.pullbacks: list[Pullback] = [
+            stages.forward(self.prepared, given, self.streams)[1] for given in self.kept
+        ]
 
     def call(self, x: Arrays, streams: int, keeps: bool = True) -> Arrays:
         """The outputs besides the state. Without `keeps`, there can be no backward."""
         given = {name: self._held(name, x[name]) for name in x if name in self.stages.inputs}
         self.streams = streams
-        state = self.state or {name: self._zeros(name) for name in self.pairs.values()}
-        outputs, pull_back = self.stages.forward(self.prepared, given | state, streams)
+        given |= self.state or {name: self._zeros(name) for name in self.pairs.values()}
+        try:
+            outputs, pull_back = self.stages.forward(self.prepared, given, streams)
+        except OutlierFound:
+            self._use(self.stages_for(False))
+            outputs, pull_back = self.stages.forward(self.prepared, given, streams)
         self.state = {before: outputs.pop(after) for after, before in self.pairs.items()}
-        self.pullbacks += [pull_back] * keeps
+        if keeps:
+            self.kept.append(given)
+            self.pullbacks.append(pull_back)
         return outputs
 
     @np.errstate(all="ignore")
@@ -113,7 +139,7 @@ class Unrolled:
             gradients = {key: own for key, own in gradients.items() if key in prepared.values}
         sums = stages.weight_gradients(prepared, gradients, active)
         grads = {
-            name: sums[name] if name in sums else np.zeros_like(self.weights[name])
+            name: sums[name] if name in sums else np.zeros_like(self.weights.arrays[name])
             for name in weights
         }
         return Found(dxs[::-1], dstate, grads)

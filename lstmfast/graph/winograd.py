@@ -3,19 +3,26 @@
 Along one axis, a tile of inputs and the kernel are polynomials. They are multiplied at six points,
 where the plain way takes twelve products. Longer kernels would gain less than their transforms
 cost.
+
+Every output of a tile gets the rounding of its largest input, and any NaN or infinity. So a guard
+stands before the tiles, and a call that it stops runs again on a plan without them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 
 from ..checks import Array
+from .matrices import sources_of
 from .moves import move_axis, pad, reshape, sliced, windows
 from .primitives import apply, product, reduce
-from .values import Shape, Tensor
+from .probing import is_probing
+from .values import Shape, Tensor, Value, is_known
 
 # The last point is at infinity. These keep the rounding error within a few times the plain one.
 POINTS = (0, 1, -1, 2, -0.5)
@@ -32,6 +39,27 @@ def _powers(count: int) -> Array:
 
 # The transforms of a tile of inputs, of the kernel, and from their products to the outputs.
 OF_INPUTS, OF_KERNEL, OF_PRODUCTS = np.linalg.inv(_powers(TILE)).T, _powers(TAPS), _powers(STEP).T
+
+
+# While tiles are allowed, the names of the weights that are quantized.
+_quantized: ContextVar[Collection[str] | None] = ContextVar("quantized", default=None)
+
+
+@contextlib.contextmanager
+def tiles_allowed(quantized: Collection[str] = ()) -> Iterator[None]:
+    """For a trace whose plan will have a fallback. Integer products gain more without tiles."""
+    token = _quantized.set(quantized)
+    try:
+        yield
+    finally:
+        _quantized.reset(token)
+
+
+def may_take_tiles(x: Tensor, weights: Tensor) -> bool:
+    quantized = _quantized.get()
+    if quantized is None or is_probing() or is_known(x) or not is_known(weights):
+        return False
+    return not quantized or all(source.kind not in quantized for source in sources_of(weights))
 
 
 def pays(weights: Shape, length: int, positions: int) -> bool:
@@ -51,14 +79,25 @@ def _transformed(x: Tensor, matrix: Array) -> Tensor:
 
 
 def filtered(
-    x: Tensor, weights: Tensor, axis: int, convolve: Callable[[Tensor, Tensor], Tensor]
+    x: Tensor,
+    weights: Tensor,
+    padding: Sequence[tuple[int, int]],
+    axis: int,
+    convolve: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """A convolution of (batch, channels, positions…) that has no stride or padding along `axis`.
+    """A convolution of (batch, channels, positions…) that has no stride along `axis`.
 
     `convolve` does the other axes, in `TILE` groups, on a kernel with one tap along this one.
     """
-    (outputs, channels, *_), length = weights.shape, x.shape[axis] - TAPS + 1
-    x = pad(x, [(0, -length % STEP if own == axis else 0) for own in range(x.ndim)])
+    (outputs, channels, *_), length = weights.shape, x.shape[axis] + sum(padding[axis]) - TAPS + 1
+    padded = pad(x, padding)
+    # The guard skips the padding, beside which any large input would look like an outlier.
+    inside = [
+        range(max(before, 0), min(before + size, padded_size))
+        for (before, _), size, padded_size in zip(padding, x.shape, padded.shape, strict=True)
+    ]
+    x = pad(padded, [(0, -length % STEP if own == axis else 0) for own in range(x.ndim)])
+    x = Value("move", "guard", (x,), x.shape, x.dtype, (axis, *inside))
 
     x = _transformed(move_axis(windows(x, axis, TILE, STEP), 1, -2), OF_INPUTS)
     x = move_axis(reshape(x, (*x.shape[:-2], TILE * channels)), -1, 1)

@@ -31,6 +31,7 @@ from ..graph.causal.pieces import Cutter
 from ..graph.lowering.schedule import Target
 from ..graph.matrices import Layout, as_floats_again, as_matrices, held_shapes, read_layouts
 from ..graph.models import Stepping
+from ..graph.stages import Stages
 from ..graph.summary import Line, lines_of_values
 from ..graph.tracing import MAX_PLANS, Declared, Function, Plans, read_input, read_inputs
 from ..graph.unrolling import Unrolled, read_gradients, staged
@@ -226,12 +227,16 @@ class ImportedGraph(Graph):
             # Those that decide a shape are part of the plans.
             *[weights.arrays[name].tobytes() for name in self._function.deciding],
         )
-        if (stages := cache.get(key)) is None:
-            if len(cache) >= MAX_PLANS:
-                cache.clear()
-            target = Target(self.dtype, self._isa, self.backend)
-            stages = cache[key] = staged(self._plans(snapshot), target, arrays, shapes)
-        return Unrolled(stages, weights, self._pairs, state)
+
+        def stages_for(tiles: bool) -> Stages:
+            if (stages := cache.get((key, tiles))) is None:
+                if len(cache) >= MAX_PLANS:
+                    cache.clear()
+                target, plans = Target(self.dtype, self._isa, self.backend), self._plans(snapshot)
+                stages = cache[key, tiles] = staged(plans, target, arrays, shapes, tiles)
+            return stages
+
+        return Unrolled(stages_for, weights, self._pairs, state)
 
     def _adopt(self, arrays: Arrays) -> None:
         shared_by_streams = self._snapshot().prepared.get(Latest)

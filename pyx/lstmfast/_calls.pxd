@@ -51,6 +51,8 @@ cdef class Signature:
     cdef Port x, y
     # Whether it has just one input, which has time, and one output besides the state.
     cdef bint is_chain
+    # If its plan has guards, what gives the signature that serves after `OutlierFound`.
+    cdef public object fallback
     cdef readonly Snapshot snapshot
     cdef dict weights
     cdef readonly Py_ssize_t most_rows, tokens

@@ -22,6 +22,7 @@ from math import prod
 
 import numpy as np
 
+from ._executor import OutlierFound
 from ._lists import pad_alike
 
 cnp.import_array()

@@ -30,6 +30,10 @@ cdef enum:
     MAX_IDLE_ROWS = 1 << 13
 
 
+class OutlierFound(Exception):
+    """The plan would lose digits on this input. Callers never see it, as a fallback plan runs."""
+
+
 cdef const Py_ssize_t *lengths_of(lengths, Py_ssize_t batch) except? NULL:
     if lengths is None:
         return NULL

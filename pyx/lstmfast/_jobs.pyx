@@ -9,8 +9,8 @@ from libc.stdint cimport int32_t
 from libc.string cimport memcpy, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_INT8, LF_INT16, LF_MAP_PLANES, LF_ROUNDED_TOGETHER, lf_instruction,
-    lf_kernels, lf_map, lf_plane, lf_product, lf_rounding, lf_rows, lf_strips,
+    LF_DOT, LF_FLOATS, LF_INT8, LF_INT16, LF_MAP_PLANES, LF_ROUNDED_TOGETHER, LF_TILE_SPREAD,
+    lf_instruction, lf_kernels, lf_map, lf_plane, lf_product, lf_rounding, lf_rows, lf_strips,
 )
 
 from ._executor cimport Call, Job, Needs, Rows, row_in, steps_in, whole_lines
@@ -18,7 +18,11 @@ from ._program cimport encode_instruction
 from ._runtime cimport has_dot, kernels_for, threads_for
 from ._weights cimport Backend
 
+from math import prod
+
 import numpy as np
+
+from ._executor import OutlierFound
 
 cnp.import_array()
 
@@ -146,4 +150,5 @@ cdef inline bint advance(Py_ssize_t *index, const Py_ssize_t *shape, int axes) n
 include "jobs/maps.pxi"
 include "jobs/blocks.pxi"
 include "jobs/moves.pxi"
+include "jobs/outliers.pxi"
 include "jobs/reductions.pxi"

@@ -9,6 +9,7 @@ from ..moves import move_axis
 from ..reference import evaluate, moved
 from ..values import SCATTERS, Tensor, Value, is_known
 from .expressions import accumulated, applied, dot, terms_of
+from .guarding import guarded
 from .moving import Move, adjoined, after_move, is_small, joined, taken, through_maps
 from .multiplying import combined, fullest_vectors, row_major, with_depth_in_order
 from .pending import Addresses, Expression, Joined, Multiplication, Place, memory_order
@@ -79,6 +80,8 @@ class Lowering:
             return self._take(value)
         if value.kind == "adjoin":
             return adjoined(self.schedule, self.place(value.inputs[0]))
+        if value.kind == "guard":
+            return guarded(self.schedule, value, self.place(value.inputs[0]))
         if value.kind != "join":
             (x,), move = value.inputs, Move(value.kind, value.shape, value.settings)
             return after_move(self.schedule, self.place(x), move)

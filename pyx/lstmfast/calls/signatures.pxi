@@ -55,6 +55,7 @@ cdef class Signature:
         """The same plan on the `weights` of this snapshot, for calls of at most so many rows."""
         cdef Signature own = Signature(self.plan, self.inputs, self.outputs, self.states)
         own.snapshot, own.weights, own.most_rows = snapshot, weights, most_rows
+        own.fallback = self.fallback
         return own
 
     def copy(self):
@@ -62,6 +63,7 @@ cdef class Signature:
         inputs = tuple([port.copy() for port in self.inputs])
         outputs = tuple([port.copy() for port in self.outputs])
         plain = Signature(self.plan.copy(), inputs, outputs, self.states)
+        plain.fallback = self.fallback
         return plain.bound(self.snapshot, self.weights.copy(), self.most_rows)
 
     cdef bint knows_tokens(self, const Call *call) noexcept:
@@ -160,6 +162,8 @@ cdef class Signature:
             self.plan.run(workspace)
             memcpy(data_of(state), workspace.spare, size)
             memcpy(data_of(out), workspace.spare + size, self.y.row_bytes)
+        except OutlierFound:
+            return (<Signature>self.fallback()).step_once(given, state, out)
         finally:
             self.plan.give_back(workspace)
         return out
@@ -199,6 +203,10 @@ cdef class Signature:
             for index in range(batch):
                 memcpy(data_of(each[index]), workspace.spare + index * size, size)
             return results
+        except OutlierFound:
+            if is_many:
+                raise
+            return (<Signature>self.fallback()).advance(given, states, leading)
         finally:
             self.plan.give_back(workspace)
 
@@ -212,6 +220,8 @@ cdef class Signature:
             results = self.point_outputs(&workspace.call, len(self.outputs), NO_AXIS)
             self.plan.fit_if_new(workspace, self.weights, 0, self.serial)
             self.plan.run(workspace)
+        except OutlierFound:
+            return self.fallback().call(given)
         finally:
             self.plan.give_back(workspace)
         results = self.as_given(results)

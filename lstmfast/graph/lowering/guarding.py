@@ -1,0 +1,31 @@
+"""The job that looks for outliers in what Winograd's tiles are about to read."""
+
+from __future__ import annotations
+
+from ..._jobs import GuardJob
+from ..values import Value
+from ..winograd import STEP, TILE
+from .pending import Place, memory_order
+from .schedule import Schedule
+from .storing import copied
+from .views import View
+
+
+def guarded(schedule: Schedule, value: Value, place: Place) -> View:
+    """In memory with its channels last, where the tiles' transform wants them too."""
+    axis, *inside = value.settings
+    if not isinstance(place, View) or place.strides[1] != 1:
+        place = copied(schedule, place, [*[own for own in memory_order(place) if own != 1], 1])
+    x = place.sliced(inside)
+    others = [own for own in x.order() if own not in (1, axis)]
+    job = GuardJob(
+        schedule.target,
+        x.buffer.rows,
+        [x.shape[own] for own in others],
+        schedule.operand(x, [x.strides[own] for own in others]),
+        line=(x.shape[axis], x.strides[axis] * schedule.itemsize),
+        channels=x.shape[1],
+        tiles=(TILE, STEP, inside[axis].start),
+    )
+    schedule.add(job, f"guard {list(x.shape)} against outliers", [x.buffer])
+    return place
