@@ -403,7 +403,7 @@ def test_loading_and_predicting_import_nothing_heavy(path):
     assert not {"scipy", "tqdm", "threadpoolctl", "matplotlib", "torch", "onnx"} & set(modules)
 
 
-def test_import_leaves_numpys_random_package_alone():
-    # It alone would take most of the memory that start-up may add.
-    script = "import sys, lstmfast; sys.exit('numpy.random' in sys.modules)"
+@pytest.mark.parametrize("module", ["numpy.random", "hashlib", "lstmfast.keras.selection"])
+def test_import_leaves_costly_modules_alone(module):
+    script = f"import sys, lstmfast; sys.exit({module!r} in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

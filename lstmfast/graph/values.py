@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -183,4 +182,7 @@ def without_repeats(array: Array) -> Array:
 
 
 def _digest(data: bytes) -> bytes:
+    # It loads OpenSSL, which takes 4 MB that a model of plain layers can do without.
+    import hashlib
+
     return hashlib.blake2b(data, digest_size=16).digest()
