@@ -8,12 +8,12 @@ import scipy.signal
 from test_plans import jobs_of, planned, run
 
 from lstmfast.graph.convolutions import Window, convolve
-from lstmfast.graph.winograd import tiles_allowed
+from lstmfast.graph.winograd import tiling
 
 
 @pytest.fixture(autouse=True)
 def allow_tiles():
-    with tiles_allowed():
+    with tiling(is_allowed=True):
         yield
 
 
@@ -77,3 +77,9 @@ def test_inputs_that_are_large_or_grow_slowly_pass_the_guard(sizes):
     (y,), fell_back = guarded_run(x, [Window(3, before=1, after=1)])
     assert not fell_back
     np.testing.assert_allclose(y[0, 0], 70 * np.convolve(sizes, np.ones(3), "same"), 1e-4)
+
+
+def test_a_window_of_padding_alone_gives_exactly_zero():
+    weights, kernel = np.ones((64, 70, 3), "f"), [Window(3, before=3, after=3)]
+    x = np.random.default_rng(0).normal(0, 1e9, (1, 70, 90)).astype("f")
+    assert not run(lambda x: [convolve(x, weights, None, kernel)], x)[0][..., [0, -1]].any()

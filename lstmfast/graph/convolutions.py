@@ -83,6 +83,8 @@ def convolve(
         shape, positions = (outputs, channels, *[w.size for w in used]), math.prod(places)
         for axis, window in reversed(list(enumerate(used, 2))):
             is_plain = (window.size, window.stride, window.dilation) == (TAPS, 1, 1)
+            # A window of padding alone would get the rounding of the inputs beside it.
+            is_plain &= max(window.before, window.after) < TAPS
             if is_plain and pays(shape, places[axis - 2], x.shape[0] * positions):
                 return _by_winograd(x, sliced(weights, cuts), bias, used, axis)
 

@@ -141,6 +141,8 @@ def _move(value: Value, dy: Value, index: int) -> list[Share]:
     match value.kind:
         case "reshape" | "guard":
             return [Share(reshape(dy, x.shape))]
+        case "guard_gradient":
+            return [Share(Value("move", "guard", (dy,), dy.shape, dy.dtype, settings))]
         case "expand":
             return [Share(_summed_to(dy, x.shape))]
         case "transpose":

@@ -18,7 +18,7 @@ from .many import Together
 from .plans import plan
 from .symmetry import Mirroring
 from .values import Shape, Tensor, Value, is_known, placeholder, weight
-from .winograd import tiles_allowed
+from .winograd import tiling
 
 # The plans of this many shapes are kept. They share their weights.
 MAX_PLANS = 32
@@ -146,7 +146,8 @@ class Plans:
 
     def graph(self, arrays: Arrays) -> dict[str, Tensor]:
         """The outputs for such inputs, as the function builds them."""
-        return self._planner.traced(self._key(arrays, self.state_shapes(arrays)))[1]
+        key = self._key(arrays, self.state_shapes(arrays))
+        return self._planner.traced(key, takes_tiles=False)[1]
 
     def _key(self, arrays: Arrays, state_shapes: Mapping[str, Shape] | None = None) -> Key:
         fixed = self.function.fixed
@@ -199,15 +200,14 @@ class Planner(NamedTuple):
     mirroring: Mirroring
 
     def for_one(self, key: Key) -> Signature:
-        with tiles_allowed(self.target.precisions):
-            signature = self._signature(key)
+        signature = self._signature(key, takes_tiles=True)
         if any(isinstance(job, GuardJob) for job in signature.plan.jobs):
-            signature.fallback = functools.cache(functools.partial(self._signature, key))
+            signature.fallback = functools.cache(lambda: self._signature(key, takes_tiles=False))
         return signature
 
-    def _signature(self, key: Key) -> Signature:
+    def _signature(self, key: Key, takes_tiles: bool) -> Signature:
         try:
-            inputs, outputs = self.traced(key)
+            inputs, outputs = self.traced(key, takes_tiles)
             return plan(inputs, self.mirroring.applied_to(outputs), self.target, len(self.state))
         except ValueError as error:
             pairs = zip(self.input_names, key, strict=True)
@@ -215,8 +215,7 @@ class Planner(NamedTuple):
             raise ValueError(f"the graph cannot take {shapes:.600}: {error}") from error
 
     def for_many(self, key: Key) -> Together:
-        with tiles_allowed(self.target.precisions):
-            inputs, outputs = self.traced(key)
+        inputs, outputs = self.traced(key, takes_tiles=True)
         outputs, width = self.mirroring.applied_to(outputs), 0
         if fits_lanes(outputs) and gains_from_lanes(outputs):
             width = self.target.streams_in_lanes
@@ -224,7 +223,7 @@ class Planner(NamedTuple):
         streams = Streams.IN_LANES if width else Streams.AS_ROWS
         return Together(plan(inputs, outputs, self.target, len(self.state), streams), width)
 
-    def traced(self, key: Key) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def traced(self, key: Key, takes_tiles: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         inputs: dict[str, Tensor] = {}
         for name, (shape, data) in zip(self.input_names, key, strict=True):
             dtype = self.function.inputs[name].dtype
@@ -233,7 +232,8 @@ class Planner(NamedTuple):
                 if data is None
                 else np.frombuffer(data, dtype).reshape(shape)
             )
-        outputs = dict(self.trace(inputs))
+        with tiling(takes_tiles, self.target.precisions):
+            outputs = dict(self.trace(inputs))
         for after, before in self.state.items():
             if outputs[after].shape != inputs[before].shape:
                 raise ValueError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from .stages import Gradients, Pullback, Stages
 from .tracing import Plans
 from .values import Shape, placeholder
 from .weights import Weights
-from .winograd import tiles_allowed
+from .winograd import tiling
 
 # Up to here, a float32 holds every integer.
 MAX_EXACT_INTEGER = 1 << 24
@@ -40,7 +39,7 @@ def staged(
         for name, shape in {**shapes, **state_shapes}.items()
         if name not in function.fixed
     }
-    with tiles_allowed() if takes_tiles else contextlib.nullcontext():
+    with tiling(takes_tiles):
         return Stages(inputs, plans.trace({**arrays, **inputs}), target)
 
 
@@ -122,18 +121,22 @@ class Unrolled:
         stages, prepared = self.stages, self.prepared
         active = stages.active([*inputs, *self.pairs.values()], weights)
         gradients: Gradients = {}
-        dxs = []
+        dxs, later = [], dstate
         for pull_back, dy in zip(self.pullbacks[::-1], dys[::-1], strict=True):
-            carried = {y: dstate[x] for y, x in self.pairs.items() if x in dstate}
+            carried = {y: later[x] for y, x in self.pairs.items() if x in later}
             for name, seed in (dy | carried).items():
                 stages.seed(prepared, gradients, name, np.array(seed, stages.dtype, order="C"))
-            pull_back(gradients, active)
+            try:
+                pull_back(gradients, active)
+            except OutlierFound:
+                self._use(self.stages_for(False))
+                return self.backward(dys, dstate, inputs, weights)
             found = {
                 name: gradients.pop(x) if x in gradients else self._zeros(name)
                 for name, x in stages.inputs.items()
                 if x in active
             }
-            dstate = {name: found.pop(name) for name in self.pairs.values() if name in found}
+            later = {name: found.pop(name) for name in self.pairs.values() if name in found}
             dxs.append(found)
             # What is left of this call leads to nothing that is wanted.
             gradients = {key: own for key, own in gradients.items() if key in prepared.values}
@@ -142,7 +145,7 @@ class Unrolled:
             name: sums[name] if name in sums else np.zeros_like(self.weights.arrays[name])
             for name in weights
         }
-        return Found(dxs[::-1], dstate, grads)
+        return Found(dxs[::-1], later, grads)
 
     def _zeros(self, name: str) -> Array:
         return np.zeros((self.streams, *self.stages.inputs[name].shape), self.stages.dtype)

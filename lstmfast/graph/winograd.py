@@ -14,6 +14,7 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,23 +42,29 @@ def _powers(count: int) -> Array:
 OF_INPUTS, OF_KERNEL, OF_PRODUCTS = np.linalg.inv(_powers(TILE)).T, _powers(TAPS), _powers(STEP).T
 
 
-# While tiles are allowed, the names of the weights that are quantized.
-_quantized: ContextVar[Collection[str] | None] = ContextVar("quantized", default=None)
+class Tiling(NamedTuple):
+    is_allowed: bool
+    # The names of the weights that are multiplied as integers, which gains more than tiles do.
+    quantized: Collection[str]
+
+
+NO_TILING = Tiling(False, ())
+_tiling = ContextVar("tiling", default=NO_TILING)
 
 
 @contextlib.contextmanager
-def tiles_allowed(quantized: Collection[str] = ()) -> Iterator[None]:
-    """For a trace whose plan will have a fallback. Integer products gain more without tiles."""
-    token = _quantized.set(quantized)
+def tiling(is_allowed: bool, quantized: Collection[str] = ()) -> Iterator[None]:
+    """Allow tiles only in a trace whose plan will have a fallback."""
+    token = _tiling.set(Tiling(is_allowed, quantized))
     try:
         yield
     finally:
-        _quantized.reset(token)
+        _tiling.reset(token)
 
 
 def may_take_tiles(x: Tensor, weights: Tensor) -> bool:
-    quantized = _quantized.get()
-    if quantized is None or is_probing() or is_known(x) or not is_known(weights):
+    is_allowed, quantized = _tiling.get()
+    if not is_allowed or is_probing() or is_known(x) or not is_known(weights):
         return False
     return not quantized or all(source.kind not in quantized for source in sources_of(weights))
 
@@ -111,4 +118,6 @@ def filtered(
     # Each tile's outputs follow each other along the axis.
     y = move_axis(y, -2, axis)
     y = reshape(y, (*y.shape[: axis - 1], -1, *y.shape[axis + 1 :]))
-    return sliced(move_axis(y, -1, 1), {axis: slice(length)})
+    y = sliced(move_axis(y, -1, 1), {axis: slice(length)})
+    # This moves nothing. It marks where the gradient enters the tiles, and gets a guard too.
+    return Value("move", "guard_gradient", (y,), y.shape, y.dtype, (axis, *map(range, y.shape)))

@@ -14,6 +14,7 @@ from ..graph.moves import check_axis, concat, move_axis, reshape, sliced, take
 from ..graph.primitives import apply
 from ..graph.reference import evaluate
 from ..graph.values import Tensor, Value, is_known, placeholder, spend
+from ..graph.winograd import tiling
 from .nodes import Node, every_node
 
 LOOPS = ("Loop", "Scan")
@@ -135,8 +136,8 @@ def _scan_forward(
     feeds = {placeholder("step", x.shape[1:], x.dtype): x for x in sequences}
     if not trips:
         return states, _empty(trip([*states, *feeds])[count:])
-    # Where the fault is the file's, unrolling finds it again.
-    with suppress(ValueError):
+    # Where the fault is the file's, unrolling finds it again. A cell has no guard for tiles.
+    with suppress(ValueError), tiling(is_allowed=False):
         if has_data:
             results = trip([*(given := _given(node, 0, 0, states)), *feeds])
             carries = _carries(given, results, states)
@@ -157,7 +158,7 @@ def _loop(node: Node, trip: Trip, states: list[Tensor], most: int, has_data: boo
     number = placeholder("trip", (), np.int64)
     if not most:
         return states + _empty(trip([number, TRUE, *states])[1 + count :])
-    with suppress(ValueError):
+    with suppress(ValueError), tiling(is_allowed=False):
         if has_data:
             goes_on, *results = trip([number, TRUE, *(given := _given(node, 2, 1, states))])
             carries = _carries(given, results, states)

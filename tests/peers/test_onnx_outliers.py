@@ -82,6 +82,29 @@ def test_an_outlier_in_a_later_call_of_a_clip_leaves_the_gradients_right():
     assert_close(*changes, 1e-3)
 
 
+@pytest.mark.parametrize("outlier", OUTLIERS)
+def test_an_outlier_in_a_gradient_reaches_only_the_steps_that_it_depends_on(outlier):
+    y, _, backward = lf.from_onnx(model_of(BODY), state={}).forward(clip())
+    clean, dx = backward(clip())[0], backward(clip(outlier=outlier))[0]
+    others = np.delete(np.arange(y.shape[-1]), [39, 40, 41])
+    assert_close(dx[..., others], clean[..., others], 1e-5)
+    assert not (np.abs(dx[..., 39:42]) < 1e3).all()
+
+
+def test_a_loop_with_a_wide_convolution_inside_and_before_it_is_still_a_cell():
+    state = "float[16, 64, 4]"
+    model = model_of(
+        f"""e = Conv<pads=[1,1]>(x, wider); n = Constant<value_int=30>(); y = Loop<body = b
+        (int64 k, bool c, {state} h) => (bool d, {state} o) {{ d = Identity(c)
+        a = Conv<pads=[1,1]>(h, wider); s = Add(a, e); o = Tanh(s) }}>(n, , x)""",
+        f"{state} x",
+    )
+    graph, x = lf.from_onnx(model, state={}), generator().normal(size=(16, 64, 4)).astype("f")
+    jobs = str(graph.plan(x))
+    assert (jobs.count("recur"), jobs.count("guard")) == (1, 1)
+    assert_close(graph(x)[0], run(model, {"x": x})[0], 1e-4)
+
+
 @pytest.mark.parametrize(("precision", "error"), [("int16", 1e-3), ("int8", 3e-2)])
 def test_a_convolution_that_could_take_tiles_is_quantized_all_the_same(precision, error):
     graph, x = lf.from_onnx(model_of(BODY), state={}), clip()

@@ -82,6 +82,8 @@ class Lowering:
             return adjoined(self.schedule, self.place(value.inputs[0]))
         if value.kind == "guard":
             return guarded(self.schedule, value, self.place(value.inputs[0]))
+        if value.kind == "guard_gradient":
+            return self.place(value.inputs[0])
         if value.kind != "join":
             (x,), move = value.inputs, Move(value.kind, value.shape, value.settings)
             return after_move(self.schedule, self.place(x), move)
