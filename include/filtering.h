@@ -164,21 +164,32 @@ INLINE int are_below(lf_rows x, ptrdiff_t rows, ptrdiff_t width, real limit) {
     return v_total(v_keep(found, v_splat(1)))[0] == 0;
 }
 
-/* Whether all are finite, and no row is `spread` times the size of another. A row's size is its
- * root mean square, or 1 if that is more. A tile's outputs all get the rounding of its largest row. */
-static int are_moderate(lf_rows x, ptrdiff_t rows, ptrdiff_t width, double spread) {
-    if (are_below(x, rows, width, spread)) return 1;
+INLINE double energy_of_rows(lf_rows x, ptrdiff_t first, ptrdiff_t rows, ptrdiff_t width) {
+    vec sum = v_zero();
+    if (x.stride == width * (ptrdiff_t)sizeof(real)) width *= rows, rows = 1;
+    for (ptrdiff_t r = first; r < first + rows; r++)
+        for (ptrdiff_t k = 0; k < width; k += LANES) {
+            const vec terms = load_at(x, r, k, width - k);
+            sum = v_fma(terms, terms, sum);
+        }
+    return v_total(sum)[0];
+}
+
+/* Whether all are finite, and no run of rows is `spread` times the size of another. A run's size is
+ * its root mean square, or `least_size` if that is more. */
+static int are_moderate(lf_rows x, ptrdiff_t rows, ptrdiff_t width, ptrdiff_t run, double spread,
+                        double least_size) {
+    if (least_size > 0 && are_below(x, rows, width, spread * least_size)) return 1;
     double least = INFINITY, most = 0;
-    for (ptrdiff_t r = 0; r < rows; r++) {
-        vec sum = v_zero();
-        for (ptrdiff_t k = 0; k < width; k += LANES)
-            sum = v_fma(load_at(x, r, k, width - k), load_at(x, r, k, width - k), sum);
-        const double squares = v_total(sum)[0];
+    run = run < rows ? run : rows;
+    for (ptrdiff_t r = 0; r < rows; r += run) {
+        /* The last run overlaps the one before it, as a shorter one could be small by chance. */
+        const double squares = energy_of_rows(x, r + run > rows ? rows - run : r, run, width);
         if (!isfinite(squares)) return 0;
         least = squares < least ? squares : least;
         most = squares > most ? squares : most;
     }
-    return most <= spread * spread * (least > width ? least : width);
+    return most <= spread * spread * fmax(least, least_size * least_size * run * width);
 }
 
 #endif

@@ -20,7 +20,8 @@
 /* The points of filtering.h. What is added at the point 1 reaches each output of a tile. */
 #define LF_POINTS 8
 #define LF_POINT_OF_BIAS 1
-/* Rows that differ in size by more than this factor share no tile. */
+/* A tile's outputs all get the rounding of its largest row, so rows that differ in size by more
+ * than this factor share none. That holds for silence too, as a norm would magnify the rounding. */
 #define LF_TILE_SPREAD 100
 /* An int8 row is padded to blocks of this many levels. Saved models rely on it. */
 #define LF_MIXED_BLOCK 16
@@ -341,7 +342,8 @@ typedef struct {
     void (*to_points)(const lf_tiles *tiles);
     /* LF_POINTS steps can only be added to. */
     void (*from_points)(const lf_tiles *tiles, int adds);
-    int (*are_moderate)(lf_rows x, ptrdiff_t rows, ptrdiff_t width, double spread);
+    int (*are_moderate)(lf_rows x, ptrdiff_t rows, ptrdiff_t width, ptrdiff_t run, double spread,
+                        double least_size);
     void (*apply_curve)(const lf_activation *curve, lf_rows out, lf_rows slopes, lf_rows x,
                         ptrdiff_t rows, ptrdiff_t width);
     void (*apply_slopes)(lf_rows dx, lf_rows slopes, lf_rows dy, ptrdiff_t rows, ptrdiff_t width);

@@ -96,6 +96,7 @@ class GuardJob(Job):
         line: tuple[int, int],
         channels: int,
         tiles: tuple[int, int, int],
+        least_size: float,
     ) -> None: ...
 
 class ReduceJob(Job):

@@ -240,7 +240,7 @@ cdef extern from "kernels.h" nogil:
         void (*combine_taps)(const lf_window *, const lf_window *) noexcept nogil
         void (*to_points)(const lf_tiles *) noexcept nogil
         void (*from_points)(const lf_tiles *, int) noexcept nogil
-        int (*are_moderate)(lf_rows, ptrdiff_t, ptrdiff_t, double) noexcept nogil
+        int (*are_moderate)(lf_rows, ptrdiff_t, ptrdiff_t, ptrdiff_t, double, double) noexcept nogil
         void (*apply_curve)(
             const lf_activation *, lf_rows, lf_rows, lf_rows, ptrdiff_t, ptrdiff_t
         ) noexcept nogil

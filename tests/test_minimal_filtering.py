@@ -107,6 +107,40 @@ def test_an_outlier_does_not_round_away_the_pixels_beside_it(value):
     assert_outlier_stays_apart(layer, x, (1, 8, 5), np.s_[1, 7:10, 4:7], value)
 
 
+@pytest.mark.parametrize("scale", [1e-2, 1, 25])
+@pytest.mark.parametrize(
+    ("convolution", "shape", "silence"),
+    [
+        (part("Conv1D", 32, 48, 3, padding=1, bias=False), (300, 32), np.s_[101:104]),
+        (part("Conv1D", 32, 48, 4, padding="same"), (301, 32), np.s_[250:]),
+        (part("Conv1D", 32, 48, 3, dilation=4, bias=False), (300, 32), np.s_[:14]),
+        (part("Conv1D", 3, 48, 31, bias=False), (900, 3), np.s_[401:433]),
+        (part("Conv2D", (18, 12, 24), 48, bias=False), (18, 12, 24), np.s_[7:10, 3:6]),
+        (part("Conv2D", (18, 12, 24), 48), (18, 12, 24), np.s_[9:]),
+    ],
+)
+def test_a_norm_finds_no_rounding_to_magnify_in_silence(convolution, shape, silence, scale):
+    kind, sizes, options = convolution
+    layer = getattr(lf, kind)(*sizes, **options, backend="packed", seed=0)
+    exact = getattr(lf, kind)(*sizes, **options, dtype="float64", parameters=layer.parameters())
+    x = scale * generator("silence").standard_normal((2, *shape), "f")
+    with taking("minimal filtering"):
+        layer(x)
+    x[1][silence] = 0
+    (y, _, backward), (wanted, _, exact_backward) = layer.forward(x), exact.forward(x)
+    gain = (wanted.var(-1, keepdims=True) + 1e-5) ** -0.5
+    dy = gain * generator("dy").standard_normal(y.shape)
+    assert_close(
+        (gain * y, backward(dy)), (gain * wanted, exact_backward(dy)), TOLERANCE["float32"]
+    )
+
+
+def test_a_window_of_padding_alone_gives_exactly_its_bias():
+    layer = lf.Conv1D(32, 48, 3, padding=3, seed=0)
+    y = layer(generator("padding").standard_normal((300, 32)))[0]
+    assert (y[[0, -1]] == layer.parameters()["bias"]).all()
+
+
 def test_an_outlier_in_a_sequence_too_short_for_tiles_spoils_no_gradient():
     layer, lengths = lf.Conv1D(32, 48, 3, padding=1, seed=0), [300, 9]
     x, dy = generator("short").standard_normal((2, 300, 32)), np.ones((2, 300, 48))

@@ -71,8 +71,15 @@ def test_the_guard_finds_an_outlier_anywhere(each_isa, dtype, positions, kernel,
         assert guarded_run(x, kernel)[1]
 
 
-@pytest.mark.parametrize("sizes", [np.full(67, 1e6), np.geomspace(1, 1e6, 67)])
-def test_inputs_that_are_large_or_grow_slowly_pass_the_guard(sizes):
+@pytest.mark.parametrize("silence", [np.s_[:1], np.s_[30:33], np.s_[50:]])
+def test_the_guard_finds_silence_beside_a_signal(each_isa, silence):
+    x = np.full((1, 70, 67), 0.1, "f")
+    x[..., silence] = 0
+    assert guarded_run(x, [Window(3, before=2)])[1]
+
+
+@pytest.mark.parametrize("sizes", [np.zeros(67), np.full(67, 1e6), np.geomspace(1e-6, 1e6, 67)])
+def test_inputs_that_are_even_or_grow_slowly_pass_the_guard(sizes):
     x = np.ones((1, 70, 1), "f") * sizes.astype("f")
     (y,), fell_back = guarded_run(x, [Window(3, before=1, after=1)])
     assert not fell_back

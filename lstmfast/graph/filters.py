@@ -68,7 +68,9 @@ def tilings_for(
     plain = Tiling(groups, taps.size)
     # In a tile, later steps change the rounding of earlier windows.
     is_causal = taps.before >= taps.span - 1 and not taps.after
-    kinds = [plain] if is_causal else [plain, *map(minimal, range(2, POINTS - 1))]
+    # A window of padding alone would get the rounding of the steps beside it.
+    is_plain = is_causal or max(taps.before, taps.after) >= taps.span
+    kinds = [plain] if is_plain else [plain, *map(minimal, range(2, POINTS - 1))]
     bundles = [size for size in range(1, 2 * lanes + 1) if groups % size == 0]
     best = min([own._replace(groups=groups // n) for own in kinds for n in bundles], key=cost)
     return (plain, best) if cost(best) < 0.9 * cost(plain) else (plain,)

@@ -32,6 +32,8 @@ STEP = TILE - TAPS + 1
 TRANSFORM_COST = 4
 # On fewer, reading weights of twice the size would take what the products save.
 MIN_POSITIONS = 64
+# To a guard, smaller sizes count as these. Gradients are often sparse, and no norm magnifies them.
+LEAST_INPUT, LEAST_GRADIENT = 0, 1
 
 
 def _powers(count: int) -> Array:
@@ -104,7 +106,7 @@ def filtered(
         for (before, _), size, padded_size in zip(padding, x.shape, padded.shape, strict=True)
     ]
     x = pad(padded, [(0, -length % STEP if own == axis else 0) for own in range(x.ndim)])
-    x = Value("move", "guard", (x,), x.shape, x.dtype, (axis, *inside))
+    x = Value("move", "guard", (x,), x.shape, x.dtype, (axis, LEAST_INPUT, *inside))
 
     x = _transformed(move_axis(windows(x, axis, TILE, STEP), 1, -2), OF_INPUTS)
     x = move_axis(reshape(x, (*x.shape[:-2], TILE * channels)), -1, 1)
@@ -120,4 +122,5 @@ def filtered(
     y = reshape(y, (*y.shape[: axis - 1], -1, *y.shape[axis + 1 :]))
     y = sliced(move_axis(y, -1, 1), {axis: slice(length)})
     # This moves nothing. It marks where the gradient enters the tiles, and gets a guard too.
-    return Value("move", "guard_gradient", (y,), y.shape, y.dtype, (axis, *map(range, y.shape)))
+    settings = (axis, LEAST_GRADIENT, *map(range, y.shape))
+    return Value("move", "guard_gradient", (y,), y.shape, y.dtype, settings)

@@ -13,7 +13,7 @@ from .views import View
 
 def guarded(schedule: Schedule, value: Value, place: Place) -> View:
     """In memory with its channels last, where the tiles' transform wants them too."""
-    axis, *inside = value.settings
+    axis, least_size, *inside = value.settings
     if not isinstance(place, View) or place.strides[1] != 1:
         place = copied(schedule, place, [*[own for own in memory_order(place) if own != 1], 1])
     x = place.sliced(inside)
@@ -26,6 +26,7 @@ def guarded(schedule: Schedule, value: Value, place: Place) -> View:
         line=(x.shape[axis], x.strides[axis] * schedule.itemsize),
         channels=x.shape[1],
         tiles=(TILE, STEP, inside[axis].start),
+        least_size=least_size,
     )
     schedule.add(job, f"guard {list(x.shape)} against outliers", [x.buffer])
     return place

@@ -56,16 +56,26 @@ cdef void multiply_and_fold(Worker *w, lf_product p, Py_ssize_t channels) noexce
         first += p.rows
 
 
+cdef bint are_moderate(
+    const Graph *graph, lf_rows pixels, Py_ssize_t rows, Py_ssize_t channels
+) noexcept nogil:
+    """In a band, a NaN or an outlier would reach pixels whose patches do not hold it."""
+    # A cell's gates do not magnify the rounding of small inputs.
+    cdef double least_size = 1 if graph.state_count else 0
+    return graph.kernels.are_moderate(
+        pixels, rows, channels, (graph.grid.kernel_width + 1) // 2, LF_TILE_SPREAD, least_size
+    )
+
+
 cdef void convolve_in_bands(
     Worker *w, const Product *product, lf_product p, bint backward
 ) noexcept nogil:
-    """In a band, a NaN or an outlier would reach pixels whose patches do not hold it."""
     cdef Py_ssize_t frames = p.rows // w.graph.pixels, channels = product.patch_channels
     p.rows = w.graph.pixels
     for _ in range(frames):
         if backward:
             multiply_bands_back(w, product, p)
-        elif not w.graph.kernels.are_moderate(p.left, p.rows, channels, LF_TILE_SPREAD):
+        elif not are_moderate(w.graph, p.left, p.rows, channels):
             unfold_and_multiply(w, p, channels)
         elif not (p.start.data == p.out.data and is_blank(w, p.left, channels)):
             multiply_bands(w, product, p)
@@ -86,9 +96,7 @@ cdef void add_kernel_gradient(Worker *w, const Product *product, lf_product p) n
     cdef Py_ssize_t first = 0, rows = p.depth, channels = product.patch_channels
     cdef lf_rows pixels = lf_rows(p.left.data, p.left_depth_stride)
     cdef lf_rows patches = patches_of(w, channels)
-    if suits_bands(w.job, product) and w.graph.kernels.are_moderate(
-        pixels, rows, channels, LF_TILE_SPREAD
-    ):
+    if suits_bands(w.job, product) and are_moderate(w.graph, pixels, rows, channels):
         add_gradient_in_bands(w, product, p)
         return
     if product.folds:
