@@ -175,21 +175,22 @@ INLINE double energy_of_rows(lf_rows x, ptrdiff_t first, ptrdiff_t rows, ptrdiff
     return v_total(sum)[0];
 }
 
-/* Whether all are finite, and no run of rows is `spread` times the size of another. A run's size is
- * its root mean square, or `least_size` if that is more. */
-static int are_moderate(lf_rows x, ptrdiff_t rows, ptrdiff_t width, ptrdiff_t run, double spread,
+/* Whether all are finite, and no run of rows is LF_TILE_SPREAD times the size of another. A run
+ * starts every `step` rows. Its size is its root mean square, or `least_size` if that is more. */
+static int are_moderate(lf_rows x, ptrdiff_t rows, ptrdiff_t width, ptrdiff_t run, ptrdiff_t step,
                         double least_size) {
-    if (least_size > 0 && are_below(x, rows, width, spread * least_size)) return 1;
-    double least = INFINITY, most = 0;
+    if (least_size > 0 && are_below(x, rows, width, LF_TILE_SPREAD * least_size)) return 1;
+    double least_energy = INFINITY, most_energy = 0;
     run = run < rows ? run : rows;
-    for (ptrdiff_t r = 0; r < rows; r += run) {
-        /* The last run overlaps the one before it, as a shorter one could be small by chance. */
-        const double squares = energy_of_rows(x, r + run > rows ? rows - run : r, run, width);
-        if (!isfinite(squares)) return 0;
-        least = squares < least ? squares : least;
-        most = squares > most ? squares : most;
+    for (ptrdiff_t r = 0; r < rows - run + step; r += step) {
+        /* The last run ends with the rows, as a shorter one could be small by chance. */
+        const double energy = energy_of_rows(x, r + run > rows ? rows - run : r, run, width);
+        if (!isfinite(energy)) return 0;
+        least_energy = energy < least_energy ? energy : least_energy;
+        most_energy = energy > most_energy ? energy : most_energy;
     }
-    return most <= spread * spread * fmax(least, least_size * least_size * run * width);
+    least_energy = fmax(least_energy, least_size * least_size * run * width);
+    return most_energy <= LF_TILE_SPREAD * LF_TILE_SPREAD * least_energy;
 }
 
 #endif

@@ -342,7 +342,7 @@ typedef struct {
     void (*to_points)(const lf_tiles *tiles);
     /* LF_POINTS steps can only be added to. */
     void (*from_points)(const lf_tiles *tiles, int adds);
-    int (*are_moderate)(lf_rows x, ptrdiff_t rows, ptrdiff_t width, ptrdiff_t run, double spread,
+    int (*are_moderate)(lf_rows x, ptrdiff_t rows, ptrdiff_t width, ptrdiff_t run, ptrdiff_t step,
                         double least_size);
     void (*apply_curve)(const lf_activation *curve, lf_rows out, lf_rows slopes, lf_rows x,
                         ptrdiff_t rows, ptrdiff_t width);

@@ -95,7 +95,7 @@ class GuardJob(Job):
         operand: Sequence[int],
         line: tuple[int, int],
         channels: int,
-        tiles: tuple[int, int, int],
+        tiles: tuple[int, int],
         least_size: float,
     ) -> None: ...
 

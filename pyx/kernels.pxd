@@ -119,7 +119,7 @@ cdef extern from "kernels.h" nogil:
         lf_rows y, weights
 
     enum:
-        LF_POINTS, LF_POINT_OF_BIAS, LF_TILE_SPREAD
+        LF_POINTS, LF_POINT_OF_BIAS
 
     ctypedef struct lf_tiles:
         ptrdiff_t count, rows, groups, width
@@ -240,7 +240,9 @@ cdef extern from "kernels.h" nogil:
         void (*combine_taps)(const lf_window *, const lf_window *) noexcept nogil
         void (*to_points)(const lf_tiles *) noexcept nogil
         void (*from_points)(const lf_tiles *, int) noexcept nogil
-        int (*are_moderate)(lf_rows, ptrdiff_t, ptrdiff_t, ptrdiff_t, double, double) noexcept nogil
+        int (*are_moderate)(
+            lf_rows, ptrdiff_t, ptrdiff_t, ptrdiff_t, ptrdiff_t, double
+        ) noexcept nogil
         void (*apply_curve)(
             const lf_activation *, lf_rows, lf_rows, lf_rows, ptrdiff_t, ptrdiff_t
         ) noexcept nogil

@@ -114,9 +114,13 @@ def test_an_outlier_does_not_round_away_the_pixels_beside_it(value):
         (part("Conv1D", 32, 48, 3, padding=1, bias=False), (300, 32), np.s_[101:104]),
         (part("Conv1D", 32, 48, 4, padding="same"), (301, 32), np.s_[250:]),
         (part("Conv1D", 32, 48, 3, dilation=4, bias=False), (300, 32), np.s_[:14]),
+        (part("Conv1D", 32, 48, 3, dilation=2, bias=False), (300, 32), np.s_[40:45:2]),
+        (part("Conv1D", 32, 48, 3, padding=2, bias=False), (300, 32), np.s_[0]),
+        (part("Conv1D", 32, 48, 5, padding=(1, 4), bias=False), (300, 32), np.s_[-1]),
         (part("Conv1D", 3, 48, 31, bias=False), (900, 3), np.s_[401:433]),
         (part("Conv2D", (18, 12, 24), 48, bias=False), (18, 12, 24), np.s_[7:10, 3:6]),
         (part("Conv2D", (18, 12, 24), 48), (18, 12, 24), np.s_[9:]),
+        (part("Conv2D", (16, 13, 24), 48, kernel_size=(3, 5)), (16, 13, 24), np.s_[:2, -3:]),
     ],
 )
 def test_a_norm_finds_no_rounding_to_magnify_in_silence(convolution, shape, silence, scale):
@@ -133,6 +137,18 @@ def test_a_norm_finds_no_rounding_to_magnify_in_silence(convolution, shape, sile
     assert_close(
         (gain * y, backward(dy)), (gain * wanted, exact_backward(dy)), TOLERANCE["float32"]
     )
+
+
+def test_silence_stays_exactly_zero_in_a_convolutional_cell():
+    layer = lf.ConvLSTM((18, 12, 24), 24, bias=False, backend="packed", seed=0)
+    x = generator("cell").standard_normal((1, 3, 18, 12, 24))
+    with taking("minimal filtering"):
+        layer(x)
+    x[:, :, 4:] = 0
+    y = layer(x)[0]
+    for step in range(3):
+        assert y[0, step, 4 + step].any()
+        assert not y[0, step, 5 + step :].any()
 
 
 def test_a_window_of_padding_alone_gives_exactly_its_bias():

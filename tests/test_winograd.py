@@ -60,7 +60,7 @@ def guarded_run(x, kernel):
     [
         ((67,), [Window(3, before=1, after=1)]),
         ((5, 34), [Window(3, 2, before=1, after=1), Window(3, before=2)]),
-        ((35, 4), [Window(3, after=2), Window(2)]),
+        ((36, 4), [Window(3, after=2), Window(2)]),
     ],
 )
 def test_the_guard_finds_an_outlier_anywhere(each_isa, dtype, positions, kernel, outlier):
@@ -71,11 +71,18 @@ def test_the_guard_finds_an_outlier_anywhere(each_isa, dtype, positions, kernel,
         assert guarded_run(x, kernel)[1]
 
 
-@pytest.mark.parametrize("silence", [np.s_[:1], np.s_[30:33], np.s_[50:]])
+@pytest.mark.parametrize("silence", [np.s_[:1], np.s_[30:33], np.s_[51:]])
 def test_the_guard_finds_silence_beside_a_signal(each_isa, silence):
     x = np.full((1, 70, 67), 0.1, "f")
     x[..., silence] = 0
     assert guarded_run(x, [Window(3, before=2)])[1]
+
+
+@pytest.mark.parametrize("padding", [[(1, 1)], [(2, 0)], [(1, 1), (1, 1)]])
+def test_zeros_that_fill_no_window_pass_the_guard(padding):
+    x = np.ones((1, 70, *[67] * len(padding)), "f")
+    x[..., 30:32] = 0
+    assert not guarded_run(np.pad(x, [(0, 0), (0, 0), *padding]), [Window(3)] * len(padding))[1]
 
 
 @pytest.mark.parametrize("sizes", [np.zeros(67), np.full(67, 1e6), np.geomspace(1e-6, 1e6, 67)])

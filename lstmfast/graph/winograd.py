@@ -32,8 +32,8 @@ STEP = TILE - TAPS + 1
 TRANSFORM_COST = 4
 # On fewer, reading weights of twice the size would take what the products save.
 MIN_POSITIONS = 64
-# To a guard, smaller sizes count as these. Gradients are often sparse, and no norm magnifies them.
-LEAST_INPUT, LEAST_GRADIENT = 0, 1
+# A smaller gradient counts as this size, or every sparse one would fail its guard.
+LEAST_GRADIENT = 1
 
 
 def _powers(count: int) -> Array:
@@ -99,14 +99,11 @@ def filtered(
     `convolve` does the other axes, in `TILE` groups, on a kernel with one tap along this one.
     """
     (outputs, channels, *_), length = weights.shape, x.shape[axis] + sum(padding[axis]) - TAPS + 1
-    padded = pad(x, padding)
-    # The guard skips the padding, beside which any large input would look like an outlier.
-    inside = [
-        range(max(before, 0), min(before + size, padded_size))
-        for (before, _), size, padded_size in zip(padding, x.shape, padded.shape, strict=True)
-    ]
-    x = pad(padded, [(0, -length % STEP if own == axis else 0) for own in range(x.ndim)])
-    x = Value("move", "guard", (x,), x.shape, x.dtype, (axis, LEAST_INPUT, *inside))
+    x = pad(x, padding)
+    # The guard stops short of the zeros that fill the last tile, as no output comes from them.
+    settings = (axis, x.shape[axis], 0)
+    x = pad(x, [(0, -length % STEP if own == axis else 0) for own in range(x.ndim)])
+    x = Value("move", "guard", (x,), x.shape, x.dtype, settings)
 
     x = _transformed(move_axis(windows(x, axis, TILE, STEP), 1, -2), OF_INPUTS)
     x = move_axis(reshape(x, (*x.shape[:-2], TILE * channels)), -1, 1)
@@ -122,5 +119,4 @@ def filtered(
     y = reshape(y, (*y.shape[: axis - 1], -1, *y.shape[axis + 1 :]))
     y = sliced(move_axis(y, -1, 1), {axis: slice(length)})
     # This moves nothing. It marks where the gradient enters the tiles, and gets a guard too.
-    settings = (axis, LEAST_GRADIENT, *map(range, y.shape))
-    return Value("move", "guard_gradient", (y,), y.shape, y.dtype, settings)
+    return Value("move", "guard_gradient", (y,), y.shape, y.dtype, (axis, length, LEAST_GRADIENT))

@@ -9,7 +9,7 @@ from libc.stdint cimport int32_t
 from libc.string cimport memcpy, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_INT8, LF_INT16, LF_MAP_PLANES, LF_ROUNDED_TOGETHER, LF_TILE_SPREAD,
+    LF_DOT, LF_FLOATS, LF_INT8, LF_INT16, LF_MAP_PLANES, LF_ROUNDED_TOGETHER,
     lf_instruction, lf_kernels, lf_map, lf_plane, lf_product, lf_rounding, lf_rows, lf_strips,
 )
 

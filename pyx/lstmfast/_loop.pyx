@@ -13,7 +13,7 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memset
 
 from kernels cimport (
-    LF_DOT, LF_FLOATS, LF_INT16, LF_POINTS, LF_POINT_OF_BIAS, LF_ROUNDED_TOGETHER, LF_TILE_SPREAD,
+    LF_DOT, LF_FLOATS, LF_INT16, LF_POINTS, LF_POINT_OF_BIAS, LF_ROUNDED_TOGETHER,
     lf_block, lf_kernels, lf_matrix, lf_place, lf_product, lf_rounding, lf_rows, lf_sequences,
     lf_should_stop, lf_tiles,
 )

@@ -12,7 +12,7 @@ from libc.string cimport memcpy, memset
 
 from kernels cimport (
     LF_ELU, LF_FLOATS, LF_GELU, LF_GELU_TANH, LF_LINEAR, LF_MAX_OF_TAPS, LF_MEAN_OF_TAPS, LF_POINTS,
-    LF_POINT_OF_BIAS, LF_SIGMOID, LF_SILU, LF_SOFTPLUS, LF_SOFTSIGN, LF_TANH, LF_TILE_SPREAD,
+    LF_POINT_OF_BIAS, LF_SIGMOID, LF_SILU, LF_SOFTPLUS, LF_SOFTSIGN, LF_TANH,
     LF_WEIGHTED_TAPS, lf_activation, lf_attention, lf_matrix, lf_norm, lf_product, lf_should_stop,
     lf_strips, lf_tiles, lf_window,
 )

@@ -60,11 +60,11 @@ cdef bint are_moderate(
     const Graph *graph, lf_rows pixels, Py_ssize_t rows, Py_ssize_t channels
 ) noexcept nogil:
     """In a band, a NaN or an outlier would reach pixels whose patches do not hold it."""
-    # A cell's gates do not magnify the rounding of small inputs.
-    cdef double least_size = 1 if graph.state_count else 0
-    return graph.kernels.are_moderate(
-        pixels, rows, channels, (graph.grid.kernel_width + 1) // 2, LF_TILE_SPREAD, least_size
-    )
+    for _ in range(rows // graph.pixels):
+        if not graph.kernels.are_moderate(pixels, graph.pixels, channels, 1, 1, 0):
+            return False
+        pixels = rows_from(pixels, graph.pixels)
+    return True
 
 
 cdef void convolve_in_bands(

@@ -208,11 +208,16 @@ cdef class ConvolutionJob(WindowJob):
         cdef Py_ssize_t low = max(first * self.stride - reach.before, 0)
         cdef Py_ssize_t high = last * self.stride - reach.before + self.span
         high = min(high + LF_POINTS * tiling.window_spacing * self.stride, x.length)
-        # A quiet window holds a whole run of half its steps, wherever the runs begin.
+        # Every window holds a whole run, even one that is mostly padding. Single steps of few
+        # channels would be small by chance.
+        cdef Py_ssize_t run = min(
+            (self.size + 1) // 2 if self.span == self.size else 1, self.span - reach.before,
+            x.length + reach.before - (reach.count - 1) * self.stride,
+        )
+        run = max(run, 1)
         return low >= high or self.kernels.are_moderate(
             lf_rows(x.steps.data + low * x.steps.stride, x.steps.stride), high - low, self.width,
-            (self.size + 1) // 2, LF_TILE_SPREAD if tiling.points > 1 else INFINITY,
-            0 if tiling.points > 1 else 1,
+            run, run, 0 if tiling.points > 1 else INFINITY,
         )
 
     cdef void run_backward(self, const Call *call, Py_ssize_t part) noexcept nogil:
