@@ -71,6 +71,22 @@ def test_each_use_beside_reloads_gives_the_old_or_the_new_outputs(make):
     in_threads(THREADS, work)
 
 
+def test_a_reload_between_the_pieces_of_a_clip_waits_for_the_next_call(monkeypatch):
+    model, new, x = imported(0), imported(1), X[:, :7]
+    old_outputs, stepping, reloads = imported(0)(x)[0], type(model)._stepping, []
+
+    def reloading(*arguments):
+        found = stepping(*arguments)
+        reloads.append(model.load_parameters(new.parameters()))
+        return found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model), "_stepping", reloading)
+        assert_close(model(x)[0], old_outputs, 1e-6)
+    assert len(reloads) == 3
+    assert_close(model(x)[0], new(x)[0], 1e-6)
+
+
 def test_each_step_on_a_shared_stream_happens_whole_or_is_refused():
     counter = lf.RNN(1, 1, nonlinearity="relu")
     counter.load_parameters(

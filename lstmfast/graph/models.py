@@ -332,10 +332,15 @@ class Runnable(Interface):
         return x if is_chunk else np.array(x, order="C", copy=None)
 
     def _stepping(
-        self, name: str, x: Any, leading: tuple[int | str, ...], shapes: Shapes | None
+        self,
+        name: str,
+        x: Any,
+        leading: tuple[int | str, ...],
+        shapes: Shapes | None,
+        snapshot: Snapshot | None = None,
     ) -> Stepping:
         x = self._read_step(name, x, leading)
-        latest, snapshot = self._cache.steps, self._snapshot()
+        latest, snapshot = self._cache.steps, snapshot or self._snapshot()
         if (signature := latest.signature) is None or signature.snapshot is not snapshot:
             latest.use(signature := self._stream_graph().bound(snapshot))
         for port in signature.inputs if signature.tokens else ():

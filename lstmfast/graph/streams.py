@@ -108,9 +108,11 @@ def _advance_by_pieces(
     streams: Sequence[Stream], pieces: Pieces, leading: tuple[int, ...], shapes: Shapes | None
 ) -> Any:
     """On copies of the states, as a later piece may fail."""
-    results, states = [], list[Array]()
+    model, results, states = streams[0].model, [], list[Array]()
+    # Every piece takes these weights, even if new ones are loaded meanwhile.
+    snapshot = model._snapshot()
     for x in pieces.inputs:
-        stepping = streams[0].model._stepping("x", x, leading, shapes)
+        stepping = model._stepping("x", x, leading, shapes, snapshot)
         states = states or [stream._state_for(stepping).copy() for stream in streams]
         if leading:
             results.append(advance(stepping.signature, stepping.latest, stepping.x, states))

@@ -314,9 +314,14 @@ class ImportedGraph(Graph):
         return self._read_stacked(name, named, streams, self._plans())
 
     def _stepping(
-        self, name: str, x: Any, leading: tuple[int | str, ...], shapes: Shapes | None
+        self,
+        name: str,
+        x: Any,
+        leading: tuple[int | str, ...],
+        shapes: Shapes | None,
+        snapshot: Snapshot | None = None,
     ) -> Stepping:
-        snapshot = self._snapshot()
+        snapshot = snapshot or self._snapshot()
         plans, named = self._plans(snapshot), _named(name, self.inputs, x)
         if leading:
             arrays = self._read_stacked(name, named, leading[0], plans)
