@@ -186,7 +186,8 @@ def start_teams_without_room_for_stacks():
     lf.set_num_threads(64)
 
     def predict():
-        with room(30e6):
+        # Enough for the team's workspace and the relay, at 34 MB, but not for 64 stacks of 8 MB.
+        with room(60e6):
             results.append(model(X))
 
     predict()
